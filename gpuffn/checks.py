@@ -1,0 +1,72 @@
+"""Checks of plain arguments. Each message names the argument, what it needs and what it got."""
+
+import math
+import numbers
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from gpuffn.errors import ArgumentError, ArgumentTypeError, Error
+
+Array = NDArray[Any]
+F32_MAX = float(np.finfo(np.float32).max)
+
+
+def integer(name: str, value: object, minimum: int = 1, maximum: float = math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        raise ArgumentTypeError(f"{name} must be an integer, got {value!r}")
+    if not minimum <= int(value) <= maximum:
+        bounds = f"at least {minimum}" if maximum == math.inf else f"from {minimum} to {maximum}"
+        raise ArgumentError(f"{name} must be {bounds}, got {value}")
+    return int(value)
+
+
+def real(name: str, value: object, minimum: float = -F32_MAX, maximum: float = F32_MAX) -> float:
+    if isinstance(value, bool) or not isinstance(value, float | numbers.Real):
+        raise ArgumentTypeError(f"{name} must be a number, got {value!r}")
+    number = float(value)
+    if not abs(number) <= F32_MAX:
+        raise ArgumentError(f"{name} must be finite in f32, got {value}")
+    if not minimum <= number <= maximum:
+        bounds = f"at least {minimum:g}" if maximum == F32_MAX else f"from {minimum:g} to {maximum:g}"
+        raise ArgumentError(f"{name} must be {bounds}, got {value}")
+    return number
+
+
+def positive(name: str, value: object) -> float:
+    number = real(name, value)
+    if number <= 0:
+        raise ArgumentError(f"{name} must be above 0, got {value}")
+    return number
+
+
+def choice(name: str, value: object, options: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in options:
+        raise ArgumentError(f"{name} must be one of {', '.join(map(repr, options))}, got {value!r}")
+    return value
+
+
+def shape(name: str, value: object) -> tuple[int, ...]:
+    sizes = value if isinstance(value, Iterable) else (value,)
+    return tuple(integer(f"each size in {name}", size, 0) for size in sizes)
+
+
+def same_shape(name: str, got: tuple[int, ...], needed: tuple[int, ...]) -> None:
+    if got != needed:
+        raise ArgumentError(f"{name} must have shape {needed}, got {got}")
+
+
+def array(name: str, value: object) -> Array:
+    """`value` as a NumPy array of real numbers."""
+    try:
+        result = np.asarray(value)
+    except Error:
+        raise
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise ArgumentTypeError(f"{name} must be an array of numbers, got {type(value).__name__}: {error}") from error
+    if result.dtype.kind not in "fiub" and result.dtype != ml_dtypes.bfloat16:
+        raise ArgumentTypeError(f"{name} must be an array of real numbers, got {type(value).__name__} of {result.dtype}")
+    return result

@@ -1,0 +1,41 @@
+"""Every exception that gpuffn raises."""
+
+
+class Error(Exception):
+    """The base of all of gpuffn's errors."""
+
+
+class ArgumentError(Error, ValueError):
+    """An argument has a value or shape that cannot be used."""
+
+
+class ArgumentTypeError(Error, TypeError):
+    """An argument has the wrong type or dtype."""
+
+
+class StateError(Error, RuntimeError):
+    """An object was used at the wrong point in its life, such as a recorder after `submit`."""
+
+
+class DeviceError(Error, RuntimeError):
+    """There is no adapter, or the device refused or lost the work."""
+
+
+class OutOfMemoryError(DeviceError, MemoryError):
+    """The request does not fit in the device's memory."""
+
+
+class ShaderError(Error, ValueError):
+    """A shader does not compile."""
+
+
+class FileError(Error, ValueError):
+    """A model's file is damaged or is not what it claims to be."""
+
+
+class MissingFileError(FileError, FileNotFoundError):
+    """A model or one of its files is not there."""
+
+
+class UnsupportedError(Error, ValueError):
+    """A model is valid but needs something that gpuffn does not implement."""

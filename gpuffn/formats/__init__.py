@@ -1,0 +1,1 @@
+"""Weight dtypes: their layouts, and packing and quantizing on the host."""

@@ -1,0 +1,40 @@
+"""The weight dtypes. A new one is a row here and a decoder in shaders/formats/."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from gpuffn import checks
+from gpuffn.formats import blocks, quantizers, unpack
+from gpuffn.formats.format import RUN, Bits, Bytes, Format
+
+
+def _floats(name: str, ggml_type: int, scalar: type[Any]) -> Format:
+    fields = np.dtype(scalar)
+    planes = tuple(Bytes(f"part{start // 16}", start, 16) for start in range(0, RUN * fields.itemsize, 16))
+    return Format(name, ggml_type, 1, fields, planes, unpack.decode_float, encode=lambda values: values.astype(fields))
+
+
+_NIBBLES = Bits("low", 0, 4)
+
+# fmt: off
+FORMATS = {entry.name: entry for entry in (
+    _floats("f32", 0, np.float32),
+    _floats("f16", 1, np.float16),
+    _floats("bf16", 30, ml_dtypes.bfloat16),
+    Format("q8_0", 8, 32, blocks.Q8_0, (Bytes("first", 2, 16), Bytes("second", 18, 16), Bytes("scale", 0, 2)),
+           unpack.decode_q8_0, encode=quantizers.q8_0),
+    Format("q5_0", 6, 32, blocks.Q5_0, (_NIBBLES, Bits("high", 4, 1), Bytes("scale", 0, 2)),
+           unpack.symmetric(unpack.q5_quants, 16), unpack.q5_quants, quantizers.q5_0),
+    Format("q4_k", 12, 256, blocks.Q4_K, (_NIBBLES, Bytes("header", 0, 16)),
+           unpack.six_bit_scales(unpack.q4_k_quants), unpack.q4_k_quants, quantizers.q4_k),
+    Format("q6_k", 14, 256, blocks.Q6_K, (_NIBBLES, Bytes("scales", 192, 16), Bits("high", 4, 2), Bytes("unit", 208, 2)),
+           unpack.decode_q6_k, unpack.q6_k_quants, quantizers.q6_k),
+)}
+# fmt: on
+ENCODABLE = tuple(name for name, entry in FORMATS.items() if entry.encode)
+
+
+def get_format(dtype: object, argument: str = "dtype") -> Format:
+    return FORMATS[checks.choice(argument, dtype, FORMATS)]

@@ -1,0 +1,123 @@
+"""The fused FFN: gate, up, activation and product in one dispatch."""
+
+from collections.abc import Mapping
+
+from gpuffn import checks
+from gpuffn.errors import ArgumentError
+from gpuffn.ops.matmul import Epilogue, Norm, record_product, require_columns
+from gpuffn.ops.operands import Operand, WeightOperand, as_floats, as_rows, output_tensor
+from gpuffn.runtime.op import op, runner
+from gpuffn.runtime.recorder import CommandRecorder
+from gpuffn.runtime.tensor import Tensor, as_tensor
+from gpuffn.runtime.weight import as_matrix
+
+ACTIVATIONS = ("silu", "gelu")
+
+
+def _record(
+    recorder: CommandRecorder,
+    input: Tensor,
+    norm: Norm | None,
+    w_gate: WeightOperand,
+    w_up: WeightOperand,
+    sizes: tuple[int | None, int | None, int | None],
+    activation: str,
+    alpha: float,
+    swiglu_limit: float | None,
+    output_buffer: Tensor | None,
+    pipeline_constants: Mapping[str, int] | None,
+    variant: str | None,
+) -> Tensor:
+    checks.choice("activation", activation, ACTIVATIONS)
+    if swiglu_limit is not None:
+        swiglu_limit = checks.positive("swiglu_limit", swiglu_limit)
+        if activation != "silu":
+            raise ArgumentError(f"swiglu_limit needs the activation 'silu', got {activation!r}")
+    epilogue = Epilogue(activation, checks.real("alpha", alpha), swiglu_limit)
+
+    gate, up = as_matrix("w_gate", w_gate, recorder.device), as_matrix("w_up", w_up, recorder.device)
+    require_columns("w_gate", gate, input)
+    checks.same_shape("w_up", up.shape, gate.shape)
+    intermediate, hidden = gate.shape
+    actual = {"batch_size": input.size // hidden, "hidden_size": hidden, "intermediate_size": intermediate}
+    for (name, size), given in zip(actual.items(), sizes, strict=True):
+        if given is not None and checks.integer(name, given, 0) != size:
+            raise ArgumentError(f"{name} must be {size}, as the operands' shapes have it, got {given}")
+
+    dtype = "f16" if input.dtype == gate.dtype == up.dtype == "f16" else "f32"
+    output = output_tensor(recorder, output_buffer, (*input.shape[:-1], intermediate), dtype)
+    if output.memory is input.memory:
+        raise ArgumentError("output_buffer must not share memory with input, which is still read as it is written")
+    return record_product(
+        recorder,
+        input,
+        [gate, up],
+        output,
+        label="fused_ffn",
+        norm=norm,
+        epilogue=epilogue,
+        variant=variant,
+        constants=pipeline_constants,
+    )
+
+
+@op
+def record_fused_ffn(
+    recorder: CommandRecorder,
+    input: Operand,
+    w_gate: WeightOperand,
+    w_up: WeightOperand,
+    hidden_size: int | None = None,
+    intermediate_size: int | None = None,
+    *,
+    batch_size: int | None = None,
+    activation: str = "silu",
+    alpha: float = 1.0,
+    swiglu_limit: float | None = None,
+    output_buffer: Tensor | None = None,
+    pipeline_constants: Mapping[str, int] | None = None,
+    variant: str | None = None,
+) -> Tensor:
+    """clamp(act(x · w_gateᵀ) · (x · w_upᵀ) · alpha, ±swiglu_limit), of shape [..., I].
+
+    Sizes come from the shapes; those that are given must agree. The output is f32, or f16 where the input and both
+    weights are. `variant` names a schedule, and `pipeline_constants` sets its WGSL overrides.
+    """
+    input, _, _ = as_rows("input", input, recorder.device)
+    options = activation, alpha, swiglu_limit, output_buffer, pipeline_constants, variant
+    return _record(recorder, input, None, w_gate, w_up, (batch_size, hidden_size, intermediate_size), *options)
+
+
+@op
+def record_fused_ffn_from_rmsnorm_stats(
+    recorder: CommandRecorder,
+    input: Operand,
+    inv_rms: Operand,
+    norm_weight: Operand,
+    w_gate: WeightOperand,
+    w_up: WeightOperand,
+    hidden_size: int | None = None,
+    intermediate_size: int | None = None,
+    *,
+    rmsnorm_weight_offset: bool = False,
+    batch_size: int | None = None,
+    activation: str = "silu",
+    alpha: float = 1.0,
+    swiglu_limit: float | None = None,
+    output_buffer: Tensor | None = None,
+    pipeline_constants: Mapping[str, int] | None = None,
+    variant: str | None = None,
+) -> Tensor:
+    """The fused FFN of input · inv_rms · w, where w is `norm_weight`, or 1 + `norm_weight` with the offset."""
+    input, rows, columns = as_rows("input", input, recorder.device)
+    inv_rms = as_tensor("inv_rms", inv_rms, recorder.device, "f32")
+    if inv_rms.size != rows:
+        raise ArgumentError(f"inv_rms must have one value for each of the {rows} rows, got shape {inv_rms.shape}")
+    weight = as_floats("norm_weight", norm_weight, recorder.device, (columns,))
+    norm = Norm(weight, offset=rmsnorm_weight_offset, inv_rms=inv_rms)
+    options = activation, alpha, swiglu_limit, output_buffer, pipeline_constants, variant
+    return _record(recorder, input, norm, w_gate, w_up, (batch_size, hidden_size, intermediate_size), *options)
+
+
+run_fused_ffn = runner(record_fused_ffn)
+run_fused_ffn_from_rmsnorm_stats = runner(record_fused_ffn_from_rmsnorm_stats)

@@ -1,0 +1,156 @@
+"""The one matrix product behind the fused FFN, linear layers and attention's projections."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from gpuffn.errors import ArgumentError
+from gpuffn.ops.operands import chunks, groups, row_span
+from gpuffn.ops.rmsnorm import record_rmsnorm_stats
+from gpuffn.ops.schedules import VECTOR_BATCH, Problem, Schedule, choose_schedule
+from gpuffn.runtime.bindings import Read, Weights, Write
+from gpuffn.runtime.kernel import builtin
+from gpuffn.runtime.recorder import CommandRecorder
+from gpuffn.runtime.tensor import Tensor
+from gpuffn.runtime.weight import Matrix, PackedRows, Strided
+
+_SLOTS = ("w0", "w1", "w2")
+KERNELS = {
+    shader: builtin(
+        f"matmul/{shader}.wgsl",
+        {
+            "input": Read("float", quads=True),
+            **{slot: Weights(optional=True) for slot in _SLOTS},
+            "norm_weight": Read("float", quads=True, optional=True),
+            "inv_rms": Read(optional=True),
+            "bias": Read("float", optional=True),
+            "residual": Read("float", optional=True),
+            "output": Write("float"),
+        },
+        dict.fromkeys(["tokens", "columns", "token_stride", "column_stride", "output_stride"], "u32")
+        | dict.fromkeys(["alpha", "limit", "eps", "norm_offset"], "f32"),
+    )
+    for shader in ("software", "vector", "tiled")
+}
+
+
+@dataclass(frozen=True)
+class Norm:
+    """An RMSNorm folded into the product. With no `inv_rms` the product works it out, from `eps`."""
+
+    weight: Tensor
+    eps: float = 0.0
+    offset: bool = False
+    inv_rms: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """What happens to a sum, in this order. An `activation` makes the two weights a gate and an up projection."""
+
+    activation: str | None = None
+    alpha: float = 1.0
+    limit: float | None = None
+    bias: Tensor | None = None
+    residual: Tensor | None = None
+    accumulate: bool = False
+    """Add what the output already holds."""
+
+
+def require_columns(name: str, weight: Matrix, input: Tensor) -> None:
+    if weight.shape[1] != input.shape[-1]:
+        raise ArgumentError(
+            f"{name} must have shape [out, {input.shape[-1]}] for an input of shape {input.shape}, got {weight.shape}"
+        )
+
+
+def _segments(weights: Sequence[Matrix], gated: bool) -> Iterator[tuple[list[PackedRows | Strided], list[int]]]:
+    """For each dispatch, in the order of the output's columns: the rows that it binds, and the columns of each."""
+    if gated:
+        cuts = sorted({*weights[0].boundaries, *weights[1].boundaries, weights[0].shape[0]})
+        for start, stop in pairwise(cuts):
+            yield [weight.rows(start, stop) for weight in weights], [stop - start]
+        return
+    pieces = [(weight, *ends) for weight in weights for ends in pairwise([*weight.boundaries, weight.shape[0]])]
+    together = len(_SLOTS) if len(pieces) == len(weights) else 1
+    for first, count in chunks(len(pieces), together):
+        group = pieces[first : first + count]
+        yield [weight.rows(start, stop) for weight, start, stop in group], [stop - start for _, start, stop in group]
+
+
+def _token_step(input: Strided, output: Tensor, width: int, work: int, schedule: Schedule) -> int:
+    """The most tokens whose inputs and outputs fit their bindings, and whose work fits a submit."""
+    device = output.device
+    step = min(input.boundaries.step, (device.span_bytes // 4 - width) // output.shape[-1] + 1)
+    step = min(step, max(schedule.group_tokens, device.work_budget // work))
+    return max(1, step if step < schedule.group_tokens else step - step % schedule.group_tokens)
+
+
+def record_product(
+    recorder: CommandRecorder,
+    input: Tensor | Strided,
+    weights: Sequence[Matrix],
+    output: Tensor,
+    *,
+    label: str,
+    norm: Norm | None = None,
+    epilogue: Epilogue = Epilogue(),  # noqa: B008 (frozen)
+    variant: str | None = None,
+    constants: Mapping[str, int] | None = None,
+    schedule: Schedule | None = None,
+) -> Tensor:
+    """output = epilogue(norm(input) · weightsᵀ). Without an activation, the weights' outputs lie side by side.
+
+    Shapes are the caller's to check. It is one dispatch unless an operand is over the binding limit, or the work
+    over a submit's budget.
+    """
+    columns, stride, gated = weights[0].shape[1], output.shape[-1], epilogue.activation is not None
+    matrix = input if isinstance(input, Strided) else Strided(input, (input.size // columns, columns))
+    tokens = matrix.shape[0]
+    problem = Problem(tokens, stride, columns, tuple(weight.dtype for weight in weights), gated)
+    schedule = schedule or choose_schedule(recorder.device, problem, variant, constants)
+    inv_rms = norm.inv_rms if norm else None
+    if norm and not inv_rms and (schedule.shader == "tiled" or tokens > VECTOR_BATCH):
+        inv_rms = record_rmsnorm_stats(recorder, matrix.tensor, eps=norm.eps).inv_rms
+
+    column = 0
+    for parts, widths in _segments(weights, gated):
+        width, slots = sum(widths), _SLOTS[: len(parts)]
+        work = width * columns * (2 if gated else 1)
+        for token, count in chunks(tokens, _token_step(matrix, output, width, work, schedule)):
+            rows = matrix.rows(token, token + count)
+            window = token * stride + column, (count - 1) * stride + width
+            KERNELS[schedule.shader].record(
+                recorder,
+                groups(count, schedule.group_tokens) * sum(groups(each, schedule.group_rows) for each in widths),
+                label=label,
+                cost=work * max(count, VECTOR_BATCH),
+                constants=schedule.constants,
+                template={
+                    "products": (slots,) if gated else tuple((slot,) for slot in slots),
+                    "rows": schedule.rows,
+                    "tokens": schedule.tokens,
+                    "subgroups": schedule.subgroups,
+                    "activation": epilogue.activation,
+                    "accumulate": epilogue.accumulate,
+                    "aligned": columns % 32 == 0 and rows.strides[0] % 4 == 0 and not rows.transposed,
+                },
+                input=rows.tensor,
+                **dict(zip(slots, parts, strict=True)),  # type: ignore[arg-type]
+                norm_weight=norm and norm.weight,
+                inv_rms=row_span(inv_rms, token, count),
+                bias=row_span(epilogue.bias, column, width),
+                residual=epilogue.residual and epilogue.residual.span(*window),
+                output=output.span(*window),
+                tokens=count,
+                columns=columns,
+                token_stride=rows.strides[0],
+                column_stride=rows.strides[1],
+                output_stride=stride,
+                alpha=epilogue.alpha,
+                limit=epilogue.limit or 0.0,
+                eps=norm.eps if norm else 0.0,
+                norm_offset=1.0 if norm and norm.offset else 0.0,
+            )
+        column += width
+    return output

@@ -1,0 +1,1 @@
+"""Devices, memory, kernels and recordings. The only package that imports wgpu."""

@@ -1,0 +1,113 @@
+"""The kinds of buffer that a kernel declares, and how an operand is bound to each."""
+
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+from gpuffn import checks
+from gpuffn.errors import ArgumentError, ArgumentTypeError
+from gpuffn.formats.format import Format
+from gpuffn.runtime.commands import Range
+from gpuffn.runtime.device import ALIGNMENT
+from gpuffn.runtime.recorder import CommandRecorder
+from gpuffn.runtime.tensor import DTYPES, Tensor, as_tensor, require_device, require_tensor
+from gpuffn.runtime.weight import PackedRows, Strided, as_matrix
+
+
+class Layout(NamedTuple):
+    """All that a shader's text depends on for one binding. Templates see it under the binding's name."""
+
+    kind: str
+    dtype: str
+    writes: bool = False
+    quads: bool = False
+    format: Format | None = None
+
+    @property
+    def params(self) -> tuple[str, ...]:
+        return _PARAMS[self.kind]
+
+
+_PARAMS = {
+    "tensor": ("start",),
+    "packed": ("rows", "columns", "start", "stride", "blocks"),
+    "strided": ("rows", "columns", "start", "stride", "column_stride"),
+}
+
+
+class Bound(NamedTuple):
+    layout: Layout
+    range: Range
+    params: tuple[int, ...]
+
+
+def tensor_range(name: str, tensor: Tensor, granule: int) -> tuple[Range, int]:
+    """The aligned range of the buffer that holds `tensor`, and the index of its first element in that range."""
+    itemsize, device = tensor.itemsize, tensor.device
+    lead = tensor.start * itemsize % ALIGNMENT
+    size = max(granule, -(-(lead + tensor.size * itemsize) // granule) * granule)
+    if size > device.span_bytes + ALIGNMENT:
+        raise ArgumentError(f"{name} must fit a binding of {device.span_bytes:,} bytes, got {tensor.nbytes:,}")
+    return Range(tensor.memory.storage, tensor.start * itemsize - lead, size), lead // itemsize
+
+
+@dataclass(frozen=True)
+class Read:
+    """A tensor that is only read, as `array<dtype>`. The dtype "float" takes f32 or f16, through `name_load(i)`.
+
+    With `quads` it is an array of vec4, and `name_quad(q)` loads one.
+    """
+
+    dtype: str = "f32"
+    quads: bool = False
+    optional: bool = False
+    writes: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        checks.choice("dtype", self.dtype, [*DTYPES, "float"])
+
+    def bind(self, name: str, value: object, recorder: CommandRecorder) -> Bound:
+        dtypes = ("f32", "f16") if self.dtype == "float" else (self.dtype,)
+        tensor = (require_tensor if self.writes else as_tensor)(name, value, recorder.device, *dtypes)
+        quads = self.quads and tensor.start % 4 == 0
+        bound, start = tensor_range(name, tensor, 16 if quads else 4)
+        recorder.use(name, tensor, self.writes)
+        return Bound(Layout("tensor", tensor.dtype, self.writes, quads), bound, (start,))
+
+
+@dataclass(frozen=True)
+class Write(Read):
+    """A tensor that is written, and may be read. `name_store(i, value)` writes any float dtype."""
+
+    writes: ClassVar[bool] = True
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A matrix of any weight dtype, with its decoder. `name_quad(row, q)` gives columns 4q to 4q + 3."""
+
+    optional: bool = False
+
+    def bind(self, name: str, value: object, recorder: CommandRecorder) -> Bound:
+        if not isinstance(value, PackedRows | Strided):
+            matrix = as_matrix(name, value, recorder.device)
+            if len(matrix.boundaries) > 1:
+                raise ArgumentError(f"{name} must fit one binding, got a weight in {len(matrix.boundaries)} parts")
+            value = matrix.rows(0, matrix.shape[0])
+        if isinstance(value, Strided):
+            bound, start = tensor_range(name, value.tensor, 4)
+            recorder.use(name, value.tensor, False)
+            return Bound(Layout("strided", "f32"), bound, (*value.shape, start, *value.strides))
+        require_device(name, value.device, recorder.device)
+        format, storage = value.format, value.storage
+        stride = format.packed_row_bytes(value.columns) // 16
+        params = value.rows, value.columns, value.first * stride, stride, format.packed_blocks(value.columns)
+        return Bound(Layout("packed", format.name, format=format), Range(storage, 0, storage.nbytes), params)
+
+
+Binding = Read | Weights
+
+
+def require_binding(name: str, binding: object) -> Binding:
+    if not isinstance(binding, Binding):
+        raise ArgumentTypeError(f"bindings[{name!r}] must be a Read, a Write or a Weights, got {binding!r}")
+    return binding

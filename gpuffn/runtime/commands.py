@@ -1,0 +1,47 @@
+"""A recording is a list of these."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from gpuffn.runtime.device import Storage
+
+Grid = tuple[int, int, int]
+
+
+class Range(NamedTuple):
+    storage: Storage
+    offset: int
+    size: int
+
+
+@dataclass(slots=True)
+class Dispatch:
+    """A declared kernel. Its bind group is made when the recording ends and its parameters have a place."""
+
+    label: str
+    pipeline: Any
+    layout: Any
+    ranges: tuple[Range, ...]
+    params: bytes
+    grid: Grid
+    cost: int
+
+
+@dataclass(slots=True)
+class RawDispatch:
+    """The user's own wgpu objects, with a grid or with the buffer and offset that hold one."""
+
+    label: str
+    pipeline: Any
+    bind_group: Any
+    grid: Grid | None
+    indirect: tuple[Any, int] | None = None
+
+
+@dataclass(slots=True)
+class Copy:
+    source: Range
+    destination: Range
+
+
+Command = Dispatch | RawDispatch | Copy

@@ -1,0 +1,46 @@
+"""What is to happen on the host once the GPU has got to a point in its queue."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+
+
+class Milestone:
+    """All the work that was submitted between two waits."""
+
+    def __init__(self) -> None:
+        self.tasks: deque[Callable[[], object]] = deque()
+        self.reached_at: float | None = None
+
+
+class Completions:
+    def __init__(self) -> None:
+        self._milestones = deque([Milestone()])
+        self._running = threading.RLock()
+
+    def add(self, tasks: Iterable[Callable[[], object]]) -> Milestone:
+        """Call with the device's lock held, right after a submit."""
+        self._milestones[-1].tasks.extend(tasks)
+        return self._milestones[-1]
+
+    def close(self) -> Milestone:
+        """Call with the device's lock held, as a wait starts."""
+        self._milestones.append(Milestone())
+        return self._milestones[-2]
+
+    def reach(self, milestone: Milestone) -> None:
+        """Run every task up to `milestone`, in order, and then raise the first exception among them."""
+        now, failures = time.perf_counter(), []
+        with self._running:
+            while milestone.reached_at is None:
+                oldest = self._milestones[0]
+                if not oldest.tasks:
+                    self._milestones.popleft().reached_at = now
+                    continue
+                try:
+                    oldest.tasks.popleft()()
+                except Exception as failure:
+                    failures.append(failure)
+        if failures:
+            raise failures[0]

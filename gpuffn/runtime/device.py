@@ -1,0 +1,212 @@
+"""A device: its limits, its memory and its queue."""
+
+import os
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from types import TracebackType
+from typing import Any
+
+import wgpu
+
+from gpuffn import checks
+from gpuffn.checks import Array
+from gpuffn.errors import ArgumentError, ArgumentTypeError, DeviceError, Error, OutOfMemoryError, StateError
+from gpuffn.runtime.adapters import AdapterInfo, choose_adapter
+from gpuffn.runtime.completions import Completions, Milestone
+
+Usage = wgpu.BufferUsage
+STORAGE_USAGE: int = Usage.STORAGE | Usage.COPY_SRC | Usage.COPY_DST | Usage.INDIRECT
+ALIGNMENT = 256
+"""Of binding offsets. The spec's floor suits every adapter."""
+
+_USED_FEATURES = frozenset({"subgroup", "timestamp-query"})
+_FLUSH_BYTES = 32 << 20
+# Multiply-adds in one submit: about half a second on a slow adapter of each kind. Drivers reset a GPU after two.
+_WORK_BUDGETS = {"discrete": 1 << 37, "integrated": 1 << 34, "other": 1 << 34, "software": 1 << 32}
+
+
+class Storage:
+    """A buffer that counts towards `Device.allocated_bytes` for as long as it is referenced."""
+
+    __slots__ = ("_ledger", "buffer", "nbytes")
+
+    def __init__(self, buffer: Any, nbytes: int, ledger: dict[int, int]) -> None:
+        self.buffer, self.nbytes, self._ledger = buffer, nbytes, ledger
+        ledger[id(self)] = nbytes
+
+    def __del__(self) -> None:
+        self._ledger.pop(id(self), None)
+
+
+class _Guard:
+    """Held around calls into wgpu: one thread at a time, in the right process, with its errors turned into ours."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._process = os.getpid()
+
+    def __enter__(self) -> None:
+        if os.getpid() != self._process:
+            raise StateError("A device cannot be used after a fork. Start processes with the 'spawn' method.")
+        self._lock.acquire()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self._lock.release()
+        if isinstance(error, wgpu.GPUOutOfMemoryError):
+            raise OutOfMemoryError(f"The device is out of memory: {error}") from error
+        if isinstance(error, wgpu.GPUError | RuntimeError) and not isinstance(error, Error):
+            raise DeviceError(f"The device refused the work: {error}") from error
+
+
+class Device:
+    """A connection to one adapter.
+
+    `adapter` is an index into `adapters()` or part of a name; the default is `$GPUFFN_ADAPTER`, else the best.
+    `limits` lowers limits, by wgpu-py's names. `features` lists the optional features to use; the default is
+    those that gpuffn's kernels can profit from.
+    """
+
+    def __init__(
+        self,
+        adapter: int | str | AdapterInfo | None = None,
+        *,
+        limits: Mapping[str, int] | None = None,
+        features: Iterable[str] | None = None,
+    ) -> None:
+        self.info = choose_adapter(adapter)
+        self.limits = self.info.limits | _checked_limits(self.info, limits or {})
+        self.features = _checked_features(self.info, features)
+        self.work_budget = _WORK_BUDGETS[self.info.kind]
+        """The most multiply-adds in one submit."""
+        self.software_schedules = self.info.is_software
+        """Whether ops choose the schedules made for a CPU. Either kind runs anywhere."""
+        self.guard = _Guard()
+        self.completions = Completions()
+        self.cache: dict[object, Any] = {}
+        """Pipelines, layouts and probe results, which last as long as the device."""
+        self._ledger: dict[int, int] = {}
+        self._staged_bytes = 0
+        self.wgpu = self._connect()
+
+    def _connect(self) -> Any:
+        with self.guard:
+            return self.info.wgpu.request_device_sync(
+                required_features=sorted(self.features), required_limits=self.limits
+            )
+
+    def __repr__(self) -> str:
+        return f"Device({self.info.name!r})"
+
+    @property
+    def allocated_bytes(self) -> int:
+        return sum(self._ledger.copy().values())
+
+    @property
+    def span_bytes(self) -> int:
+        """The most bytes that can be bound from any offset of a buffer."""
+        binding = min(self.limits["max-storage-buffer-binding-size"], self.limits["max-buffer-size"], 1 << 31)
+        return binding // 16 * 16 - ALIGNMENT
+
+    def allocate(self, nbytes: int, usage: int = STORAGE_USAGE) -> Storage:
+        """Zeroed memory, rounded up to 16 bytes and never empty."""
+        size = storage_size(nbytes)
+        if size > self.limits["max-buffer-size"]:
+            raise OutOfMemoryError(
+                f"A buffer of {size:,} bytes is over this device's limit of {self.limits['max-buffer-size']:,}"
+            )
+        with self.guard:
+            return Storage(self.wgpu.create_buffer(size=size, usage=usage), size, self._ledger)
+
+    def upload(self, storage: Storage, offset: int, data: Array) -> None:
+        """Write contiguous bytes, a multiple of 4, ahead of the next submit."""
+        for start in range(0, len(data), _FLUSH_BYTES):
+            piece = data[start : start + _FLUSH_BYTES]
+            with self.guard:
+                self.wgpu.queue.write_buffer(storage.buffer, offset + start, piece)
+                self._staged_bytes += len(piece)
+                # wgpu holds a second copy of everything written until a submit has finished with it.
+                if self._staged_bytes >= _FLUSH_BYTES:
+                    self.submit([self.wgpu.create_command_encoder().finish()])
+                    self.wgpu.queue.on_submitted_work_done_sync()
+
+    def submit(self, command_buffers: Iterable[Any], tasks: Iterable[Callable[[], object]] = ()) -> Milestone:
+        with self.guard:
+            for command_buffer in command_buffers:
+                self.wgpu.queue.submit([command_buffer])
+                self._staged_bytes = 0
+            return self.completions.add(tasks)
+
+    def _work_done(self) -> tuple[Any, Milestone]:
+        with self.guard:
+            return self.wgpu.queue.on_submitted_work_done_async(), self.completions.close()
+
+    def synchronize(self) -> None:
+        """Wait for everything that has been submitted, and run its completion tasks."""
+        self.wait(*self._work_done())
+
+    async def synchronize_async(self) -> None:
+        await self.wait_async(*self._work_done())
+
+    def wait(self, promise: Any, milestone: Milestone) -> None:
+        try:
+            promise.sync_wait()
+        except RuntimeError as error:
+            raise DeviceError(f"The device did not finish the work: {error}") from error
+        self.completions.reach(milestone)
+
+    async def wait_async(self, promise: Any, milestone: Milestone) -> None:
+        try:
+            await promise
+        except RuntimeError as error:
+            raise DeviceError(f"The device did not finish the work: {error}") from error
+        self.completions.reach(milestone)
+
+
+def storage_size(nbytes: int) -> int:
+    return max(16, -(-nbytes // 16) * 16)
+
+
+def _checked_limits(info: AdapterInfo, limits: Mapping[str, int]) -> dict[str, int]:
+    if not isinstance(limits, Mapping):
+        raise ArgumentTypeError(f"limits must be a mapping from names to integers, got {limits!r}")
+    checked = {}
+    for given, value in limits.items():
+        name = checks.choice("each name in limits", str(given).replace("_", "-"), info.limits)
+        if name.startswith("min-"):  # an alignment is the stricter the larger it is
+            checked[name] = checks.integer(f"limits[{name!r}]", value, info.limits[name], ALIGNMENT)
+        else:
+            least = 4 * ALIGNMENT if name in ("max-storage-buffer-binding-size", "max-buffer-size") else 0
+            checked[name] = checks.integer(f"limits[{name!r}]", value, least, info.limits[name])
+    return checked
+
+
+def _checked_features(info: AdapterInfo, features: Iterable[str] | None) -> frozenset[str]:
+    if features is None:
+        return _USED_FEATURES & info.features
+    if isinstance(features, str) or not isinstance(features, Iterable):
+        raise ArgumentTypeError(f"features must be a list of names, got {features!r}")
+    wanted = frozenset(features)
+    if missing := wanted - info.features:
+        raise ArgumentError(f"features must be among {sorted(info.features)} on {info.name}, got {sorted(missing)}")
+    return wanted
+
+
+_default: Device | None = None
+_default_lock = threading.Lock()
+
+
+def default_device() -> Device:
+    """The device of calls that name none, made on first use."""
+    global _default
+    with _default_lock:
+        if _default is None:
+            _default = Device()
+        return _default
+
+
+def resolve_device(device: Device | None) -> Device:
+    if device is None:
+        return default_device()
+    if not isinstance(device, Device):
+        raise ArgumentTypeError(f"device must be a Device or None, got {device!r}")
+    return device

@@ -1,0 +1,138 @@
+"""Commands, bound once and encoded any number of times."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpuffn.runtime.commands import Command, Copy, Dispatch, Grid, RawDispatch
+from gpuffn.runtime.completions import Milestone
+from gpuffn.runtime.device import ALIGNMENT, Device, Storage, Usage
+from gpuffn.runtime.memory import Ticket
+from gpuffn.runtime.profiling import Timer
+
+PARAMS_BYTES = ALIGNMENT
+"""The size of a parameter slot."""
+_SLOTS_PER_ARENA = 4096
+# Every dispatch costs something however small it is, so a very long chain is cut too.
+_LEAST_COST = 1 << 20
+
+
+class _Launch(NamedTuple):
+    pipeline: Any
+    bind_group: Any
+    offsets: tuple[int, ...]
+    grid: Grid | None
+    indirect: tuple[Any, int] | None
+
+
+class _Pass(NamedTuple):
+    launches: list[_Launch]
+    timestamps: dict[str, Any] | None
+
+
+def parameter_arenas(device: Device, commands: Iterable[Command]) -> dict[bytes, tuple[Storage, int]]:
+    """Upload each distinct set of parameters to a slot that is never rewritten."""
+    distinct = list(dict.fromkeys(command.params for command in commands if isinstance(command, Dispatch)))
+    capacity = min(_SLOTS_PER_ARENA, device.limits["max-buffer-size"] // PARAMS_BYTES)
+    slots = {}
+    for first in range(0, len(distinct), capacity):
+        group = distinct[first : first + capacity]
+        arena = device.allocate(len(group) * PARAMS_BYTES, Usage.UNIFORM | Usage.COPY_DST)
+        device.upload(arena, 0, np.frombuffer(b"".join(params.ljust(PARAMS_BYTES, b"\0") for params in group), "u1"))
+        slots |= {params: (arena, index * PARAMS_BYTES) for index, params in enumerate(group)}
+    return slots
+
+
+class BoundCommands:
+    """Commands with their parameters and bind groups, as passes and copies, cut into submits of bounded work."""
+
+    def __init__(self, device: Device, commands: Sequence[Command], timer: Timer | None) -> None:
+        self._device, self._commands = device, commands
+        self._slots = parameter_arenas(device, commands)
+        self._bind_groups: dict[object, Any] = {}
+        self.submits: list[list[_Pass | Copy]] = [[]]
+        work = 0
+        for command in commands:
+            cost = max(_LEAST_COST, command.cost if isinstance(command, Dispatch) else 0)
+            if work and work + cost > device.work_budget:
+                self.submits.append([])
+                work = 0
+            work += cost
+            steps = self.submits[-1]
+            if isinstance(command, Copy):
+                steps.append(command)
+            elif steps and isinstance(steps[-1], _Pass) and not timer:
+                steps[-1].launches.append(self._launch(command))
+            else:
+                steps.append(_Pass([self._launch(command)], timer.timestamps(command.label) if timer else None))
+
+    def _launch(self, command: Dispatch | RawDispatch) -> _Launch:
+        if isinstance(command, RawDispatch):
+            return _Launch(command.pipeline, command.bind_group, (), command.grid, command.indirect)
+        arena, offset = self._slots[command.params]
+        key = command.layout, arena, command.ranges
+        if key not in self._bind_groups:
+            entries = [
+                {"binding": index, "resource": {"buffer": storage.buffer, "offset": start, "size": size}}
+                for index, (storage, start, size) in enumerate([(arena, 0, PARAMS_BYTES), *command.ranges])
+            ]
+            self._bind_groups[key] = self._device.wgpu.create_bind_group(layout=command.layout, entries=entries)
+        return _Launch(command.pipeline, self._bind_groups[key], (offset,), command.grid, None)
+
+    @property
+    def pass_count(self) -> int:
+        return sum(isinstance(step, _Pass) for steps in self.submits for step in steps)
+
+    def command_buffers(self) -> list[Any]:
+        return [encode(self._device.wgpu.create_command_encoder(), steps).finish() for steps in self.submits]
+
+
+def encode(encoder: Any, steps: Iterable[_Pass | Copy]) -> Any:
+    for step in steps:
+        if isinstance(step, Copy):
+            source, target = step.source, step.destination
+            encoder.copy_buffer_to_buffer(
+                source.storage.buffer, source.offset, target.storage.buffer, target.offset, source.size
+            )
+            continue
+        compute = encoder.begin_compute_pass(timestamp_writes=step.timestamps)
+        current = None
+        for pipeline, bind_group, offsets, grid, indirect in step.launches:
+            if pipeline is not current:
+                compute.set_pipeline(current := pipeline)
+            compute.set_bind_group(0, bind_group, offsets)
+            if grid:
+                compute.dispatch_workgroups(*grid)
+            elif indirect:
+                compute.dispatch_workgroups_indirect(*indirect)
+        compute.end()
+    return encoder
+
+
+class Graph:
+    """A finished recording. It owns its parameters and intermediates, and keeps its operands alive."""
+
+    def __init__(
+        self,
+        device: Device,
+        bound: BoundCommands,
+        ticket: Ticket,
+        needs: Iterable[Ticket],
+        tasks: Sequence[Callable[[], object]],
+        held: object,
+    ) -> None:
+        self.device = device
+        self._bound, self._ticket, self._needs, self._tasks, self._held = bound, ticket, set(needs), tasks, held
+
+    def replay(self) -> None:
+        """Submit the recording again, on the same tensors, and return without waiting."""
+        self.submit(self._bound.command_buffers)
+
+    def submit(self, command_buffers: Callable[[], list[Any]]) -> Milestone:
+        for ticket in self._needs:
+            ticket.require_submitted("An operand")
+        with self.device.guard:
+            milestone = self.device.submit(command_buffers(), self._tasks)
+        self._ticket.state = "submitted"
+        return milestone

@@ -1,0 +1,174 @@
+"""A kernel is declared once. Its WGSL declarations, bind group layout and parameter bytes all follow from that."""
+
+import functools
+import os
+import struct
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gpuffn import checks
+from gpuffn.errors import ArgumentError, ArgumentTypeError, MissingFileError
+from gpuffn.runtime import raw, shaders
+from gpuffn.runtime.bindings import Binding, Bound, Layout, require_binding
+from gpuffn.runtime.commands import Dispatch, Grid
+from gpuffn.runtime.device import Device
+from gpuffn.runtime.graph import PARAMS_BYTES
+from gpuffn.runtime.op import device_of, require_recorder
+from gpuffn.runtime.pipelines import compile_pipeline
+from gpuffn.runtime.recorder import CommandRecorder
+
+_CODES = {"u32": "I", "i32": "i", "f32": "f"}
+_RESERVED = {"label", "constants", "template", "cost", "device", "params", "use", "bindings"}
+
+
+class _Program(NamedTuple):
+    pipeline: Any
+    layout: Any
+    packer: struct.Struct
+
+
+class Kernel:
+    """A WGSL compute shader with named bindings and typed parameters.
+
+    `source` is WGSL text, or the path of a file. The shader declares no binding: each name in `bindings` is in scope,
+    and each of `params` is a member of `params`. With `fold_grid`, the count of workgroups may be any integer, and
+    `group_index(workgroup_id)` numbers them, with a few extra that the shader must ignore.
+    """
+
+    def __init__(
+        self,
+        source: str | os.PathLike[str],
+        *,
+        bindings: Mapping[str, Binding],
+        params: Mapping[str, str] | None = None,
+        name: str | None = None,
+        fold_grid: bool = False,
+    ) -> None:
+        if not isinstance(source, str | os.PathLike):
+            raise ArgumentTypeError(f"source must be WGSL text or a path, got {type(source).__name__}")
+        is_text = isinstance(source, str) and ("\n" in source or not source.endswith(".wgsl"))
+        self._source = source if is_text else Path(source).absolute()
+        self.name = name or (self._source.stem if isinstance(self._source, Path) else "kernel")
+        self.bindings = {key: require_binding(key, binding) for key, binding in bindings.items()}
+        self.params = {key: checks.choice(f"params[{key!r}]", kind, _CODES) for key, kind in (params or {}).items()}
+        self.fold_grid = fold_grid
+        names = [*self.bindings, *self.params]
+        for key in names:
+            if not (isinstance(key, str) and key.isidentifier()) or key in _RESERVED or names.count(key) > 1:
+                raise ArgumentError(
+                    f"bindings and params must have distinct names other than {sorted(_RESERVED)}, got {key!r}"
+                )
+
+    @functools.cached_property
+    def source(self) -> str:
+        if not isinstance(self._source, Path):
+            return str(self._source)
+        try:
+            return self._source.read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise MissingFileError(f"Cannot read the shader {self._source}: {error}") from error
+
+    def record(
+        self,
+        recorder: CommandRecorder,
+        workgroups: int | Sequence[int],
+        /,
+        *,
+        label: str | None = None,
+        constants: Mapping[str, float] | None = None,
+        template: Mapping[str, object] | None = None,
+        cost: int = 0,
+        **arguments: Any,
+    ) -> None:
+        """Record one dispatch. `arguments` are the bindings and parameters, by name.
+
+        `constants` sets WGSL overrides and `template` Jinja variables; each combination compiles once.
+        `cost` is the work in multiply-adds, by which long recordings are cut into submits.
+        """
+        with require_recorder(recorder).atomically():
+            device = recorder.device
+            grid = self._grid(device, workgroups)
+            bound = self._bind(recorder, arguments)
+            layouts = tuple(each and each.layout for each in bound.values())
+            key = self, layouts, tuple((constants or {}).items()), tuple((template or {}).items())
+            if (program := device.cache.get(key)) is None:
+                named = dict(zip(self.bindings, layouts, strict=True))
+                program = device.cache[key] = self._compile(device, named, constants or {}, template or {})
+            present = [each for each in bound.values() if each]
+            values = [self._param(name, arguments) for name in self.params]
+            params = program.packer.pack(*values, *(value for each in present for value in each.params), grid[0])
+            if all(grid):
+                ranges = tuple(each.range for each in present)
+                cost = cost or sum(each.size for each in ranges)
+                dispatch = Dispatch(label or self.name, program.pipeline, program.layout, ranges, params, grid, cost)
+                recorder.commands.append(dispatch)
+
+    def run(self, workgroups: int | Sequence[int], /, *, device: Device | None = None, **arguments: Any) -> None:
+        """Record one dispatch, submit it, and return without waiting."""
+        with CommandRecorder(device or device_of(arguments.values()), self.name) as recorder:
+            self.record(recorder, workgroups, **arguments)
+
+    def _grid(self, device: Device, workgroups: int | Sequence[int]) -> Grid:
+        if not self.fold_grid:
+            return raw.checked_grid(device, workgroups)
+        limit = device.limits["max-compute-workgroups-per-dimension"]
+        count = checks.integer("workgroups", workgroups, 0, limit * limit)
+        height = max(1, -(-count // limit))
+        return -(-count // height), height, 1
+
+    def _bind(self, recorder: CommandRecorder, arguments: Mapping[str, object]) -> dict[str, Bound | None]:
+        if unknown := arguments.keys() - self.bindings.keys() - self.params.keys():
+            raise ArgumentTypeError(f"{self.name} takes {[*self.bindings, *self.params]}, got {sorted(unknown)}")
+        bound: dict[str, Bound | None] = {}
+        for name, binding in self.bindings.items():
+            if (value := arguments.get(name)) is None and not binding.optional:
+                raise ArgumentTypeError(f"{self.name} needs the binding {name}, got none")
+            bound[name] = None if value is None else binding.bind(name, value, recorder)
+        for name, written in bound.items():
+            if written and written.layout.writes:
+                for other, each in bound.items():
+                    if each and each is not written and each.range.storage is written.range.storage:
+                        raise ArgumentError(f"{name} is written, so it must not share memory with {other}")
+        return bound
+
+    def _param(self, name: str, arguments: Mapping[str, object]) -> float:
+        value, kind = arguments.get(name), self.params[name]
+        if kind == "f32":
+            return checks.real(name, value)
+        return checks.integer(name, value, *((0, 2**32 - 1) if kind == "u32" else (-(2**31), 2**31 - 1)))
+
+    def _all_params(self, layouts: Mapping[str, Layout | None]) -> list[tuple[str, str]]:
+        generated = [f"{name}_{field}" for name, layout in layouts.items() if layout for field in layout.params]
+        return [*self.params.items(), *((name, "u32") for name in [*generated, "grid_width"])]
+
+    def compose(self, layouts: Mapping[str, Layout | None], template: Mapping[str, object]) -> str:
+        """The whole WGSL of one variant."""
+        params = self._all_params(layouts)
+        names = [name for name, _ in params]
+        if len(set(names)) < len(names) or 4 * len(names) > PARAMS_BYTES:
+            raise ArgumentError(
+                f"params must be at most {PARAMS_BYTES // 4} distinct names with the generated ones, got {names}"
+            )
+        return shaders.compose(self.name, self.source, layouts, dict(params), template)
+
+    def _compile(
+        self,
+        device: Device,
+        layouts: Mapping[str, Layout | None],
+        constants: Mapping[str, float],
+        template: Mapping[str, object],
+    ) -> _Program:
+        for name, value in constants.items():
+            checks.real(f"constants[{name!r}]", int(value) if isinstance(value, bool) else value)
+        packer = struct.Struct("<" + "".join(_CODES[kind] for _, kind in self._all_params(layouts)))
+        if device.wgpu is None:  # a plan of memory, with nothing to run
+            return _Program(None, None, packer)
+        writes = [layout.writes for layout in layouts.values() if layout]
+        code = self.compose(layouts, template)
+        return _Program(*compile_pipeline(device, self.name, self.source, code, writes, constants), packer)
+
+
+def builtin(file: str, bindings: Mapping[str, Binding], params: Mapping[str, str] | None = None) -> Kernel:
+    """One of gpuffn's own kernels, from shaders/."""
+    return Kernel(shaders.SHADERS / file, bindings=bindings, params=params, fold_grid=True)

@@ -1,0 +1,63 @@
+"""Compiling WGSL, with errors in the terms of the kernel's own text."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import wgpu
+
+from gpuffn.errors import ArgumentError, ShaderError
+from gpuffn.runtime.device import Device
+from gpuffn.runtime.graph import PARAMS_BYTES
+
+_OVERRIDE = re.compile(r"^\s*override\s+(\w+)", re.MULTILINE)
+_LOCATION = re.compile(r"wgsl:(\d+):(\d+)")
+
+
+def _layouts(device: Device, writes: tuple[bool, ...]) -> tuple[Any, Any]:
+    """Kernels with the same kinds of binding share a layout, and so their bind groups."""
+    key = "layout", writes
+    if key not in device.cache:
+        buffers = [
+            {"type": "uniform", "has_dynamic_offset": True, "min_binding_size": PARAMS_BYTES},
+            *({"type": "storage" if written else "read-only-storage"} for written in writes),
+        ]
+        entries = [
+            {"binding": index, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": buffer}
+            for index, buffer in enumerate(buffers)
+        ]
+        group = device.wgpu.create_bind_group_layout(entries=entries)
+        device.cache[key] = group, device.wgpu.create_pipeline_layout(bind_group_layouts=[group])
+    group, pipeline = device.cache[key]
+    return group, pipeline
+
+
+def _explain(name: str, source: str, code: str, message: str) -> str:
+    def relocate(match: re.Match[str]) -> str:
+        number = int(match[1])
+        line, own = code.split("\n")[number - 1], source.splitlines()
+        if own[number - 1 : number] != [line]:  # template blocks have moved it, or it is generated
+            if line not in own:
+                return f"generated code:{number}:{match[2]}"
+            number = own.index(line) + 1
+        return f"{name}:{number}:{match[2]}"
+
+    detail = message.split("Caused by:", 1)[-1].strip()
+    return f"{name} does not compile: {_LOCATION.sub(relocate, detail)}"
+
+
+def compile_pipeline(
+    device: Device, name: str, source: str, code: str, writes: Sequence[bool], constants: Mapping[str, float]
+) -> tuple[Any, Any]:
+    """The pipeline of `code`, which was composed from `source`, and its bind group layout."""
+    overrides = _OVERRIDE.findall(code)
+    if unknown := sorted(set(constants) - set(overrides)):
+        raise ArgumentError(f"constants must be among the overrides of {name}, {overrides}, got {unknown}")
+    with device.guard:
+        group, layout = _layouts(device, tuple(writes))
+        try:
+            module = device.wgpu.create_shader_module(label=name, code=code)
+            stage = {"module": module, "constants": dict(constants)}
+            return device.wgpu.create_compute_pipeline(label=name, layout=layout, compute=stage), group
+        except wgpu.GPUValidationError as error:
+            raise ShaderError(_explain(name, source, code, error.message)) from None

@@ -1,0 +1,65 @@
+"""GPU timestamps by label."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from gpuffn.errors import DeviceError
+from gpuffn.runtime.device import Device, Usage
+from gpuffn.runtime.readback import Readback
+
+_PASSES_PER_SET = 1024
+
+
+class Timer:
+    def __init__(self, device: Device) -> None:
+        if "timestamp-query" not in device.features:
+            raise DeviceError(f"Profiling needs the feature 'timestamp-query', which {device} does not have")
+        self._device = device
+        self._sets: list[tuple[Any, list[str]]] = []
+
+    def timestamps(self, label: str) -> dict[str, Any]:
+        """The `timestamp_writes` of one more pass."""
+        if not self._sets or len(self._sets[-1][1]) == _PASSES_PER_SET:
+            self._sets.append((self._device.wgpu.create_query_set(type="timestamp", count=2 * _PASSES_PER_SET), []))
+        queries, labels = self._sets[-1]
+        labels.append(label)
+        end = 2 * len(labels) - 1
+        return {"query_set": queries, "beginning_of_pass_write_index": end - 1, "end_of_pass_write_index": end}
+
+    def start_reads(self) -> list[Readback]:
+        device, readbacks = self._device, []
+        for queries, labels in self._sets:
+            resolved = device.allocate(16 * len(labels), Usage.QUERY_RESOLVE | Usage.COPY_SRC)
+            with device.guard:
+                encoder = device.wgpu.create_command_encoder()
+                encoder.resolve_query_set(queries, 0, 2 * len(labels), resolved.buffer, 0)
+                device.submit([encoder.finish()])
+            readbacks.append(Readback(device, resolved.nbytes).start(resolved, 0, resolved.nbytes))
+        return readbacks
+
+    def timings(self, results: list[memoryview]) -> dict[str, float]:
+        totals: dict[str, float] = defaultdict(float)
+        tick_ms = _tick_ns(self._device) / 1e6
+        for (_, labels), data in zip(self._sets, results, strict=True):
+            for label, (begin, end) in zip(labels, np.frombuffer(data, "<u8").reshape(-1, 2).tolist(), strict=True):
+                totals[label] += max(0, end - begin) * tick_ms
+        return dict(totals)
+
+
+def _tick_ns(device: Device) -> float:
+    # wgpu-native reports ticks, which are not nanoseconds on most GPUs, and wgpu-py has no public call for the period.
+    from wgpu.backends.wgpu_native._ffi import lib
+
+    return float(lib.wgpuQueueGetTimestampPeriod(device.wgpu.queue._internal))
+
+
+def format_profile_report(timings: Mapping[str, float]) -> str:
+    """A table of GPU time by label, the largest first."""
+    total = sum(timings.values())
+    rows = [*sorted(timings.items(), key=lambda item: -item[1]), ("total", total)]
+    width = max(len(label) for label, _ in rows)
+    lines = [f"{label:<{width}}  {ms:10.3f}  {ms / total if total else 0:6.1%}" for label, ms in rows]
+    return "\n".join([f"{'label':<{width}}  {'GPU ms':>10}  {'share':>6}", *lines])

@@ -1,0 +1,64 @@
+"""Checks of the wgpu objects and grids that users hand to a recorder."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import wgpu
+
+from gpuffn import checks
+from gpuffn.errors import ArgumentError, ArgumentTypeError
+from gpuffn.runtime.commands import Grid
+from gpuffn.runtime.device import Device, Usage
+
+
+@dataclass
+class RawEncoder:
+    encoder: Any
+    shared: bool = False
+    """The user holds it, and may add to it at any moment."""
+
+
+def require_own(name: str, value: Any, kind: type, device: Device) -> None:
+    if not isinstance(value, kind):
+        raise ArgumentTypeError(f"{name} must be a {kind.__name__}, got {type(value).__name__}")
+    if value._device is not device.wgpu:  # type: ignore[attr-defined]
+        raise ArgumentError(f"{name} must belong to the recorder's device, {device}, got one of another device")
+
+
+def check_launch(device: Device, pipeline: Any, bind_group: Any) -> None:
+    require_own("pipeline", pipeline, wgpu.GPUComputePipeline, device)
+    require_own("bind_group", bind_group, wgpu.GPUBindGroup, device)
+
+
+def checked_grid(device: Device, workgroups: int | Sequence[int]) -> Grid:
+    counts, limit = checks.shape("workgroups", workgroups), device.limits["max-compute-workgroups-per-dimension"]
+    if not 1 <= len(counts) <= 3 or max(counts) > limit:
+        raise ArgumentError(f"workgroups must be one to three counts of at most {limit}, got {workgroups}")
+    x, y, z, *_ = *counts, 1, 1
+    return x, y, z
+
+
+def checked_indirect(device: Device, buffer: Any, offset: int) -> tuple[Any, int]:
+    require_own("indirect_buffer", buffer, wgpu.GPUBuffer, device)
+    if not buffer.usage & Usage.INDIRECT:
+        raise ArgumentError(f"indirect_buffer must have the usage INDIRECT, got the usage {buffer.usage}")
+    if checks.integer("indirect_offset", offset, 0, buffer.size - 12) % 4:
+        raise ArgumentError(f"indirect_offset must be a multiple of 4, got {offset}")
+    return buffer, offset
+
+
+def checked_usage(usage: int | str) -> int:
+    if not isinstance(usage, str):
+        return checks.integer("usage", usage)
+    names = {checks.choice("usage", name.strip().upper(), list(Usage)) for name in usage.split("|")}
+    return sum(getattr(Usage, name) for name in names)
+
+
+def checked_bytes(name: str, data: object) -> bytes:
+    if isinstance(data, bytes | bytearray | memoryview):
+        return bytes(data)
+    values = data if hasattr(data, "dtype") else None
+    if values is None or values.dtype.kind in "fiu" and values.dtype.itemsize == 8:  # noqa: RUF021
+        raise ArgumentTypeError(f"{name} must be bytes or an array of 32-bit values, got {data!r}")
+    return bytes(values.tobytes())

@@ -1,0 +1,377 @@
+"""Recording many ops for one submit."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from types import TracebackType
+from typing import Any, NamedTuple
+
+import numpy as np
+import wgpu
+from numpy.typing import ArrayLike
+
+from gpuffn import checks
+from gpuffn.errors import ArgumentError, ArgumentTypeError, StateError
+from gpuffn.runtime import raw
+from gpuffn.runtime.commands import Command, Copy, Grid, Range, RawDispatch
+from gpuffn.runtime.completions import Milestone
+from gpuffn.runtime.device import STORAGE_USAGE, Device, Usage, resolve_device
+from gpuffn.runtime.graph import BoundCommands, Graph, encode
+from gpuffn.runtime.memory import Memory, Pool, Ticket
+from gpuffn.runtime.profiling import Timer, format_profile_report
+from gpuffn.runtime.tensor import DTYPES, Tensor, require_tensor
+
+
+class DispatchInfo(NamedTuple):
+    label: str
+    workgroups: Grid | None
+    """None for an indirect dispatch."""
+
+
+@dataclass(frozen=True)
+class RecorderStats:
+    op_count: int
+    """Dispatches and raw passes."""
+    op_label_counts: dict[str, int]
+    dispatches: list[DispatchInfo]
+    compute_pass_count: int
+    temp_buffer_count: int
+    submitted: bool
+
+
+class _Use(NamedTuple):
+    """A tensor from outside the recording."""
+
+    memory: Memory
+    needs: Ticket | None
+    earlier_writer: Ticket | None
+
+
+class CommandRecorder:
+    """Collects ops, writes and copies, which take effect in order when it is submitted. Single use.
+
+    As a context manager it submits on exit, and aborts on an exception.
+    """
+
+    def __init__(self, device: Device | None = None, label: str = "command_recorder", *, profile: bool = False) -> None:
+        self._ticket = Ticket(label)
+        self._open = False
+        self.device, self.label = resolve_device(device), label
+        self.pool: Pool | None = Pool(self.device)
+        """Where results come from. Recordings that never overlap may share one."""
+        self.commands: list[Command] = []
+        self._timer = Timer(self.device) if profile else None
+        self._uses: list[_Use] = []
+        self._temporaries: list[object] = []
+        self._tasks: list[Callable[[], object]] = []
+        self._raw: raw.RawEncoder | None = None
+        self._dispatches: list[DispatchInfo] = []
+        self._raw_passes: list[str] = []
+        self._pass_count = self._temp_count = self._depth = 0
+        self._submitted: tuple[float, Milestone] | None = None
+        self._open = True
+
+    def __enter__(self) -> "CommandRecorder":
+        self.require_open()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if error:
+            self.abort()
+        elif self._open:
+            self.submit()
+
+    def __del__(self) -> None:
+        if getattr(self, "_open", False):
+            self._ticket.state = "aborted"
+
+    def require_open(self) -> None:
+        if not self._open:
+            raise StateError(f"The recorder {self.label!r} was already {self._ticket.state}; a recorder is single use")
+
+    # What ops are built from
+
+    def atomically(self) -> "_Transaction":
+        """A block that leaves the recording as it was if it raises."""
+        return _Transaction(self)
+
+    def empty(self, shape: int | tuple[int, ...], dtype: str = "f32") -> Tensor:
+        """A tensor for a result. Its values are arbitrary until a command of this recording writes them."""
+        self.require_open()
+        assert self.pool
+        sizes, itemsize = checks.shape("shape", shape), DTYPES[checks.choice("dtype", dtype, DTYPES)].itemsize
+        storage = self.pool.take(math.prod(sizes) * itemsize)
+        return Tensor(Memory(self.device, storage, self._ticket, self.pool), sizes, dtype)
+
+    def use(self, name: str, tensor: Tensor, writes: bool) -> None:
+        memory = tensor.memory
+        if memory.origin is self._ticket:
+            return  # not held, so that its storage can be reused once the caller drops it
+        needs = memory.awaited()
+        if needs and needs.state == "aborted":
+            needs.require_submitted(name)
+        self._uses.append(_Use(memory, None if needs is self._ticket else needs, memory.writer))
+        if writes:
+            memory.writer = self._ticket
+
+    def _range(self, name: str, tensor: Tensor, writes: bool) -> Range:
+        self.use(name, tensor, writes)
+        return Range(tensor.memory.storage, tensor.start * tensor.itemsize, -(-tensor.nbytes // 4) * 4)
+
+    # Writes and copies
+
+    def write(self, tensor: Tensor, array: ArrayLike) -> None:
+        """Replace the tensor's values with those that `array` has now, at this point of the recording."""
+        with self.atomically():
+            data = require_tensor("tensor", tensor, self.device).bytes_for(array)
+            staging = self.device.allocate(len(data))
+            self.device.upload(staging, 0, data)
+            self.commands.append(Copy(Range(staging, 0, len(data)), self._range("tensor", tensor, True)))
+
+    def copy(self, source: Tensor, destination: Tensor) -> None:
+        with self.atomically():
+            require_tensor("source", source, self.device)
+            require_tensor("destination", destination, self.device, source.dtype)
+            checks.same_shape("destination", destination.shape, source.shape)
+            if source.memory is not destination.memory:
+                ends = self._range("source", source, False), self._range("destination", destination, True)
+                self.commands.append(Copy(*ends))
+            elif source.start != destination.start:  # WebGPU cannot copy within a buffer
+                self.copy(source, between := self.empty(source.shape, source.dtype))
+                self.copy(between, destination)
+
+    # The user's own wgpu objects
+
+    def record_dispatch(
+        self, pipeline: Any, bind_group: Any, workgroups: int | Sequence[int], label: str | None = None
+    ) -> None:
+        with self.atomically():
+            raw.check_launch(self.device, pipeline, bind_group)
+            grid = raw.checked_grid(self.device, workgroups)
+            self.commands.append(RawDispatch(label or "dispatch", pipeline, bind_group, grid))
+
+    def record_dispatch_indirect(
+        self, pipeline: Any, bind_group: Any, indirect_buffer: Any, indirect_offset: int = 0, label: str | None = None
+    ) -> None:
+        """Dispatch the grid that three u32 of a buffer or tensor hold when the GPU gets here."""
+        with self.atomically():
+            raw.check_launch(self.device, pipeline, bind_group)
+            if isinstance(indirect_buffer, Tensor):
+                self.use("indirect_buffer", require_tensor("indirect_buffer", indirect_buffer, self.device), False)
+                indirect_buffer = indirect_buffer.buffer
+            indirect = raw.checked_indirect(self.device, indirect_buffer, indirect_offset)
+            self.commands.append(RawDispatch(label or "dispatch_indirect", pipeline, bind_group, None, indirect))
+
+    def begin_compute_pass(self, label: str | None = None) -> Any:
+        """A `GPUComputePassEncoder` at this point of the recording. End it before recording anything else."""
+        encoder, label = self._flush().encoder, label or "compute_pass"
+        with self.device.guard:
+            timestamps = self._timer.timestamps(label) if self._timer else None
+            compute = encoder.begin_compute_pass(label=label, timestamp_writes=timestamps)
+        self._raw_passes.append(label)
+        return compute
+
+    def get_encoder(self) -> Any:
+        """The `GPUCommandEncoder`. From now on each op goes into it at once, so that order is kept."""
+        encoder = self._flush()
+        encoder.shared = True
+        return encoder.encoder
+
+    def _flush(self) -> raw.RawEncoder:
+        self.require_open()
+        with self.device.guard:
+            self._raw = self._raw or raw.RawEncoder(self.device.wgpu.create_command_encoder())
+            bound = self._bind()
+            self._temporaries.append(bound)
+            for steps in bound.submits:
+                encode(self._raw.encoder, steps)
+        return self._raw
+
+    def _bind(self) -> BoundCommands:
+        bound = BoundCommands(self.device, self.commands, self._timer)
+        self._dispatches += self._unbound_dispatches()
+        self._pass_count += bound.pass_count
+        self.commands = []
+        return bound
+
+    def create_temp_buffer(self, size: int, usage: int = STORAGE_USAGE, label: str | None = None) -> Any:
+        """A zeroed `GPUBuffer` that lives until the work is done."""
+        self.require_open()
+        storage = self.device.allocate(checks.integer("size", size), raw.checked_usage(usage))
+        self._keep(storage)
+        return storage.buffer
+
+    def create_uniform_buffer(self, data: ArrayLike | bytes, label: str | None = None) -> Any:
+        """A uniform buffer with the bytes of `data`."""
+        return self._buffer_of(raw.checked_bytes("data", data), Usage.UNIFORM | Usage.COPY_DST)
+
+    def create_indirect_dispatch_buffer(self, workgroups: int | Sequence[int] = 0, label: str | None = None) -> Any:
+        """A buffer that holds a grid, and that a kernel may overwrite."""
+        return self._buffer_of(np.array(raw.checked_grid(self.device, workgroups), "<u4").tobytes(), STORAGE_USAGE)
+
+    def _buffer_of(self, data: bytes, usage: int) -> Any:
+        self.require_open()
+        storage = self.device.allocate(len(data), usage)
+        self.device.upload(storage, 0, np.frombuffer(data.ljust(storage.nbytes, b"\0"), np.uint8))
+        self._keep(storage)
+        return storage.buffer
+
+    def track_temporary_buffer(self, buffer: Any) -> None:
+        """Keep a `GPUBuffer` or a tensor alive until the work is done."""
+        self.require_open()
+        if not isinstance(buffer, Tensor):
+            raw.require_own("buffer", buffer, wgpu.GPUBuffer, self.device)
+        self._keep(buffer)
+
+    def _keep(self, temporary: object) -> None:
+        self._temporaries.append(temporary)
+        self._temp_count += 1
+
+    def enqueue_completion_task(self, fn: Callable[[], object]) -> None:
+        """Call `fn` after the GPU has finished, in the first wait on this device that sees it so."""
+        self.require_open()
+        if not callable(fn):
+            raise ArgumentTypeError(f"fn must be callable, got {fn!r}")
+        self._tasks.append(fn)
+
+    # Endings
+
+    def _graph(self, bound: BoundCommands) -> Graph:
+        needs = [use.needs for use in self._uses if use.needs]
+        return Graph(self.device, bound, self._ticket, needs, self._tasks, (self._uses, self._temporaries))
+
+    def capture(self) -> Graph:
+        """End the recording without running it."""
+        self.require_open()
+        if self._raw:
+            raise StateError("A recording that used begin_compute_pass or get_encoder cannot be captured")
+        with self.device.guard:
+            graph = self._graph(self._bind())
+        self._ticket.state = "captured"
+        self._close()
+        return graph
+
+    def submit(self) -> None:
+        """Queue the work and return without waiting. A recording that cannot be submitted is aborted."""
+        self.require_open()
+        started = time.perf_counter()
+        try:
+            with self.device.guard:
+                bound, encoder = self._bind(), self._raw
+
+                def command_buffers() -> list[Any]:
+                    return ([encoder.encoder.finish()] if encoder else []) + bound.command_buffers()
+
+                self._submitted = started, self._graph(bound).submit(command_buffers)
+        finally:
+            self.abort()
+
+    def submit_and_wait(self) -> None:
+        self.submit()
+        self.device.synchronize()
+
+    async def submit_and_wait_async(self) -> None:
+        self.submit()
+        await self.device.synchronize_async()
+
+    def abort(self) -> None:
+        """Drop the recording and all that it holds. Does nothing once the recording has ended."""
+        if self._open and self._ticket.state == "open":
+            self._ticket.state = "aborted"
+            self._undo_uses(0)
+        self._close()
+
+    def _undo_uses(self, kept: int) -> None:
+        while len(self._uses) > kept:
+            use = self._uses.pop()
+            if use.memory.writer is self._ticket:
+                use.memory.writer = use.earlier_writer
+
+    def _close(self) -> None:
+        self._open = False
+        self.pool = self._raw = None
+        self.commands, self._uses, self._temporaries, self._tasks = [], [], [], []
+
+    # Reports
+
+    def _unbound_dispatches(self) -> list[DispatchInfo]:
+        return [DispatchInfo(each.label, each.grid) for each in self.commands if not isinstance(each, Copy)]
+
+    def get_stats(self) -> RecorderStats:
+        dispatches = self._dispatches + self._unbound_dispatches()
+        labels = Counter([dispatch.label for dispatch in dispatches] + self._raw_passes)
+        joins = [not isinstance(command, Copy) and not self._timer for command in self.commands]
+        unbound_passes = len(dispatches) - len(self._dispatches) - sum(map(min, joins, joins[1:]))
+        return RecorderStats(
+            op_count=labels.total(),
+            op_label_counts=dict(labels),
+            dispatches=dispatches,
+            compute_pass_count=self._pass_count + unbound_passes + len(self._raw_passes),
+            temp_buffer_count=self._temp_count,
+            submitted=self._ticket.state == "submitted",
+        )
+
+    def get_submit_latency_ms(self) -> float | None:
+        """The time from `submit` to the end of the first wait after it, or None before that."""
+        if not self._submitted or self._submitted[1].reached_at is None:
+            return None
+        return (self._submitted[1].reached_at - self._submitted[0]) * 1e3
+
+    def is_profiling_enabled(self) -> bool:
+        return self._timer is not None
+
+    def _finished_timer(self) -> Timer:
+        if not self._timer:
+            raise StateError(f"The recorder {self.label!r} has no timings: make it with profile=True")
+        self._ticket.require_submitted("A profile")
+        return self._timer
+
+    def resolve_profile_timings(self) -> dict[str, float]:
+        """Wait, and return GPU milliseconds by label. For a captured recording they are the last replay's."""
+        timer = self._finished_timer()
+        return timer.timings([readback.result() for readback in timer.start_reads()])
+
+    async def resolve_profile_timings_async(self) -> dict[str, float]:
+        timer = self._finished_timer()
+        return timer.timings([await readback.result_async() for readback in timer.start_reads()])
+
+    @staticmethod
+    def format_profile_report(timings: Mapping[str, float]) -> str:
+        if not isinstance(timings, Mapping):
+            raise ArgumentError(f"timings must be a mapping from labels to milliseconds, got {timings!r}")
+        return format_profile_report(timings)
+
+
+class _Transaction:
+    __slots__ = ("_commands", "_recorder", "_uses")
+
+    def __init__(self, recorder: CommandRecorder) -> None:
+        self._recorder = recorder
+
+    def __enter__(self) -> CommandRecorder:
+        recorder = self._recorder
+        recorder.require_open()
+        self._commands, self._uses = len(recorder.commands), len(recorder._uses)
+        recorder._depth += 1
+        return recorder
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        recorder = self._recorder
+        recorder._depth -= 1
+        if error:
+            del recorder.commands[self._commands :]
+            recorder._undo_uses(self._uses)
+        elif not recorder._depth and recorder._raw and recorder._raw.shared:
+            recorder._flush()
+
+
+def create_command_recorder(
+    device: Device | None = None, label: str = "command_recorder", *, profile: bool = False
+) -> CommandRecorder:
+    return CommandRecorder(device, label, profile=profile)
+
+
+def create_profiling_recorder(device: Device | None = None, label: str = "profiled_recorder") -> CommandRecorder:
+    return CommandRecorder(device, label, profile=True)

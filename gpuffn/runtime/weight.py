@@ -1,0 +1,141 @@
+"""Matrices that stay packed on a device."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import ArrayLike
+
+from gpuffn.checks import Array
+from gpuffn.errors import ArgumentError
+from gpuffn.formats import convert
+from gpuffn.formats.format import Format
+from gpuffn.formats.table import get_format
+from gpuffn.runtime.device import Device, Storage, resolve_device
+from gpuffn.runtime.tensor import Tensor, require_device, require_tensor
+
+
+@dataclass(frozen=True)
+class PackedRows:
+    """Consecutive rows of a weight, within one binding."""
+
+    device: Device
+    format: Format
+    storage: Storage
+    first: int
+    rows: int
+    columns: int
+
+
+@dataclass(frozen=True)
+class Strided:
+    """An f32 tensor read as a matrix. Trained weights and transposes need no packing."""
+
+    tensor: Tensor
+    shape: tuple[int, int]
+    transposed: bool = False
+    stride: int = 0
+    """Elements between the tensor's own rows; 0 where they follow one another."""
+    dtype = "f32"
+
+    @property
+    def strides(self) -> tuple[int, int]:
+        return (1, self.stride or self.shape[0]) if self.transposed else (self.stride or self.shape[1], 1)
+
+    @property
+    def boundaries(self) -> range:
+        rows, columns = self.shape
+        row_stride, column_stride = self.strides
+        room = self.tensor.device.span_bytes // 4 - (columns - 1) * column_stride
+        return range(0, rows, max(1, room // row_stride))
+
+    def rows(self, start: int, stop: int) -> "Strided":
+        row_stride, column_stride = self.strides
+        extent = (stop - start - 1) * row_stride + (self.shape[1] - 1) * column_stride + 1
+        view = self.tensor.span(start * row_stride, extent)
+        return Strided(view, (stop - start, self.shape[1]), self.transposed, max(self.strides))
+
+
+class WeightBuffer:
+    """A matrix of shape (out, in), packed as its dtype is. Make one with `weight` or `weight_from_blocks`."""
+
+    def __init__(self, device: Device, format: Format, shape: tuple[int, int]) -> None:
+        self.device, self.format, self.shape = device, format, shape
+        self._row_bytes = format.packed_row_bytes(shape[1])
+        self._part_rows = device.span_bytes // self._row_bytes
+        if not self._part_rows:
+            raise ArgumentError(
+                f"a weight's row must fit a binding of {device.span_bytes:,} bytes, got {self._row_bytes:,}"
+            )
+        self.boundaries = range(0, shape[0], self._part_rows)
+        """The first row of each part. A part is a buffer that fits one binding."""
+        sizes = [min(self._part_rows, shape[0] - start) * self._row_bytes for start in self.boundaries]
+        self._parts = [device.allocate(size) for size in sizes]
+
+    def __repr__(self) -> str:
+        return f"WeightBuffer(shape={self.shape}, dtype={self.dtype!r})"
+
+    @property
+    def dtype(self) -> str:
+        return self.format.name
+
+    @property
+    def nbytes(self) -> int:
+        return self.shape[0] * self._row_bytes
+
+    def rows(self, start: int, stop: int) -> PackedRows:
+        part, first = divmod(start, self._part_rows)
+        return PackedRows(self.device, self.format, self._parts[part], first, stop - start, self.shape[1])
+
+    def fill(self, read: Callable[[int, int], Array], rows: int, first: int = 0) -> Iterator[int]:
+        """Upload `rows` rows from row `first`, and yield the count of each slice. `read` gives them as ggml's bytes."""
+        columns = self.shape[1]
+        for packed in convert.map_slices(lambda *ends: self.format.repack(read(*ends), columns), rows, columns):
+            while len(packed):
+                part, row = divmod(first, self._part_rows)
+                piece, packed = packed[: self._part_rows - row], packed[self._part_rows - row :]
+                self.device.upload(self._parts[part], row * self._row_bytes, piece.reshape(-1))
+                first += len(piece)
+                yield len(piece)
+
+
+Matrix = WeightBuffer | Strided
+
+
+def _filled(device: Device | None, format: Format, shape: tuple[int, int], read: Callable[..., Array]) -> WeightBuffer:
+    result = WeightBuffer(resolve_device(device), format, shape)
+    for _ in result.fill(read, shape[0]):
+        pass
+    return result
+
+
+def weight(array: ArrayLike, dtype: str | None = None, *, device: Device | None = None) -> WeightBuffer:
+    """Floats of shape [out, in], quantized to `dtype`. With no `dtype`, 16-bit floats stay so and others become f32."""
+    values = convert.matrix("array", array)
+    if dtype is None:
+        dtype = {np.dtype(np.float16): "f16", np.dtype(ml_dtypes.bfloat16): "bf16"}.get(values.dtype, "f32")
+    target = convert.encoder(dtype)
+    return _filled(device, target, values.shape, lambda start, stop: convert.encode_rows(values[start:stop], target))
+
+
+def weight_from_blocks(
+    data: ArrayLike | bytes, dtype: str, shape: tuple[int, int], *, device: Device | None = None
+) -> WeightBuffer:
+    """ggml's bytes for a matrix of the logical `shape`, (out, in). No value changes."""
+    source = get_format(dtype)
+    rows, columns = convert.block_rows("data", data, source, shape)
+    return _filled(device, source, (len(rows), columns), lambda start, stop: rows[start:stop])
+
+
+def as_matrix(name: str, value: object, device: Device) -> Matrix:
+    """A weight operand: a `WeightBuffer`, an f32 tensor, or an array, which is uploaded."""
+    if isinstance(value, WeightBuffer):
+        require_device(name, value.device, device)
+        return value
+    if isinstance(value, Tensor):
+        require_tensor(name, value, device, "f32")
+        if value.ndim != 2 or not value.size:
+            raise ArgumentError(f"{name} must be a matrix of shape [out, in] that is not empty, got {value.shape}")
+        return Strided(value, (value.shape[0], value.shape[1]))
+    return weight(convert.matrix(name, value), device=device)

@@ -1,0 +1,31 @@
+// exp overflows at 89 and some drivers' tanh at 45, so both only ever see a bounded argument.
+
+fn sigmoid(x: f32) -> f32 {
+    let small = exp(-abs(x));
+    return select(small, 1.0, x >= 0.0) / (1.0 + small);
+}
+
+fn safe_tanh(x: f32) -> f32 {
+    // The series keeps the relative accuracy near 0 that a tanh built from exp loses.
+    let series = x * (1.0 + x * x * (-1.0 / 3.0 + x * x * (2.0 / 15.0)));
+    return select(tanh(clamp(x, -15.0, 15.0)), series, abs(x) < 0.1 || is_nan(x));
+}
+
+fn silu(x: f32) -> f32 {
+    return x * sigmoid(x);
+}
+
+// The tanh form: 0.5 · (1 + tanh(u)) is sigmoid(2u).
+fn gelu_argument(x: f32) -> f32 {
+    let bounded = clamp(x, -20.0, 20.0);
+    return 1.5957691216 * (bounded + 0.044715 * bounded * bounded * bounded);
+}
+
+fn gelu(x: f32) -> f32 {
+    return x * sigmoid(gelu_argument(x));
+}
+
+// Drivers fold x != x to false.
+fn is_nan(x: f32) -> bool {
+    return (bitcast<u32>(x) & 0x7fffffffu) > 0x7f800000u;
+}

@@ -1,0 +1,67 @@
+{# The inner step of the schedules that keep everything in registers: one run of 32 columns, for `rows` rows of each
+   weight and `tokens` tokens. It is unrolled into named scalars, since an array that is indexed in a loop ends up in
+   memory. Rows and tokens past the end repeat the last one, and are dropped when the sums are stored. #}
+
+{% macro declare(weights, first_row) -%}
+{%- for r in range(rows) %}
+    let row{{ r }} = min({{ first_row }} + {{ r }}u, params.{{ weights[0] }}_rows - 1u);
+{%- endfor %}
+{%- for t in range(tokens) %}
+    let token{{ t }} = min(tile.token + {{ t }}u, params.tokens - 1u);
+    var squares{{ t }} = 0.0;
+    {%- for w in weights %}{% for r in range(rows) %}
+    var {{ w }}_sum{{ r }}_{{ t }} = 0.0;
+    {%- endfor %}{% endfor %}
+{%- endfor %}
+{%- endmacro %}
+
+{% macro load_blocks(weights, run) -%}
+{%- for w in weights %}{% for r in range(rows) %}
+        let {{ w }}_block{{ r }} = {{ w }}_block(row{{ r }}, {{ run }});
+{%- endfor %}{% endfor %}
+{%- endmacro %}
+
+{% macro multiply(weights) -%}
+{%- if tokens == 1 %}
+    {#- Scales are applied to the sums, twice a run, and not to each weight. #}
+    {%- for q in range(8) %}
+        let raw{{ q }} = input_at(token0, run * 8u + {{ q }}u);
+        let x{{ q }} = raw{{ q }} * norm_at(run * 8u + {{ q }}u);
+        squares0 += dot(raw{{ q }}, raw{{ q }});
+    {%- endfor %}
+        let x_sums = vec2f(dot(x0 + x1 + x2 + x3, vec4f(1.0)), dot(x4 + x5 + x6 + x7, vec4f(1.0)));
+    {%- for w in weights %}{% for r in range(rows) %}
+        {
+            let packed = {{ w }}_run(row{{ r }}, run, {{ w }}_block{{ r }});
+            var halves = vec2f();
+        {%- for q in range(8) %}
+            halves.{{ "xy"[q // 4] }} += dot({{ w }}_quants(packed, {{ q }}u), x{{ q }});
+        {%- endfor %}
+            {{ w }}_sum{{ r }}_0 += dot({{ w }}_scales(packed), vec4f(halves, x_sums));
+        }
+    {%- endfor %}{% endfor %}
+{%- else %}
+    {#- Each weight is decoded once, for all the tokens. #}
+    {%- for w in weights %}{% for r in range(rows) %}
+        let {{ w }}_run{{ r }} = {{ w }}_run(row{{ r }}, run, {{ w }}_block{{ r }});
+        let {{ w }}_scales{{ r }} = {{ w }}_scales({{ w }}_run{{ r }});
+    {%- endfor %}{% endfor %}
+    {%- for q in range(8) %}
+        {
+            let norm = norm_at(run * 8u + {{ q }}u);
+        {%- for w in weights %}{% for r in range(rows) %}
+            let {{ w }}_values{{ r }} = {{ w }}_values({{ w }}_run{{ r }}, {{ w }}_scales{{ r }}, {{ q }}u) * norm;
+        {%- endfor %}{% endfor %}
+        {%- for t in range(tokens) %}
+            let x{{ t }} = input_at(token{{ t }}, run * 8u + {{ q }}u);
+            {%- if norm_weight and not inv_rms %}
+            squares{{ t }} += dot(x{{ t }}, x{{ t }});
+            {%- endif %}
+            {%- for w in weights %}{% for r in range(rows) %}
+            {{ w }}_sum{{ r }}_{{ t }} += dot({{ w }}_values{{ r }}, x{{ t }});
+            {%- endfor %}{% endfor %}
+        {%- endfor %}
+        }
+    {%- endfor %}
+{%- endif %}
+{%- endmacro %}

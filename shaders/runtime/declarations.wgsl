@@ -1,0 +1,32 @@
+{# What is generated from a kernel's Python declaration: its parameters, its bindings and their accessors. -#}
+{% import "runtime/tensor.wgsl" as tensor -%}
+{% import "runtime/weights.wgsl" as weights -%}
+
+struct Params {
+{%- for name, type in params.items() %}
+    {{ name }}: {{ type }},
+{%- endfor %}
+}
+@group(0) @binding(0) var<uniform> params: Params;
+
+// A grid that is too long for one axis is folded into two.
+fn group_index(workgroup: vec3u) -> u32 {
+    return workgroup.y * params.grid_width + workgroup.x;
+}
+
+{% for name, layout in bindings.items() %}
+@group(0) @binding({{ loop.index }})
+{%- if layout.kind == "tensor" %}
+{{ tensor.declare("BINDING", layout) | named(name) }}
+{%- if layout.dtype == "f16" and layout.writes %}{{ use("lib/half.wgsl") }}{% endif %}
+{%- elif layout.kind == "packed" %}
+{{ weights.packed("BINDING", layout.format) | named(name) }}
+{{- use("lib/unpack.wgsl", "formats/" ~ layout.dtype ~ ".wgsl") }}
+{%- else %}
+{{ weights.strided("BINDING") | named(name) }}
+{%- endif %}
+{% endfor %}
+
+{%- for format in bindings.values() | map(attribute="format") | select | unique(attribute="name") %}
+{{ weights.run_struct(format) }}
+{%- endfor %}

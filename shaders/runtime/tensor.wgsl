@@ -1,0 +1,67 @@
+{# A tensor's binding. It may start before the tensor does, since offsets are aligned; the accessors allow for that.
+   f16 is kept in words, which needs no optional feature. #}
+
+{% macro declare(name, layout) -%}
+{% set access = "read_write" if layout.writes else "read" -%}
+{% set type = "f32" if layout.dtype == "f16" else layout.dtype -%}
+{% set start = "params." ~ name ~ "_start" -%}
+
+{% if layout.dtype == "f16" and layout.writes -%}
+var<storage, read_write> {{ name }}: array<atomic<u32>>;
+fn {{ name }}_load(index: u32) -> f32 {
+    let at = {{ start }} + index;
+    return unpack2x16float(atomicLoad(&{{ name }}[at / 2u]) >> (at % 2u * 16u)).x;
+}
+// Another invocation may be writing the other half of the word.
+fn {{ name }}_store(index: u32, value: f32) {
+    let at = {{ start }} + index;
+    let shift = at % 2u * 16u;
+    atomicAnd(&{{ name }}[at / 2u], ~(0xffffu << shift));
+    atomicOr(&{{ name }}[at / 2u], half_bits(value) << shift);
+}
+{% elif layout.dtype == "f16" -%}
+var<storage, read> {{ name }}: array<u32>;
+fn {{ name }}_load(index: u32) -> f32 {
+    let at = {{ start }} + index;
+    return unpack2x16float({{ name }}[at / 2u] >> (at % 2u * 16u)).x;
+}
+{% elif layout.quads -%}
+var<storage, {{ access }}> {{ name }}: array<vec4<{{ type }}>>;
+fn {{ name }}_load(index: u32) -> {{ type }} {
+    return {{ name }}[({{ start }} + index) / 4u][index % 4u];
+}
+{% else -%}
+var<storage, {{ access }}> {{ name }}: array<{{ type }}>;
+fn {{ name }}_load(index: u32) -> {{ type }} {
+    return {{ name }}[{{ start }} + index];
+}
+{% if layout.writes -%}
+fn {{ name }}_store(index: u32, value: {{ type }}) {
+    {{ name }}[{{ start }} + index] = value;
+}
+{% endif -%}
+{% endif -%}
+
+fn {{ name }}_quad(quad: u32) -> vec4<{{ type }}> {
+{%- if not layout.quads or (layout.dtype == "f16" and layout.writes) %}
+    let at = quad * 4u;
+    return vec4({{ name }}_load(at), {{ name }}_load(at + 1u), {{ name }}_load(at + 2u), {{ name }}_load(at + 3u));
+{%- elif layout.dtype == "f16" %}
+    let at = {{ start }} / 2u + quad * 2u;
+    return vec4(unpack2x16float({{ name }}[at]), unpack2x16float({{ name }}[at + 1u]));
+{%- else %}
+    return {{ name }}[{{ start }} / 4u + quad];
+{%- endif %}
+}
+{% if layout.writes -%}
+fn {{ name }}_store_quad(quad: u32, value: vec4<{{ type }}>) {
+{%- if layout.quads and layout.dtype != "f16" %}
+    {{ name }}[{{ start }} / 4u + quad] = value;
+{%- else %}
+    {%- for i in range(4) %}
+    {{ name }}_store(quad * 4u + {{ i }}u, value.{{ "xyzw"[i] }});
+    {%- endfor %}
+{%- endif %}
+}
+{% endif -%}
+{% endmacro %}

@@ -1,0 +1,96 @@
+{# A weight's binding. Whatever its dtype, a kernel reads a row in runs of 32 weights, each 8 quads:
+
+     let block = w_block(row, run);         what the 8 runs from a multiple of 8 share
+     let packed = w_run(row, run, block);   the run's own bytes as well
+     let scales = w_scales(packed);         factors of the two halves in .xy, and their offsets in .zw
+     w_quants(packed, quad)                 four weights, before the factor and offset of their half
+
+   `w_quad(row, q)` does all of that for a single quad. #}
+
+{% macro plane_type(plane) %}{{ {16: "vec4u", 8: "vec2u"}.get(plane.size, "u32") }}{% endmacro %}
+
+{% macro run_struct(format) -%}
+struct {{ format.name | upper }}_Run {
+    index: u32,  // within its block
+{%- for plane in format.planes %}
+    {{ plane.name }}: {{ plane_type(plane) }},
+{%- endfor %}
+}
+{%- endmacro %}
+
+{% macro load_planes(name, format, per_run) -%}
+    let first = params.{{ name }}_start + row * params.{{ name }}_stride;
+{%- for plane in format.planes if format.is_per_run(plane) == per_run %}
+    {%- set before = format.plane_starts[format.planes.index(plane)] // plane.size %}
+    {
+        let at = params.{{ name }}_blocks * {{ before }}u + run{{ "" if per_run else " / 8u" }};
+    {%- if plane.size == 16 %}
+        packed.{{ plane.name }} = {{ name }}[first + at];
+    {%- elif plane.size == 8 %}
+        let word = at % 2u * 2u;
+        packed.{{ plane.name }} = vec2u({{ name }}[first + at / 2u][word], {{ name }}[first + at / 2u][word + 1u]);
+    {%- elif plane.size == 4 %}
+        packed.{{ plane.name }} = {{ name }}[first + at / 4u][at % 4u];
+    {%- else %}
+        packed.{{ plane.name }} = ({{ name }}[first + at / 8u][at / 2u % 4u] >> (at % 2u * 16u)) & 0xffffu;
+    {%- endif %}
+    }
+{%- endfor %}
+{%- endmacro %}
+
+{% macro single_quad(name) -%}
+fn {{ name }}_values(packed: {{ name }}_Run, scales: vec4f, quad: u32) -> vec4f {
+    let scale = select(scales.xz, scales.yw, quad >= 4u);
+    return {{ name }}_quants(packed, quad) * scale.x + scale.y;
+}
+fn {{ name }}_quad(row: u32, quad: u32) -> vec4f {
+    let packed = {{ name }}_run(row, quad / 8u, {{ name }}_block(row, quad / 8u));
+    return {{ name }}_values(packed, {{ name }}_scales(packed), quad % 8u);
+}
+{%- endmacro %}
+
+{% macro packed(name, format) -%}
+{% set Run = name ~ "_Run" -%}
+var<storage, read> {{ name }}: array<vec4u>;
+alias {{ Run }} = {{ format.name | upper }}_Run;
+fn {{ name }}_block(row: u32, run: u32) -> {{ Run }} {
+    var packed = {{ Run }}();
+    {{ load_planes(name, format, false) }}
+    return packed;
+}
+fn {{ name }}_run(row: u32, run: u32, block: {{ Run }}) -> {{ Run }} {
+    var packed = block;
+    packed.index = run % {{ format.runs_per_block }}u;
+    {{ load_planes(name, format, true) }}
+    return packed;
+}
+fn {{ name }}_scales(packed: {{ Run }}) -> vec4f {
+    return {{ format.name }}_scales(packed);
+}
+fn {{ name }}_quants(packed: {{ Run }}, quad: u32) -> vec4f {
+    return {{ format.name }}_quants(packed, quad);
+}
+{{ single_quad(name) }}
+{%- endmacro %}
+
+{# An f32 tensor, perhaps transposed. Nothing pads its rows, so columns past the end are masked. #}
+{% macro strided(name) -%}
+var<storage, read> {{ name }}: array<f32>;
+alias {{ name }}_Run = vec2u;
+fn {{ name }}_block(row: u32, run: u32) -> vec2u {
+    return vec2u();
+}
+fn {{ name }}_run(row: u32, run: u32, block: vec2u) -> vec2u {
+    return vec2u(params.{{ name }}_start + row * params.{{ name }}_stride, run * 32u);
+}
+fn {{ name }}_scales(packed: vec2u) -> vec4f {
+    return vec4f(1.0, 1.0, 0.0, 0.0);
+}
+fn {{ name }}_quants(packed: vec2u, quad: u32) -> vec4f {
+    let columns = packed.y + quad * 4u + vec4u(0u, 1u, 2u, 3u);
+    let last = vec4u(params.{{ name }}_columns - 1u);
+    let at = packed.x + min(columns, last) * params.{{ name }}_column_stride;
+    return select(vec4f(), vec4f({{ name }}[at.x], {{ name }}[at.y], {{ name }}[at.z], {{ name }}[at.w]), columns <= last);
+}
+{{ single_quad(name) }}
+{%- endmacro %}
