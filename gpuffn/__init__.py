@@ -13,6 +13,10 @@ from gpuffn.errors import (
     UnsupportedError,
 )
 from gpuffn.formats.convert import dequantize, quantize
+from gpuffn.llm.generation import Completion
+from gpuffn.llm.model import Model, load, load_tokenizer
+from gpuffn.llm.plan import MemoryEstimate, estimate_memory
+from gpuffn.llm.text.tokenizer import Tokenizer
 from gpuffn.ops.ffn import (
     record_fused_ffn,
     record_fused_ffn_from_rmsnorm_stats,
@@ -30,3 +34,55 @@ from gpuffn.runtime.profiling import format_profile_report
 from gpuffn.runtime.recorder import CommandRecorder, create_command_recorder, create_profiling_recorder
 from gpuffn.runtime.tensor import Tensor, tensor, zeros
 from gpuffn.runtime.weight import WeightBuffer, weight, weight_from_blocks
+
+__all__ = [
+    "AdapterInfo",
+    "ArgumentError",
+    "ArgumentTypeError",
+    "CommandRecorder",
+    "Completion",
+    "Device",
+    "DeviceError",
+    "Error",
+    "FileError",
+    "Graph",
+    "Kernel",
+    "MemoryEstimate",
+    "MissingFileError",
+    "Model",
+    "OutOfMemoryError",
+    "RMSNormStats",
+    "Read",
+    "ShaderError",
+    "StateError",
+    "Tensor",
+    "Tokenizer",
+    "UnsupportedError",
+    "WeightBuffer",
+    "Weights",
+    "Write",
+    "adapters",
+    "create_command_recorder",
+    "create_profiling_recorder",
+    "default_device",
+    "dequantize",
+    "estimate_memory",
+    "format_profile_report",
+    "load",
+    "load_tokenizer",
+    "quantize",
+    "record_fused_ffn",
+    "record_fused_ffn_from_rmsnorm_stats",
+    "record_linear",
+    "record_rmsnorm",
+    "record_rmsnorm_stats",
+    "run_fused_ffn",
+    "run_fused_ffn_from_rmsnorm_stats",
+    "run_linear",
+    "run_rmsnorm",
+    "run_rmsnorm_stats",
+    "tensor",
+    "weight",
+    "weight_from_blocks",
+    "zeros",
+]

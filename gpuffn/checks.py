@@ -68,5 +68,7 @@ def array(name: str, value: object) -> Array:
     except (ValueError, TypeError, RuntimeError) as error:
         raise ArgumentTypeError(f"{name} must be an array of numbers, got {type(value).__name__}: {error}") from error
     if result.dtype.kind not in "fiub" and result.dtype != ml_dtypes.bfloat16:
-        raise ArgumentTypeError(f"{name} must be an array of real numbers, got {type(value).__name__} of {result.dtype}")
+        raise ArgumentTypeError(
+            f"{name} must be an array of real numbers, got {type(value).__name__} of {result.dtype}"
+        )
     return result

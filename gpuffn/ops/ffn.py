@@ -33,7 +33,7 @@ def _record(
         swiglu_limit = checks.positive("swiglu_limit", swiglu_limit)
         if activation != "silu":
             raise ArgumentError(f"swiglu_limit needs the activation 'silu', got {activation!r}")
-    epilogue = Epilogue(activation, checks.real("alpha", alpha), swiglu_limit)
+    epilogue = Epilogue(activation=activation, gated=True, alpha=checks.real("alpha", alpha), limit=swiglu_limit)
 
     gate, up = as_matrix("w_gate", w_gate, recorder.device), as_matrix("w_up", w_up, recorder.device)
     require_columns("w_gate", gate, input)

@@ -27,7 +27,14 @@ def record_linear(
     epilogue = Epilogue(bias=optional_floats("bias", bias, recorder.device, matrix.shape[:1]))
     output = recorder.empty((*input.shape[:-1], matrix.shape[0]))
     return record_product(
-        recorder, input, [matrix], output, label="linear", epilogue=epilogue, variant=variant, constants=pipeline_constants
+        recorder,
+        input,
+        [matrix],
+        output,
+        label="linear",
+        epilogue=epilogue,
+        variant=variant,
+        constants=pipeline_constants,
     )
 
 

@@ -24,10 +24,13 @@ KERNELS = {
             "norm_weight": Read("float", quads=True, optional=True),
             "inv_rms": Read(optional=True),
             "bias": Read("float", optional=True),
+            "multiplier": Read(optional=True),
             "residual": Read("float", optional=True),
             "output": Write("float"),
         },
-        dict.fromkeys(["tokens", "columns", "token_stride", "column_stride", "output_stride"], "u32")
+        dict.fromkeys(
+            ["tokens", "columns", "token_stride", "column_stride", "output_stride", "multiplier_stride"], "u32"
+        )
         | dict.fromkeys(["alpha", "limit", "eps", "norm_offset"], "f32"),
     )
     for shader in ("software", "vector", "tiled")
@@ -46,12 +49,18 @@ class Norm:
 
 @dataclass(frozen=True)
 class Epilogue:
-    """What happens to a sum, in this order. An `activation` makes the two weights a gate and an up projection."""
+    """What happens to a sum, in this order."""
 
+    bias: Tensor | None = None
     activation: str | None = None
+    """A function of shaders/lib/activations.wgsl."""
+    gated: bool = False
+    """Multiply by the second weight's sum: the two are a gate and an up projection."""
+    multiplier: Strided | None = None
     alpha: float = 1.0
     limit: float | None = None
-    bias: Tensor | None = None
+    soft_limit: bool = False
+    """Approach the limit by tanh, and do not clamp."""
     residual: Tensor | None = None
     accumulate: bool = False
     """Add what the output already holds."""
@@ -78,10 +87,10 @@ def _segments(weights: Sequence[Matrix], gated: bool) -> Iterator[tuple[list[Pac
         yield [weight.rows(start, stop) for weight, start, stop in group], [stop - start for _, start, stop in group]
 
 
-def _token_step(input: Strided, output: Tensor, width: int, work: int, schedule: Schedule) -> int:
+def _token_step(input: Strided, stride: int, width: int, work: int, schedule: Schedule) -> int:
     """The most tokens whose inputs and outputs fit their bindings, and whose work fits a submit."""
-    device = output.device
-    step = min(input.boundaries.step, (device.span_bytes // 4 - width) // output.shape[-1] + 1)
+    device = input.tensor.device
+    step = min(input.boundaries.step, (device.span_bytes // 4 - width) // stride + 1)
     step = min(step, max(schedule.group_tokens, device.work_budget // work))
     return max(1, step if step < schedule.group_tokens else step - step % schedule.group_tokens)
 
@@ -94,17 +103,17 @@ def record_product(
     *,
     label: str,
     norm: Norm | None = None,
-    epilogue: Epilogue = Epilogue(),  # noqa: B008 (frozen)
+    epilogue: Epilogue = Epilogue(),
     variant: str | None = None,
     constants: Mapping[str, int] | None = None,
     schedule: Schedule | None = None,
 ) -> Tensor:
-    """output = epilogue(norm(input) · weightsᵀ). Without an activation, the weights' outputs lie side by side.
+    """output = epilogue(norm(input) · weightsᵀ). Unless gated, the weights' outputs lie side by side.
 
     Shapes are the caller's to check. It is one dispatch unless an operand is over the binding limit, or the work
     over a submit's budget.
     """
-    columns, stride, gated = weights[0].shape[1], output.shape[-1], epilogue.activation is not None
+    columns, stride, gated = weights[0].shape[1], output.shape[-1], epilogue.gated
     matrix = input if isinstance(input, Strided) else Strided(input, (input.size // columns, columns))
     tokens = matrix.shape[0]
     problem = Problem(tokens, stride, columns, tuple(weight.dtype for weight in weights), gated)
@@ -113,11 +122,13 @@ def record_product(
     if norm and not inv_rms and (schedule.shader == "tiled" or tokens > VECTOR_BATCH):
         inv_rms = record_rmsnorm_stats(recorder, matrix.tensor, eps=norm.eps).inv_rms
 
+    multiplier = epilogue.multiplier
+    spacing = multiplier.strides[0] if multiplier else 0
     column = 0
     for parts, widths in _segments(weights, gated):
         width, slots = sum(widths), _SLOTS[: len(parts)]
         work = width * columns * (2 if gated else 1)
-        for token, count in chunks(tokens, _token_step(matrix, output, width, work, schedule)):
+        for token, count in chunks(tokens, _token_step(matrix, max(stride, spacing), width, work, schedule)):
             rows = matrix.rows(token, token + count)
             window = token * stride + column, (count - 1) * stride + width
             KERNELS[schedule.shader].record(
@@ -132,14 +143,19 @@ def record_product(
                     "tokens": schedule.tokens,
                     "subgroups": schedule.subgroups,
                     "activation": epilogue.activation,
+                    "gated": gated,
+                    "soft_limit": epilogue.soft_limit,
                     "accumulate": epilogue.accumulate,
                     "aligned": columns % 32 == 0 and rows.strides[0] % 4 == 0 and not rows.transposed,
                 },
                 input=rows.tensor,
-                **dict(zip(slots, parts, strict=True)),  # type: ignore[arg-type]
+                **dict(zip(slots, parts, strict=True)),
                 norm_weight=norm and norm.weight,
                 inv_rms=row_span(inv_rms, token, count),
                 bias=row_span(epilogue.bias, column, width),
+                multiplier=multiplier
+                and multiplier.tensor.span(token * spacing + column, (count - 1) * spacing + width),
+                multiplier_stride=spacing,
                 residual=epilogue.residual and epilogue.residual.span(*window),
                 output=output.span(*window),
                 tokens=count,

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from numpy.typing import ArrayLike
 
@@ -15,7 +15,7 @@ from gpuffn.runtime.weight import WeightBuffer
 
 Operand = Tensor | ArrayLike
 WeightOperand = WeightBuffer | Tensor | ArrayLike
-MaybeTensor = TypeVar("MaybeTensor", Tensor, None)
+MaybeTensor = TypeVar("MaybeTensor", bound=Tensor | None)
 
 MAX_COLUMNS = 1 << 17
 """The longest row. It keeps every kernel under the 65,535 loop iterations after which some drivers stop."""
@@ -61,7 +61,7 @@ def row_chunks(device: Device, rows: int, columns: int = 1) -> Iterator[tuple[in
 def row_span(tensor: MaybeTensor, first: int, count: int, columns: int = 1) -> MaybeTensor:
     if tensor is None or count * columns == tensor.size:
         return tensor
-    return tensor.span(first * columns, count, columns)
+    return cast(MaybeTensor, tensor.span(first * columns, count, columns))
 
 
 def groups(count: int, size: int) -> int:

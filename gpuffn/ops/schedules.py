@@ -121,7 +121,9 @@ def _with_constants(schedule: Schedule, constants: Mapping[str, int]) -> Schedul
 def choose_schedule(
     device: Device, problem: Problem, variant: str | None = None, constants: Mapping[str, int] | None = None
 ) -> Schedule:
-    schedule = variant_schedule(device, problem, default_variant(device, problem.tokens) if variant is None else variant)
+    schedule = variant_schedule(
+        device, problem, default_variant(device, problem.tokens) if variant is None else variant
+    )
     if constants is None:
         return schedule
     schedule = _with_constants(schedule, constants)

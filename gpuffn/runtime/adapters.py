@@ -75,11 +75,11 @@ def driver_advice() -> str:
 
 
 def choose_adapter(wanted: int | str | AdapterInfo | None) -> AdapterInfo:
+    if isinstance(wanted, AdapterInfo):
+        return wanted
     found = adapters()
     if not found:
         raise DeviceError(f"No WebGPU adapter was found. {driver_advice()}")
-    if isinstance(wanted, AdapterInfo):
-        return wanted
     argument = "adapter"
     if wanted is None:
         argument, wanted = "$GPUFFN_ADAPTER", os.environ.get("GPUFFN_ADAPTER") or 0

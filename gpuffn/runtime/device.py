@@ -13,6 +13,7 @@ from gpuffn.checks import Array
 from gpuffn.errors import ArgumentError, ArgumentTypeError, DeviceError, Error, OutOfMemoryError, StateError
 from gpuffn.runtime.adapters import AdapterInfo, choose_adapter
 from gpuffn.runtime.completions import Completions, Milestone
+from gpuffn.runtime.host import free_host_bytes
 
 Usage = wgpu.BufferUsage
 STORAGE_USAGE: int = Usage.STORAGE | Usage.COPY_SRC | Usage.COPY_DST | Usage.INDIRECT
@@ -45,9 +46,12 @@ class _Guard:
         self._lock = threading.RLock()
         self._process = os.getpid()
 
-    def __enter__(self) -> None:
+    def require_same_process(self) -> None:
         if os.getpid() != self._process:
             raise StateError("A device cannot be used after a fork. Start processes with the 'spawn' method.")
+
+    def __enter__(self) -> None:
+        self.require_same_process()
         self._lock.acquire()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
@@ -65,6 +69,8 @@ class Device:
     `limits` lowers limits, by wgpu-py's names. `features` lists the optional features to use; the default is
     those that gpuffn's kernels can profit from.
     """
+
+    plans_only = False
 
     def __init__(
         self,
@@ -100,6 +106,11 @@ class Device:
     @property
     def allocated_bytes(self) -> int:
         return sum(self._ledger.copy().values())
+
+    @property
+    def free_bytes(self) -> int | None:
+        """How much more fits, or None on a discrete GPU: WebGPU does not tell, and such a driver reports a failure."""
+        return None if self.info.kind == "discrete" else free_host_bytes()
 
     @property
     def span_bytes(self) -> int:

@@ -35,7 +35,7 @@ def parameter_arenas(device: Device, commands: Iterable[Command]) -> dict[bytes,
     """Upload each distinct set of parameters to a slot that is never rewritten."""
     distinct = list(dict.fromkeys(command.params for command in commands if isinstance(command, Dispatch)))
     capacity = min(_SLOTS_PER_ARENA, device.limits["max-buffer-size"] // PARAMS_BYTES)
-    slots = {}
+    slots: dict[bytes, tuple[Storage, int]] = {}
     for first in range(0, len(distinct), capacity):
         group = distinct[first : first + capacity]
         arena = device.allocate(len(group) * PARAMS_BYTES, Usage.UNIFORM | Usage.COPY_DST)

@@ -162,7 +162,7 @@ class Kernel:
         for name, value in constants.items():
             checks.real(f"constants[{name!r}]", int(value) if isinstance(value, bool) else value)
         packer = struct.Struct("<" + "".join(_CODES[kind] for _, kind in self._all_params(layouts)))
-        if device.wgpu is None:  # a plan of memory, with nothing to run
+        if device.plans_only:
             return _Program(None, None, packer)
         writes = [layout.writes for layout in layouts.values() if layout]
         code = self.compose(layouts, template)

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 from gpuffn.errors import ArgumentTypeError
 from gpuffn.runtime.device import Device
@@ -64,7 +64,7 @@ def runner(record: Record[P, R]) -> Callable[P, R]:
     device = inspect.Parameter("device", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Device | None)
     parameters = [*signature.parameters.values()][1:]
     run.__signature__ = signature.replace(parameters=[*parameters, device])  # type: ignore[attr-defined]
-    return run
+    return cast(Callable[P, R], run)
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import wgpu
 
 from gpuffn import checks
@@ -58,7 +59,7 @@ def checked_usage(usage: int | str) -> int:
 def checked_bytes(name: str, data: object) -> bytes:
     if isinstance(data, bytes | bytearray | memoryview):
         return bytes(data)
-    values = data if hasattr(data, "dtype") else None
-    if values is None or values.dtype.kind in "fiu" and values.dtype.itemsize == 8:  # noqa: RUF021
+    # A list, like NumPy's default dtypes, would give 64-bit values, which a shader would misread.
+    if not isinstance(data, np.ndarray | np.generic) or (data.dtype.kind in "fiu" and data.dtype.itemsize == 8):
         raise ArgumentTypeError(f"{name} must be bytes or an array of 32-bit values, got {data!r}")
-    return bytes(values.tobytes())
+    return data.tobytes()

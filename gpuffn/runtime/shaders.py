@@ -28,7 +28,11 @@ _template = functools.lru_cache(maxsize=256)(_ENVIRONMENT.from_string)
 
 
 def compose(
-    name: str, source: str, layouts: Mapping[str, Layout | None], params: Mapping[str, str], values: Mapping[str, object]
+    name: str,
+    source: str,
+    layouts: Mapping[str, Layout | None],
+    params: Mapping[str, str],
+    values: Mapping[str, object],
 ) -> str:
     """The kernel's own text, then its declarations and what it uses. WGSL needs no order, and line numbers hold."""
     used: list[str] = []

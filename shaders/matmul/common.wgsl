@@ -37,18 +37,24 @@ fn finish(token: u32, column: u32, sums: vec2f, squares: f32) {
 {%- else %}
     let products = sums;
 {%- endif %}
+    var value = products.x{% if bias %} + bias_load(column){% endif %};
 {%- if activation %}
-    var value = {{ activation }}(products.x) * products.y * params.alpha;
-{%- else %}
-    var value = products.x * params.alpha;
+    value = {{ activation }}(value);
 {%- endif %}
+{%- if gated %}
+    value *= products.y;
+{%- elif multiplier %}
+    value *= multiplier_load(token * params.multiplier_stride + column);
+{%- endif %}
+    value *= params.alpha;
+{%- if soft_limit %}
+    value = params.limit * safe_tanh(value / params.limit);
+{%- else %}
     if params.limit > 0.0 && !is_nan(value) {
         value = clamp(value, -params.limit, params.limit);
     }
-    let at = token * params.output_stride + column;
-{%- if bias %}
-    value += bias_load(column);
 {%- endif %}
+    let at = token * params.output_stride + column;
 {%- if residual %}
     value += residual_load(at);
 {%- endif %}

@@ -65,3 +65,14 @@
     {%- endfor %}
 {%- endif %}
 {%- endmacro %}
+
+{# Move each token's sums down a place. A loop that stores token 0's then needs neither an array nor, for every token,
+   a copy of the epilogue. #}
+{% macro next_token(weights) -%}
+{%- for t in range(1, tokens) %}
+        squares{{ t - 1 }} = squares{{ t }};
+    {%- for w in weights %}{% for r in range(rows) %}
+        {{ w }}_sum{{ r }}_{{ t - 1 }} = {{ w }}_sum{{ r }}_{{ t }};
+    {%- endfor %}{% endfor %}
+{%- endfor %}
+{%- endmacro %}

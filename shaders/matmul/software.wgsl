@@ -20,17 +20,13 @@ fn product_{{ loop.index0 }}(tile: Tile) {
         }
     }
 
-    // One loop over the results keeps a single copy of the epilogue, which would otherwise be most of the shader.
-    var sums = array(
-    {%- for t in range(tokens) %}{% for r in range(rows) %}
-        vec3f({{ weights[0] }}_sum{{ r }}_{{ t }}, {{ weights[-1] }}_sum{{ r }}_{{ t }}, squares{{ t }}),
-    {%- endfor %}{% endfor %}
-    );
-    for (var i = 0u; i < min(TOKENS, params.tokens - tile.token) * {{ rows }}u; i++) {
-        let row = first_row + i % {{ rows }}u;
-        if row < params.{{ weights[0] }}_rows {
-            finish(tile.token + i / {{ rows }}u, tile.column + row, sums[i].xy, sums[i].z);
+    for (var token = tile.token; token < min(tile.token + TOKENS, params.tokens); token++) {
+    {%- for r in range(rows) %}
+        if first_row + {{ r }}u < params.{{ weights[0] }}_rows {
+            finish(token, tile.column + row{{ r }}, vec2f({{ weights[0] }}_sum{{ r }}_0, {{ weights[-1] }}_sum{{ r }}_0), squares0);
         }
+    {%- endfor %}
+        {{- registers.next_token(weights) }}
     }
 }
 {% endfor %}

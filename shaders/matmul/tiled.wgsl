@@ -4,7 +4,7 @@
 // each; then each accumulates 8 rows × {{ tokens }} tokens in registers.
 
 override WORKGROUP_SIZE: u32 = 256u;
-const GROUP_ROWS = {{ 64 if activation else 128 }}u;
+const GROUP_ROWS = {{ 64 if gated else 128 }}u;
 const TOKENS = {{ 16 * tokens }}u;
 
 // Indexed [quad][row], so that neighbouring invocations touch neighbouring banks.
@@ -62,20 +62,18 @@ fn product_{{ loop.index0 }}(tile: Tile) {
         workgroupBarrier();
     }
 
-    var lows = array({% for t in range(tokens) %}low{{ t }}, {% endfor %});
-    var highs = array({% for t in range(tokens) %}high{{ t }}, {% endfor %});
-    for (var i = 0u; i < {{ 4 * tokens }}u; i++) {
-        let token = tile.token + token_lane + i / 4u * 16u;
-        let row = tile.row + row_lane + i % 4u * 16u;
-        let sums = vec2f(lows[i / 4u][i % 4u], highs[i / 4u][i % 4u]);
-        if token < params.tokens && row < rows {
-            finish(token, tile.column + row, sums, 0.0);
+    for (var token = tile.token + token_lane; token < min(tile.token + TOKENS, params.tokens); token += 16u) {
+        for (var i = 0u; i < GROUP_ROWS / 16u; i++) {
+            let row = tile.row + row_lane + i * 16u;
+            if row < rows {
+                let sums = vec2f(low0[i % 4u], high0[i % 4u]);
+                finish(token, tile.column + row, select(sums, sums.yx, i >= 4u), 0.0);
+            }
         }
-        {%- if not activation %}
-        if token < params.tokens && row + 64u < rows {
-            finish(token, tile.column + row + 64u, sums.yx, 0.0);
-        }
-        {%- endif %}
+        {%- for t in range(1, tokens) %}
+        low{{ t - 1 }} = low{{ t }};
+        high{{ t - 1 }} = high{{ t }};
+        {%- endfor %}
     }
 }
 {% endfor %}

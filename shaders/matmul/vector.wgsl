@@ -27,7 +27,7 @@ fn team_total(own: Sums, tile: Tile) -> Sums {
 {%- if subgroups %}
     for (var step = 1u; step < reach; step *= 2u) {
         sums.first += subgroupShuffleXor(sums.first, step);
-    {%- if activation %}
+    {%- if gated %}
         sums.second += subgroupShuffleXor(sums.second, step);
     {%- endif %}
     {%- if norm_weight and not inv_rms %}
@@ -65,20 +65,19 @@ fn product_{{ loop.index0 }}(tile: Tile) {
             {{- registers.multiply(weights) | indent(4) }}
         }
     }
-    {% for t in range(tokens) %}
-    if tile.token + {{ t }}u < params.tokens {
+
+    for (var token = tile.token; token < min(tile.token + TOKENS, params.tokens); token++) {
         let total = team_total(Sums(
         {%- for w in (weights[0], weights[-1]) %}
-            vec4f({% for r in range(4) %}{{ w }}_sum{{ r }}_{{ t }}, {% endfor %}),
+            vec4f({% for r in range(4) %}{{ w }}_sum{{ r }}_0, {% endfor %}),
         {%- endfor %}
-            squares{{ t }},
+            squares0,
         ), tile);
         if lane < 4u && first_row + lane < params.{{ weights[0] }}_rows {
-            let sums = vec2f(total.first[lane], total.second[lane]);
-            finish(token{{ t }}, tile.column + first_row + lane, sums, total.squares);
+            finish(token, tile.column + first_row + lane, vec2f(total.first[lane], total.second[lane]), total.squares);
         }
+        {{- registers.next_token(weights) }}
     }
-    {%- endfor %}
 }
 {% endfor %}
 {% include "matmul/common.wgsl" %}

@@ -1,0 +1,3 @@
+from gpuffn.cli import main
+
+main()

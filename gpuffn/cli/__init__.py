@@ -1,0 +1,30 @@
+"""The command line. Results go to standard output, and everything else to standard error."""
+
+import sys
+
+import typer
+
+from gpuffn.cli import run
+from gpuffn.cli.common import note
+from gpuffn.errors import Error
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+@app.callback()
+def _gpuffn() -> None:
+    """Language models on any vendor's GPU, through WebGPU."""
+
+
+for _command in (run.run,):
+    app.command()(_command)
+
+
+def main() -> None:
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="replace")  # a model may write what the terminal's encoding lacks
+    try:
+        app(prog_name="gpuffn")
+    except Error as error:
+        note(f"error: {error}")
+        sys.exit(1)

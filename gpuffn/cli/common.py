@@ -1,0 +1,64 @@
+"""Options and output that commands share."""
+
+import re
+import sys
+from typing import Annotated
+
+import typer
+
+from gpuffn.llm.generation import Completion
+from gpuffn.runtime.device import Device
+
+ModelArgument = Annotated[str, typer.Argument(help="A GGUF file, a Hugging Face folder, a Hub id, or ID:Q4_K_M.")]
+Adapter = Annotated[str | None, typer.Option(help="An adapter's index or part of its name. Default: the best.")]
+Quantize = Annotated[str | None, typer.Option(help="Convert the weights to this dtype, such as q4_k or q8_0.")]
+Context = Annotated[int | None, typer.Option(help="The most tokens in a sequence. Default: up to 4096.")]
+MaxTokens = Annotated[
+    int | None, typer.Option(help="The most tokens in an answer. Default: until the context is full.")
+]
+Temperature = Annotated[float | None, typer.Option(help="0 is greedy. Default: the model's own.")]
+TopK = Annotated[int | None, typer.Option(help="Draw from this many tokens; 0 for all.")]
+TopP = Annotated[float | None, typer.Option(help="Draw from the likeliest tokens with this much probability.")]
+MinP = Annotated[float | None, typer.Option(help="Leave out tokens under this share of the likeliest's probability.")]
+Penalty = Annotated[float | None, typer.Option(help="Above 1, discourage tokens that have occurred.")]
+Seed = Annotated[int | None, typer.Option(help="One seed gives one text.")]
+System = Annotated[str | None, typer.Option(help="A system message.")]
+Thinking = Annotated[bool | None, typer.Option("--thinking/--no-thinking", help="The template's enable_thinking.")]
+Json = Annotated[bool, typer.Option("--json", help="Write the report as JSON.")]
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """Text from a model or a file must not drive the terminal."""
+    return _CONTROLS.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def note(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def write_text(text: str) -> None:
+    print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
+
+
+def open_device(adapter: str | None) -> Device:
+    device = Device(adapter)
+    note(f"Adapter: {device.info.name}")
+    if device.info.is_software:
+        note("This is a software adapter: the shaders run on the CPU, far more slowly than on a GPU.")
+    return device
+
+
+def note_speed(completion: Completion) -> None:
+    stats = completion.stats
+    fresh = stats.prompt_tokens - stats.cached_tokens
+    parts = [
+        f"Prefill: {fresh} tokens"
+        + (f", {fresh / stats.prefill_seconds:.1f} tokens/s" if stats.prefill_seconds else "")
+    ]
+    rate = f", {stats.decode_steps / stats.decode_seconds:.1f} tokens/s" if stats.decode_seconds else ""
+    parts.append(f"Decode: {len(completion.tokens)} tokens{rate}")
+    if completion.finish_reason == "length":
+        parts.append("Stopped at --max-tokens or the end of the context")
+    note(". ".join(parts) + ".")

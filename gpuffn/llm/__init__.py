@@ -1,0 +1,1 @@
+"""Language models: checkpoints, architectures, text and generation."""

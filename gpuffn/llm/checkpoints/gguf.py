@@ -1,0 +1,94 @@
+"""A GGUF checkpoint, in one file or several."""
+
+import functools
+import math
+import re
+
+import numpy as np
+
+from gpuffn.checks import Array
+from gpuffn.errors import FileError
+from gpuffn.formats.table import FORMATS
+from gpuffn.llm.checkpoints import gguf_names
+from gpuffn.llm.checkpoints.checkpoint import Checkpoint, StoredTensor
+from gpuffn.llm.checkpoints.files import Folder
+from gpuffn.llm.checkpoints.gguf_header import Header, TensorEntry, read_header
+from gpuffn.llm.checkpoints.gguf_tokenizer import build_tokenizer, named_end_tokens
+from gpuffn.llm.checkpoints.settings import Settings
+from gpuffn.llm.text.tokenizer import Tokenizer
+
+SHARD = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})\.gguf", re.DOTALL)
+_SAMPLING = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
+
+
+class GGUFCheckpoint(Checkpoint):
+    is_gguf = True
+
+    def __init__(self, folder: Folder, file: str) -> None:
+        self._folder, self._files = folder, [file]
+        if match := SHARD.fullmatch(file):
+            self._files = [f"{match[1]}-{index + 1:05}-of-{match[3]}.gguf" for index in range(max(1, int(match[3])))]
+        for name in self._files:
+            folder.require(name)
+        self.name = folder.describe(self._files[0])
+        self._first = self._header(self._files[0])
+        self._metadata = Settings(self.name, self._first.metadata)
+        if (count := self._metadata.integer("split.count", 1, 0)) > 1 and count != len(self._files):
+            raise FileError(
+                f"{self.name} is one of {count} shards, which must be named NAME-00001-of-{count:05}.gguf and so on"
+            )
+
+    def _header(self, name: str) -> Header:
+        with self._folder.open(name) as file:
+            return read_header(file, self._folder.describe(name))
+
+    @functools.cached_property
+    def _entries(self) -> dict[str, tuple[str, TensorEntry]]:
+        headers = zip(self._files, [self._first, *map(self._header, self._files[1:])], strict=True)
+        return {name: (file, entry) for file, header in headers for name, entry in header.tensors.items()}
+
+    @property
+    def model_type(self) -> str:
+        return gguf_names.model_type(self._metadata)
+
+    @functools.cached_property
+    def settings(self) -> Settings:
+        return gguf_names.translate_settings(self._metadata, self._entries)
+
+    @functools.cached_property
+    def generation(self) -> Settings:
+        values = {new: self._metadata.get(f"general.sampling.{old}") for old, new in _SAMPLING.items()}
+        samples = any(values[key] is not None for key in ("temperature", "top_k", "top_p", "min_p"))
+        return Settings(self.name, values | {"do_sample": samples, "eos_token_id": named_end_tokens(self._metadata)})
+
+    @functools.cached_property
+    def tensors(self) -> dict[str, StoredTensor]:
+        architecture, layers = self._metadata.text("general.architecture"), self.settings.integer("num_hidden_layers")
+        return {
+            translated: StoredTensor(name, entry.shape, entry.dtype, functools.partial(self._read, file, entry))
+            for name, (file, entry) in self._entries.items()
+            if (translated := gguf_names.tensor_name(architecture, name, layers))
+        }
+
+    def _read(self, file: str, entry: TensorEntry, start: int, stop: int) -> Array:
+        format = FORMATS[entry.dtype]
+        size = math.prod(entry.shape[1:]) * format.fields.itemsize
+        first, count = start * size // format.block_size, (stop - start) * size // format.block_size
+        with self._folder.reading(file):
+            data = np.fromfile(self._folder.path(file), np.uint8, count, offset=entry.offset + first)
+        if len(data) < count:
+            raise FileError(f"{self._folder.describe(file)} was truncated while it was being read")
+        return data
+
+    def fetch(self) -> None:
+        for name in self._files:
+            self._folder.path(name)
+
+    def load_tokenizer(self) -> Tokenizer:
+        return build_tokenizer(self._metadata)

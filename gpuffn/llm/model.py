@@ -1,0 +1,204 @@
+"""A loaded model."""
+
+import functools
+import threading
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, Unpack
+
+from numpy.typing import ArrayLike
+
+from gpuffn import checks
+from gpuffn.checks import Array
+from gpuffn.errors import ArgumentError, MissingFileError, UnsupportedError
+from gpuffn.llm import options as option_checks
+from gpuffn.llm.architectures import build_decoder
+from gpuffn.llm.checkpoints.checkpoint import Checkpoint
+from gpuffn.llm.checkpoints.source import Source, open_checkpoint
+from gpuffn.llm.generation import Completion, Generation
+from gpuffn.llm.options import Options
+from gpuffn.llm.plan import Plan
+from gpuffn.llm.runner import Runner
+from gpuffn.llm.scheduler import Scheduler
+from gpuffn.llm.text.stream import TextStream
+from gpuffn.llm.text.tokenizer import Messages, Tokenizer, token_ids
+from gpuffn.runtime.device import Device, resolve_device
+
+Prompt = str | ArrayLike
+
+
+class Stream:
+    """An iterator of text. Closing or dropping it stops the generation."""
+
+    def __init__(self, scheduler: Scheduler, generation: Generation) -> None:
+        self._scheduler, self._generation, self._taken = scheduler, generation, 0
+        self._started = False
+
+    def __iter__(self) -> "Stream":
+        return self
+
+    def __next__(self) -> str:
+        generation = self._generation
+        generation.read_tokens = None
+        if not self._started:
+            self._started = True
+            self._scheduler.waiting.append(generation)
+        try:
+            while self._taken == len(generation.pieces) and not generation.finish_reason:
+                self._scheduler.step()
+        finally:
+            generation.read_tokens = len(generation.tokens)
+        if self._taken == len(generation.pieces):
+            self._scheduler.settle()
+            generation.completion()  # raises what a hook raised
+            raise StopIteration
+        self._taken += 1
+        return generation.pieces[self._taken - 1]
+
+    @property
+    def completion(self) -> Completion:
+        """All that has been generated so far."""
+        return self._generation.completion()
+
+    def close(self) -> None:
+        self._generation.cancel()
+
+    __del__ = close
+
+
+class Model:
+    """Make one with `load`. It keeps its latest sequence in its cache, so a prompt that extends it costs only what is new."""
+
+    def __init__(self, plan: Plan, context: int, device: Device, progress: bool) -> None:
+        self.plan, self.context, self.device = plan, context, device
+        self.name = plan.checkpoint.name
+        generation = plan.checkpoint.generation
+        self.default_sampling = option_checks.default_sampling(generation)
+        self._named_end_tokens = frozenset(generation.items("eos_token_id", int))
+        self._decoder = build_decoder(plan.checkpoint, device, plan.quantize, progress)
+        self.vocabulary_size = self._decoder.vocabulary
+        self._scheduler: Scheduler | None = None
+        self._lock = threading.Lock()
+
+    def __repr__(self) -> str:
+        return f"Model({self.name!r}, context={self.context}, device={self.device})"
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        return self.plan.checkpoint.load_tokenizer()
+
+    def make_scheduler(self, slots: int, context: int) -> Scheduler:
+        """A scheduler over these weights, with a cache of its own."""
+        self.plan.require_fit(self.device, context, slots, loaded=True)
+        return Scheduler(Runner(self._decoder, slots, context, self.plan.scratch_sizes(context, slots)))
+
+    @property
+    def scheduler(self) -> Scheduler:
+        with self._lock:
+            self._scheduler = self._scheduler or self.make_scheduler(1, self.context)
+            return self._scheduler
+
+    def _require_room(self, name: str, count: int, reply: int) -> None:
+        if not count:
+            raise ArgumentError(f"{name} must have at least one token, got none")
+        if count + reply > self.context:
+            raise ArgumentError(
+                f"{name} must fit the context of {self.context} tokens{', with room for a reply' * reply}, "
+                f"got {count} tokens. Shorten it, or load the model with a longer context."
+            )
+
+    def logits(self, token_ids: ArrayLike) -> Array:
+        """float32 [tokens, vocabulary], from an empty context."""
+        ids = self._ids("token_ids", token_ids)
+        self._require_room("token_ids", len(ids), 0)
+        return self.scheduler.logits(ids)
+
+    def _ids(self, name: str, ids: object) -> list[int]:
+        return token_ids(name, ids, self.vocabulary_size)
+
+    def _optional_tokenizer(self) -> Tokenizer | None:
+        try:
+            return self.tokenizer
+        except (MissingFileError, UnsupportedError):
+            return None
+
+    def prepare(self, prompt: Prompt | Messages, options: Mapping[str, Any], text: bool = False) -> Generation:
+        """Check a request and make the sequence that a scheduler runs. With `text`, it needs a tokenizer."""
+        options = option_checks.given_options(options)
+        sampling = option_checks.checked_sampling(options, self.default_sampling)
+        stop = option_checks.checked_stop(options.get("stop", []))
+        max_tokens = checks.integer("max_tokens", options.get("max_tokens", self.context), 0)
+        variables = option_checks.template_variables(options)
+        messages: Any = prompt if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping) else None
+        if messages:
+            prompt = self.tokenizer.encode_chat(messages, **variables)
+        elif variables:
+            raise ArgumentError(f"{', '.join(variables)} needs messages for a chat template, got a plain prompt")
+        ids = self._ids("prompt", self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt)
+        self._require_room("prompt", len(ids), 1)
+
+        tokenizer = self.tokenizer if text or stop else self._optional_tokenizer()
+        end_tokens = self._named_end_tokens | (tokenizer.end_ids if tokenizer else frozenset())
+        return Generation(
+            ids,
+            limit=min(len(ids) + max_tokens, self.context),
+            sampling=sampling,
+            end_tokens=() if options.get("ignore_eos") else end_tokens,
+            text=TextStream(tokenizer, [] if messages else ids, stop) if tokenizer else None,
+            hooks=[options["logits_hook"]] if "logits_hook" in options else [],
+            stable=len(ids) - 1,
+        )
+
+    def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
+        """Continue text or token ids. A model with no usable tokenizer takes ids, and gives an empty `text`."""
+        return self._complete(self.prepare(prompt, options))
+
+    def chat(self, messages: Messages, **options: Unpack[Options]) -> Completion:
+        """The assistant's next turn, through the model's own template."""
+        if isinstance(messages, str) or not messages or not all(isinstance(each, Mapping) for each in messages):
+            self.tokenizer.encode_chat(messages)  # says what is wrong with them
+        return self._complete(self.prepare(messages, options))
+
+    def _complete(self, generation: Generation) -> Completion:
+        stream = Stream(self.scheduler, generation)
+        try:
+            for _ in stream:
+                pass
+        finally:
+            stream.close()
+        return stream.completion
+
+    def stream(self, prompt: Prompt | Messages, **options: Unpack[Options]) -> Stream:
+        """Text as it is generated, for a prompt or for messages."""
+        return Stream(self.scheduler, self.prepare(prompt, options, text=True))
+
+
+def load(
+    source: Source | Checkpoint,
+    quantize: str | None = None,
+    context: int | None = None,
+    device: Device | None = None,
+    *,
+    progress: bool = True,
+) -> Model:
+    """Load a GGUF file, a Hugging Face folder, a Hub id, or `id:Q4_K_M` for one file of a GGUF repository.
+
+    Weights keep their stored values unless `quantize` names a dtype. `context` is the most tokens in a sequence:
+    by default 4096, or the model's own limit if that is less.
+    """
+    checkpoint = open_checkpoint(source)
+    device = resolve_device(device)
+    plan = Plan(checkpoint, quantize, device)
+    context = plan.checked_context(context)
+    plan.require_fit(device, context)
+    if context > plan.decoder.max_positions:
+        warnings.warn(
+            f"{checkpoint.name} was trained on {plan.decoder.max_positions} tokens, not {context}", stacklevel=2
+        )
+    checkpoint.fetch()
+    return Model(plan, context, device, progress)
+
+
+def load_tokenizer(source: Source) -> Tokenizer:
+    """The tokenizer of any source that `load` takes, without its weights."""
+    return open_checkpoint(source).load_tokenizer()

@@ -1,0 +1,85 @@
+"""How much memory a model needs, found by building and running it on a device that only counts."""
+
+import bisect
+from dataclasses import dataclass
+
+from gpuffn import checks
+from gpuffn.errors import OutOfMemoryError
+from gpuffn.formats import convert
+from gpuffn.llm.architectures import build_decoder
+from gpuffn.llm.checkpoints.checkpoint import Checkpoint
+from gpuffn.llm.checkpoints.source import Source, open_checkpoint
+from gpuffn.llm.runner import Row, Runner
+from gpuffn.runtime.device import Device
+from gpuffn.runtime.planning import PlanningDevice
+
+DEFAULT_CONTEXT = 4096
+MAX_CONTEXT = 1 << 21
+
+
+@dataclass(frozen=True)
+class MemoryEstimate:
+    """In bytes, on the device."""
+
+    weights: int
+    kv_cache: int
+    """Keys and values, and the state of recurrent layers."""
+    scratch: int
+    context: int
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.kv_cache + self.scratch
+
+
+class Plan:
+    """Making one checks all of a checkpoint's settings and shapes, from its headers."""
+
+    def __init__(self, source: Source | Checkpoint, quantize: str | None = None, like: Device | None = None) -> None:
+        self.quantize = None if quantize is None else convert.encoder(quantize, "quantize")
+        self.checkpoint, self._device = open_checkpoint(source), PlanningDevice(like)
+        self.decoder = build_decoder(self.checkpoint, self._device, self.quantize)
+        self._weights = self._device.allocated_bytes
+        self._runs: dict[tuple[int, int], tuple[MemoryEstimate, list[int]]] = {}
+
+    def checked_context(self, context: int | None) -> int:
+        if context is None:
+            return min(DEFAULT_CONTEXT, self.decoder.max_positions)
+        return checks.integer("context", context, 1, MAX_CONTEXT)
+
+    def _run(self, context: int, slots: int) -> tuple[MemoryEstimate, list[int]]:
+        if (context, slots) not in self._runs:
+            runner = Runner(self.decoder, slots, context)
+            runner.prefill([0] * runner.chunk, Row(0, 0))
+            runner.graph(slots)
+            scratch = self._device.allocated_bytes - self._weights - runner.cache_bytes
+            estimate = MemoryEstimate(self._weights, runner.cache_bytes, scratch, context)
+            self._runs = {(context, slots): (estimate, [storage.nbytes for storage in runner.pool.free])}
+        return self._runs[context, slots]
+
+    def estimate(self, context: int | None = None, slots: int = 1) -> MemoryEstimate:
+        return self._run(self.checked_context(context), slots)[0]
+
+    def scratch_sizes(self, context: int, slots: int) -> list[int]:
+        return self._run(context, slots)[1]
+
+    def longest_context(self, budget: int) -> int:
+        """The longest context, up to the model's own, that fits `budget` bytes; 0 if none does."""
+        contexts = range(1, min(self.decoder.max_positions, MAX_CONTEXT) + 1)
+        return bisect.bisect_right(contexts, budget, key=lambda context: self.estimate(context).total)
+
+    def require_fit(self, device: Device, context: int, slots: int = 1, loaded: bool = False) -> None:
+        estimate = self.estimate(context, slots)
+        needed = estimate.total - (estimate.weights if loaded else 0)
+        if (free := device.free_bytes) is not None and needed > free:
+            raise OutOfMemoryError(
+                f"{self.checkpoint.name} needs an estimated {estimate.total / 1e9:,.2f} GB with a context of {context:,} "
+                f"(weights {estimate.weights / 1e9:,.2f}, cache {estimate.kv_cache / 1e9:,.2f}, "
+                f"scratch {estimate.scratch / 1e9:,.2f}), and {device.info.name} has room for {free / 1e9:,.2f} GB more. "
+                "Use a shorter context, or quantize."
+            )
+
+
+def estimate_memory(source: Source, *, quantize: str | None = None, context: int | None = None) -> MemoryEstimate:
+    """What `load` with these arguments would hold on the device. It reads headers only, and needs no adapter."""
+    return Plan(source, quantize).estimate(context)

@@ -1,0 +1,127 @@
+"""Runs a decoder over a cache of `slots` sequences: prefill in chunks, and decode as replayed graphs."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuffn.checks import Array
+from gpuffn.llm.parts.decoder import Decoder
+from gpuffn.llm.parts.layers import Step
+from gpuffn.ops.attention import Angles
+from gpuffn.ops.operands import chunks, row_span
+from gpuffn.ops.places import Places
+from gpuffn.ops.sampling import SETTINGS_WORDS, Sampler
+from gpuffn.runtime.graph import Graph
+from gpuffn.runtime.memory import Pool
+from gpuffn.runtime.readback import Readback
+from gpuffn.runtime.recorder import CommandRecorder
+from gpuffn.runtime.tensor import Tensor, tensor, zeros
+
+PREFILL_TOKENS = 512
+_LOGITS_AT_ONCE = 1 << 23
+
+
+class Row(NamedTuple):
+    """One token of a step. The fields are those of shaders/lib/places.wgsl."""
+
+    position: int
+    slot: int
+    long_rope: bool = False
+    unused: int = 0
+
+
+class Runner:
+    def __init__(self, decoder: Decoder, slots: int, capacity: int, scratch: Sequence[int] = ()) -> None:
+        """`scratch` has the sizes of the buffers that the largest steps need, which are then set aside at once."""
+        self.decoder, self.slots, self.capacity = decoder, slots, capacity
+        self.device = device = decoder.device
+        self.chunk = min(PREFILL_TOKENS, capacity, decoder.max_step_tokens)
+        self.states = {part: part.allocate(device, slots, capacity) for part in decoder.stateful}
+        self.sampler = Sampler(device, slots, decoder.vocabulary)
+        # Steps run one after another and leave nothing in their intermediates, so they all share these.
+        self.pool = Pool(device, slack=math.inf)
+        self.pool.free += [device.allocate(size) for size in scratch]
+        self._places = zeros((slots, len(Row._fields)), "u32", device=device)
+        self._settings = zeros((slots, SETTINGS_WORDS), "u32", device=device)
+        self._logits = zeros((slots, decoder.vocabulary), device=device)
+        self._readbacks = [Readback(device, 4 * slots) for _ in range(2)]
+        self._graphs: dict[tuple[int, bool, bool], Graph] = {}
+
+    @property
+    def cache_bytes(self) -> int:
+        return sum(state.nbytes for state in self.states.values() if not isinstance(state, Angles))  # type: ignore[attr-defined]
+
+    def _recorder(self, label: str, profile: bool = False) -> CommandRecorder:
+        recorder = CommandRecorder(self.device, label, profile=profile)
+        recorder.pool = self.pool
+        return recorder
+
+    @contextlib.contextmanager
+    def _prefilling(self, tokens: Sequence[int], first: Row) -> Iterator[tuple[Step, Tensor]]:
+        positions = range(first.position, first.position + len(tokens))
+        table = tensor([(position, *first[1:]) for position in positions], "u32", device=self.device)
+        places = Places(table, 1, positions, range(first.slot, first.slot + 1))
+        with self._recorder("prefill") as recorder:
+            step = Step(recorder, places, tensor(tokens, "u32", device=self.device), False, self.states)
+            yield step, self.decoder(step)
+
+    def prefill(self, tokens: Sequence[int], first: Row) -> None:
+        """Put at most `chunk` tokens into the cache."""
+        with self._prefilling(tokens, first):
+            pass
+
+    def logits(self, tokens: Sequence[int], first: Row) -> Array:
+        """Prefill any number of tokens, and return the logits of each."""
+        vocabulary = self.decoder.vocabulary
+        result = np.empty((len(tokens), vocabulary), np.float32)
+        for start, count in chunks(len(tokens), min(self.chunk, max(1, _LOGITS_AT_ONCE // vocabulary))):
+            logits = zeros((count, vocabulary), device=self.device)
+            with self._prefilling(tokens[start : start + count], first._replace(position=first.position + start)) as (
+                step,
+                x,
+            ):
+                self.decoder.head(step, x, logits)
+            result[start : start + count] = logits.numpy()
+        return result
+
+    def record_decode(
+        self, count: int, forward: bool = True, sample: bool = True, profile: bool = False
+    ) -> CommandRecorder:
+        """One step of `count` sequences. All that changes from step to step is in tensors."""
+        recorder = self._recorder("decode", profile)
+        places = Places(self._places.span(0, count, 4), count, range(self.capacity), range(self.slots))
+        logits = row_span(self._logits, 0, count, self.decoder.vocabulary)
+        if forward:
+            step = Step(recorder, places, self.sampler.tokens, True, self.states)
+            self.decoder.head(step, self.decoder(step), logits)
+        if sample:
+            self.sampler.record(recorder, logits, places, self._settings.span(0, count, SETTINGS_WORDS))
+        return recorder
+
+    def graph(self, count: int, forward: bool = True, sample: bool = True) -> Graph:
+        if (key := (count, forward, sample)) not in self._graphs:
+            self._graphs[key] = self.record_decode(*key).capture()
+        return self._graphs[key]
+
+    def decode(
+        self, rows: Sequence[Row], settings: Sequence[Array], hooks: Mapping[int, Callable[[Array], Array]]
+    ) -> Callable[[], Array]:
+        """Feed each row's slot its latest token and sample the next. Returns what waits for every slot's token.
+
+        `hooks` change the logits of some rows on the host, which makes this call wait for them.
+        """
+        count, vocabulary = len(rows), self.decoder.vocabulary
+        self._places.span(0, count, 4).write(np.array(rows, np.uint32))
+        self._settings.span(0, count, SETTINGS_WORDS).write(np.array(settings))
+        self.graph(count, sample=not hooks).replay()
+        if hooks:
+            for index, hook in hooks.items():
+                logits = self._logits.span(index * vocabulary, vocabulary)
+                logits.write(hook(logits.numpy()))
+            self.graph(count, forward=False).replay()
+        self._readbacks.reverse()
+        readback = self.sampler.tokens.start_read(self._readbacks[0])
+        return lambda: self.sampler.tokens.from_bytes(readback.result())

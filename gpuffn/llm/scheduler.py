@@ -1,0 +1,150 @@
+"""Continuous batching: sequences take slots of one cache, and join and leave between steps."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from gpuffn.checks import Array
+from gpuffn.llm.generation import Generation
+from gpuffn.llm.runner import Row, Runner
+
+
+@dataclass
+class _Slot:
+    index: int
+    owner: Generation | None = None
+    history: Sequence[int] = field(default_factory=list)
+    """Of its last owner, so that the next can keep what the two have in common."""
+    filled: int = 0
+    """Positions that have been queued into the cache."""
+    prefill_to: int = 0
+    long_rope: bool = False
+
+    @property
+    def row(self) -> Row:
+        return Row(self.filled, self.index, self.long_rope)
+
+
+def _common_prefix(first: Sequence[int], second: Sequence[int]) -> int:
+    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))
+
+
+class Scheduler:
+    """It has no thread of its own: whoever wants a result calls `step` until it is there."""
+
+    def __init__(self, runner: Runner) -> None:
+        self.runner = runner
+        self.waiting: deque[Generation] = deque()
+        self._slots = [_Slot(index) for index in range(runner.slots)]
+        self._in_flight: tuple[Callable[[], Array], dict[int, Generation]] | None = None
+        self._lock = threading.RLock()
+
+    def step(self) -> None:
+        """Queue a chunk of prefill if any is due, and a token for each running sequence. Then read the previous ones."""
+        self.runner.device.guard.require_same_process()
+        with self._lock:
+            try:
+                self._admit()
+                self._prefill()
+                self._decode()
+            except BaseException:
+                self._recover()
+                raise
+
+    def settle(self) -> None:
+        """Read the tokens that are still on their way."""
+        with self._lock:
+            in_flight, self._in_flight = self._in_flight, None
+            if in_flight:
+                tokens = in_flight[0]()
+                for slot, generation in in_flight[1].items():
+                    generation.accept(int(tokens[slot]))
+
+    def logits(self, tokens: Sequence[int]) -> Array:
+        self.runner.device.guard.require_same_process()
+        with self._lock:
+            self._evict(self._slots[0])
+            self._slots[0] = _Slot(0)
+            return self.runner.logits(tokens, Row(0, 0, self._needs_long_rope(len(tokens))))
+
+    def _recover(self) -> None:
+        """After Ctrl-C or a failure nobody knows how far the queue got. Sequences go on from the tokens that they have."""
+        self._in_flight = None
+        for slot in self._slots:
+            self._evict(slot)
+
+    def _evict(self, slot: _Slot) -> None:
+        self.settle()
+        owner, slot.owner = slot.owner, None
+        if owner and not owner.finish_reason and owner not in self.waiting:
+            self.waiting.appendleft(owner)
+
+    def _needs_long_rope(self, length: int) -> bool:
+        long_after = self.runner.decoder.long_after
+        return long_after is not None and length > long_after
+
+    def _reusable(self, slot: _Slot, generation: Generation) -> int:
+        if slot.long_rope != self._needs_long_rope(len(generation.history)):
+            return 0
+        # The last token always goes through a decode step, which is what gives logits.
+        return min(_common_prefix(slot.history, generation.history), slot.filled, len(generation.history) - 1)
+
+    def _admit(self) -> None:
+        for slot in self._slots:
+            if slot.owner and slot.owner.finish_reason:
+                slot.owner = None
+            elif slot.owner and not slot.long_rope and self._needs_long_rope(slot.filled + 1):
+                self._evict(slot)  # every cached key was turned by the other frequencies
+        paused = []
+        while self.waiting and (free := [slot for slot in self._slots if not slot.owner or slot.owner.is_paused]):
+            generation = self.waiting.popleft()
+            if generation.is_paused and not generation.finish_reason:
+                paused.append(generation)
+            elif not generation.finish_reason:
+                slot = max(free, key=lambda slot: (not slot.owner, self._reusable(slot, generation), -slot.filled))
+                self._occupy(slot, generation)
+        self.waiting.extend(paused)
+
+    def _occupy(self, slot: _Slot, generation: Generation) -> None:
+        if slot.owner:
+            self._evict(slot)
+        slot.filled = self._reusable(slot, generation)
+        slot.owner, slot.history, slot.prefill_to = generation, generation.history, len(generation.history) - 1
+        slot.long_rope = self._needs_long_rope(len(generation.history))
+        self.runner.sampler.begin(slot.index, generation.history)
+        generation.begin(slot.filled)
+
+    def _prefill(self) -> None:
+        budget = self.runner.chunk
+        for slot in self._slots:
+            if slot.owner and (count := min(slot.prefill_to - slot.filled, self.runner.chunk)) > 0:
+                if count > budget:
+                    continue
+                self.runner.prefill(slot.history[slot.filled : slot.filled + count], slot.row)
+                slot.filled += count
+                budget -= count
+
+    def _decode(self) -> None:
+        if any(slot.owner and slot.owner.hooks for slot in self._slots):
+            self.settle()  # a hook is shown the latest token
+        running = [
+            (slot, owner)
+            for slot in self._slots
+            if (owner := slot.owner) and not owner.finish_reason and not owner.is_paused
+            if slot.prefill_to <= slot.filled < owner.limit - 1
+        ]
+        if not running:
+            self.settle()
+            self.runner.device.synchronize()  # or a long prompt would all be queued, and could not be interrupted
+            return
+        result = self.runner.decode(
+            [slot.row for slot, _ in running],
+            [owner.sampling.words(slot.filled + 1 - owner.prompt_length) for slot, owner in running],
+            {index: owner.apply_hooks for index, (_, owner) in enumerate(running) if owner.hooks},
+        )
+        for slot, _ in running:
+            slot.filled += 1
+        self.settle()
+        self._in_flight = result, {slot.index: owner for slot, owner in running}

@@ -1,0 +1,41 @@
+"""A device that only counts, so that an estimate comes from the code that makes the real allocations."""
+
+from typing import Any
+
+from gpuffn.checks import Array
+from gpuffn.runtime.adapters import AdapterInfo
+from gpuffn.runtime.device import Device, Storage
+
+_TYPICAL_LIMITS = {
+    "max-buffer-size": 2**31 - 1,
+    "max-storage-buffer-binding-size": 128 << 20,
+    "max-compute-workgroups-per-dimension": 65535,
+}
+
+
+class _Nothing:
+    """Stands for every wgpu object, and for what each of their methods returns."""
+
+    def __getattr__(self, name: str) -> "_Nothing":
+        return self
+
+    def __call__(self, *args: object, **kwargs: object) -> "_Nothing":
+        return self
+
+
+class PlanningDevice(Device):
+    """Has the limits of `like`, or those of a typical GPU. It needs no adapter."""
+
+    plans_only = True
+
+    def __init__(self, like: Device | None = None) -> None:
+        limits = like.limits if like else _TYPICAL_LIMITS
+        super().__init__(
+            AdapterInfo("plan", "none", like.info.kind if like else "discrete", "", limits, frozenset(), None)
+        )
+
+    def _connect(self) -> Any:
+        return _Nothing()
+
+    def upload(self, storage: Storage, offset: int, data: Array) -> None:
+        pass

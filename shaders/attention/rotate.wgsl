@@ -1,0 +1,103 @@
+// From the Q, K and V projections to attention's inputs: an RMSNorm of each head where the model has one, RoPE, and
+// the move of keys and values into the f16 cache. A team takes one head of one token.
+// Heads are padded with zeros to `padded_size`, so that attention can load 16 bytes at a time.
+{% import "lib/rows.wgsl" as rows with context %}
+{{ rows.prelude(teams) }}
+{{- use("lib/places.wgsl", "lib/half.wgsl") }}
+
+const QUERY = 0u;
+const KEY = 1u;
+const VALUE = 2u;
+
+struct Head {
+    kind: u32,
+    first: u32,
+    factor: f32,
+    place: Place,
+}
+
+fn normed(head: Head, dimension: u32) -> f32 {
+    let value = projections_load(head.first + dimension) * head.factor;
+{%- if norm_weights %}
+    return value * norm_weights_load(head.kind * params.head_size + dimension);
+{%- else %}
+    return value;
+{%- endif %}
+}
+
+// An f32 angle is too coarse at large positions. So the host gives (cos, sin) for the multiples of 128 and for the
+// remainders, from f64, and the two rotations are composed.
+fn rotation(place: Place, pair: u32) -> vec2f {
+    let table = select(0u, params.long_angles, place.long_rope);
+    let fine = 2u * ((table + place.position % 128u) * params.pairs + pair);
+    let coarse = 2u * ((table + 128u + place.position / 128u) * params.pairs + pair);
+    let a = vec2f(angles_load(fine), angles_load(fine + 1u));
+    let b = vec2f(angles_load(coarse), angles_load(coarse + 1u));
+    return vec2f(a.x * b.x - a.y * b.y, a.x * b.y + a.y * b.x);
+}
+
+// Two neighbouring dimensions, from an even one.
+fn rotated(head: Head, dimension: u32) -> vec2f {
+    if dimension >= params.head_size {
+        return vec2f();
+    }
+    let own = vec2f(normed(head, dimension), normed(head, dimension + 1u));
+    if head.kind == VALUE || dimension >= 2u * params.pairs {
+        return own;
+    }
+{%- if interleaved %}
+    let turn = rotation(head.place, dimension / 2u);
+    return own * turn.x + vec2f(-own.y, own.x) * turn.y;
+{%- else %}
+    // Dimension i turns with dimension i + pairs.
+    let dimensions = dimension + vec2u(0u, 1u);
+    let early = dimensions < vec2u(params.pairs);
+    let partners = select(dimensions - params.pairs, dimensions + params.pairs, early);
+    let partner = vec2f(normed(head, partners.x), normed(head, partners.y));
+    let first = rotation(head.place, min(dimensions.x, partners.x));
+    let second = rotation(head.place, min(dimensions.y, partners.y));
+    return own * vec2f(first.x, second.x) + select(partner, -partner, early) * vec2f(first.y, second.y);
+{%- endif %}
+}
+
+@compute @workgroup_size(WORKGROUP_SIZE)
+fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index) local: u32) {
+    let all_heads = params.heads + 2u * params.kv_heads;
+    let row = team_row(workgroup, local);
+    let token = min(row / all_heads, params.tokens - 1u);
+    let index = row % all_heads;
+    let kind = u32(index >= params.heads) + u32(index >= params.heads + params.kv_heads);
+    let kv_head = index - params.heads - select(0u, params.kv_heads, kind == VALUE);
+    let column = select(index, params.first_value_head + kv_head, kind == VALUE) * params.head_size;
+    var head = Head(kind, token * params.stride + column, 1.0, place_of(token));
+{%- if norm_weights %}
+
+    var squares = 0.0;
+    for (var i = local % LANES; i < params.head_size; i += LANES) {
+        let value = projections_load(head.first + i);
+        squares += value * value;
+    }
+    let mean = team_sum(vec2f(squares, 0.0), local).x / f32(params.head_size);
+    if kind < params.normed_kinds {
+        head.factor = inverseSqrt(mean + params.eps);
+    }
+{%- endif %}
+
+    let cell = head.place.slot * params.capacity + head.place.position - params.first_cell;
+    if row >= params.tokens * all_heads || (kind != QUERY && cell >= params.cells) {
+        return;
+    }
+    let words = params.padded_size / 2u;
+    for (var word = local % LANES; word < words; word += LANES) {
+        let pair = rotated(head, 2u * word);
+        if kind == QUERY {
+            let at = (token * params.heads + index) * params.padded_size + 2u * word;
+            queries_store(at, pair.x * params.scale);
+            queries_store(at + 1u, pair.y * params.scale);
+        } else {
+            let bounded = clamp(pair, vec2f(-65504.0), vec2f(65504.0));
+            let at = ((cell * params.kv_heads + kv_head) * 2u + kind - KEY) * words + word;
+            cache_store(at, half_bits(bounded.x) | (half_bits(bounded.y) << 16u));
+        }
+    }
+}

@@ -1,0 +1,24 @@
+// Rows of a table, decoded and scaled. A table in several parts takes a dispatch for each, which fills its own tokens.
+{%- if places %}{{ use("lib/places.wgsl") }}{% endif %}
+
+@compute @workgroup_size(64)
+fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index) local: u32) {
+    let columns = params.table_columns;
+    let quads = (columns + 3u) / 4u;
+    let index = group_index(workgroup) * 64u + local;
+    let token = index / quads;
+    if token >= params.tokens {
+        return;
+    }
+    let row = ids_load({{ "place_of(token).slot" if places else "token" }}) - params.first_row;
+    if row >= params.table_rows {
+        return;
+    }
+    let values = table_quad(row, index % quads) * params.scale;
+    let column = index % quads * 4u;
+{%- for i in range(4) %}
+    if column + {{ i }}u < columns {
+        output_store(token * columns + column + {{ i }}u, values[{{ i }}]);
+    }
+{%- endfor %}
+}

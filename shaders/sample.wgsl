@@ -1,0 +1,129 @@
+// The next token of each sequence, a workgroup to a row of logits. The steps are transformers': repetition penalty,
+// temperature, top-k, top-p, min-p. Each filter is a floor under the logits, found without sorting.
+{{- use("lib/places.wgsl", "lib/threefry.wgsl", "lib/argmax.wgsl") }}
+
+const SIZE = 256u;
+
+struct Row {
+    first: u32,
+    seen: u32,  // where the bits of the sequence's earlier tokens start
+    top_k: u32,
+    key: vec2u,
+    temperature: f32,
+    top_p: f32,
+    min_p: f32,
+    penalty: f32,
+}
+
+var<workgroup> shared_row: Row;
+var<workgroup> histogram: array<atomic<u32>, SIZE>;
+var<workgroup> shared_choice: vec2u;
+
+fn logit(row: Row, token: u32) -> f32 {
+    let value = logits_load(row.first + token);
+    if row.penalty != 1.0 && ((seen_load(row.seen + token / 32u) >> (token % 32u)) & 1u) != 0u {
+        return select(value / row.penalty, value * row.penalty, value < 0.0);
+    }
+    return value;
+}
+
+// At most 0. The bound keeps a logit of minus infinity, which is how a token is banned, out of the arithmetic.
+fn exponent(row: Row, rank: u32, largest: f32) -> f32 {
+    return max(value_of(max(rank, rank_of(-1e30))) - largest, -100.0 * row.temperature) / row.temperature;
+}
+
+// Of the tokens at or above `floor`, the highest rank at or above which they weigh `wanted`. A token weighs 1 or, with
+// a `mass_scale`, its probability in fixed point. The rank is found a byte at a time, by a histogram.
+fn rank_reaching(row: Row, local: u32, floor: u32, wanted: u32, largest: f32, mass_scale: f32) -> u32 {
+    var prefix = 0u;
+    var missing = wanted;
+    for (var done = 0u; done < 32u; done += 8u) {
+        atomicStore(&histogram[local], 0u);
+        workgroupBarrier();
+        for (var token = local; token < params.vocabulary; token += SIZE) {
+            let rank = rank_of(logit(row, token));
+            if rank >= floor && (rank & ~(0xffffffffu >> done)) == prefix {
+                let mass = u32(exp(exponent(row, rank, largest)) * mass_scale + 0.5);
+                atomicAdd(&histogram[(rank >> (24u - done)) & 255u], select(1u, mass, mass_scale > 0.0));
+            }
+        }
+        workgroupBarrier();
+        if local == 0u {
+            var choice = vec2u(255u, missing);
+            while choice.x > 0u && atomicLoad(&histogram[choice.x]) < choice.y {
+                choice -= vec2u(1u, atomicLoad(&histogram[choice.x]));
+            }
+            shared_choice = choice;
+        }
+        let choice = workgroupUniformLoad(&shared_choice);
+        prefix |= choice.x << (24u - done);
+        missing = choice.y;
+    }
+    return max(prefix, floor);
+}
+
+fn total_mass(row: Row, local: u32, floor: u32, largest: f32) -> f32 {
+    var mass = 0.0;
+    for (var token = local; token < params.vocabulary; token += SIZE) {
+        let rank = rank_of(logit(row, token));
+        mass += select(0.0, exp(exponent(row, rank, largest)), rank >= floor);
+    }
+    candidates[local] = vec2u(bitcast<u32>(mass), 0u);
+    workgroupBarrier();
+    if local == 0u {
+        for (var i = 1u; i < SIZE; i++) {
+            mass += bitcast<f32>(candidates[i].x);
+        }
+        shared_choice = vec2u(bitcast<u32>(mass), 0u);
+    }
+    return bitcast<f32>(workgroupUniformLoad(&shared_choice).x);
+}
+
+fn draw(row: Row, local: u32, largest: f32) -> u32 {
+    var floor = 0u;
+    if row.top_k > 0u {
+        floor = rank_reaching(row, local, floor, row.top_k, largest, 0.0);
+    }
+    if row.top_p < 1.0 {
+        let wanted = max(u32(row.top_p * 0x1p31f), 1u);
+        floor = rank_reaching(row, local, floor, wanted, largest, 0x1p31f / total_mass(row, local, floor, largest));
+    }
+    var best = NO_CANDIDATE;
+    for (var token = local; token < params.vocabulary; token += SIZE) {
+        let rank = rank_of(logit(row, token));
+        let relative = exponent(row, rank, largest);
+        if rank >= floor && (relative == 0.0 || exp(relative) >= row.min_p) {
+            best = better(best, vec2u(rank_of(relative + gumbel_from(random_bits(row.key, token))), token));
+        }
+    }
+    return best_of(best, local).y;
+}
+
+@compute @workgroup_size(SIZE)
+fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index) local: u32) {
+    let index = group_index(workgroup);
+    let slot = place_of(index).slot;
+    if local == 0u {
+        let words = settings_quad(2u * index);  // the key, the number of the draw, top-k
+        let floats = bitcast<vec4f>(settings_quad(2u * index + 1u));
+        let seen = slot * ((params.vocabulary + 31u) / 32u);
+        let key = threefry(words.xy, vec2u(0u, words.z));
+        shared_row = Row(index * params.vocabulary, seen, words.w, key, floats.x, floats.y, floats.z, floats.w);
+    }
+    let row = workgroupUniformLoad(&shared_row);
+
+    var own = NO_CANDIDATE;
+    for (var token = local; token < params.vocabulary; token += SIZE) {
+        own = better(own, vec2u(rank_of(logit(row, token)), token));
+    }
+    let best = best_of(own, local);
+    var token = best.y;
+    if row.temperature > 0.0 {
+        token = min(draw(row, local, value_of(best.x)), params.vocabulary - 1u);
+    }
+    storageBarrier();
+    if local == 0u {
+        tokens_store(slot, token);
+        seen_store(row.seen + token / 32u, seen_load(row.seen + token / 32u) | (1u << (token % 32u)));
+    }
+}
