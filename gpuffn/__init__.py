@@ -34,6 +34,7 @@ from gpuffn.runtime.profiling import format_profile_report
 from gpuffn.runtime.recorder import CommandRecorder, create_command_recorder, create_profiling_recorder
 from gpuffn.runtime.tensor import Tensor, tensor, zeros
 from gpuffn.runtime.weight import WeightBuffer, weight, weight_from_blocks
+from gpuffn.savings import FusedFFNSavings, calculate_fused_ffn_savings
 
 __all__ = [
     "AdapterInfo",
@@ -45,6 +46,7 @@ __all__ = [
     "DeviceError",
     "Error",
     "FileError",
+    "FusedFFNSavings",
     "Graph",
     "Kernel",
     "MemoryEstimate",
@@ -62,6 +64,7 @@ __all__ = [
     "Weights",
     "Write",
     "adapters",
+    "calculate_fused_ffn_savings",
     "create_command_recorder",
     "create_profiling_recorder",
     "default_device",

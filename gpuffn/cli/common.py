@@ -1,10 +1,13 @@
 """Options and output that commands share."""
 
+import json
 import re
 import sys
+from collections.abc import Iterable, Sequence
 from typing import Annotated
 
 import typer
+from rich import filesize
 
 from gpuffn.llm.generation import Completion
 from gpuffn.runtime.device import Device
@@ -62,3 +65,19 @@ def note_speed(completion: Completion) -> None:
     if completion.finish_reason == "length":
         parts.append("Stopped at --max-tokens or the end of the context")
     note(". ".join(parts) + ".")
+
+
+def print_table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """The first column is set to the left, and the others, which hold numbers, to the right."""
+    cells = [list(columns), *map(list, rows)]
+    widths = [max(len(row[index]) for row in cells) for index in range(len(columns))]
+    for first, *rest in cells:
+        print("  ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]).rstrip())
+
+
+def print_json(report: object) -> None:
+    print(json.dumps(report, indent=2))
+
+
+def byte_size(count: float) -> str:
+    return filesize.decimal(round(count))

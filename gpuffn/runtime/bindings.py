@@ -68,7 +68,8 @@ class Read:
     def bind(self, name: str, value: object, recorder: CommandRecorder) -> Bound:
         dtypes = ("f32", "f16") if self.dtype == "float" else (self.dtype,)
         tensor = (require_tensor if self.writes else as_tensor)(name, value, recorder.device, *dtypes)
-        quads = self.quads and tensor.start % 4 == 0
+        # One value of a vec4 cannot be written safely, so a ragged result is bound as scalars.
+        quads = self.quads and tensor.start % 4 == 0 and not (self.writes and (tensor.shape or (1,))[-1] % 4)
         bound, start = tensor_range(name, tensor, 16 if quads else 4)
         recorder.use(name, tensor, self.writes)
         return Bound(Layout("tensor", tensor.dtype, self.writes, quads), bound, (start,))

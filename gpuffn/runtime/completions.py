@@ -17,7 +17,8 @@ class Milestone:
 class Completions:
     def __init__(self) -> None:
         self._milestones = deque([Milestone()])
-        self._running = threading.RLock()
+        self._lock = threading.RLock()
+        self._is_running = False
 
     def add(self, tasks: Iterable[Callable[[], object]]) -> Milestone:
         """Call with the device's lock held, right after a submit."""
@@ -32,15 +33,21 @@ class Completions:
     def reach(self, milestone: Milestone) -> None:
         """Run every task up to `milestone`, in order, and then raise the first exception among them."""
         now, failures = time.perf_counter(), []
-        with self._running:
-            while milestone.reached_at is None:
-                oldest = self._milestones[0]
-                if not oldest.tasks:
-                    self._milestones.popleft().reached_at = now
-                    continue
-                try:
-                    oldest.tasks.popleft()()
-                except Exception as failure:
-                    failures.append(failure)
+        with self._lock:
+            if self._is_running:  # a task is itself waiting, and the later ones must follow it
+                return
+            self._is_running = True
+            try:
+                while milestone.reached_at is None:
+                    oldest = self._milestones[0]
+                    if not oldest.tasks:
+                        self._milestones.popleft().reached_at = now
+                        continue
+                    try:
+                        oldest.tasks.popleft()()
+                    except Exception as failure:
+                        failures.append(failure)
+            finally:
+                self._is_running = False
         if failures:
             raise failures[0]

@@ -1,5 +1,6 @@
 """A device: its limits, its memory and its queue."""
 
+import contextlib
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping
@@ -13,7 +14,7 @@ from gpuffn.checks import Array
 from gpuffn.errors import ArgumentError, ArgumentTypeError, DeviceError, Error, OutOfMemoryError, StateError
 from gpuffn.runtime.adapters import AdapterInfo, choose_adapter
 from gpuffn.runtime.completions import Completions, Milestone
-from gpuffn.runtime.host import free_host_bytes
+from gpuffn.runtime.host import free_host_bytes, spreading_llvmpipe_threads
 
 Usage = wgpu.BufferUsage
 STORAGE_USAGE: int = Usage.STORAGE | Usage.COPY_SRC | Usage.COPY_DST | Usage.INDIRECT
@@ -95,7 +96,8 @@ class Device:
         self.wgpu = self._connect()
 
     def _connect(self) -> Any:
-        with self.guard:
+        is_llvmpipe = self.info.name.startswith("llvmpipe")
+        with self.guard, spreading_llvmpipe_threads() if is_llvmpipe else contextlib.nullcontext():
             return self.info.wgpu.request_device_sync(
                 required_features=sorted(self.features), required_limits=self.limits
             )

@@ -1,11 +1,16 @@
-"""The host's memory, which is also the device's on a software adapter and an integrated GPU."""
+"""The host's memory and cores, which are also the device's on a software adapter."""
 
 import contextlib
+import os
+import sys
+import threading
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
 _CGROUP = Path("/sys/fs/cgroup")
+_LLVMPIPE_MAX_THREADS = 32
 
 
 def free_host_bytes() -> int:
@@ -14,3 +19,28 @@ def free_host_bytes() -> int:
         used = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
         free = min(free, int((_CGROUP / "memory.max").read_text()) - int(used["anon"]) - int(used["shmem"]))
     return free
+
+
+def _native_threads() -> set[int]:
+    return {thread.id for thread in psutil.Process().threads()} - {thread.native_id for thread in threading.enumerate()}
+
+
+@contextlib.contextmanager
+def spreading_llvmpipe_threads() -> Iterator[None]:
+    """Keep the workers that llvmpipe starts in this block on different cores.
+
+    A dispatch of a small model is over in a fraction of a millisecond. In a virtual machine Linux wakes all the
+    workers on the waker's core and does not move them in that time, so they would run one after another.
+    """
+    if sys.platform != "linux" or "LP_NUM_THREADS" in os.environ:
+        yield
+        return
+    before = _native_threads()
+    yield
+    cores = sorted(os.sched_getaffinity(0))
+    count = min(len(cores), _LLVMPIPE_MAX_THREADS)
+    # The first is the queue's thread. Each pool of workers has consecutive ids.
+    workers = sorted(_native_threads() - before)[1:]
+    for index, thread in enumerate(workers if len(workers) >= count else []):
+        with contextlib.suppress(OSError):
+            os.sched_setaffinity(thread, cores[index % count :: count])

@@ -11,7 +11,8 @@ from gpuffn.runtime.device import Device
 from gpuffn.runtime.graph import PARAMS_BYTES
 
 _OVERRIDE = re.compile(r"^\s*override\s+(\w+)", re.MULTILINE)
-_LOCATION = re.compile(r"wgsl:(\d+):(\d+)")
+_LOCATION = re.compile(r"\S*:(\d+):(\d+)$", re.MULTILINE)
+_GUTTER = re.compile(r"^ *\d+(?= │)", re.MULTILINE)
 
 
 def _layouts(device: Device, writes: tuple[bool, ...]) -> tuple[Any, Any]:
@@ -33,17 +34,22 @@ def _layouts(device: Device, writes: tuple[bool, ...]) -> tuple[Any, Any]:
 
 
 def _explain(name: str, source: str, code: str, message: str) -> str:
-    def relocate(match: re.Match[str]) -> str:
-        number = int(match[1])
-        line, own = code.split("\n")[number - 1], source.splitlines()
-        if own[number - 1 : number] != [line]:  # template blocks have moved it, or it is generated
-            if line not in own:
-                return f"generated code:{number}:{match[2]}"
-            number = own.index(line) + 1
-        return f"{name}:{number}:{match[2]}"
+    composed, own = code.split("\n"), source.splitlines()
+
+    def own_number(number: int) -> int | None:
+        """Template blocks may have moved a line. None for one that is not in the source as it stands."""
+        line = composed[number - 1]
+        return number if own[number - 1 : number] == [line] else own.index(line) + 1 if line in own else None
+
+    def location(match: re.Match[str]) -> str:
+        number = own_number(int(match[1]))
+        return f"{name}:{number}:{match[2]}" if number else f"generated code:{match[1]}:{match[2]}"
+
+    def gutter(match: re.Match[str]) -> str:
+        return str(own_number(int(match[0])) or match[0].strip()).rjust(len(match[0]))
 
     detail = message.split("Caused by:", 1)[-1].strip()
-    return f"{name} does not compile: {_LOCATION.sub(relocate, detail)}"
+    return f"{name} does not compile: {_GUTTER.sub(gutter, _LOCATION.sub(location, detail))}"
 
 
 def compile_pipeline(

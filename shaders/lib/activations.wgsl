@@ -25,6 +25,16 @@ fn gelu(x: f32) -> f32 {
     return x * sigmoid(gelu_argument(x));
 }
 
+fn silu_slope(x: f32) -> f32 {
+    return sigmoid(x) * (1.0 + x * sigmoid(-x));
+}
+
+fn gelu_slope(x: f32) -> f32 {
+    let bounded = clamp(x, -20.0, 20.0);
+    let argument_slope = 1.5957691216 * (1.0 + 0.134145 * bounded * bounded);
+    return sigmoid(gelu_argument(x)) * (1.0 + bounded * argument_slope * sigmoid(-gelu_argument(x)));
+}
+
 // Drivers fold x != x to false.
 fn is_nan(x: f32) -> bool {
     return (bitcast<u32>(x) & 0x7fffffffu) > 0x7f800000u;

@@ -95,11 +95,11 @@ class Repository(Folder):
     def __init__(self, repo_id: str) -> None:
         import httpx2
         import huggingface_hub as hub
-        from huggingface_hub import errors
+        from huggingface_hub import constants, errors
 
         self.repo_id = repo_id
         self._failures = httpx2.HTTPError, OSError
-        cache = Path(hub.constants.HF_HUB_CACHE) / f"models--{repo_id.replace('/', '--')}"
+        cache = Path(constants.HF_HUB_CACHE) / f"models--{repo_id.replace('/', '--')}"
         try:
             info = hub.model_info(repo_id, timeout=10)
             revision, self._names = info.sha, [file.rfilename for file in info.siblings or []]

@@ -1,0 +1,84 @@
+"""Matrix products as graphs that have been checked and are ready to time."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from gpuffn.bench.timing import replaying
+from gpuffn.bench.weights import random_matrix
+from gpuffn.checks import Array
+from gpuffn.errors import DeviceError
+from gpuffn.ops.gate import record_gate
+from gpuffn.ops.linear import record_linear
+from gpuffn.ops.matmul import Epilogue, record_product
+from gpuffn.ops.schedules import Schedule
+from gpuffn.runtime.device import Device
+from gpuffn.runtime.recorder import CommandRecorder
+from gpuffn.runtime.tensor import Tensor, tensor
+from gpuffn.runtime.weight import WeightBuffer
+
+TOLERANCE = 1e-4
+Record = Callable[[CommandRecorder, Tensor, Sequence[WeightBuffer]], Tensor]
+
+
+def uncacheable_bytes(device: Device) -> int:
+    """Well over the last-level cache of any CPU core or GPU."""
+    return (512 << 20) if device.info.kind == "discrete" else (96 << 20)
+
+
+def relative_error(got: Array, expected: Array) -> float:
+    error = float(np.abs(got - expected).max() / max(np.abs(expected).max(), 1e-30))
+    return math.inf if math.isnan(error) else error
+
+
+def require_close(name: str, got: Array, expected: Array, tolerance: float = TOLERANCE) -> None:
+    if (error := relative_error(got, expected)) > tolerance:
+        raise DeviceError(f"{name} gave a wrong result on this adapter: a relative error of {error:.1e}")
+
+
+def fused(schedule: Schedule | None = None) -> Record:
+    """The fused FFN of two weights, or the plain product with one."""
+
+    def record(recorder: CommandRecorder, x: Tensor, weights: Sequence[WeightBuffer]) -> Tensor:
+        epilogue = Epilogue(activation="silu", gated=True) if len(weights) == 2 else Epilogue()
+        output = recorder.empty((x.shape[0], weights[0].shape[0]))
+        return record_product(recorder, x, weights, output, label="product", epilogue=epilogue, schedule=schedule)
+
+    return record
+
+
+def separate(recorder: CommandRecorder, x: Tensor, weights: Sequence[WeightBuffer]) -> Tensor:
+    return record_gate(recorder, record_linear(recorder, x, weights[0]), record_linear(recorder, x, weights[1]))
+
+
+class Product:
+    """Copies of one or two random weights. Timed work goes through all of them, so that none stays in a cache."""
+
+    def __init__(
+        self, device: Device, dtype: str, hidden: int, rows: int, gated: bool = True, rotate: bool = True
+    ) -> None:
+        self.device, self._rng = device, np.random.default_rng(0)
+        self.matrices = [random_matrix(dtype, rows, hidden, self._rng) for _ in range(1 + gated)]
+        self.copies = [[matrix.upload(device) for matrix in self.matrices]]
+        self.weight_bytes = sum(weight.nbytes for weight in self.copies[0])
+        self.weight_count = len(self.matrices) * rows * hidden
+        while rotate and len(self.copies) < 256 and len(self.copies) * self.weight_bytes < uncacheable_bytes(device):
+            self.copies.append([matrix.upload(device) for matrix in self.matrices])
+
+    def expected(self, x: Array) -> Array:
+        first, *second = (matrix.product(x) for matrix in self.matrices)
+        return first * (0.5 + 0.5 * np.tanh(first / 2)) * second[0] if second else first
+
+    def timed(self, batch: int, record: Record) -> tuple[Callable[[], None], int]:
+        """Work to time, once its result has been found right, and the number of products in it."""
+        values = self._rng.normal(size=(batch, self.matrices[0].shape[1])).astype(np.float32)
+        x, recorder = tensor(values, device=self.device), CommandRecorder(self.device)
+        # A large batch is bound by arithmetic and gains nothing from a cache, so a slow adapter is spared some copies.
+        count = max(1, min(len(self.copies), self.device.work_budget // 2 // (batch * self.weight_count)))
+        for weights in self.copies[:count]:
+            result = record(recorder, x, weights)
+        run = replaying(recorder.capture())
+        run()
+        require_close(f"A product of {self.matrices[0].dtype} at batch {batch}", result.numpy(), self.expected(values))
+        return run, count

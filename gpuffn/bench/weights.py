@@ -1,0 +1,56 @@
+"""Random packed weights whose values are known."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpuffn.checks import Array
+from gpuffn.formats import convert
+from gpuffn.formats.table import get_format
+from gpuffn.runtime.device import Device
+from gpuffn.runtime.weight import WeightBuffer
+
+_DISTINCT_ROWS = 251  # a prime, so that a kernel which mixes up rows gets wrong answers
+
+
+@dataclass(frozen=True)
+class RandomMatrix:
+    """A few random rows, repeated. Every copy has its own memory, so no cache profits from that."""
+
+    dtype: str
+    shape: tuple[int, int]
+    blocks: Array
+
+    def read(self, start: int, stop: int) -> Array:
+        return self.blocks[np.arange(start, stop) % len(self.blocks)]
+
+    def upload(self, device: Device) -> WeightBuffer:
+        weight = WeightBuffer(device, get_format(self.dtype), self.shape)
+        for _ in weight.fill(self.read, self.shape[0]):
+            pass
+        return weight
+
+    def product(self, x: Array) -> Array:
+        """x · matrixᵀ in float64."""
+        distinct = convert.decode_rows(self.blocks, get_format(self.dtype), self.shape[1]).astype(np.float64)
+        products: Array = x @ distinct.T
+        return products[..., np.arange(self.shape[0]) % len(distinct)]
+
+
+def random_matrix(dtype: str, rows: int, columns: int, rng: np.random.Generator) -> RandomMatrix:
+    """Values have a spread of 1/√columns, which keeps a product's of about 1."""
+    format, count = get_format(dtype), min(rows, _DISTINCT_ROWS)
+    if format.is_float:
+        return RandomMatrix(
+            dtype, (rows, columns), convert.quantize(rng.normal(0, columns**-0.5, (count, columns)), dtype)
+        )
+    data = rng.integers(0, 256, (count, format.row_bytes(columns)), np.uint8)
+    blocks = data.reshape(-1).view(format.fields)
+    units = [name for name in format.fields.names or () if format.fields[name] == np.float16]
+    for name in units:
+        blocks[name] = 1
+    unit = (columns * np.mean(format.decode(blocks) ** 2)) ** -0.5
+    signs = rng.choice([-1, 1], len(blocks))
+    for name in units:
+        blocks[name] = unit * signs * rng.uniform(0.5, 1.5, len(blocks))
+    return RandomMatrix(dtype, (rows, columns), data)

@@ -1,0 +1,51 @@
+import os
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+
+import gpuffn as gf
+from gpuffn.runtime import device as device_module
+from tests.support import SPEC_FLOOR
+
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=25, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--floor", action="store_true", help="run on a device with the spec's lowest limits and no feature"
+    )
+    parser.addoption("--subgroup-size", type=int, help="fail unless the device has this subgroup size")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def device(request):
+    """The default device. With no adapter this raises, so tests fail and do not skip."""
+    from gpuffn.runtime.probes import subgroup_size
+
+    if request.config.getoption("--floor"):
+        device_module._default = gf.Device(limits=SPEC_FLOOR, features=())
+    if wanted := request.config.getoption("--subgroup-size"):
+        assert subgroup_size(gf.default_device()) == wanted
+    return gf.default_device()
+
+
+@pytest.fixture(params=["software", "hardware"])
+def schedules(request, device, monkeypatch):
+    """Runs a test under the schedules of each kind of adapter."""
+    monkeypatch.setattr(device, "software_schedules", request.param == "software")
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def small_device():
+    return gf.Device(limits={"max-storage-buffer-binding-size": 64 << 10}, features=())
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(1701)

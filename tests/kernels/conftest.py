@@ -1,0 +1,41 @@
+import numpy as np
+import pytest
+
+from gpuffn.runtime import bindings
+from gpuffn.runtime.device import STORAGE_USAGE, Device
+from gpuffn.runtime.memory import Pool
+
+POISON = 0x7FC07E00  # NaN as f32, and in both halves as f16
+GUARD_BYTES = 256
+
+
+@pytest.fixture(autouse=True)
+def poison_and_guards(monkeypatch):
+    """Results start as NaN, and every buffer is followed by NaN inside its binding, which must stay as it is.
+
+    Drivers return 0 for a read past a binding and drop such a write, and either would hide a missing guard.
+    """
+    allocate, tensor_range, guarded = Device.allocate, bindings.tensor_range, []
+
+    def allocate_guarded(device, nbytes, usage=STORAGE_USAGE, poisoned_from=None):
+        if usage != STORAGE_USAGE or device.plans_only:
+            return allocate(device, nbytes, usage)
+        storage, end = allocate(device, nbytes + GUARD_BYTES), -(-nbytes // 4) * 4
+        start = end if poisoned_from is None else poisoned_from
+        device.upload(storage, start, np.full((storage.nbytes - start) // 4, POISON, np.uint32).view(np.uint8))
+        if len(guarded) < 500:
+            guarded.append((device, storage.buffer, end))
+        storage.nbytes -= GUARD_BYTES
+        return storage
+
+    def range_with_guard(name, tensor, granule):
+        bound, start = tensor_range(name, tensor, granule)
+        room = min(bound.storage.buffer.size - bound.offset, tensor.device.limits["max-storage-buffer-binding-size"])
+        return bound._replace(size=min(bound.size + GUARD_BYTES, room)), start
+
+    monkeypatch.setattr(Device, "allocate", allocate_guarded)
+    monkeypatch.setattr(Pool, "take", lambda pool, nbytes: allocate_guarded(pool._device, nbytes, poisoned_from=0))
+    monkeypatch.setattr(bindings, "tensor_range", range_with_guard)
+    yield
+    for device, buffer, end in guarded:
+        assert set(np.frombuffer(device.wgpu.queue.read_buffer(buffer, end), np.uint32)) == {POISON}

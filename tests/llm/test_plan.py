@@ -1,0 +1,44 @@
+import json
+
+import pytest
+
+import gpuffn as gf
+from tests.support import SMOLLM2, llama_cpp, run_cli
+from tests.support.tiny_models import MODELS
+
+
+@pytest.mark.parametrize(
+    ("name", "quantize", "context"), [*((name, None, 40) for name in MODELS), ("llama", "q8_0", 600)]
+)
+@pytest.mark.filterwarnings("ignore:.*was trained on")
+def test_the_estimate_is_within_5_percent_after_a_full_context(name, quantize, context, tiny, device):
+    folder, estimate = tiny(name)[0], gf.estimate_memory(tiny(name)[0], quantize=quantize, context=context)
+    before = device.allocated_bytes
+    model = gf.load(folder, quantize, context)
+    assert len(model.generate([1, 2, 3], ignore_eos=True).tokens) == context - 3
+    assert device.allocated_bytes - before == pytest.approx(estimate.total, rel=0.05)
+    assert estimate.total == estimate.weights + estimate.kv_cache + estimate.scratch
+
+
+def test_the_parts_of_a_real_model():
+    estimate = gf.estimate_memory(llama_cpp.smollm2_folder(), context=1000)
+    assert estimate.weights == pytest.approx(134_515_008 * 2, rel=1e-3)
+    assert estimate.kv_cache == 30 * 2 * 3 * 64 * 1000 * 2
+
+
+def test_a_hub_id_needs_no_weights_and_no_adapter(tmp_path):
+    arguments = "plan", SMOLLM2, "--quantize", "q8_0", "--budget", "200MB", "--json"
+    done = run_cli(*arguments, HF_HUB_CACHE=str(tmp_path), GPUFFN_ADAPTER="no such adapter")
+    report, folder = json.loads(done.stdout), llama_cpp.smollm2_folder()
+    assert sum(path.stat().st_size for path in tmp_path.rglob("*")) < 1e6
+    assert report["total"] == gf.estimate_memory(folder, quantize="q8_0").total
+    longest = report["longest_context"]
+    fits, over = (gf.estimate_memory(folder, quantize="q8_0", context=each).total for each in (longest, longest + 1))
+    assert fits <= 200e6 < over
+
+
+def test_the_report_as_text(tiny):
+    folder = tiny("llama")[0]
+    assert "256 tokens, which is the model's own limit" in run_cli("plan", folder, "--budget", "8GB").stdout
+    assert "does not fit" in run_cli("plan", folder, "--budget", "1 KiB").stdout
+    assert "--budget must be a size" in run_cli("plan", folder, "--budget", "lots").stderr

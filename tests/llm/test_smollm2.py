@@ -1,0 +1,44 @@
+"""The real model, against transformers."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import gpuffn as gf
+from tests.support import SMOLLM2, assert_close, llama_cpp, run_cli
+
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+STORY = [{"role": "user", "content": "Write two sentences about the sea in winter."}]
+
+
+@pytest.mark.parametrize("kind", ["safetensors", "gguf"])
+def test_logits_and_greedy_text_are_transformers(kind):
+    folder = llama_cpp.smollm2_folder()
+    source = SMOLLM2 if kind == "safetensors" else llama_cpp.smollm2_gguf()
+    where = {"gguf_file": source.name, "pretrained_model_name_or_path": source.parent} if kind == "gguf" else {}
+    oracle = transformers.AutoModelForCausalLM.from_pretrained(
+        **{"pretrained_model_name_or_path": folder} | where, dtype=torch.float32
+    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    prompt = tokenizer.apply_chat_template(STORY, add_generation_prompt=True, return_tensors="pt")["input_ids"]
+    with torch.no_grad():
+        ids = oracle.generate(prompt, max_new_tokens=20, do_sample=False)
+        expected = oracle(ids).logits[0].numpy()
+
+    model = gf.load(source, context=256)
+    logits = model.logits(ids[0])
+    assert logits.dtype == np.float32
+    assert_close(logits, expected, 2e-3)
+    completion = model.chat(STORY, max_tokens=20)
+    assert completion.text == tokenizer.decode(ids[0, prompt.shape[1] :], skip_special_tokens=True)
+    assert completion.stats.prompt_tokens == prompt.shape[1]
+
+
+def test_quantized_at_load_from_the_command_line(device):
+    done = run_cli("run", SMOLLM2, QUESTION[0]["content"], "--quantize", "q4_k", "--max-tokens", 16)
+    assert "Paris" in done.stdout, done.stderr
+    assert device.info.name in done.stderr
+    assert "tokens/s" in done.stderr
+    assert ("software adapter" in done.stderr) == device.info.is_software
+    assert "Quantizing to q4_k" in done.stderr

@@ -1,0 +1,45 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+ROOT = Path(__file__).parents[2]
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SPEC_FLOOR = {
+    "max-buffer-size": 256 << 20,
+    "max-storage-buffer-binding-size": 128 << 20,
+    "max-storage-buffers-per-shader-stage": 8,
+    "max-uniform-buffer-binding-size": 64 << 10,
+    "max-compute-workgroup-storage-size": 16 << 10,
+    "max-compute-invocations-per-workgroup": 256,
+    "max-compute-workgroup-size-x": 256,
+    "max-compute-workgroup-size-y": 256,
+    "max-compute-workgroup-size-z": 64,
+    "max-compute-workgroups-per-dimension": 65535,
+    "min-storage-buffer-offset-alignment": 256,
+    "min-uniform-buffer-offset-alignment": 256,
+}
+
+
+def relative_error(got, expected):
+    """The largest difference, over the largest expected magnitude."""
+    got, expected = np.asarray(got, np.float64), np.asarray(expected, np.float64)
+    assert got.shape == expected.shape
+    return np.abs(got - expected).max(initial=0) / max(np.abs(expected).max(initial=0), 1e-30)
+
+
+def assert_close(got, expected, tolerance=1e-4):
+    assert relative_error(got, expected) <= tolerance
+
+
+def run_python(*arguments, input=None, timeout=300, **environment):
+    """In a process of its own, for what could end one or depends on how it starts."""
+    command = [sys.executable, *map(str, arguments)]
+    options = {"cwd": ROOT, "env": os.environ | environment, "input": input, "timeout": timeout}
+    return subprocess.run(command, capture_output=True, encoding="utf-8", **options)
+
+
+def run_cli(*arguments, **options):
+    return run_python("-m", "gpuffn", *arguments, **options)
