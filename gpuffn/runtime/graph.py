@@ -38,7 +38,7 @@ def parameter_arenas(device: Device, commands: Iterable[Command]) -> dict[bytes,
     slots: dict[bytes, tuple[Storage, int]] = {}
     for first in range(0, len(distinct), capacity):
         group = distinct[first : first + capacity]
-        arena = device.allocate(len(group) * PARAMS_BYTES, Usage.UNIFORM | Usage.COPY_DST)
+        arena = device.allocate(len(group) * PARAMS_BYTES, Usage.UNIFORM | Usage.STORAGE | Usage.COPY_DST)
         device.upload(arena, 0, np.frombuffer(b"".join(params.ljust(PARAMS_BYTES, b"\0") for params in group), "u1"))
         slots |= {params: (arena, index * PARAMS_BYTES) for index, params in enumerate(group)}
     return slots

@@ -142,7 +142,7 @@ class Kernel:
         generated = [f"{name}_{field}" for name, layout in layouts.items() if layout for field in layout.params]
         return [*self.params.items(), *((name, "u32") for name in [*generated, "grid_width"])]
 
-    def compose(self, layouts: Mapping[str, Layout | None], template: Mapping[str, object]) -> str:
+    def compose(self, layouts: Mapping[str, Layout | None], template: Mapping[str, object], params_space: str = "uniform") -> str:
         """The whole WGSL of one variant."""
         params = self._all_params(layouts)
         names = [name for name, _ in params]
@@ -150,7 +150,7 @@ class Kernel:
             raise ArgumentError(
                 f"params must be at most {PARAMS_BYTES // 4} distinct names with the generated ones, got {names}"
             )
-        return shaders.compose(self.name, self.source, layouts, dict(params), template)
+        return shaders.compose(self.name, self.source, layouts, dict(params), template, params_space)
 
     def _compile(
         self,
@@ -165,7 +165,7 @@ class Kernel:
         if device.plans_only:
             return _Program(None, None, packer)
         writes = [layout.writes for layout in layouts.values() if layout]
-        code = self.compose(layouts, template)
+        code = self.compose(layouts, template, device.params_space)
         return _Program(*compile_pipeline(device, self.name, self.source, code, writes, constants), packer)
 
 

@@ -33,6 +33,7 @@ def compose(
     layouts: Mapping[str, Layout | None],
     params: Mapping[str, str],
     values: Mapping[str, object],
+    params_space: str,
 ) -> str:
     """The kernel's own text, then its declarations and what it uses. WGSL needs no order, and line numbers hold."""
     used: list[str] = []
@@ -45,7 +46,7 @@ def compose(
     try:
         parts = [
             _template(source).render({**layouts, **values, "use": use, "bindings": bound}),
-            _ENVIRONMENT.get_template("runtime/declarations.wgsl").render(bindings=bound, params=params, use=use),
+            _ENVIRONMENT.get_template("runtime/declarations.wgsl").render(bindings=bound, params=params, params_space=params_space, use=use),
         ]
         for file in used:  # grows as it is read, since a file may use others
             parts.append(_ENVIRONMENT.get_template(file).render(use=use))

@@ -7,7 +7,7 @@ struct Params {
     {{ name }}: {{ type }},
 {%- endfor %}
 }
-@group(0) @binding(0) var<uniform> params: Params;
+@group(0) @binding(0) var<{{ params_space }}> params: Params;
 
 // A grid that is too long for one axis is folded into two.
 fn group_index(workgroup: vec3u) -> u32 {
