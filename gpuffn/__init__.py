@@ -1,5 +1,6 @@
 """A WebGPU compute runtime: language models on any vendor's GPU, in WGSL that you can read."""
 
+from gpuffn import nn, optim, random
 from gpuffn.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -19,12 +20,33 @@ from gpuffn.llm.plan import MemoryEstimate, estimate_memory
 from gpuffn.llm.text.tokenizer import Tokenizer
 from gpuffn.ops.ffn import (
     record_fused_ffn,
+    record_fused_ffn_backward,
     record_fused_ffn_from_rmsnorm_stats,
     run_fused_ffn,
+    run_fused_ffn_backward,
     run_fused_ffn_from_rmsnorm_stats,
 )
-from gpuffn.ops.linear import record_linear, run_linear
-from gpuffn.ops.rmsnorm import RMSNormStats, record_rmsnorm, record_rmsnorm_stats, run_rmsnorm, run_rmsnorm_stats
+from gpuffn.ops.linear import record_linear, record_linear_backward, run_linear, run_linear_backward
+from gpuffn.ops.losses import record_cross_entropy, record_mse_loss, run_cross_entropy, run_mse_loss
+from gpuffn.ops.rmsnorm import (
+    RMSNormStats,
+    record_rmsnorm,
+    record_rmsnorm_backward,
+    record_rmsnorm_stats,
+    run_rmsnorm,
+    run_rmsnorm_backward,
+    run_rmsnorm_stats,
+)
+from gpuffn.ops.rnn.cells import (
+    record_gru_cell,
+    record_lstm_cell,
+    record_rnn_cell,
+    run_gru_cell,
+    run_lstm_cell,
+    run_rnn_cell,
+)
+from gpuffn.ops.rprop import record_rprop_step, run_rprop_step
+from gpuffn.ops.threefry import record_threefry2x32, run_threefry2x32
 from gpuffn.runtime.adapters import AdapterInfo, adapters
 from gpuffn.runtime.bindings import Read, Weights, Write
 from gpuffn.runtime.device import Device, default_device
@@ -73,17 +95,40 @@ __all__ = [
     "format_profile_report",
     "load",
     "load_tokenizer",
+    "nn",
+    "optim",
     "quantize",
+    "random",
+    "record_cross_entropy",
     "record_fused_ffn",
+    "record_fused_ffn_backward",
     "record_fused_ffn_from_rmsnorm_stats",
+    "record_gru_cell",
     "record_linear",
+    "record_linear_backward",
+    "record_lstm_cell",
+    "record_mse_loss",
     "record_rmsnorm",
+    "record_rmsnorm_backward",
     "record_rmsnorm_stats",
+    "record_rnn_cell",
+    "record_rprop_step",
+    "record_threefry2x32",
+    "run_cross_entropy",
     "run_fused_ffn",
+    "run_fused_ffn_backward",
     "run_fused_ffn_from_rmsnorm_stats",
+    "run_gru_cell",
     "run_linear",
+    "run_linear_backward",
+    "run_lstm_cell",
+    "run_mse_loss",
     "run_rmsnorm",
+    "run_rmsnorm_backward",
     "run_rmsnorm_stats",
+    "run_rnn_cell",
+    "run_rprop_step",
+    "run_threefry2x32",
     "tensor",
     "weight",
     "weight_from_blocks",

@@ -21,7 +21,7 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
         let value = summed(first + i);
         squares{{ "" if quads else ".x" }} += value * value;
     }
-    let total = team_sum(vec2f(dot(squares, vec4f(1.0)), 0.0), local).x;
+    let total = dot(team_sum(squares, local), vec4f(1.0));
     let factor = inverseSqrt(total / f32(params.columns) + params.eps);
     if row >= params.rows {
         return;

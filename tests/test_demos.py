@@ -1,6 +1,12 @@
-import pytest
+import re
 
+import numpy as np
+import pytest
+import torch
+
+from demos import train_characters
 from tests.support import run_python
+from tests.support.torch_layers import FFN, copy_weights
 
 
 @pytest.mark.parametrize(
@@ -11,3 +17,45 @@ def test_demo(name, words, tmp_path):
     done = run_python(f"demos/{name}.py", tmp_path / "plot.png")
     assert done.returncode == 0, done.stderr
     assert words in done.stdout
+
+
+def test_the_first_losses_follow_pytorchs():
+    model, (inputs, targets) = train_characters.CharacterModel(dropout=0), train_characters.training_data()
+    letters, size = inputs.shape[-1], train_characters.HIDDEN
+    layers = [
+        torch.nn.GRU(letters, size, 2),
+        torch.nn.RMSNorm(size, 2**-23),
+        FFN(size, 2 * size),
+        torch.nn.Linear(size, letters),
+    ]
+    rnn, *head = map(copy_weights, model.layers, layers)
+    optimizer = torch.optim.Rprop([each for layer in layers for each in layer.parameters()], step_sizes=(1e-3, 0.05))
+    graph, loss = model.training_step()
+    for _ in range(10):
+        logits = torch.nn.Sequential(*head)(rnn(torch.tensor(inputs).double())[0])
+        expected = torch.nn.functional.cross_entropy(logits.flatten(0, 1), torch.tensor(targets).ravel())
+        optimizer.zero_grad()
+        expected.backward()
+        optimizer.step()
+        graph.replay()
+        assert loss.numpy().item() == pytest.approx(expected.item(), rel=0.01)
+
+
+def test_each_replay_draws_a_new_mask():
+    model = train_characters.CharacterModel(dropout=0.5)
+    (graph, loss), start, losses = model.training_step(), [layer.state_dict() for layer in model.layers], set()
+    for _ in range(3):
+        graph.replay()
+        losses.add(loss.numpy().item())
+        for layer, state in zip(model.layers, start, strict=True):
+            layer.load_state_dict(state)
+    assert len(losses) == 3
+
+
+def test_the_training_demo_learns(tmp_path):
+    done = run_python("demos/train_characters.py", tmp_path / "loss.png")
+    assert done.returncode == 0, done.stderr
+    first, last = np.array(re.search(r"Loss: (\S+) at first, (\S+) after", done.stdout).groups(), float)
+    assert last < first / 5
+    assert "Sample: the keeper " in done.stdout
+    assert (tmp_path / "loss.png").exists()

@@ -1,15 +1,18 @@
 """The fused FFN: gate, up, activation and product in one dispatch."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from gpuffn import checks
 from gpuffn.errors import ArgumentError
+from gpuffn.ops.gate import record_gate_backward
+from gpuffn.ops.linear import record_linear, record_product_backward
 from gpuffn.ops.matmul import Epilogue, Norm, record_product, require_columns
-from gpuffn.ops.operands import Operand, WeightOperand, as_floats, as_rows, output_tensor
+from gpuffn.ops.operands import Operand, WeightOperand, as_floats, as_rows, output_tensor, trainable
 from gpuffn.runtime.op import op, runner
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor, as_tensor
-from gpuffn.runtime.weight import as_matrix
+from gpuffn.runtime.weight import Strided, as_matrix
 
 ACTIVATIONS = ("silu", "gelu")
 
@@ -119,5 +122,38 @@ def record_fused_ffn_from_rmsnorm_stats(
     return _record(recorder, input, norm, w_gate, w_up, (batch_size, hidden_size, intermediate_size), *options)
 
 
+class FFNGrads(NamedTuple):
+    grad_input: Tensor
+    grad_gate: Tensor
+    grad_up: Tensor
+
+
+@op
+def record_fused_ffn_backward(
+    recorder: CommandRecorder,
+    grad_output: Operand,
+    input: Operand,
+    w_gate: Operand,
+    w_up: Operand,
+    *,
+    activation: str = "silu",
+) -> FFNGrads:
+    """The gradients of act(x · w_gateᵀ) · (x · w_upᵀ). The fused kernel keeps neither product, so both are made again."""
+    device, activation = recorder.device, checks.choice("activation", activation, ACTIVATIONS)
+    input, _, _ = as_rows("input", as_tensor("input", input, device, "f32"), device)
+    gate, up = trainable("w_gate", w_gate, device), trainable("w_up", w_up, device)
+    require_columns("w_gate", gate, input)
+    checks.same_shape("w_up", up.shape, gate.shape)
+    grad_output = as_floats("grad_output", grad_output, device, (*input.shape[:-1], gate.shape[0]))
+    products = [record_linear(recorder, input, weight.tensor) for weight in (gate, up)]
+    grads = record_gate_backward(recorder, grad_output, products[0], products[1], activation)
+    grad_input = recorder.empty(input.shape)
+    grad_gate = record_product_backward(recorder, Strided.of(grads[0]), input, gate, grad_input)
+    return FFNGrads(
+        grad_input, grad_gate, record_product_backward(recorder, Strided.of(grads[1]), input, up, grad_input, True)
+    )
+
+
+run_fused_ffn_backward = runner(record_fused_ffn_backward)
 run_fused_ffn = runner(record_fused_ffn)
 run_fused_ffn_from_rmsnorm_stats = runner(record_fused_ffn_from_rmsnorm_stats)

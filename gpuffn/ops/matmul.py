@@ -4,8 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
+import numpy as np
+
 from gpuffn.errors import ArgumentError
-from gpuffn.ops.operands import chunks, groups, row_span
+from gpuffn.ops.operands import MAX_COLUMNS, chunks, groups, row_span
 from gpuffn.ops.rmsnorm import record_rmsnorm_stats
 from gpuffn.ops.schedules import VECTOR_BATCH, Problem, Schedule, choose_schedule
 from gpuffn.runtime.bindings import Read, Weights, Write
@@ -169,4 +171,19 @@ def record_product(
                 norm_offset=1.0 if norm and norm.offset else 0.0,
             )
         column += width
+    return output
+
+
+def record_long_product(
+    recorder: CommandRecorder, left: Strided, right: Strided, output: Tensor, label: str, accumulate: bool = False
+) -> Tensor:
+    """output = left · rightᵀ, or that added to it, for gradients: their sums run over a batch, of any length."""
+    device, length = recorder.device, left.shape[1]
+    if not length and not accumulate:
+        recorder.write(output, np.zeros(output.shape, np.float32))
+    # A transposed operand spans all of its tensor's rows, so the sum is cut until those fit.
+    step = max(1, min(MAX_COLUMNS, device.span_bytes // 4 // max(left.strides[1], right.strides[1])))
+    for first, count in chunks(length, step) if output.size else ():
+        factors = left.columns(first, first + count), [right.columns(first, first + count)]
+        record_product(recorder, *factors, output, label=label, epilogue=Epilogue(accumulate=accumulate or first > 0))
     return output

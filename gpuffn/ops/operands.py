@@ -7,11 +7,11 @@ from typing import TypeVar, cast
 from numpy.typing import ArrayLike
 
 from gpuffn import checks
-from gpuffn.errors import ArgumentError
+from gpuffn.errors import ArgumentError, ArgumentTypeError
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor, as_tensor, require_tensor
-from gpuffn.runtime.weight import WeightBuffer
+from gpuffn.runtime.weight import Strided, WeightBuffer, as_matrix
 
 Operand = Tensor | ArrayLike
 WeightOperand = WeightBuffer | Tensor | ArrayLike
@@ -19,25 +19,39 @@ MaybeTensor = TypeVar("MaybeTensor", bound=Tensor | None)
 
 MAX_COLUMNS = 1 << 17
 """The longest row. It keeps every kernel under the 65,535 loop iterations after which some drivers stop."""
+MAX_CLASSES = 1 << 20
+"""The longest row of logits, for the same reason."""
 
 
-def as_rows(name: str, value: object, device: Device) -> tuple[Tensor, int, int]:
+def as_rows(name: str, value: object, device: Device, longest: int = MAX_COLUMNS) -> tuple[Tensor, int, int]:
     """A float tensor, the number of its rows (the product of its leading axes), and their length."""
     tensor = as_tensor(name, value, device, "f32", "f16")
-    limit = min(MAX_COLUMNS, device.span_bytes // 4)
+    limit = min(longest, device.span_bytes // 4)
     if not tensor.shape or not 1 <= tensor.shape[-1] <= limit:
         raise ArgumentError(f"{name} must have a last axis of 1 to {limit} values, got shape {tensor.shape}")
     return tensor, math.prod(tensor.shape[:-1]), tensor.shape[-1]
 
 
-def as_floats(name: str, value: object, device: Device, shape: tuple[int, ...]) -> Tensor:
-    tensor = as_tensor(name, value, device, "f32", "f16")
+def as_floats(
+    name: str, value: object, device: Device, shape: tuple[int, ...], dtypes: tuple[str, ...] = ("f32", "f16")
+) -> Tensor:
+    tensor = as_tensor(name, value, device, *dtypes)
     checks.same_shape(name, tensor.shape, shape)
     return tensor
 
 
 def optional_floats(name: str, value: object, device: Device, shape: tuple[int, ...]) -> Tensor | None:
     return None if value is None else as_floats(name, value, device, shape)
+
+
+def trainable(name: str, value: object, device: Device) -> Strided:
+    if isinstance(value, WeightBuffer):
+        raise ArgumentTypeError(
+            f"{name} must be an f32 tensor for a backward pass, got a packed weight of {value.dtype}"
+        )
+    matrix = as_matrix(name, as_tensor(name, value, device, "f32"), device)
+    assert isinstance(matrix, Strided)
+    return matrix
 
 
 def output_tensor(recorder: CommandRecorder, given: Tensor | None, shape: tuple[int, ...], dtype: str) -> Tensor:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from gpuffn import checks
+from gpuffn.ops.column_sum import record_column_sum
 from gpuffn.ops.operands import Operand, as_floats, as_rows, optional_floats, row_chunks, row_span
 from gpuffn.ops.rows import row_launch
 from gpuffn.runtime.bindings import Read, Write
@@ -24,6 +25,17 @@ RMSNORM = builtin(
     },
     {"rows": "u32", "columns": "u32", "eps": "f32", "weight_offset": "f32", "scale": "f32"},
 )
+RMSNORM_BACKWARD = builtin(
+    "rmsnorm_backward.wgsl",
+    dict.fromkeys(["grad_output", "input", "weight"], Read("float", quads=True))
+    | {"grad_input": Write(quads=True), "inv_rms": Write()},
+    {"rows": "u32", "columns": "u32", "eps": "f32", "weight_offset": "f32"},
+)
+
+
+class RMSNormGrads(NamedTuple):
+    grad_input: Tensor
+    grad_weight: Tensor
 
 
 class RMSNormStats(NamedTuple):
@@ -109,5 +121,40 @@ def record_rmsnorm(
     return output
 
 
+@op
+def record_rmsnorm_backward(
+    recorder: CommandRecorder,
+    grad_output: Operand,
+    input: Operand,
+    weight: Operand,
+    eps: float = 1e-6,
+    *,
+    rmsnorm_weight_offset: bool = False,
+) -> RMSNormGrads:
+    device, eps = recorder.device, checks.real("eps", eps, 0.0)
+    input, rows, columns = as_rows("input", input, device)
+    grad_output = as_floats("grad_output", grad_output, device, input.shape)
+    weight = as_floats("weight", weight, device, (columns,))
+    grad_input, inv_rms = recorder.empty(input.shape), recorder.empty(rows)
+    for first, count in row_chunks(device, rows, columns):
+        workgroups, options = row_launch(device, count, columns)
+        RMSNORM_BACKWARD.record(
+            recorder,
+            workgroups,
+            **options,
+            grad_output=row_span(grad_output, first, count, columns),
+            input=row_span(input, first, count, columns),
+            weight=weight,
+            grad_input=row_span(grad_input, first, count, columns),
+            inv_rms=row_span(inv_rms, first, count),
+            rows=count,
+            columns=columns,
+            eps=eps,
+            weight_offset=1.0 if rmsnorm_weight_offset else 0.0,
+        )
+    return RMSNormGrads(grad_input, record_column_sum(recorder, grad_output, input, inv_rms))
+
+
+run_rmsnorm_backward = runner(record_rmsnorm_backward)
 run_rmsnorm_stats = runner(record_rmsnorm_stats)
 run_rmsnorm = runner(record_rmsnorm)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpuffn.checks import Array
-from gpuffn.ops.operands import groups, row_chunks, row_span
+from gpuffn.ops.operands import MAX_CLASSES, groups, row_chunks, row_span
 from gpuffn.ops.places import Places
 from gpuffn.runtime.bindings import Read, Write
 from gpuffn.runtime.device import Device
@@ -15,8 +15,6 @@ from gpuffn.runtime.kernel import builtin
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor, zeros
 
-MAX_VOCABULARY = 1 << 20
-"""Eleven passes over a larger one would reach the drivers' loop cap."""
 SETTINGS_WORDS = 8
 
 SAMPLE = builtin(
@@ -46,7 +44,7 @@ class Sampling:
         key = divmod(self.seed % 2**64, 2**32)
         temperature = min(self.temperature, 1e20) if self.temperature > 1e-20 else 0.0  # its products stay finite
         floats = temperature, self.top_p, self.min_p, self.repetition_penalty
-        return np.frombuffer(struct.pack("<4I4f", *key, draw, min(self.top_k, MAX_VOCABULARY), *floats), "<u4")
+        return np.frombuffer(struct.pack("<4I4f", *key, draw, min(self.top_k, MAX_CLASSES), *floats), "<u4")
 
 
 class Sampler:

@@ -142,7 +142,9 @@ class Kernel:
         generated = [f"{name}_{field}" for name, layout in layouts.items() if layout for field in layout.params]
         return [*self.params.items(), *((name, "u32") for name in [*generated, "grid_width"])]
 
-    def compose(self, layouts: Mapping[str, Layout | None], template: Mapping[str, object], params_space: str = "uniform") -> str:
+    def compose(
+        self, layouts: Mapping[str, Layout | None], template: Mapping[str, object], params_space: str = "uniform"
+    ) -> str:
         """The whole WGSL of one variant."""
         params = self._all_params(layouts)
         names = [name for name, _ in params]

@@ -20,7 +20,11 @@ def _layouts(device: Device, writes: tuple[bool, ...]) -> tuple[Any, Any]:
     key = "layout", writes
     if key not in device.cache:
         buffers = [
-            {"type": "uniform" if device.params_space == "uniform" else "read-only-storage", "has_dynamic_offset": True, "min_binding_size": PARAMS_BYTES},
+            {
+                "type": "uniform" if device.params_space == "uniform" else "read-only-storage",
+                "has_dynamic_offset": True,
+                "min_binding_size": PARAMS_BYTES,
+            },
             *({"type": "storage" if written else "read-only-storage"} for written in writes),
         ]
         entries = [

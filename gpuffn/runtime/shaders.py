@@ -46,7 +46,9 @@ def compose(
     try:
         parts = [
             _template(source).render({**layouts, **values, "use": use, "bindings": bound}),
-            _ENVIRONMENT.get_template("runtime/declarations.wgsl").render(bindings=bound, params=params, params_space=params_space, use=use),
+            _ENVIRONMENT.get_template("runtime/declarations.wgsl").render(
+                bindings=bound, params=params, params_space=params_space, use=use
+            ),
         ]
         for file in used:  # grows as it is read, since a file may use others
             parts.append(_ENVIRONMENT.get_template(file).render(use=use))

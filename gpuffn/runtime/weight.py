@@ -56,6 +56,18 @@ class Strided:
         view = self.tensor.span(start * row_stride, extent)
         return Strided(view, (stop - start, self.shape[1]), self.transposed, max(self.strides))
 
+    def columns(self, start: int, stop: int) -> "Strided":
+        return self.T.rows(start, stop).T
+
+    @property
+    def T(self) -> "Strided":
+        return Strided(self.tensor, (self.shape[1], self.shape[0]), not self.transposed, max(self.strides))
+
+    @staticmethod
+    def of(tensor: Tensor) -> "Strided":
+        """With the leading axes as rows."""
+        return Strided(tensor, (tensor.size // tensor.shape[-1], tensor.shape[-1]))
+
 
 class WeightBuffer:
     """A matrix of shape (out, in), packed as its dtype is. Make one with `weight` or `weight_from_blocks`."""
@@ -137,5 +149,5 @@ def as_matrix(name: str, value: object, device: Device) -> Matrix:
         require_tensor(name, value, device, "f32")
         if value.ndim != 2 or not value.size:
             raise ArgumentError(f"{name} must be a matrix of shape [out, in] that is not empty, got {value.shape}")
-        return Strided(value, (value.shape[0], value.shape[1]))
+        return Strided.of(value)
     return weight(convert.matrix(name, value), device=device)

@@ -77,7 +77,7 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
         let value = projections_load(head.first + i);
         squares += value * value;
     }
-    let mean = team_sum(vec2f(squares, 0.0), local).x / f32(params.head_size);
+    let mean = team_sum(vec4f(squares), local).x / f32(params.head_size);
     if kind < params.normed_kinds {
         head.factor = inverseSqrt(mean + params.eps);
     }

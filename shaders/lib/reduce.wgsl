@@ -1,16 +1,22 @@
-// The sum over a team: LANES neighbouring invocations of a workgroup of WORKGROUP_SIZE, both powers of two.
-// Every invocation of the workgroup must call it, and each gets its own team's sum.
+// Reductions over a team: LANES neighbouring invocations of a workgroup of WORKGROUP_SIZE, LANES a power of two.
+// Every invocation of the workgroup must make the call, and each gets its own team's result.
 
-var<workgroup> team_partials: array<vec2f, WORKGROUP_SIZE>;
+var<workgroup> team_partials: array<vec4f, WORKGROUP_SIZE>;
 
-fn team_sum(value: vec2f, local: u32) -> vec2f {
+{% for name, combined in [("sum", "own + other"), ("max", "max(own, other)")] -%}
+fn team_{{ name }}(value: vec4f, local: u32) -> vec4f {
+    workgroupBarrier();
     team_partials[local] = value;
     for (var step = LANES / 2u; step > 0u; step /= 2u) {
         workgroupBarrier();
         if local % LANES < step {
-            team_partials[local] += team_partials[local + step];
+            let own = team_partials[local];
+            let other = team_partials[local + step];
+            team_partials[local] = {{ combined }};
         }
     }
     workgroupBarrier();
     return team_partials[local - local % LANES];
 }
+
+{% endfor -%}

@@ -6,7 +6,11 @@ override WORKGROUP_SIZE: u32 = 256u;
 override LANES: u32 = 256u;
 {%- if teams %}{{ use("lib/reduce.wgsl") }}{% else %}
 
-fn team_sum(value: vec2f, local: u32) -> vec2f {
+fn team_sum(value: vec4f, local: u32) -> vec4f {
+    return value;
+}
+
+fn team_max(value: vec4f, local: u32) -> vec4f {
     return value;
 }
 {%- endif %}

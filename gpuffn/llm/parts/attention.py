@@ -87,5 +87,5 @@ class Attention:
         queries = record_rotation(recorder, self.qkv(step, x), places, self.heads, angles, cache, self.norms)
         mixed = record_attention(recorder, queries, places, self.heads, cache)
         if self.gate:
-            mixed = self.gate(step, x, multiplier=Strided(mixed, (places.tokens, self.gate.width)))
+            mixed = self.gate(step, x, multiplier=Strided.of(mixed))
         return self._output(step, mixed, residual=residual)

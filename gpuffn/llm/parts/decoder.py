@@ -8,7 +8,7 @@ from gpuffn.llm.parts.layers import Norms, Projection, Step
 from gpuffn.llm.parts.loader import Loader
 from gpuffn.llm.parts.rope import Rope
 from gpuffn.ops.matmul import Epilogue
-from gpuffn.ops.sampling import MAX_VOCABULARY
+from gpuffn.ops.operands import MAX_CLASSES
 from gpuffn.runtime.tensor import Tensor
 
 
@@ -28,7 +28,7 @@ class Decoder:
 
         self._embedding = head = root.matrix("embed_tokens", None, norms.hidden_size, is_table=True)
         self.vocabulary = head.shape[0]
-        if self.vocabulary > (limit := min(MAX_VOCABULARY, self.device.span_bytes // 4)):
+        if self.vocabulary > (limit := min(MAX_CLASSES, self.device.span_bytes // 4)):
             raise UnsupportedError(
                 f"{config.origin}: a vocabulary of {self.vocabulary:,} is over the limit of {limit:,}"
             )

@@ -1,0 +1,1 @@
+"""Recurrent layers. RNN, LSTM and GRU differ only in the last lines of their shaders."""

@@ -1,0 +1,123 @@
+"""JAX's random numbers, on the GPU.
+
+Keys are NumPy arrays. A draw also takes its key as a u32 tensor, which a graph reads anew at each replay.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from gpuffn import checks
+from gpuffn.checks import Array
+from gpuffn.errors import ArgumentError
+from gpuffn.ops.operands import Operand, as_floats
+from gpuffn.ops.threefry import checked_shape, record_categorical, record_draw
+from gpuffn.runtime.device import Device
+from gpuffn.runtime.op import device_of, recording
+from gpuffn.runtime.recorder import CommandRecorder
+from gpuffn.runtime.tensor import Tensor, convert
+
+Shape = int | Sequence[int]
+_ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
+
+
+def key(seed: int) -> Array:
+    """The key of a 64-bit seed: its high word, then its low word."""
+    return np.array(divmod(checks.integer("seed", seed, -(2**63), 2**64 - 1) % 2**64, 2**32), np.uint32)
+
+
+def _derive(key: ArrayLike, counters: Array) -> Array:
+    """Threefry of (0, counter) on the host, since keys are made one or two at a time and are wanted there."""
+    words = convert("key", key, "u32")
+    checks.same_shape("key", words.shape, (2,))
+    schedule = [*words, words[0] ^ words[1] ^ np.uint32(0x1BD11BDA)]
+    first, second = np.full_like(counters, schedule[0]), counters + schedule[1]
+    for group in range(1, 6):
+        for rotation in _ROTATIONS[(group - 1) % 2]:
+            first = first + second
+            second = (second << rotation | second >> (32 - rotation)) ^ first
+        first, second = first + schedule[group % 3], second + schedule[(group + 1) % 3] + np.uint32(group)
+    return np.stack([first, second], axis=-1)
+
+
+def split(key: ArrayLike, num: Shape = 2) -> Array:
+    """Independent keys, of shape [num, 2]."""
+    sizes = checked_shape(num)
+    return _derive(key, np.arange(np.prod(sizes, dtype=np.int64), dtype=np.uint32)).reshape(*sizes, 2)
+
+
+def fold_in(key: ArrayLike, data: int) -> Array:
+    """A new key from `key` and a 32-bit integer."""
+    return _derive(key, np.array([checks.integer("data", data, -(2**31), 2**32 - 1) % 2**32], np.uint32)).reshape(2)
+
+
+def _draw(
+    kind: str,
+    key: Operand,
+    shape: Shape,
+    recorder: CommandRecorder | None,
+    device: Device | None,
+    a: float = 0.0,
+    b: float = 0.0,
+) -> Tensor:
+    with recording(recorder, device or device_of([key]), kind) as active:
+        return record_draw(active, kind, key, shape, a, b)
+
+
+def bits(
+    key: Operand, shape: Shape = (), *, recorder: CommandRecorder | None = None, device: Device | None = None
+) -> Tensor:
+    return _draw("bits", key, shape, recorder, device)
+
+
+def uniform(
+    key: Operand,
+    shape: Shape = (),
+    minval: float = 0.0,
+    maxval: float = 1.0,
+    *,
+    recorder: CommandRecorder | None = None,
+    device: Device | None = None,
+) -> Tensor:
+    low = checks.real("minval", minval)
+    width = float(np.float32(checks.real("maxval", maxval, low))) - float(np.float32(low))
+    return _draw("uniform", key, shape, recorder, device, low, checks.real("maxval − minval", width))
+
+
+def normal(
+    key: Operand, shape: Shape = (), *, recorder: CommandRecorder | None = None, device: Device | None = None
+) -> Tensor:
+    return _draw("normal", key, shape, recorder, device)
+
+
+def bernoulli(
+    key: Operand,
+    p: Operand = 0.5,
+    shape: Shape | None = None,
+    *,
+    recorder: CommandRecorder | None = None,
+    device: Device | None = None,
+) -> Tensor:
+    """u32 of 1 with probability `p`, else 0. `p` is a number, an array that broadcasts to `shape`, or a tensor of it."""
+    chances = p if isinstance(p, Tensor) else checks.array("p", p)
+    sizes = chances.shape if shape is None else checked_shape(shape)
+    if not isinstance(chances, Tensor):
+        if not ((chances >= 0) & (chances <= 1)).all():
+            raise ArgumentError(f"p must be from 0 to 1, got {p!r}")
+        if not chances.ndim:
+            return _draw("bernoulli", key, sizes, recorder, device, float(chances))
+        try:
+            chances = np.broadcast_to(chances, sizes)
+        except ValueError:
+            raise ArgumentError(f"p must broadcast to {sizes}, got shape {chances.shape}") from None
+    with recording(recorder, device or device_of([key, p]), "bernoulli") as active:
+        return record_draw(active, "bernoulli", key, sizes, operand=as_floats("p", chances, active.device, sizes))
+
+
+def categorical(
+    key: Operand, logits: Operand, *, recorder: CommandRecorder | None = None, device: Device | None = None
+) -> Tensor:
+    """i32 draws from the softmax over the last axis."""
+    with recording(recorder, device or device_of([key, logits]), "categorical") as active:
+        return record_categorical(active, key, logits)
