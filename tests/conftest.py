@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from gpuffn.runtime import device as device_module
 from tests.support import SPEC_FLOOR
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ["GPUFFN_CACHE_DIR"] = tempfile.mkdtemp()  # tuning on this machine must not choose what is tested
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=25, suppress_health_check=list(HealthCheck)
 )

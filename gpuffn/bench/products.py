@@ -1,14 +1,13 @@
 """Matrix products as graphs that have been checked and are ready to time."""
 
-import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from gpuffn.bench.timing import replaying
+from gpuffn.bench import references
+from gpuffn.bench.case import Case, checked, uncacheable_bytes
 from gpuffn.bench.weights import random_matrix
 from gpuffn.checks import Array
-from gpuffn.errors import DeviceError
 from gpuffn.ops.gate import record_gate
 from gpuffn.ops.linear import record_linear
 from gpuffn.ops.matmul import Epilogue, record_product
@@ -18,23 +17,7 @@ from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor, tensor
 from gpuffn.runtime.weight import WeightBuffer
 
-TOLERANCE = 1e-4
 Record = Callable[[CommandRecorder, Tensor, Sequence[WeightBuffer]], Tensor]
-
-
-def uncacheable_bytes(device: Device) -> int:
-    """Well over the last-level cache of any CPU core or GPU."""
-    return (512 << 20) if device.info.kind == "discrete" else (96 << 20)
-
-
-def relative_error(got: Array, expected: Array) -> float:
-    error = float(np.abs(got - expected).max() / max(np.abs(expected).max(), 1e-30))
-    return math.inf if math.isnan(error) else error
-
-
-def require_close(name: str, got: Array, expected: Array, tolerance: float = TOLERANCE) -> None:
-    if (error := relative_error(got, expected)) > tolerance:
-        raise DeviceError(f"{name} gave a wrong result on this adapter: a relative error of {error:.1e}")
 
 
 def fused(schedule: Schedule | None = None) -> Record:
@@ -68,17 +51,15 @@ class Product:
 
     def expected(self, x: Array) -> Array:
         first, *second = (matrix.product(x) for matrix in self.matrices)
-        return first * (0.5 + 0.5 * np.tanh(first / 2)) * second[0] if second else first
+        return references.silu(first) * second[0] if second else first
 
-    def timed(self, batch: int, record: Record) -> tuple[Callable[[], None], int]:
-        """Work to time, once its result has been found right, and the number of products in it."""
+    def case(self, batch: int, record: Record) -> Case:
         values = self._rng.normal(size=(batch, self.matrices[0].shape[1])).astype(np.float32)
         x, recorder = tensor(values, device=self.device), CommandRecorder(self.device)
         # A large batch is bound by arithmetic and gains nothing from a cache, so a slow adapter is spared some copies.
         count = max(1, min(len(self.copies), self.device.work_budget // 2 // (batch * self.weight_count)))
         for weights in self.copies[:count]:
             result = record(recorder, x, weights)
-        run = replaying(recorder.capture())
-        run()
-        require_close(f"A product of {self.matrices[0].dtype} at batch {batch}", result.numpy(), self.expected(values))
-        return run, count
+        nbytes = self.weight_bytes + x.nbytes + result.nbytes
+        sizes = {"repeats": count, "nbytes": nbytes, "multiply_adds": batch * self.weight_count}
+        return checked(recorder, [(result, self.expected(values))], **sizes)

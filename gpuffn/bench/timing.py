@@ -34,9 +34,3 @@ def replaying(graph: Graph) -> Callable[[], None]:
         graph.device.synchronize()
 
     return run
-
-
-def seconds_each(work: Mapping[Key, tuple[Callable[[], object], int]], seconds: float = 1.0) -> dict[Key, float]:
-    """Medians of work that repeats an op a number of times, for one op."""
-    medians = median_seconds({key: run for key, (run, _) in work.items()}, seconds)
-    return {key: medians[key] / count for key, (_, count) in work.items()}

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from gpuffn.bench import products
-from gpuffn.bench.timing import seconds_each
+from gpuffn.bench.case import seconds_each
 from gpuffn.cli import common
 from gpuffn.cli.common import byte_size
 from gpuffn.formats.table import get_format
@@ -37,7 +37,7 @@ def savings(
         device = common.open_device(adapter)
         product = products.Product(device, dtype, hidden, intermediate)
         forms = {"fused_ms": products.fused(), "separate_ms": products.separate}
-        seconds = seconds_each({name: product.timed(batch, record) for name, record in forms.items()})
+        seconds = seconds_each({name: product.case(batch, record) for name, record in forms.items()})
         report["measured"] = {"adapter": device.info.name, "dtype": dtype} | {k: 1e3 * v for k, v in seconds.items()}
     if json:
         common.print_json(report)

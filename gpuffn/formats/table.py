@@ -16,7 +16,7 @@ def _floats(name: str, ggml_type: int, scalar: type[Any]) -> Format:
     return Format(name, ggml_type, 1, fields, planes, unpack.decode_float, encode=lambda values: values.astype(fields))
 
 
-_NIBBLES = Bits("low", 0, 4)
+_NIBBLES, _FIFTH_BIT, _TWO_BITS = Bits("low", 0, 4), Bits("high", 4, 1), Bits("low", 0, 2)
 
 # fmt: off
 FORMATS = {entry.name: entry for entry in (
@@ -25,12 +25,28 @@ FORMATS = {entry.name: entry for entry in (
     _floats("bf16", 30, ml_dtypes.bfloat16),
     Format("q8_0", 8, 32, blocks.Q8_0, (Bytes("first", 2, 16), Bytes("second", 18, 16), Bytes("scale", 0, 2)),
            unpack.decode_q8_0, encode=quantizers.q8_0),
-    Format("q5_0", 6, 32, blocks.Q5_0, (_NIBBLES, Bits("high", 4, 1), Bytes("scale", 0, 2)),
+    Format("q5_0", 6, 32, blocks.Q5_0, (_NIBBLES, _FIFTH_BIT, Bytes("scale", 0, 2)),
            unpack.symmetric(unpack.q5_quants, 16), unpack.q5_quants, quantizers.q5_0),
     Format("q4_k", 12, 256, blocks.Q4_K, (_NIBBLES, Bytes("header", 0, 16)),
            unpack.six_bit_scales(unpack.q4_k_quants), unpack.q4_k_quants, quantizers.q4_k),
     Format("q6_k", 14, 256, blocks.Q6_K, (_NIBBLES, Bytes("scales", 192, 16), Bits("high", 4, 2), Bytes("unit", 208, 2)),
            unpack.decode_q6_k, unpack.q6_k_quants, quantizers.q6_k),
+    Format("q4_0", 2, 32, blocks.Q4_0, (_NIBBLES, Bytes("scale", 0, 2)),
+           unpack.symmetric(unpack.nibble_quants, 8), unpack.nibble_quants),
+    Format("q4_1", 3, 32, blocks.Q4_1, (_NIBBLES, Bytes("scale", 0, 4)),
+           unpack.with_offset(unpack.nibble_quants), unpack.nibble_quants),
+    Format("q5_1", 7, 32, blocks.Q5_1, (_NIBBLES, _FIFTH_BIT, Bytes("scale", 0, 4)),
+           unpack.with_offset(unpack.q5_quants), unpack.q5_quants),
+    Format("q2_k", 10, 256, blocks.Q2_K, (Bytes("scales", 0, 16), _TWO_BITS, Bytes("units", 80, 4)),
+           unpack.decode_q2_k, unpack.q2_k_quants),
+    Format("q3_k", 11, 256, blocks.Q3_K, (Bytes("header", 96, 14), _TWO_BITS, Bits("high", 2, 1)),
+           unpack.decode_q3_k, unpack.q3_k_quants),
+    Format("q5_k", 13, 256, blocks.Q5_K, (_NIBBLES, Bytes("header", 0, 16), _FIFTH_BIT),
+           unpack.six_bit_scales(unpack.q5_k_quants), unpack.q5_k_quants),
+    Format("iq4_nl", 20, 32, blocks.IQ4_NL, (_NIBBLES, Bytes("scale", 0, 2)),
+           unpack.decode_iq4_nl, unpack.nibble_quants),
+    Format("iq4_xs", 23, 256, blocks.IQ4_XS, (_NIBBLES, Bytes("header", 0, 8)),
+           unpack.decode_iq4_xs, unpack.nibble_quants),
 )}
 # fmt: on
 ENCODABLE = tuple(name for name, entry in FORMATS.items() if entry.encode)

@@ -6,6 +6,8 @@ import numpy as np
 
 from gpuffn.checks import Array
 
+_IQ4_LEVELS = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], np.float32)
+
 
 def _fields(blocks: Array, name: str, words: int, width: int) -> Array:
     """Split a field in which each group of `words` words holds several stretches of `width`-bit quants."""
@@ -23,6 +25,20 @@ def q5_quants(blocks: Array) -> Array:
     high = (np.ascontiguousarray(blocks["qh"]) >> np.arange(0, 32, 4, dtype=np.uint32)[:, None]) & 15
     # The product moves bit i of a nibble to bit 4 of byte i.
     quants: Array = nibble_quants(blocks) | (high * 0x02040810 & 0x10101010)
+    return quants
+
+
+def q2_k_quants(blocks: Array) -> Array:
+    return _fields(blocks, "qs", 8, 2)
+
+
+def q3_k_quants(blocks: Array) -> Array:
+    quants: Array = q2_k_quants(blocks) | _fields(blocks, "qh", 8, 1) << 2
+    return quants
+
+
+def q5_k_quants(blocks: Array) -> Array:
+    quants: Array = q4_k_quants(blocks) | _fields(blocks, "qh", 8, 1) << 4
     return quants
 
 
@@ -58,6 +74,10 @@ def symmetric(quants: Callable[[Array], Array], zero: int) -> Callable[[Array], 
     return lambda blocks: _half(blocks, "d") * (_values(quants(blocks)) - zero)
 
 
+def with_offset(quants: Callable[[Array], Array]) -> Callable[[Array], Array]:
+    return lambda blocks: _half(blocks, "d") * _values(quants(blocks)) + _half(blocks, "m")
+
+
 def six_bit_scales(quants: Callable[[Array], Array]) -> Callable[[Array], Array]:
     def decode(blocks: Array) -> Array:
         scales, mins, rest = np.split(blocks["scales"][..., None], 3, axis=1)
@@ -71,4 +91,30 @@ def six_bit_scales(quants: Callable[[Array], Array]) -> Callable[[Array], Array]
 
 def decode_q6_k(blocks: Array) -> Array:
     values: Array = _half(blocks, "d") * blocks["scales"][..., None] * (_values(q6_k_quants(blocks), 16) - 32)
+    return values
+
+
+def decode_q2_k(blocks: Array) -> Array:
+    scales, mins = blocks["scales"][..., None] & 15, blocks["scales"][..., None] >> 4
+    values: Array = _half(blocks, "d") * scales * _values(q2_k_quants(blocks), 16) - _half(blocks, "dmin") * mins
+    return values
+
+
+def decode_q3_k(blocks: Array) -> Array:
+    low, high = blocks["scales"][:, :8], blocks["scales"][:, 8:]
+    scales = np.hstack([low & 15, low >> 4]) | np.hstack([high >> shift & 3 for shift in range(0, 8, 2)]) << 4
+    values: Array = _half(blocks, "d") * (scales[..., None].astype("f4") - 32) * (_values(q3_k_quants(blocks), 16) - 4)
+    return values
+
+
+def decode_iq4_nl(blocks: Array) -> Array:
+    values: Array = _half(blocks, "d") * _IQ4_LEVELS[_values(nibble_quants(blocks)).astype(np.uint8)]
+    return values
+
+
+def decode_iq4_xs(blocks: Array) -> Array:
+    runs = np.arange(8, dtype=np.uint32)
+    scales = (blocks["scales_low"][:, None] >> 4 * runs & 15) | (blocks["scales_high"][:, None] >> 2 * runs & 3) << 4
+    levels = _IQ4_LEVELS[_values(nibble_quants(blocks), 8).astype(np.uint8)]
+    values: Array = _half(blocks, "d") * (scales[..., None].astype("f4") - 32) * levels
     return values

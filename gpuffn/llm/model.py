@@ -17,9 +17,10 @@ from gpuffn.llm.checkpoints.checkpoint import Checkpoint
 from gpuffn.llm.checkpoints.source import Source, open_checkpoint
 from gpuffn.llm.generation import Completion, Generation
 from gpuffn.llm.options import Options
+from gpuffn.llm.parts.delta_net import GatedDeltaNet
 from gpuffn.llm.plan import Plan
 from gpuffn.llm.runner import Runner
-from gpuffn.llm.scheduler import Scheduler
+from gpuffn.llm.scheduler import Scheduler, common_prefix
 from gpuffn.llm.text.stream import TextStream
 from gpuffn.llm.text.tokenizer import Messages, Tokenizer, token_ids
 from gpuffn.runtime.device import Device, resolve_device
@@ -46,6 +47,9 @@ class Stream:
         try:
             while self._taken == len(generation.pieces) and not generation.finish_reason:
                 self._scheduler.step()
+        except BaseException:
+            self.close()
+            raise
         finally:
             generation.read_tokens = len(generation.tokens)
         if self._taken == len(generation.pieces):
@@ -77,6 +81,7 @@ class Model:
         self._named_end_tokens = frozenset(generation.items("eos_token_id", int))
         self._decoder = build_decoder(plan.checkpoint, device, plan.quantize, progress)
         self.vocabulary_size = self._decoder.vocabulary
+        self._is_recurrent = any(isinstance(part, GatedDeltaNet) for part in self._decoder.stateful)
         self._scheduler: Scheduler | None = None
         self._lock = threading.Lock()
 
@@ -136,6 +141,9 @@ class Model:
             raise ArgumentError(f"{', '.join(variables)} needs messages for a chat template, got a plain prompt")
         ids = self._ids("prompt", self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt)
         self._require_room("prompt", len(ids), 1)
+        stable = len(ids)
+        if messages and self._is_recurrent:  # the next turn may spell the start of this answer differently
+            stable = common_prefix(ids, self.tokenizer.encode_chat(messages, add_generation_prompt=False, **variables))
 
         tokenizer = self.tokenizer if text or stop else self._optional_tokenizer()
         end_tokens = self._named_end_tokens | (tokenizer.end_ids if tokenizer else frozenset())
@@ -146,7 +154,7 @@ class Model:
             end_tokens=() if options.get("ignore_eos") else end_tokens,
             text=TextStream(tokenizer, [] if messages else ids, stop) if tokenizer else None,
             hooks=[options["logits_hook"]] if "logits_hook" in options else [],
-            stable=len(ids) - 1,
+            stable=min(stable, len(ids) - 1),
         )
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
@@ -161,11 +169,8 @@ class Model:
 
     def _complete(self, generation: Generation) -> Completion:
         stream = Stream(self.scheduler, generation)
-        try:
-            for _ in stream:
-                pass
-        finally:
-            stream.close()
+        for _ in stream:
+            pass
         return stream.completion
 
     def stream(self, prompt: Prompt | Messages, **options: Unpack[Options]) -> Stream:

@@ -11,6 +11,7 @@ from gpuffn.checks import Array
 from gpuffn.llm.parts.decoder import Decoder
 from gpuffn.llm.parts.layers import Step
 from gpuffn.ops.attention import Angles
+from gpuffn.ops.delta_net import RecurrentState
 from gpuffn.ops.operands import chunks, row_span
 from gpuffn.ops.places import Places
 from gpuffn.ops.sampling import SETTINGS_WORDS, Sampler
@@ -40,6 +41,7 @@ class Runner:
         self.device = device = decoder.device
         self.chunk = min(PREFILL_TOKENS, capacity, decoder.max_step_tokens)
         self.states = {part: part.allocate(device, slots, capacity) for part in decoder.stateful}
+        self.recurrent_states = [state for state in self.states.values() if isinstance(state, RecurrentState)]
         self.sampler = Sampler(device, slots, decoder.vocabulary)
         # Steps run one after another and leave nothing in their intermediates, so they all share these.
         self.pool = Pool(device, slack=math.inf)
@@ -72,6 +74,12 @@ class Runner:
         """Put at most `chunk` tokens into the cache."""
         with self._prefilling(tokens, first):
             pass
+
+    def snapshot(self, slot: int, restore: bool = False) -> None:
+        """Copy a slot's recurrent state aside, or back."""
+        with self._recorder("snapshot") as recorder:
+            for state in self.recurrent_states:
+                state.record_snapshot(recorder, slot, restore)
 
     def logits(self, tokens: Sequence[int], first: Row) -> Array:
         """Prefill any number of tokens, and return the logits of each."""

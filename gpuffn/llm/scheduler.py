@@ -20,13 +20,17 @@ class _Slot:
     """Positions that have been queued into the cache."""
     prefill_to: int = 0
     long_rope: bool = False
+    snapshot: int = 0
+    """The positions in the copy of its recurrent state."""
+    is_certain: bool = True
+    """Its recurrent state is that of exactly `filled` positions."""
 
     @property
     def row(self) -> Row:
         return Row(self.filled, self.index, self.long_rope)
 
 
-def _common_prefix(first: Sequence[int], second: Sequence[int]) -> int:
+def common_prefix(first: Sequence[int], second: Sequence[int]) -> int:
     differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differences, min(len(first), len(second)))
 
@@ -73,6 +77,7 @@ class Scheduler:
         """After Ctrl-C or a failure nobody knows how far the queue got. Sequences go on from the tokens that they have."""
         self._in_flight = None
         for slot in self._slots:
+            slot.is_certain = False
             self._evict(slot)
 
     def _evict(self, slot: _Slot) -> None:
@@ -89,7 +94,10 @@ class Scheduler:
         if slot.long_rope != self._needs_long_rope(len(generation.history)):
             return 0
         # The last token always goes through a decode step, which is what gives logits.
-        return min(_common_prefix(slot.history, generation.history), slot.filled, len(generation.history) - 1)
+        common = min(common_prefix(slot.history, generation.history), slot.filled, len(generation.history) - 1)
+        if not self.runner.recurrent_states or (slot.is_certain and common == slot.filled):
+            return common
+        return slot.snapshot if slot.snapshot <= common else 0
 
     def _admit(self) -> None:
         for slot in self._slots:
@@ -97,31 +105,42 @@ class Scheduler:
                 slot.owner = None
             elif slot.owner and not slot.long_rope and self._needs_long_rope(slot.filled + 1):
                 self._evict(slot)  # every cached key was turned by the other frequencies
-        paused = []
-        while self.waiting and (free := [slot for slot in self._slots if not slot.owner or slot.owner.is_paused]):
-            generation = self.waiting.popleft()
-            if generation.is_paused and not generation.finish_reason:
-                paused.append(generation)
-            elif not generation.finish_reason:
-                slot = max(free, key=lambda slot: (not slot.owner, self._reusable(slot, generation), -slot.filled))
-                self._occupy(slot, generation)
-        self.waiting.extend(paused)
+        for generation in list(self.waiting):
+            if not generation.finish_reason:
+                free = [slot for slot in self._slots if not slot.owner or slot.owner.is_paused]
+                if not free or generation.is_paused:
+                    continue
+                self._occupy(max(free, key=lambda slot: self._appeal(slot, generation)), generation)
+            self.waiting.remove(generation)
+
+    def _appeal(self, slot: _Slot, generation: Generation) -> tuple[bool, int, int]:
+        """Best is an empty slot, then one with more of this prompt, then one with less of another's to lose."""
+        return not slot.owner, self._reusable(slot, generation), -slot.filled
 
     def _occupy(self, slot: _Slot, generation: Generation) -> None:
         if slot.owner:
             self._evict(slot)
-        slot.filled = self._reusable(slot, generation)
-        slot.owner, slot.history, slot.prefill_to = generation, generation.history, len(generation.history) - 1
-        slot.long_rope = self._needs_long_rope(len(generation.history))
-        self.runner.sampler.begin(slot.index, generation.history)
-        generation.begin(slot.filled)
+        kept, history = self._reusable(slot, generation), generation.history
+        if self.runner.recurrent_states and kept and not (slot.is_certain and kept == slot.filled):
+            self.runner.snapshot(slot.index, restore=True)
+        self.runner.sampler.begin(slot.index, history)
+        generation.begin(kept)
+        snapshot, long_rope = slot.snapshot if slot.snapshot <= kept else 0, self._needs_long_rope(len(history))
+        self._slots[slot.index] = _Slot(slot.index, generation, history, kept, len(history) - 1, long_rope, snapshot)
 
     def _prefill(self) -> None:
+        """At most a chunk in all, so that running sequences are not kept waiting."""
         budget = self.runner.chunk
         for slot in self._slots:
-            if slot.owner and (count := min(slot.prefill_to - slot.filled, self.runner.chunk)) > 0:
-                if count > budget:
-                    continue
+            while slot.owner and slot.filled <= slot.prefill_to:
+                stable = slot.owner.stable if self.runner.recurrent_states else 0
+                if slot.filled == stable > slot.snapshot:
+                    slot.snapshot = 0
+                    self.runner.snapshot(slot.index)
+                    slot.snapshot = stable
+                count = min((stable if slot.filled < stable else slot.prefill_to) - slot.filled, self.runner.chunk)
+                if not 0 < count <= budget:
+                    break
                 self.runner.prefill(slot.history[slot.filled : slot.filled + count], slot.row)
                 slot.filled += count
                 budget -= count

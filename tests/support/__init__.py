@@ -31,7 +31,8 @@ def relative_error(got, expected):
 
 
 def assert_close(got, expected, tolerance=1e-4):
-    assert relative_error(got, expected) <= tolerance
+    error = relative_error(got, expected)
+    assert error <= tolerance, f"a relative error of {error:.2e}"
 
 
 def run_python(*arguments, input=None, timeout=300, **environment):

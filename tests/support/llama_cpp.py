@@ -47,8 +47,10 @@ def ggml_quantize(values, dtype):
 def last_logits(path, prompt):
     """The prompt's ids, and the logits after it, from the CPU back end."""
     with tempfile.TemporaryDirectory() as folder:
+        exact = "-ctk", "f32", "-ctv", "f32"  # so that only one side of a comparison rounds its cache
         run(
             "llama-debug",
+            *exact,
             "-m",
             path,
             "-p",

@@ -27,6 +27,15 @@ _COMMON = {
     "rms_norm_eps": 1e-5,
 }
 _SCALED = {"rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 32}
+_GEMMA4 = {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "head_dim": 16,
+    "global_head_dim": 24,
+    "sliding_window": 7,
+    "vocab_size_per_layer_input": VOCABULARY,
+    "final_logit_softcapping": 3.0,
+}
 MODELS = {
     "llama": ("LlamaConfig", {}),
     "llama3": (
@@ -38,6 +47,55 @@ MODELS = {
         },
     ),
     "mistral": ("MistralConfig", {"sliding_window": 7, "head_dim": 24}),
+    "qwen2": ("Qwen2Config", {"rope_parameters": {"rope_type": "yarn", **_SCALED}}),
+    "qwen2 sliding": ("Qwen2Config", {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}),
+    "qwen3": ("Qwen3Config", {"head_dim": 24}),
+    "phi3": ("Phi3Config", {"sliding_window": 7}),
+    "phi3 long": (
+        "Phi3Config",
+        {
+            "original_max_position_embeddings": 32,
+            "rope_parameters": {
+                "rope_type": "longrope",
+                "partial_rotary_factor": 0.5,
+                "short_factor": [1.0, 1.1, 1.2, 1.3],
+                "long_factor": [1.5, 3.0, 5.0, 8.0],
+            },
+        },
+    ),
+    "gemma3": (
+        "Gemma3TextConfig",
+        {
+            "num_hidden_layers": 6,
+            "head_dim": 24,
+            "query_pre_attn_scalar": 24,
+            "sliding_window": 7,
+            "rope_parameters": {
+                "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 2000.0},
+                "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+            },
+        },
+    ),
+    "gemma4": (
+        "Gemma4TextConfig",
+        _GEMMA4 | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    ),
+    "gemma4 edge": (
+        "Gemma4TextConfig",
+        _GEMMA4 | {"hidden_size_per_layer_input": 32, "num_kv_shared_layers": 2, "use_double_wide_mlp": True},
+    ),
+    "qwen3.5": (
+        "Qwen3_5TextConfig",
+        {
+            "num_hidden_layers": 4,
+            "head_dim": 32,
+            "linear_num_key_heads": 2,
+            "linear_num_value_heads": 4,
+            "linear_key_head_dim": 16,
+            "linear_value_head_dim": 16,
+            "rope_parameters": {"rope_theta": 500.0, "partial_rotary_factor": 0.25, "mrope_section": [2, 1, 1]},
+        },
+    ),
 }
 
 
@@ -61,6 +119,10 @@ def randomized(model):
             values.copy_(noise * values.shape[1] ** -0.5)
         elif values.is_floating_point():
             values.copy_(noise * 0.3 + (values if "norm" in name or "scalar" in name else 0))
+        # Gemma 4 has no 1/√size on its scores and leaves that to this weight. At a weight of 1, attention is so sharp
+        # that the f16 cache alone moves the logits by 2e-3 to 5e-3.
+        if "k_norm" in name and model.config.model_type.startswith("gemma4"):
+            values *= len(values) ** -0.5
     return model.eval()
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from gpuffn.errors import UnsupportedError
 from gpuffn.formats.format import Format
-from gpuffn.llm.architectures import llama
+from gpuffn.llm.architectures import gemma3, gemma4, llama, phi3, qwen, qwen3_5
 from gpuffn.llm.checkpoints.checkpoint import Checkpoint
 from gpuffn.llm.checkpoints.settings import Settings
 from gpuffn.llm.parts.decoder import Decoder
@@ -14,6 +14,12 @@ from gpuffn.runtime.device import Device
 ARCHITECTURES: dict[str, Callable[[Loader, Settings], Decoder]] = {
     "llama": llama.llama,
     "mistral": llama.mistral,
+    "qwen2": qwen.qwen2,
+    "qwen3": qwen.qwen3,
+    "phi3": phi3.phi3,
+    "gemma3_text": gemma3.gemma3,
+    "gemma4_text": gemma4.gemma4,
+    "qwen3_5_text": qwen3_5.qwen3_5,
 }
 
 

@@ -98,7 +98,7 @@ def read_rope(root: Loader, rope: Settings, head_size: int, default_theta: float
         case "yarn":
             sets[0], magnitude = _yarn(frequencies, rope, theta)
             magnitude = rope.real("attention_factor", magnitude)
-        case "longrope" | "su":
+        case "longrope":
             long_after = rope.integer("original", minimum=2)
             sets = [frequencies / _long_factors(root, rope, length, size // 2) for length in ("short", "long")]
             magnitude = math.sqrt(1 + math.log(max(_stretch(rope), 1)) / math.log(long_after))

@@ -1,0 +1,66 @@
+"""Recorded work with its right answer."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from gpuffn.bench.timing import Key, median_seconds, replaying
+from gpuffn.errors import DeviceError
+from gpuffn.runtime.device import Device
+from gpuffn.runtime.recorder import CommandRecorder
+
+TOLERANCE = 1e-4
+
+
+def uncacheable_bytes(device: Device) -> int:
+    """Well over the last-level cache of any CPU core or GPU."""
+    return (512 << 20) if device.info.kind == "discrete" else (96 << 20)
+
+
+def relative_error(got: ArrayLike, expected: ArrayLike) -> float:
+    """The largest difference, over the largest expected magnitude."""
+    wanted = np.asarray(expected, np.float64)
+    error = float(np.abs(np.asarray(got, np.float64) - wanted).max() / max(np.abs(wanted).max(), 1e-30))
+    return math.inf if math.isnan(error) else error
+
+
+class WrongResultError(DeviceError):
+    """A kernel ran on this adapter and disagreed with NumPy."""
+
+
+def require_close(got: ArrayLike, expected: ArrayLike, tolerance: float = TOLERANCE) -> float:
+    if (error := relative_error(got, expected)) > tolerance:
+        raise WrongResultError(f"a wrong result on this adapter: a relative error of {error:.1e}")
+    return error
+
+
+@dataclass(frozen=True)
+class Case:
+    run: Callable[[], None]
+    error: float
+    repeats: int = 1
+    """How often `run` does the op. The next two are for one."""
+    nbytes: int = 0
+    """The least that must be read and written."""
+    multiply_adds: int = 0
+
+
+def checked(
+    recorder: CommandRecorder,
+    results: Sequence[tuple[ArrayLike, ArrayLike]],
+    tolerance: float = TOLERANCE,
+    **sizes: int,
+) -> Case:
+    """Run the recording once, and compare each result with what is expected of it."""
+    run = replaying(recorder.capture())
+    run()
+    return Case(run, max(require_close(*pair, tolerance) for pair in results), **sizes)
+
+
+def seconds_each(cases: Mapping[Key, Case], seconds: float = 1.0) -> dict[Key, float]:
+    """The median time of one op, for cases that are timed in turn."""
+    medians = median_seconds({key: case.run for key, case in cases.items()}, seconds)
+    return {key: medians[key] / case.repeats for key, case in cases.items()}

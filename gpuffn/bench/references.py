@@ -1,0 +1,60 @@
+"""The kernels' maths in float64 NumPy."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from gpuffn.checks import Array
+
+
+def sigmoid(x: Array) -> Array:
+    return np.asarray(0.5 + 0.5 * np.tanh(x / 2))
+
+
+def silu(x: Array) -> Array:
+    return np.asarray(x * sigmoid(x))
+
+
+def normed(x: Array, eps: float = 1e-6) -> Array:
+    return np.asarray(x / np.sqrt(np.mean(np.square(x, dtype=np.float64), -1, keepdims=True) + eps))
+
+
+def softmax(x: Array) -> Array:
+    weights = np.exp(x - x.max(-1, keepdims=True))
+    return np.asarray(weights / weights.sum(-1, keepdims=True))
+
+
+def attention(q: Array, k: Array, v: Array, frequencies: Array) -> Array:
+    """Of the last queries of a sequence. Each is [tokens, heads, size]; RoPE turns the two halves of a head."""
+
+    def rotated(x: Array, first: int) -> Array:
+        low, high = np.split(x, 2, -1)
+        turned = (low + 1j * high) * np.exp(1j * np.arange(first, first + len(x))[:, None, None] * frequencies)
+        return np.concatenate([turned.real, turned.imag], -1)
+
+    first, size = len(k) - len(q), q.shape[-1]
+    queries = rotated(q, first).reshape(len(q), k.shape[1], -1, size).transpose(1, 2, 0, 3)
+    keys, values = (x.astype(np.float16).astype(float).transpose(1, 0, 2)[:, None] for x in (rotated(k, 0), v))
+    scores = queries @ keys.swapaxes(-1, -2) * size**-0.5
+    scores[..., np.arange(len(k)) > np.arange(first, len(k))[:, None]] = -np.inf
+    return np.asarray(softmax(scores) @ values).transpose(2, 0, 1, 3).reshape(len(q), -1)
+
+
+def recurrent(kind: str, weights: Mapping[str, Array], x: Array) -> Array:
+    """One layer in one direction, from a state of zeros."""
+    w_ih, w_hh, b_ih, b_hh = (weights[f"{name}_l0"] for name in ("weight_ih", "weight_hh", "bias_ih", "bias_hh"))
+    hidden = cell = np.zeros((x.shape[1], w_hh.shape[1]))
+    outputs = []
+    for step in x:
+        a, b = step @ w_ih.T + b_ih, hidden @ w_hh.T + b_hh
+        if kind == "LSTM":
+            input, forget, candidate, output = np.split(a + b, 4, -1)
+            cell = sigmoid(forget) * cell + sigmoid(input) * np.tanh(candidate)
+            hidden = sigmoid(output) * np.tanh(cell)
+        elif kind == "GRU":
+            reset, update, _ = np.split(sigmoid(a + b), 3, -1)
+            hidden = update * hidden + (1 - update) * np.tanh(np.split(a, 3, -1)[2] + reset * np.split(b, 3, -1)[2])
+        else:
+            hidden = np.tanh(a + b)
+        outputs.append(hidden)
+    return np.array(outputs)

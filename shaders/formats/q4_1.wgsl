@@ -1,0 +1,9 @@
+// Q4_1: weight = scale · quant + offset, with four bits a weight and both as f16 for each run.
+
+fn q4_1_scales(run: Q4_1_Run) -> vec4f {
+    return unpack2x16float(run.scale).xxyy;
+}
+
+fn q4_1_quants(run: Q4_1_Run, quad: u32) -> vec4f {
+    return unpack_bytes(four_bits(run.low, quad), 15u, 0.0);
+}
