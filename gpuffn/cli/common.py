@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 from rich import filesize
 
+from gpuffn.errors import ArgumentError
 from gpuffn.llm.generation import Completion
 from gpuffn.runtime.device import Device
 
@@ -81,3 +82,12 @@ def print_json(report: object) -> None:
 
 def byte_size(count: float) -> str:
     return filesize.decimal(round(count))
+
+
+def parse_bytes(name: str, text: str) -> int:
+    """GB is 10⁹ bytes and GiB 2³⁰."""
+    match = re.fullmatch(r"\s*([0-9]{1,15}(?:\.[0-9]+)?)\s*(?:([kmgt])(i?))?b?\s*", text, re.IGNORECASE)
+    if not match:
+        raise ArgumentError(f"{name} must be a size such as 8GB, 1.5GiB or 512MB, got {text!r}")
+    power = "kmgt".index(match[2].lower()) + 1 if match[2] else 0
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)

@@ -1,23 +1,12 @@
 """gpuffn plan"""
 
-import re
 from dataclasses import asdict
 from typing import Annotated
 
 import typer
 
 from gpuffn.cli import common
-from gpuffn.errors import ArgumentError
 from gpuffn.llm.plan import Plan
-
-
-def parse_bytes(name: str, text: str) -> int:
-    """GB is 10⁹ bytes and GiB 2³⁰."""
-    match = re.fullmatch(r"\s*([0-9]{1,15}(?:\.[0-9]+)?)\s*(?:([kmgt])(i?))?b?\s*", text, re.IGNORECASE)
-    if not match:
-        raise ArgumentError(f"{name} must be a size such as 8GB, 1.5GiB or 512MB, got {text!r}")
-    power = "kmgt".index(match[2].lower()) + 1 if match[2] else 0
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
 
 
 def plan(
@@ -28,7 +17,7 @@ def plan(
     json: common.Json = False,
 ) -> None:
     """Show the device memory that a model needs, from its headers alone."""
-    limit = None if budget is None else parse_bytes("--budget", budget)
+    limit = None if budget is None else common.parse_bytes("--budget", budget)
     planned = Plan(model, quantize)
     estimate = planned.estimate(context)
     report = asdict(estimate) | {"total": estimate.total}

@@ -3,16 +3,17 @@
 import functools
 import threading
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Unpack
 
 from numpy.typing import ArrayLike
 
 from gpuffn import checks
 from gpuffn.checks import Array
-from gpuffn.errors import ArgumentError, MissingFileError, UnsupportedError
+from gpuffn.errors import ArgumentError, ArgumentTypeError, Error, MissingFileError, UnsupportedError
 from gpuffn.llm import options as option_checks
 from gpuffn.llm.architectures import build_decoder
+from gpuffn.llm.batch import run_all, slot_count
 from gpuffn.llm.checkpoints.checkpoint import Checkpoint
 from gpuffn.llm.checkpoints.source import Source, open_checkpoint
 from gpuffn.llm.generation import Completion, Generation
@@ -21,6 +22,7 @@ from gpuffn.llm.parts.delta_net import GatedDeltaNet
 from gpuffn.llm.plan import Plan
 from gpuffn.llm.runner import Runner
 from gpuffn.llm.scheduler import Scheduler, common_prefix
+from gpuffn.llm.schema import SchemaHook
 from gpuffn.llm.text.stream import TextStream
 from gpuffn.llm.text.tokenizer import Messages, Tokenizer, token_ids
 from gpuffn.runtime.device import Device, resolve_device
@@ -145,15 +147,20 @@ class Model:
         if messages and self._is_recurrent:  # the next turn may spell the start of this answer differently
             stable = common_prefix(ids, self.tokenizer.encode_chat(messages, add_generation_prompt=False, **variables))
 
-        tokenizer = self.tokenizer if text or stop else self._optional_tokenizer()
+        tokenizer = self.tokenizer if text or stop or "schema" in options else self._optional_tokenizer()
         end_tokens = self._named_end_tokens | (tokenizer.end_ids if tokenizer else frozenset())
+        hooks = [options["logits_hook"]] if "logits_hook" in options else []
+        if "schema" in options:
+            if options.get("ignore_eos"):
+                raise ArgumentError("schema needs the end token to end the text, got ignore_eos")
+            hooks.append(SchemaHook(options["schema"], self.tokenizer, self.vocabulary_size, end_tokens, len(ids)))
         return Generation(
             ids,
             limit=min(len(ids) + max_tokens, self.context),
             sampling=sampling,
             end_tokens=() if options.get("ignore_eos") else end_tokens,
             text=TextStream(tokenizer, [] if messages else ids, stop) if tokenizer else None,
-            hooks=[options["logits_hook"]] if "logits_hook" in options else [],
+            hooks=hooks,
             stable=min(stable, len(ids) - 1),
         )
 
@@ -176,6 +183,52 @@ class Model:
     def stream(self, prompt: Prompt | Messages, **options: Unpack[Options]) -> Stream:
         """Text as it is generated, for a prompt or for messages."""
         return Stream(self.scheduler, self.prepare(prompt, options, text=True))
+
+    def generate_batch(
+        self,
+        prompts: Iterable[Prompt | Messages],
+        *,
+        each: Sequence[Options] | None = None,
+        max_batch: int | None = None,
+        cache_budget: int | None = None,
+        return_errors: bool = False,
+        progress: bool = True,
+        **options: Unpack[Options],
+    ) -> list[Any]:
+        """A `Completion` for each prompt or list of messages, as `generate` or `chat` would give it.
+
+        `each` has each sequence's own options. Up to `max_batch` run at once, in a cache of at most `cache_budget`
+        bytes, 1 GiB by default. With `return_errors`, a sequence that fails has its exception in its place.
+        """
+        if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
+            raise ArgumentTypeError(f"prompts must be a list of prompts, got {type(prompts).__name__}")
+        prompts = list(prompts)
+        each = [{}] * len(prompts) if each is None else each
+        if (
+            not isinstance(each, Sequence)
+            or len(each) != len(prompts)
+            or not all(isinstance(own, Mapping) for own in each)
+        ):
+            raise ArgumentError(f"each must be a list of {len(prompts)} dicts of options, got {each!r:.60}")
+        most = (
+            (8 if self.device.info.is_software else 32) if max_batch is None else checks.integer("max_batch", max_batch)
+        )
+        outcomes: list[Generation | Error] = []
+        for index, (prompt, own) in enumerate(zip(prompts, each, strict=True)):
+            try:
+                outcomes.append(self.prepare(prompt, {**options, **own}))
+            except Error as error:
+                if not return_errors:
+                    raise type(error)(f"prompts[{index}]: {error}") from error
+                outcomes.append(error)
+        if generations := [outcome for outcome in outcomes if isinstance(outcome, Generation)]:
+            length = max(generation.limit for generation in generations)
+            slots = slot_count(self.plan, length, min(most, len(generations)), cache_budget)
+            run_all(self.make_scheduler(slots, length), generations, progress)
+        return [
+            outcome if isinstance(outcome, Error) else (return_errors and outcome.error) or outcome.completion()
+            for outcome in outcomes
+        ]
 
 
 def load(

@@ -32,6 +32,8 @@ class Options(TypedDict, total=False):
     ignore_eos: bool | None
     logits_hook: LogitsHook | None
     """Called before each draw with all the ids so far and the logits. It changes them in place, or returns new ones."""
+    schema: Mapping[str, Any] | None
+    """A JSON schema that the text follows."""
     enable_thinking: bool | None
     template_options: Mapping[str, Any] | None
     """More variables for the chat template."""

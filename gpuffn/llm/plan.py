@@ -51,7 +51,7 @@ class Plan:
         if (context, slots) not in self._runs:
             runner = Runner(self.decoder, slots, context)
             runner.prefill([0] * runner.chunk, Row(0, 0))
-            runner.graph(slots)
+            runner.graph(slots, context)
             scratch = self._device.allocated_bytes - self._weights - runner.cache_bytes
             estimate = MemoryEstimate(self._weights, runner.cache_bytes, scratch, context)
             self._runs = {(context, slots): (estimate, [storage.nbytes for storage in runner.pool.free])}

@@ -10,7 +10,7 @@ import numpy as np
 from gpuffn.checks import Array
 from gpuffn.llm.parts.decoder import Decoder
 from gpuffn.llm.parts.layers import Step
-from gpuffn.ops.attention import Angles
+from gpuffn.ops.attention import SHORT_CONTEXT, Angles
 from gpuffn.ops.delta_net import RecurrentState
 from gpuffn.ops.operands import chunks, row_span
 from gpuffn.ops.places import Places
@@ -50,14 +50,14 @@ class Runner:
         self._settings = zeros((slots, SETTINGS_WORDS), "u32", device=device)
         self._logits = zeros((slots, decoder.vocabulary), device=device)
         self._readbacks = [Readback(device, 4 * slots) for _ in range(2)]
-        self._graphs: dict[tuple[int, bool, bool], Graph] = {}
+        self._graphs: dict[tuple[int, bool, bool], dict[int, Graph]] = {}
 
     @property
     def cache_bytes(self) -> int:
         return sum(state.nbytes for state in self.states.values() if not isinstance(state, Angles))  # type: ignore[attr-defined]
 
-    def _recorder(self, label: str, profile: bool = False) -> CommandRecorder:
-        recorder = CommandRecorder(self.device, label, profile=profile)
+    def _recorder(self, label: str) -> CommandRecorder:
+        recorder = CommandRecorder(self.device, label)
         recorder.pool = self.pool
         return recorder
 
@@ -95,12 +95,10 @@ class Runner:
             result[start : start + count] = logits.numpy()
         return result
 
-    def record_decode(
-        self, count: int, forward: bool = True, sample: bool = True, profile: bool = False
-    ) -> CommandRecorder:
-        """One step of `count` sequences. All that changes from step to step is in tensors."""
-        recorder = self._recorder("decode", profile)
-        places = Places(self._places.span(0, count, 4), count, range(self.capacity), range(self.slots))
+    def record_decode(self, count: int, length: int, forward: bool = True, sample: bool = True) -> CommandRecorder:
+        """One step of `count` sequences of at most `length` tokens. All that changes between steps is in tensors."""
+        recorder = self._recorder("decode")
+        places = Places(self._places.span(0, count, 4), count, range(length), range(self.slots))
         logits = row_span(self._logits, 0, count, self.decoder.vocabulary)
         if forward:
             step = Step(recorder, places, self.sampler.tokens, True, self.states)
@@ -109,10 +107,12 @@ class Runner:
             self.sampler.record(recorder, logits, places, self._settings.span(0, count, SETTINGS_WORDS))
         return recorder
 
-    def graph(self, count: int, forward: bool = True, sample: bool = True) -> Graph:
+    def graph(self, count: int, length: int, forward: bool = True, sample: bool = True) -> Graph:
+        """Short sequences have a graph with less to dispatch. Both are made at once, so that no later step makes one."""
         if (key := (count, forward, sample)) not in self._graphs:
-            self._graphs[key] = self.record_decode(*key).capture()
-        return self._graphs[key]
+            bounds = sorted({min(SHORT_CONTEXT, self.capacity), self.capacity})
+            self._graphs[key] = {bound: self.record_decode(count, bound, forward, sample).capture() for bound in bounds}
+        return next(graph for bound, graph in self._graphs[key].items() if length <= bound)
 
     def decode(
         self, rows: Sequence[Row], settings: Sequence[Array], hooks: Mapping[int, Callable[[Array], Array]]
@@ -121,15 +121,15 @@ class Runner:
 
         `hooks` change the logits of some rows on the host, which makes this call wait for them.
         """
-        count, vocabulary = len(rows), self.decoder.vocabulary
+        count, length, vocabulary = len(rows), max(rows).position + 1, self.decoder.vocabulary
         self._places.span(0, count, 4).write(np.array(rows, np.uint32))
         self._settings.span(0, count, SETTINGS_WORDS).write(np.array(settings))
-        self.graph(count, sample=not hooks).replay()
+        self.graph(count, length, sample=not hooks).replay()
         if hooks:
             for index, hook in hooks.items():
                 logits = self._logits.span(index * vocabulary, vocabulary)
                 logits.write(hook(logits.numpy()))
-            self.graph(count, forward=False).replay()
+            self.graph(count, length, forward=False).replay()
         self._readbacks.reverse()
         readback = self.sampler.tokens.start_read(self._readbacks[0])
         return lambda: self.sampler.tokens.from_bytes(readback.result())

@@ -105,7 +105,7 @@ class Scheduler:
                 slot.owner = None
             elif slot.owner and not slot.long_rope and self._needs_long_rope(slot.filled + 1):
                 self._evict(slot)  # every cached key was turned by the other frequencies
-        for generation in list(self.waiting):
+        for generation in self.waiting.copy():
             if not generation.finish_reason:
                 free = [slot for slot in self._slots if not slot.owner or slot.owner.is_paused]
                 if not free or generation.is_paused:

@@ -21,6 +21,8 @@ MAX_HEAD_SIZE = 512
 _FINE_POSITIONS = 128  # as in shaders/attention/rotate.wgsl
 _SPLIT_POSITIONS = 1 << 14  # the most that one invocation walks, well under the drivers' loop cap
 _MAX_SPLITS = 32
+SHORT_CONTEXT = 256
+"""Up to here decoding does not split the positions."""
 
 _PLACES = Read("u32", quads=True)
 _CELLS = ["kv_heads", "capacity", "first_cell", "cells"]
@@ -40,7 +42,13 @@ ROTATE = builtin(
 ATTEND = {
     shader: builtin(
         f"attention/{shader}.wgsl",
-        {"query_heads": Read(quads=True), "places": _PLACES, "cache": _PLACES, "partials": Write(quads=True)},
+        {
+            "query_heads": Read(quads=True),
+            "places": _PLACES,
+            "cache": _PLACES,
+            "partials": Write(quads=True),
+            "output": Write(optional=True),
+        },
         dict.fromkeys([*_CELLS, "workgroups", "sequence_tokens", "group_size", "splits", "window"], "u32")
         | {"first_position": "u32", "end_position": "u32"},
     )
@@ -172,7 +180,9 @@ def record_attention(
     count, partial_size = places.tokens * heads.count, heads.padded_size + 4
 
     # Decode has too few queries to fill a device, so the positions are shared out as well.
-    most_splits = min(_MAX_SPLITS, groups(window, 128), device.span_bytes // (4 * count * partial_size))
+    most_splits = min(
+        _MAX_SPLITS, groups(min(window, len(visible)), SHORT_CONTEXT), device.span_bytes // (4 * count * partial_size)
+    )
     most_splits = max(1, most_splits) if places.sequence_tokens == 1 else 1
     partials = recorder.empty((count, most_splits, partial_size))  # the same on every adapter, so that plans hold
     sequence_queries = places.sequence_tokens * group_size
@@ -186,17 +196,20 @@ def record_attention(
     step = max(1, min(_SPLIT_POSITIONS * splits, device.work_budget // position_cost))
     stretches = [visible[first : first + length] for first, length in chunks(len(visible), step)]
     passes = [(stretch, part) for stretch in stretches for part in cache.covering(places.slots, stretch)]
+    output = recorder.empty((places.tokens, heads.count * heads.size))
+    is_whole = shader == "software" and splits == len(passes) == 1
     for index, (stretch, part) in enumerate(passes):
         ATTEND[shader].record(
             recorder,
             workgroups,
             label="attention",
             cost=position_cost * min(len(stretch), window + places.sequence_tokens),
-            template={"queries": tile, "padded_size": heads.padded_size, "resume": index > 0},
+            template={"queries": tile, "head_size": heads.size, "padded_size": heads.padded_size, "resume": index > 0},
             **part,
             query_heads=queries,
             places=places.table,
             partials=partials,
+            output=output if is_whole else None,
             workgroups=workgroups,
             sequence_tokens=places.sequence_tokens,
             kv_heads=heads.kv_count,
@@ -206,7 +219,8 @@ def record_attention(
             first_position=stretch.start,
             end_position=stretch.stop,
         )
-    output = recorder.empty((places.tokens, heads.count * heads.size))
+    if is_whole:
+        return output
     COMBINE.record(
         recorder,
         groups(count * groups(heads.size, 4), 64),

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from gpuffn import checks
 from gpuffn.errors import ArgumentError, ArgumentTypeError
 from gpuffn.ops.operands import groups, power_of_two
+from gpuffn.ops.tuning import tuned_choices
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.probes import subgroup_size
 
@@ -23,6 +24,28 @@ class Problem:
     columns: int
     dtypes: tuple[str, ...]
     gated: bool
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A schedule, less what follows from the problem's size."""
+
+    variant: str
+    workgroup_size: int
+    rows: int = 0
+    """For one invocation of a software schedule, of all the weights together."""
+    tokens: int = VECTOR_BATCH
+    """The most for one invocation."""
+
+    def __str__(self) -> str:
+        rows, tokens = (
+            f", {self.rows} rows" * bool(self.rows),
+            f", {self.tokens} tokens" * (self.tokens != VECTOR_BATCH),
+        )
+        return f"{self.variant}, workgroups of {self.workgroup_size}{rows}{tokens}"
+
+
+_STAGED = Recipe("software_tiled", 32, 4, 16)
 
 
 @dataclass(frozen=True)
@@ -51,12 +74,50 @@ class Schedule:
         return {"WORKGROUP_SIZE": self.workgroup_size} | ({"LANES": self.lanes} if self.shader == "vector" else {})
 
 
-def default_variant(device: Device, tokens: int) -> str:
+def batch_class(problem: Problem) -> str:
+    """Problems of one class share a tuned recipe."""
+    batch = "1" if problem.tokens == 1 else "2 to 16" if problem.tokens <= 2 * VECTOR_BATCH else "over 16"
+    return f"{'fused FFN' if problem.gated else 'linear'}, B = {batch}"
+
+
+def default_recipe(device: Device, problem: Problem, variant: str | None = None) -> Recipe:
+    if variant is None and device.software_schedules:
+        variant = "software_vector" if problem.tokens == 1 else "software_tiled"
+    elif variant is None and problem.tokens > 2 * VECTOR_BATCH:
+        variant = "tiled"
+    elif variant is None:
+        variant = "vector_subgroup" if "subgroup" in device.features else "vector"
+    if not checks.choice("variant", variant, VARIANTS).startswith("software"):
+        return Recipe(variant, 256 if variant == "tiled" else 128)
+    # Old llvmpipe's broadcast loads are slow, from workgroup memory too, so more rows share each of them.
+    is_large = problem.rows * problem.columns >= 1 << 18  # a small matrix would not repay the longer compiling
+    if device.is_old_llvmpipe and is_large and (variant == "software_vector" or problem.tokens > 4):
+        return Recipe(variant, 8, 16)
+    if variant == "software_vector":
+        return Recipe(variant, 8, 8)
+    if problem.tokens > VECTOR_BATCH and not device.is_old_llvmpipe:
+        return _STAGED
+    return Recipe(variant, 8, 8 if problem.tokens > 4 or device.is_old_llvmpipe else 4)
+
+
+def candidates(device: Device, problem: Problem) -> list[Recipe]:
+    """What `gpuffn tune` tries. A tuned choice that is not among these is ignored."""
+    vectors = ["vector", "vector_subgroup"][: 1 + ("subgroup" in device.features)]
+    if device.software_schedules and problem.tokens == 1:
+        return [Recipe("software_vector", size, rows) for size in (8, 16) for rows in (8, 16)]
     if device.software_schedules:
-        return "software_vector" if tokens == 1 else "software_tiled"
-    if tokens > 2 * VECTOR_BATCH:
-        return "tiled"
-    return "vector_subgroup" if "subgroup" in device.features else "vector"
+        staged = [_STAGED, replace(_STAGED, workgroup_size=64)] if problem.tokens > 2 * VECTOR_BATCH else []
+        return [Recipe("software_tiled", size, rows) for size, rows in [(8, 4), (8, 8), (8, 16), (16, 8)]] + staged
+    if problem.tokens > 2 * VECTOR_BATCH:
+        return [Recipe("tiled", 256, tokens=tokens) for tokens in (2, 4, 8)]
+    small = [Recipe("tiled", 256), Recipe(vectors[-1], 128, tokens=4)] if problem.tokens > 1 else []
+    return [Recipe(variant, size) for variant in vectors for size in (64, 128, 256)] + small
+
+
+def _tuned_recipe(device: Device, problem: Problem) -> Recipe | None:
+    if name := tuned_choices(device).get(batch_class(problem)):
+        return next((recipe for recipe in candidates(device, problem) if str(recipe) == name), None)
+    return None
 
 
 def _lanes(problem: Problem, workgroup_size: int) -> int:
@@ -81,23 +142,25 @@ def _require_simd16(device: Device, problem: Problem) -> None:
         )
 
 
-def variant_schedule(device: Device, problem: Problem, variant: str) -> Schedule:
-    rows = 4 if problem.gated else 8
-    tokens = min(VECTOR_BATCH, power_of_two(problem.tokens))
-    match checks.choice("variant", variant, VARIANTS):
+def make_schedule(device: Device, problem: Problem, recipe: Recipe) -> Schedule:
+    size, weights = recipe.workgroup_size, 2 if problem.gated else 1
+    tokens = min(recipe.tokens, power_of_two(problem.tokens))
+    match recipe.variant:
         case "software_vector":
-            return Schedule("software", 8, rows, 1)
+            return Schedule("software", size, recipe.rows // weights, 1)
         case "software_tiled":
-            return Schedule("software", 8, rows // 2, max(2, tokens))
+            return Schedule("software", size, recipe.rows // weights, max(2, tokens))
         case "tiled":
-            return Schedule("tiled", 256, rows, min(8, max(2, power_of_two(groups(problem.tokens, 16)))))
+            return Schedule(
+                "tiled", size, 8 // weights, min(recipe.tokens, max(2, power_of_two(groups(problem.tokens, 16))))
+            )
         case "q4k_metal_simd16":
             _require_simd16(device, problem)
-            return Schedule("vector", 128, 4, 1, 16, subgroups=True)
+            return Schedule("vector", size, 4, 1, 16, subgroups=True)
         case "vector_subgroup" if "subgroup" not in device.features:
             raise ArgumentError(f"variant 'vector_subgroup' needs the feature 'subgroup', which {device} does not have")
         case _:
-            return Schedule("vector", 128, 4, tokens, _lanes(problem, 128), subgroups=variant == "vector_subgroup")
+            return Schedule("vector", size, 4, tokens, _lanes(problem, size), recipe.variant == "vector_subgroup")
 
 
 def _with_constants(schedule: Schedule, constants: Mapping[str, int]) -> Schedule:
@@ -110,6 +173,8 @@ def _with_constants(schedule: Schedule, constants: Mapping[str, int]) -> Schedul
     lanes = int(constants.get("LANES", min(schedule.lanes, size)))
     if schedule.shader == "tiled" and size != 256:
         raise ArgumentError(f"pipeline_constants must leave WORKGROUP_SIZE at 256 for the tiled schedule, got {size}")
+    if schedule.shader == "software" and schedule.tokens > VECTOR_BATCH and size < _STAGED.workgroup_size:
+        schedule = replace(schedule, tokens=VECTOR_BATCH)  # so few invocations cannot stage within the loop cap
     if schedule.shader == "vector" and (lanes < 4 or lanes != power_of_two(lanes) or size % lanes):
         raise ArgumentError(
             "pipeline_constants must make LANES a power of two, at least 4, that divides WORKGROUP_SIZE, "
@@ -121,9 +186,8 @@ def _with_constants(schedule: Schedule, constants: Mapping[str, int]) -> Schedul
 def choose_schedule(
     device: Device, problem: Problem, variant: str | None = None, constants: Mapping[str, int] | None = None
 ) -> Schedule:
-    schedule = variant_schedule(
-        device, problem, default_variant(device, problem.tokens) if variant is None else variant
-    )
+    tuned = _tuned_recipe(device, problem) if variant is None and constants is None else None
+    schedule = make_schedule(device, problem, tuned or default_recipe(device, problem, variant))
     if constants is None:
         return schedule
     schedule = _with_constants(schedule, constants)

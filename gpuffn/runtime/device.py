@@ -88,7 +88,12 @@ class Device:
         """The most multiply-adds in one submit."""
         self.software_schedules = self.info.is_software
         """Whether ops choose the schedules made for a CPU. Either kind runs anywhere."""
-        self.params_space = "storage" if _respecializes(self.info, self.limits) else "uniform"
+        self.is_old_llvmpipe = self.info.name.startswith("llvmpipe") and bool(
+            re.search(r"Mesa 2[0-3]\.", self.info.driver)
+        )
+        # Old lavapipe may recompile a shader for the values in its uniform buffer, at every dispatch.
+        has_room = self.is_old_llvmpipe and self.limits["max-storage-buffers-per-shader-stage"] > 8
+        self.params_space = "storage" if has_room else "uniform"
         self.guard = _Guard()
         self.completions = Completions()
         self.cache: dict[object, Any] = {}
@@ -179,12 +184,6 @@ class Device:
 
 def storage_size(nbytes: int) -> int:
     return max(16, -(-nbytes // 16) * 16)
-
-
-def _respecializes(info: AdapterInfo, limits: Mapping[str, int]) -> bool:
-    """Old lavapipe may recompile a shader for the values in its uniform buffer, at every dispatch."""
-    is_old = info.name.startswith("llvmpipe") and re.match(r"Mesa 2[23]\.", info.driver) is not None
-    return is_old and limits["max-storage-buffers-per-shader-stage"] > 8
 
 
 def _checked_limits(info: AdapterInfo, limits: Mapping[str, int]) -> dict[str, int]:

@@ -1,5 +1,5 @@
 // Attention for software adapters: an invocation is one query, held in registers. The workgroup walks the positions
-// together, so every key and value is a broadcast load.
+// together, so every key and value is a broadcast load. With an `output` it has seen them all, and ends the sum itself.
 
 const QUERIES = {{ queries }}u;
 const LEAST_SHARE = 16u;
@@ -39,10 +39,16 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     }
 
     if query.exists {
+{%- if output %}
+    {%- for i in range(head_size) %}
+        output_store(query.index * {{ head_size }}u + {{ i }}u, sum{{ i // 4 }}[{{ i % 4 }}] / softmax.y);
+    {%- endfor %}
+{%- else %}
         partials_store_quad(partial, vec4f(softmax, 0.0, 0.0));
-{%- for q in range(padded_size // 4) %}
+    {%- for q in range(padded_size // 4) %}
         partials_store_quad(partial + {{ q + 1 }}u, sum{{ q }});
-{%- endfor %}
+    {%- endfor %}
+{%- endif %}
     }
 }
 

@@ -21,7 +21,8 @@
 {%- endfor %}{% endfor %}
 {%- endmacro %}
 
-{% macro multiply(weights) -%}
+{# `unrolled` quads go into one turn of a loop. `staged` activations are in workgroup memory. #}
+{% macro multiply(weights, unrolled=8, staged=false) -%}
 {%- if tokens == 1 %}
     {#- Scales are applied to the sums, twice a run, and not to each weight. #}
     {%- for q in range(8) %}
@@ -46,23 +47,31 @@
         let {{ w }}_run{{ r }} = {{ w }}_run(row{{ r }}, run, {{ w }}_block{{ r }});
         let {{ w }}_scales{{ r }} = {{ w }}_scales({{ w }}_run{{ r }});
     {%- endfor %}{% endfor %}
-    {%- for q in range(8) %}
+        {{ "let first_quad = 0u;" if unrolled == 8 else "for (var first_quad = 0u; first_quad < 8u; first_quad += " ~ unrolled ~ "u)" }}
         {
-            let norm = norm_at(run * 8u + {{ q }}u);
+    {%- for q in range(unrolled) %}
+            {
+                let quad = first_quad + {{ q }}u;
+                let norm = norm_at(run * 8u + quad);
         {%- for w in weights %}{% for r in range(rows) %}
-            let {{ w }}_values{{ r }} = {{ w }}_values({{ w }}_run{{ r }}, {{ w }}_scales{{ r }}, {{ q }}u) * norm;
+                let {{ w }}_values{{ r }} = {{ w }}_values({{ w }}_run{{ r }}, {{ w }}_scales{{ r }}, quad) * norm;
         {%- endfor %}{% endfor %}
         {%- for t in range(tokens) %}
-            let x{{ t }} = input_at(token{{ t }}, run * 8u + {{ q }}u);
+            {%- if staged %}
+                let x{{ t }} = staged_input[{{ 64 * t }}u + run % 8u * 8u + quad];
+            {%- else %}
+                let x{{ t }} = input_at(token{{ t }}, run * 8u + quad);
+            {%- endif %}
             {%- if norm_weight and not inv_rms %}
-            squares{{ t }} += dot(x{{ t }}, x{{ t }});
+                squares{{ t }} += dot(x{{ t }}, x{{ t }});
             {%- endif %}
             {%- for w in weights %}{% for r in range(rows) %}
-            {{ w }}_sum{{ r }}_{{ t }} += dot({{ w }}_values{{ r }}, x{{ t }});
+                {{ w }}_sum{{ r }}_{{ t }} += dot({{ w }}_values{{ r }}, x{{ t }});
             {%- endfor %}{% endfor %}
         {%- endfor %}
-        }
+            }
     {%- endfor %}
+        }
 {%- endif %}
 {%- endmacro %}
 

@@ -1,4 +1,4 @@
-// The matrix product for software adapters. An invocation owns whole rows and there is no barrier.
+// The matrix product for software adapters. An invocation owns whole rows, so nothing is reduced.
 // A CPU runs neighbouring invocations as the lanes of one vector register: a load from an address that they all share
 // is a cheap broadcast, and any other is a slow gather. So they share the activations and gather only packed weights.
 {% import "matmul/registers.wgsl" as registers with context %}
@@ -6,16 +6,32 @@
 override WORKGROUP_SIZE: u32 = 8u;
 override GROUP_ROWS: u32 = WORKGROUP_SIZE * {{ rows }}u;
 const TOKENS = {{ tokens }}u;
+{#- A loop body must fit the CPU's cache of decoded instructions, or it runs at half the speed. #}
+{%- set staged = tokens > 8 %}
+{%- set unrolled = 2 if staged else 1 if tokens == 8 else 8 %}
+{%- if staged %}
+
+// 256 columns of each token. A load from here has no bounds check, which is most of the cost of one from a buffer.
+var<workgroup> staged_input: array<vec4f, TOKENS * 64u>;
+
+fn stage_input(tile: Tile, first_run: u32, runs: u32) {
+    workgroupBarrier();
+    for (var i = tile.local; i < TOKENS * 64u; i += WORKGROUP_SIZE) {
+        staged_input[i] = input_at(min(tile.token + i / 64u, params.tokens - 1u), min(first_run * 8u + i % 64u, runs * 8u - 1u));
+    }
+    workgroupBarrier();
+}
+{%- endif %}
 
 {% for w in products | sum(start=()) if bindings[w].kind == "packed" %}
-// A CPU does not prefetch for gathers. So the workgroup's rows are first pulled into the cache by broadcast loads,
-// one for each 64 bytes, as far as the cache is likely to hold them.
-fn prefetch_{{ w }}(first_row: u32) -> u32 {
-    let first = params.{{ w }}_start + first_row * params.{{ w }}_stride;
-    let count = min(min(GROUP_ROWS, params.{{ w }}_rows - first_row) * params.{{ w }}_stride, 16384u);
+// A CPU does not prefetch for gathers. So the workgroup first reads one word of every 64 bytes of its rows, in order and
+// with nothing waiting on the loads, as far as the cache is likely to hold them.
+fn prefetch_{{ w }}(tile: Tile) -> u32 {
+    let first = params.{{ w }}_start + tile.row * params.{{ w }}_stride;
+    let count = min(min(GROUP_ROWS, params.{{ w }}_rows - tile.row) * params.{{ w }}_stride, 16384u);
     var words = 0u;
-    for (var at = first; at < first + count; at += 32u) {
-        words ^= {% for line in range(8) %}{{ w }}[at + {{ 4 * line }}u].x{{ ";" if loop.last else " ^ " }}{% endfor %}
+    for (var at = first; at < first + count; at += 16u * WORKGROUP_SIZE) {
+        words ^= {% for i in range(4) %}{{ w }}[at + 4u * (tile.local + {{ i }}u * WORKGROUP_SIZE)].x{{ ";" if loop.last else " ^ " }}{% endfor %}
     }
     return words;
 }
@@ -24,7 +40,7 @@ fn prefetch_{{ w }}(first_row: u32) -> u32 {
 {% for weights in products %}
 fn product_{{ loop.index0 }}(tile: Tile) {
 {%- for w in weights if bindings[w].kind == "packed" %}
-    if prefetch_{{ w }}(tile.row) == 1u && params.tokens == 0u {
+    if prefetch_{{ w }}(tile) == 1u && params.tokens == 0u {
         output_store(0u, 0.0);  // never reached, but the compiler must now keep the loads
     }
 {%- endfor %}
@@ -33,9 +49,12 @@ fn product_{{ loop.index0 }}(tile: Tile) {
 
     let runs = (params.columns + 31u) / 32u;
     for (var first_run = 0u; first_run < runs; first_run += 8u) {
+        {%- if staged %}
+        stage_input(tile, first_run, runs);
+        {%- endif %}
         {{- registers.load_blocks(weights, "first_run") }}
         for (var run = first_run; run < min(first_run + 8u, runs); run++) {
-            {{- registers.multiply(weights) | indent(4) }}
+            {{- registers.multiply(weights, unrolled, staged) | indent(4) }}
         }
     }
 

@@ -6,7 +6,6 @@ import sys
 
 import pytest
 
-import gpuffn as gf
 from tests.support import ROOT, run_cli
 from tests.support.tiny_models import edit_json, tiny_model
 

@@ -1,4 +1,3 @@
-import shutil
 import threading
 
 import numpy as np
@@ -32,7 +31,7 @@ def test_greedy_tokens_are_transformers(name, penalty, tiny):
 
 def test_a_decode_step_is_one_small_graph_that_creates_nothing(model, device, monkeypatch):
     model.generate(PROMPT, max_tokens=2)
-    labels = model.scheduler.runner.record_decode(1).get_stats().op_label_counts
+    labels = model.scheduler.runner.record_decode(1, model.context).get_stats().op_label_counts
     assert labels.pop("embedding") == labels.pop("head") == labels.pop("sample") == 1
     assert labels["fused_ffn"] == 2
     assert sum(labels.values()) <= 7 * 2

@@ -44,6 +44,11 @@ class Decoder:
         """The most tokens whose activations each fit a binding. Q, K and V together are under three widest rows."""
         return max(1, self.device.span_bytes // (4 * 3 * self._loading.widest))
 
+    @property
+    def max_sequences(self) -> int:
+        """In one decode step. The sampler binds a bit for each token of the vocabulary, for every sequence."""
+        return min(self.max_step_tokens, self.device.span_bytes // (self.vocabulary // 8 + 4))
+
     def embed(self, step: Step) -> Tensor:
         return step.embed(self._embedding, self._embedding_scale)
 

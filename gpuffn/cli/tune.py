@@ -1,0 +1,28 @@
+"""gpuffn tune"""
+
+from dataclasses import asdict
+
+from gpuffn.bench import tune as tuner
+from gpuffn.cli import common
+from gpuffn.ops.tuning import save_choices
+
+
+def tune(adapter: common.Adapter = None, json: common.Json = False) -> None:
+    """Time the candidate schedules on this adapter, and keep the fastest right ones for later runs."""
+    device, results = common.open_device(adapter), []
+    show = common.note if json else lambda line: print(line, flush=True)
+    for result in tuner.tune(device):
+        results.append(result)
+        show(result.problem)
+        for name, ms in result.ms.items():
+            show(
+                f"  {name:<56}{ms:>10.3f} ms{'  default' * (name == result.default)}{'  chosen' * (name == result.choice)}"
+            )
+        for name, reason in result.dropped.items():
+            show(f"  {name:<56}dropped: {reason}")
+    path = save_choices(
+        device, {result.problem: result.choice for result in results if result.choice != result.default}
+    )
+    common.note(f"Wrote {path}")
+    if json:
+        common.print_json({"adapter": device.info.name, "path": str(path), "results": list(map(asdict, results))})

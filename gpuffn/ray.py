@@ -1,0 +1,82 @@
+"""Generation as a step of a Ray Data pipeline. It needs the ray extra."""
+
+from collections.abc import Mapping
+from typing import Any, Unpack
+
+import numpy as np
+
+from gpuffn.checks import Array
+from gpuffn.errors import ArgumentError, DeviceError
+from gpuffn.llm.checkpoints.source import Source
+from gpuffn.llm.generation import Completion
+from gpuffn.llm.model import load
+from gpuffn.llm.options import Options
+from gpuffn.runtime.adapters import AdapterInfo, adapters
+from gpuffn.runtime.device import Device
+
+
+def assigned_adapter() -> AdapterInfo | None:
+    """The GPU that Ray gave this actor. Ray hides the others from CUDA, which means nothing to WebGPU."""
+    import ray
+
+    if not (ids := ray.get_gpu_ids()):
+        return None
+    # One GPU may be listed once for each back end.
+    gpus = [info for info in adapters() if not info.is_software]
+    gpus = [info for info in gpus if info.backend == gpus[0].backend]
+    if not str(ids[0]).isdigit() or int(ids[0]) >= len(gpus):
+        raise DeviceError(
+            f"Ray gave this actor GPU {ids[0]}, and WebGPU finds {len(gpus)}. Pass adapter= to choose one."
+        )
+    return gpus[int(ids[0])]
+
+
+class Generate:
+    """For `Dataset.map_batches`: each actor loads the model once, on its own adapter.
+
+    `column` holds text, token ids or messages; with `chat`, text is a user's message. The columns `text`,
+    `finish_reason` and `error` are added. A row that cannot be answered, or that comes with an error, has only an error.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        *,
+        column: str = "prompt",
+        chat: bool = False,
+        quantize: str | None = None,
+        context: int | None = None,
+        adapter: int | str | None = None,
+        cache_budget: int | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        device = Device(assigned_adapter() if adapter is None else adapter)
+        self._model = load(source, quantize, context, device, progress=False)
+        self._column, self._chat, self._budget, self._options = column, chat, cache_budget, options
+        self._model.prepare(self._prompt("?"), options)  # a fault in these is the job's, and no row's
+
+    def _prompt(self, value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            return value.tolist()
+        return [{"role": "user", "content": value}] if self._chat and isinstance(value, str) else value
+
+    def __call__(self, batch: Mapping[str, Array]) -> dict[str, Array]:
+        if self._column not in batch:
+            raise ArgumentError(f"column must be one of {list(batch)}, got {self._column!r}")
+        values = batch[self._column]
+        results: list[Any] = [
+            each if isinstance(each, str) else None for each in batch.get("error", [None] * len(values))
+        ]
+        sound = [index for index, error in enumerate(results) if not error]
+        prompts = [self._prompt(values[index]) for index in sound]
+        answers = self._model.generate_batch(
+            prompts, cache_budget=self._budget, return_errors=True, progress=False, **self._options
+        )
+        for index, answer in zip(sound, answers, strict=True):
+            results[index] = answer
+        rows = [
+            (each.text, each.finish_reason, None) if isinstance(each, Completion) else (None, None, str(each))
+            for each in results
+        ]
+        columns = np.array(rows, object).reshape(-1, 3).T
+        return {**batch, **dict(zip(("text", "finish_reason", "error"), columns, strict=True))}

@@ -1,0 +1,69 @@
+"""Who may talk to the server, and how much they may send."""
+
+import contextlib
+import ipaddress
+import secrets
+import socket
+from collections.abc import Collection
+from urllib.parse import urlsplit
+
+from fastapi import Request
+from starlette.requests import ClientDisconnect
+
+from gpuffn.errors import ArgumentError
+from gpuffn.serve.protocol import RequestError
+
+
+def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(host)
+    except ValueError:
+        return None
+
+
+def is_loopback(host: str) -> bool:
+    return host == "localhost" or ((address := _address(host)) is not None and address.is_loopback)
+
+
+class Access:
+    def __init__(
+        self, host: str = "127.0.0.1", api_key: str | None = None, allowed_hosts: Collection[str] = ()
+    ) -> None:
+        self._is_public, self._api_key = not is_loopback(host), api_key
+        if self._is_public and not api_key:
+            raise ArgumentError(f"listening on {host!r} needs an API key: set GPUFFN_API_KEY, or give --api-key")
+        self._names = {
+            name.lower() for name in [*allowed_hosts, *([host, socket.gethostname()] if self._is_public else [])]
+        }
+
+    def check_host(self, request: Request) -> None:
+        """A web page can point a name of its own at this server. It cannot do that with an address."""
+        host = ""
+        with contextlib.suppress(ValueError):
+            host = urlsplit(f"//{request.headers.get('host', '')}").hostname or ""
+        if not (is_loopback(host) or host in self._names or (self._is_public and _address(host))):
+            raise RequestError(
+                400, f"The Host {host!r:.80} is not this server's. If it is meant to be, give --allow-host."
+            )
+
+    def check_key(self, request: Request) -> None:
+        scheme, _, given = request.headers.get("authorization", "").partition(" ")
+        if self._api_key and not (
+            scheme.lower() == "bearer" and secrets.compare_digest(given.encode("latin-1"), self._api_key.encode())
+        ):
+            raise RequestError(401, "The API key is missing or wrong", code="invalid_api_key")
+
+
+async def read_body(request: Request, limit: int) -> bytes:
+    # A browser sends the other types from any page without asking first.
+    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+        raise RequestError(415, "Content-Type must be application/json")
+    body = bytearray()
+    try:
+        async for piece in request.stream():
+            body += piece
+            if len(body) > limit:
+                raise RequestError(413, f"The body is over the limit of {limit:,} bytes")
+    except ClientDisconnect:
+        raise RequestError(400, "The client left before it had sent the body") from None
+    return bytes(body)

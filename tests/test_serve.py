@@ -1,0 +1,199 @@
+"""The real openai client, against a real server on loopback."""
+
+import http.client
+import json
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import jsonschema
+import openai
+import psutil
+import pytest
+
+import gpuffn as gf
+from gpuffn.serve.access import Access
+from tests.llm.test_batch import SCHEMA
+from tests.support.server import serving, wait_until
+from tests.support.tiny_models import tiny_model
+
+MESSAGES = [{"role": "user", "content": "Hello"}]
+ENDLESS = {"model": "tiny", "prompt": "a", "max_tokens": 60_000, "extra_body": {"ignore_eos": True}}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("served") / "tiny"
+    tiny_model("llama", folder, max_position_embeddings=65536)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def model(folder):
+    return gf.load(folder)
+
+
+@pytest.fixture(scope="module")
+def server(folder):
+    with serving(folder, "--parallel", 4, "--queue", 28, "--context", 512) as server:
+        yield server
+
+
+def post(server, body, path="/v1/completions", method="POST", **headers):
+    connection = http.client.HTTPConnection(server.host)
+    data = json.dumps(body) if isinstance(body, dict) else body
+    connection.request(
+        method, path, data, {"Content-Type": "application/json"} | {k.replace("_", "-"): v for k, v in headers.items()}
+    )
+    return connection
+
+
+def test_models(server):
+    assert server.host.startswith("127.0.0.1:")
+    assert [each.id for each in server.client.models.list()] == [server.client.models.retrieve("tiny").id] == ["tiny"]
+
+
+def test_chat_whole_and_streamed(server, model):
+    options = {"max_tokens": 12, "temperature": 0.8, "seed": 5}
+    expected, create = model.chat(MESSAGES, **options), server.client.chat.completions.create
+    whole = create(model="tiny", messages=MESSAGES, n=1, presence_penalty=0, user="someone", **options)
+    assert (whole.choices[0].message.content, whole.choices[0].finish_reason) == (expected.text, "length")
+    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens, whole.usage.total_tokens) == (24, 12, 36)
+    *chunks, last = create(
+        model="tiny", messages=MESSAGES, stream=True, stream_options={"include_usage": True}, **options
+    )
+    assert "".join(chunk.choices[0].delta.content for chunk in chunks) == expected.text
+    assert (chunks[0].choices[0].delta.role, chunks[-1].choices[0].finish_reason) == ("assistant", "length")
+    assert (last.choices, last.usage.total_tokens, last.usage.prompt_tokens_details.cached_tokens) == ([], 36, 23)
+    follow_up = [*MESSAGES, whole.choices[0].message.model_dump(), *MESSAGES]
+    assert create(model="tiny", messages=follow_up, max_completion_tokens=2).usage.completion_tokens == 2
+
+
+def test_completions(server, model):
+    create, texts = (
+        server.client.completions.create,
+        [model.generate(each, max_tokens=16).text for each in ("one", "two")],
+    )
+    assert [choice.text for choice in create(model="tiny", prompt=["one", "two"]).choices] == texts
+    assert (
+        "".join(
+            chunk.choices[0].text for chunk in create(model="tiny", prompt=model.tokenizer.encode("one"), stream=True)
+        )
+        == texts[0]
+    )
+    (choice,) = create(model="tiny", prompt="one", stop=[texts[0][4:6]]).choices
+    assert (choice.text, choice.finish_reason) == (texts[0].partition(texts[0][4:6])[0], "stop")
+    assert create(model="tiny", prompt="one", max_tokens=0).choices[0].text == ""
+
+
+def test_response_format(server):
+    wanted = {"type": "json_schema", "json_schema": {"name": "thing", "schema": SCHEMA, "strict": True}}
+    reply = server.client.chat.completions.create(model="tiny", messages=MESSAGES, response_format=wanted)
+    jsonschema.validate(json.loads(reply.choices[0].message.content), SCHEMA)
+    reply = server.client.chat.completions.create(
+        model="tiny", messages=MESSAGES, response_format={"type": "json_object"}, max_tokens=3
+    )
+    assert reply.choices[0].message.content.startswith("{")
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
+        ({"n": 2}, "n = 2"),
+        ({"logprobs": True}, "logprobs"),
+        ({"frequency_penalty": 0.5}, "frequency_penalty"),
+        ({"extra_body": {"typical_p": 0.5}}, "typical_p"),
+        ({"temperature": -1}, "temperature"),
+        ({"max_tokens": "many"}, "max_tokens"),
+        ({"messages": []}, "messages"),
+        ({"messages": [{"role": "tool", "content": "x"}]}, "role"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]},
+            "only text",
+        ),
+        ({"messages": [{"role": "user", "content": "x" * 600}], "stream": True}, "context of 512 tokens.*619"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": {"type": 5}}}}, "schema"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(fields, words, server):
+    with pytest.raises(openai.BadRequestError, match=words) as caught:
+        server.client.chat.completions.create(**{"model": "tiny", "messages": MESSAGES} | fields)
+    assert caught.value.type == "invalid_request_error"
+
+
+@pytest.mark.parametrize(
+    ("request_", "status"),
+    [
+        ({"body": "{"}, 400),
+        ({"body": b"\xff"}, 400),
+        ({"body": "[" * 100_000}, 400),
+        ({"body": '{"prompt": "\\ud800"}'}, 400),
+        ({"body": {"prompt": [10**30]}}, 400),
+        ({"body": {"prompt": "a", "logprobs": 0}}, 400),
+        ({"body": {"prompt": ["a"] * 33}}, 400),
+        ({"body": {"prompt": "a" * (1 << 20)}}, 413),
+        ({"Content_Type": "text/plain"}, 415),
+        ({"Host": "rebound.example"}, 400),
+        ({"path": "/v1/embeddings"}, 404),
+        ({"method": "OPTIONS"}, 405),
+        ({"Host": "localhost:1"}, 200),
+    ],
+)
+def test_statuses_and_no_cors(request_, status, server):
+    reply = post(server, **{"body": {"prompt": "a"}, "Origin": "http://page.example"} | request_).getresponse()
+    assert reply.status == status
+    assert not any(name.lower().startswith("access-control") for name in reply.headers)
+    assert status == 200 or set(json.load(reply)["error"]) == {"message", "type", "param", "code"}
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "", "machine.example"])
+def test_any_other_address_needs_a_key(host):
+    with pytest.raises(gf.ArgumentError, match="needs an API key"):
+        Access(host, "")
+
+
+def test_the_key_the_queue_and_clients_that_leave(folder):
+    with serving(folder, "--parallel", 1, "--queue", 1, "--context", 65536, GPUFFN_API_KEY="secret") as server:
+        with pytest.raises(openai.AuthenticationError):
+            server.client.models.list()
+        client = server.client.with_options(api_key="secret")
+        running = client.completions.create(**ENDLESS, stream=True)
+        next(running)
+        waiting = post(server, {"prompt": "b", "max_tokens": 60_000, "ignore_eos": True}, Authorization="Bearer secret")
+        wait_until(lambda: server.sequences() == 2)
+        with pytest.raises(openai.RateLimitError):
+            client.completions.create(**ENDLESS)
+        running.close()
+        wait_until(lambda: server.sequences() == 1, 20)
+        waiting.close()
+        wait_until(lambda: server.sequences() == 0, 20)
+        assert client.completions.create(model="tiny", prompt="a", max_tokens=2).usage.completion_tokens == 2
+
+
+def test_200_requests_from_16_clients(server, model):
+    prompts = [f"prompt {index} " * (1 + index) for index in range(8)]
+    expected = [model.generate(prompt, max_tokens=6).text for prompt in prompts]
+
+    def one(number):
+        index = random.Random(number).randrange(8)
+        if number % 5 == 0:
+            post(server, {"prompt": prompts[index], "max_tokens": 400}).close()
+        elif number % 5 == 1:
+            with server.client.completions.create(
+                model="tiny", prompt=prompts[index], max_tokens=400, stream=True
+            ) as stream:
+                next(stream)
+        else:
+            assert (
+                server.client.completions.create(model="tiny", prompt=prompts[index], max_tokens=6).choices[0].text
+                == expected[index]
+            )
+
+    def resident_after_a_round():
+        with ThreadPoolExecutor(16) as pool:
+            list(pool.map(one, range(200)))
+        wait_until(lambda: server.sequences() == 0, 20)
+        return psutil.Process(server.process.pid).memory_info().rss
+
+    settled = resident_after_a_round()  # the first compiles a graph for each size of batch
+    assert resident_after_a_round() - settled < 20e6
