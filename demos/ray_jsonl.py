@@ -14,14 +14,19 @@ import ray
 from gpuffn.ray import Generate
 
 
-def parse(row: dict) -> dict:
-    line = row["text"]
+def parse(line: bytes) -> dict:
+    row = {"line": line.decode("utf-8-sig", errors="replace"), "prompt": "", "error": ""}
     try:
         prompt = json.loads(line)["prompt"]
         prompt.encode()
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        return {"line": line, "prompt": "", "error": 'A line must be a JSON object with text under "prompt"'}
-    return {"line": line, "prompt": prompt, "error": ""}
+        return row | {"error": 'A line must be a JSON object with text under "prompt"'}
+    return row | {"prompt": prompt}
+
+
+def rows(file: dict) -> list[dict]:
+    """Ray's own readers fail a whole file for one bad line, or break lines at U+2028."""
+    return [parse(line) for line in file["bytes"].splitlines() if line.strip()]
 
 
 def main() -> None:
@@ -34,8 +39,8 @@ def main() -> None:
     parser.add_argument("--max-tokens", type=int, default=32)
     arguments = parser.parse_args()
 
-    lines = ray.data.read_text(arguments.input, encoding="utf-8-sig")
-    answers = lines.map(parse).map_batches(
+    lines = ray.data.read_binary_files(arguments.input).flat_map(rows).repartition(target_num_rows_per_block=32)
+    answers = lines.map_batches(
         Generate,
         fn_constructor_args=[arguments.model],
         fn_constructor_kwargs={"chat": True, "max_tokens": arguments.max_tokens},

@@ -1,5 +1,6 @@
 import os
 import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -7,7 +8,8 @@ from hypothesis import HealthCheck, settings
 
 import gpuffn as gf
 from gpuffn.runtime import device as device_module
-from tests.support import SPEC_FLOOR
+from gpuffn.runtime import kernel, shaders
+from tests.support import SPEC_FLOOR, portability
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ["GPUFFN_CACHE_DIR"] = tempfile.mkdtemp()  # tuning on this machine must not choose what is tested
@@ -34,6 +36,22 @@ def device(request):
     if wanted := request.config.getoption("--subgroup-size"):
         assert subgroup_size(gf.default_device()) == wanted
     return gf.default_device()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def every_shader_is_portable():
+    """Whatever any test compiles of gpuffn's own shaders also goes through Tint and the text rules."""
+    compose = kernel.Kernel.compose
+
+    def checked(self, *arguments):
+        code = compose(self, *arguments)
+        if isinstance(self._source, Path) and self._source.is_relative_to(shaders.SHADERS):
+            portability.check(code)
+        return code
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(kernel.Kernel, "compose", checked)
+        yield
 
 
 @pytest.fixture(params=["software", "hardware"])

@@ -11,6 +11,7 @@ from gpuffn.bench.case import Case, checked, require_close
 from gpuffn.bench.weights import random_matrix
 from gpuffn.checks import Array
 from gpuffn.ops.attention import Angles, Heads, KVCache, record_attention, record_rotation
+from gpuffn.ops.delta_net import DeltaRule, RecurrentState, record_delta_net
 from gpuffn.ops.embedding import record_embedding
 from gpuffn.ops.losses import record_cross_entropy, record_mse_loss
 from gpuffn.ops.operands import chunks
@@ -134,6 +135,18 @@ def sampling(device: Device, vocabulary: int) -> Case:
     )
     expected = kept[np.argmax(logits[0, kept] / options.temperature + noise[kept])]
     return checked(recorder, [(sampler.tokens, [expected])], 0, nbytes=logits.nbytes)
+
+
+def delta_net(device: Device) -> Case:
+    tokens, heads, size = 5, 2, 8
+    projections, taps, rates = normal(tokens, 4 * size + 2 * heads), normal(4 * size, 3), -np.abs(normal(2, heads))
+    rule, recorder = (
+        DeltaRule(1, heads, size, size, False, *(tensor(each, device=device) for each in (taps, rates))),
+        CommandRecorder(device),
+    )
+    places, state = sequence_places(device, 0, tokens), RecurrentState(device, rule, 1)
+    output = record_delta_net(recorder, tensor(projections, device=device), places, rule, state)
+    return checked(recorder, [(output, references.delta_net(projections, taps, rates, size))])
 
 
 def _with_gradients(

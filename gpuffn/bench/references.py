@@ -58,3 +58,17 @@ def recurrent(kind: str, weights: Mapping[str, Array], x: Array) -> Array:
             hidden = np.tanh(a + b)
         outputs.append(hidden)
     return np.array(outputs)
+
+
+def delta_net(projections: Array, taps: Array, rates: Array, size: int) -> Array:
+    """With one key head, and heads of one size."""
+    channels, heads = len(taps), rates.shape[1]
+    padded = np.pad(projections[:, :channels], ((taps.shape[1] - 1, 0), (0, 0)))
+    mixed = silu((np.lib.stride_tricks.sliding_window_view(padded, taps.shape[1], 0) * taps).sum(-1))
+    state, outputs = np.zeros((heads, size, size)), []
+    for row, (beta, step) in zip(mixed, projections[:, channels:].reshape(-1, 2, heads), strict=True):
+        query, key = normed(row[: 2 * size].reshape(2, size), 1e-6 / size) / size**0.5
+        state *= np.exp(rates[0] * np.logaddexp(0, step + rates[1]))[:, None, None]
+        state += key[:, None] * (sigmoid(beta)[:, None] * (row[2 * size :].reshape(heads, size) - key @ state))[:, None]
+        outputs.append(query @ state / size**0.5)
+    return np.array(outputs)

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from gpuffn.cli import bench, chat, plan, run, savings, serve, tune
+from gpuffn.cli import bench, chat, doctor, plan, run, savings, serve, tune
 from gpuffn.cli.common import note
 from gpuffn.errors import Error
 
@@ -16,7 +16,7 @@ def _gpuffn() -> None:
     """Language models on any vendor's GPU, through WebGPU."""
 
 
-for _command in (run.run, chat.chat, serve.serve, plan.plan, savings.savings, bench.bench, tune.tune):
+for _command in (run.run, chat.chat, serve.serve, plan.plan, savings.savings, bench.bench, tune.tune, doctor.doctor):
     app.command()(_command)
 
 

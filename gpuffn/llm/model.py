@@ -96,8 +96,8 @@ class Model:
 
     def make_scheduler(self, slots: int, context: int) -> Scheduler:
         """A scheduler over these weights, with a cache of its own."""
-        self.plan.require_fit(self.device, context, slots, loaded=True)
-        return Scheduler(Runner(self._decoder, slots, context, self.plan.scratch_sizes(context, slots)))
+        with self.plan.fitting(self.device, context, slots, loaded=True):
+            return Scheduler(Runner(self._decoder, slots, context, self.plan.scratch_sizes(context, slots)))
 
     @property
     def scheduler(self) -> Scheduler:
@@ -248,13 +248,13 @@ def load(
     device = resolve_device(device)
     plan = Plan(checkpoint, quantize, device)
     context = plan.checked_context(context)
-    plan.require_fit(device, context)
     if context > plan.decoder.max_positions:
         warnings.warn(
             f"{checkpoint.name} was trained on {plan.decoder.max_positions} tokens, not {context}", stacklevel=2
         )
-    checkpoint.fetch()
-    return Model(plan, context, device, progress)
+    with plan.fitting(device, context):
+        checkpoint.fetch()
+        return Model(plan, context, device, progress)
 
 
 def load_tokenizer(source: Source) -> Tokenizer:

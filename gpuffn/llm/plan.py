@@ -1,6 +1,8 @@
 """How much memory a model needs, found by building and running it on a device that only counts."""
 
 import bisect
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from gpuffn import checks
@@ -68,16 +70,21 @@ class Plan:
         contexts = range(1, min(self.decoder.max_positions, MAX_CONTEXT) + 1)
         return bisect.bisect_right(contexts, budget, key=lambda context: self.estimate(context).total)
 
-    def require_fit(self, device: Device, context: int, slots: int = 1, loaded: bool = False) -> None:
+    @contextlib.contextmanager
+    def fitting(self, device: Device, context: int, slots: int = 1, loaded: bool = False) -> Iterator[None]:
+        """Refuse, with the estimate, what is known not to fit, and what the driver will not allocate in this block."""
         estimate = self.estimate(context, slots)
-        needed = estimate.total - (estimate.weights if loaded else 0)
-        if (free := device.free_bytes) is not None and needed > free:
+        try:
+            if (free := device.free_bytes) is not None and estimate.total - loaded * estimate.weights > free:
+                raise OutOfMemoryError(f"{device.info.name} has room for {free / 1e9:,.2f} GB more")
+            yield
+        except OutOfMemoryError as error:
+            parts = {"weights": estimate.weights, "cache": estimate.kv_cache, "scratch": estimate.scratch}
             raise OutOfMemoryError(
                 f"{self.checkpoint.name} needs an estimated {estimate.total / 1e9:,.2f} GB with a context of {context:,} "
-                f"(weights {estimate.weights / 1e9:,.2f}, cache {estimate.kv_cache / 1e9:,.2f}, "
-                f"scratch {estimate.scratch / 1e9:,.2f}), and {device.info.name} has room for {free / 1e9:,.2f} GB more. "
+                f"({', '.join(f'{name} {size / 1e9:,.2f}' for name, size in parts.items())}). {error}. "
                 "Use a shorter context, or quantize."
-            )
+            ) from error
 
 
 def estimate_memory(source: Source, *, quantize: str | None = None, context: int | None = None) -> MemoryEstimate:

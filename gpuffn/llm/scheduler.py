@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from gpuffn.checks import Array
 from gpuffn.llm.generation import Generation
 from gpuffn.llm.runner import Row, Runner
+from gpuffn.runtime.guard import require_first_process
 
 
 @dataclass
@@ -47,7 +48,7 @@ class Scheduler:
 
     def step(self) -> None:
         """Queue a chunk of prefill if any is due, and a token for each running sequence. Then read the previous ones."""
-        self.runner.device.guard.require_same_process()
+        require_first_process()
         with self._lock:
             try:
                 self._admit()
@@ -67,7 +68,7 @@ class Scheduler:
                     generation.accept(int(tokens[slot]))
 
     def logits(self, tokens: Sequence[int]) -> Array:
-        self.runner.device.guard.require_same_process()
+        require_first_process()
         with self._lock:
             self._evict(self._slots[0])
             self._slots[0] = _Slot(0)

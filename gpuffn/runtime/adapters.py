@@ -9,6 +9,7 @@ from typing import Any
 import wgpu
 
 from gpuffn.errors import ArgumentError, ArgumentTypeError, DeviceError
+from gpuffn.runtime.guard import require_first_process
 
 _KINDS = {"DiscreteGPU": "discrete", "IntegratedGPU": "integrated", "CPU": "software"}
 _BEST_FIRST = ("discrete", "integrated", "other", "software")
@@ -59,6 +60,7 @@ def _enumerate() -> tuple[AdapterInfo, ...]:
 
 def adapters() -> list[AdapterInfo]:
     """The adapters, best first: discrete, integrated, software, and each kind's OpenGL ones last."""
+    require_first_process()
     return list(_enumerate())
 
 

@@ -1,21 +1,21 @@
 """A device: its limits, its memory and its queue."""
 
 import contextlib
-import os
 import re
 import threading
 from collections.abc import Callable, Iterable, Mapping
-from types import TracebackType
 from typing import Any
 
 import wgpu
 
 from gpuffn import checks
 from gpuffn.checks import Array
-from gpuffn.errors import ArgumentError, ArgumentTypeError, DeviceError, Error, OutOfMemoryError, StateError
+from gpuffn.errors import ArgumentError, ArgumentTypeError, DeviceError, OutOfMemoryError
 from gpuffn.runtime.adapters import AdapterInfo, choose_adapter
 from gpuffn.runtime.completions import Completions, Milestone
-from gpuffn.runtime.host import free_host_bytes, spreading_llvmpipe_threads
+from gpuffn.runtime.guard import Guard
+from gpuffn.runtime.host import free_host_bytes, spreading_llvmpipe_threads, total_host_bytes
+from gpuffn.runtime.watch import watch_device
 
 Usage = wgpu.BufferUsage
 STORAGE_USAGE: int = Usage.STORAGE | Usage.COPY_SRC | Usage.COPY_DST | Usage.INDIRECT
@@ -39,29 +39,6 @@ class Storage:
 
     def __del__(self) -> None:
         self._ledger.pop(id(self), None)
-
-
-class _Guard:
-    """Held around calls into wgpu: one thread at a time, in the right process, with its errors turned into ours."""
-
-    def __init__(self) -> None:
-        self._lock = threading.RLock()
-        self._process = os.getpid()
-
-    def require_same_process(self) -> None:
-        if os.getpid() != self._process:
-            raise StateError("A device cannot be used after a fork. Start processes with the 'spawn' method.")
-
-    def __enter__(self) -> None:
-        self.require_same_process()
-        self._lock.acquire()
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self._lock.release()
-        if isinstance(error, wgpu.GPUOutOfMemoryError):
-            raise OutOfMemoryError(f"The device is out of memory: {error}") from error
-        if isinstance(error, wgpu.GPUError | RuntimeError) and not isinstance(error, Error):
-            raise DeviceError(f"The device refused the work: {error}") from error
 
 
 class Device:
@@ -94,20 +71,22 @@ class Device:
         # Old lavapipe may recompile a shader for the values in its uniform buffer, at every dispatch.
         has_room = self.is_old_llvmpipe and self.limits["max-storage-buffers-per-shader-stage"] > 8
         self.params_space = "storage" if has_room else "uniform"
-        self.guard = _Guard()
+        self.guard = Guard()
         self.completions = Completions()
         self.cache: dict[object, Any] = {}
         """Pipelines, layouts and probe results, which last as long as the device."""
         self._ledger: dict[int, int] = {}
-        self._staged_bytes = 0
+        self._staged_bytes = self._unchecked_bytes = 0
         self.wgpu = self._connect()
 
     def _connect(self) -> Any:
         is_llvmpipe = self.info.name.startswith("llvmpipe")
         with self.guard, spreading_llvmpipe_threads() if is_llvmpipe else contextlib.nullcontext():
-            return self.info.wgpu.request_device_sync(
+            connection = self.info.wgpu.request_device_sync(
                 required_features=sorted(self.features), required_limits=self.limits
             )
+        self.guard.device = watch_device(connection)
+        return connection
 
     def __repr__(self) -> str:
         return f"Device({self.info.name!r})"
@@ -118,8 +97,10 @@ class Device:
 
     @property
     def free_bytes(self) -> int | None:
-        """How much more fits, or None on a discrete GPU: WebGPU does not tell, and such a driver reports a failure."""
-        return None if self.info.kind == "discrete" else free_host_bytes()
+        """How much more fits, where the memory is the host's. WebGPU does not tell, but other drivers report a failure."""
+        if self.info.is_software:
+            return free_host_bytes(self.allocated_bytes)
+        return total_host_bytes() - self.allocated_bytes if self.info.backend == "Metal" else None
 
     @property
     def span_bytes(self) -> int:
@@ -134,6 +115,13 @@ class Device:
             raise OutOfMemoryError(
                 f"A buffer of {size:,} bytes is over this device's limit of {self.limits['max-buffer-size']:,}"
             )
+        self._unchecked_bytes += size
+        if self._unchecked_bytes >= _FLUSH_BYTES:  # a software driver takes any amount, and crashes when it is touched
+            if (free := self.free_bytes) is not None and size > free:
+                raise OutOfMemoryError(
+                    f"{size:,} more bytes do not fit on {self.info.name}, which has room for {free:,}"
+                )
+            self._unchecked_bytes = 0
         with self.guard:
             return Storage(self.wgpu.create_buffer(size=size, usage=usage), size, self._ledger)
 
@@ -216,10 +204,10 @@ _default_lock = threading.Lock()
 
 
 def default_device() -> Device:
-    """The device of calls that name none, made on first use."""
+    """The device of calls that name none, made on first use and again after it is lost."""
     global _default
     with _default_lock:
-        if _default is None:
+        if _default is None or _default.guard.is_lost:
             _default = Device()
         return _default
 

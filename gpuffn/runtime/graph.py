@@ -1,5 +1,6 @@
 """Commands, bound once and encoded any number of times."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from gpuffn.runtime.completions import Milestone
 from gpuffn.runtime.device import ALIGNMENT, Device, Storage, Usage
 from gpuffn.runtime.memory import Ticket
 from gpuffn.runtime.profiling import Timer
+from gpuffn.runtime.watch import buffers_of, require_usable
 
 PARAMS_BYTES = ALIGNMENT
 """The size of a parameter slot."""
@@ -84,7 +86,19 @@ class BoundCommands:
     def pass_count(self) -> int:
         return sum(isinstance(step, _Pass) for steps in self.submits for step in steps)
 
+    @functools.cached_property
+    def buffers(self) -> set[Any]:
+        used: set[Any] = set()
+        for command in self._commands:
+            if isinstance(command, RawDispatch):
+                used.update(buffers_of(command.bind_group), command.indirect[:1] if command.indirect else ())
+            else:
+                ranges = command.ranges if isinstance(command, Dispatch) else (command.source, command.destination)
+                used.update(each.storage.buffer for each in ranges)
+        return used
+
     def command_buffers(self) -> list[Any]:
+        require_usable(self.buffers)
         return [encode(self._device.wgpu.create_command_encoder(), steps).finish() for steps in self.submits]
 
 

@@ -10,15 +10,21 @@ from pathlib import Path
 import psutil
 
 _CGROUP = Path("/sys/fs/cgroup")
+_SPARE_BYTES = 256 << 20
 _LLVMPIPE_MAX_THREADS = 32
 
 
-def free_host_bytes() -> int:
+def total_host_bytes() -> int:
+    return int(psutil.virtual_memory().total)
+
+
+def free_host_bytes(promised: int) -> int:
+    """Less what this process has been `promised` and has not touched yet, which the system does not count."""
     free = int(psutil.virtual_memory().available)
     with contextlib.suppress(OSError, ValueError, KeyError):  # not in a container, or it has no limit
         used = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
         free = min(free, int((_CGROUP / "memory.max").read_text()) - int(used["anon"]) - int(used["shmem"]))
-    return free
+    return max(0, free - _SPARE_BYTES - max(0, promised - int(psutil.Process().memory_info().rss)))
 
 
 def _native_threads() -> set[int]:

@@ -9,6 +9,8 @@ import wgpu
 from gpuffn.errors import ArgumentError, ShaderError
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.graph import PARAMS_BYTES
+from gpuffn.runtime.guard import is_loss
+from gpuffn.runtime.workgroups import check_workgroup
 
 _OVERRIDE = re.compile(r"^\s*override\s+(\w+)", re.MULTILINE)
 _LOCATION = re.compile(r"\S*:(\d+):(\d+)$", re.MULTILINE)
@@ -67,7 +69,10 @@ def compile_pipeline(
         group, layout = _layouts(device, tuple(writes))
         try:
             module = device.wgpu.create_shader_module(label=name, code=code)
+            check_workgroup(name, code, constants, device.limits)
             stage = {"module": module, "constants": dict(constants)}
             return device.wgpu.create_compute_pipeline(label=name, layout=layout, compute=stage), group
         except wgpu.GPUValidationError as error:
+            if is_loss(error):
+                raise
             raise ShaderError(_explain(name, source, code, error.message)) from None

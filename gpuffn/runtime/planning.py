@@ -1,5 +1,6 @@
 """A device that only counts, so that an estimate comes from the code that makes the real allocations."""
 
+import contextlib
 from typing import Any
 
 from gpuffn.checks import Array
@@ -15,6 +16,9 @@ _TYPICAL_LIMITS = {
 
 class _Nothing:
     """Stands for every wgpu object, and for what each of their methods returns."""
+
+    is_destroyed = False
+    map_state = "unmapped"
 
     def __getattr__(self, name: str) -> "_Nothing":
         return self
@@ -35,7 +39,12 @@ class PlanningDevice(Device):
         )
 
     def _connect(self) -> Any:
+        self.guard = contextlib.nullcontext()  # type: ignore[assignment]
         return _Nothing()
+
+    @property
+    def free_bytes(self) -> None:
+        return None
 
     def upload(self, storage: Storage, offset: int, data: Array) -> None:
         pass

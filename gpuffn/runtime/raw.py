@@ -52,7 +52,10 @@ def checked_indirect(device: Device, buffer: Any, offset: int) -> tuple[Any, int
 def checked_usage(usage: int | str) -> int:
     if not isinstance(usage, str):
         return checks.integer("usage", usage)
-    names = {checks.choice("usage", name.strip().upper(), list(Usage)) for name in usage.split("|")}
+    names = {
+        checks.choice("usage", name.strip().upper(), [flag for flag in dir(Usage) if flag.isupper()])
+        for name in usage.split("|")
+    }
     return sum(getattr(Usage, name) for name in names)
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from gpuffn.runtime.completions import Milestone
 from gpuffn.runtime.device import Device, Storage, Usage
+from gpuffn.runtime.watch import require_usable
 
 
 class Readback:
@@ -19,6 +20,7 @@ class Readback:
             self.result()
         device, staging = self._device, self._staging.buffer
         with device.guard:
+            require_usable([source.buffer])
             encoder = device.wgpu.create_command_encoder()
             encoder.copy_buffer_to_buffer(source.buffer, offset, staging, 0, -(-nbytes // 4) * 4)
             device.submit([encoder.finish()])

@@ -22,6 +22,7 @@ from gpuffn.runtime.graph import BoundCommands, Graph, encode
 from gpuffn.runtime.memory import Memory, Pool, Ticket
 from gpuffn.runtime.profiling import Timer, format_profile_report
 from gpuffn.runtime.tensor import DTYPES, Tensor, require_tensor
+from gpuffn.runtime.watch import require_usable, watch_encoder
 
 
 class DispatchInfo(NamedTuple):
@@ -182,7 +183,7 @@ class CommandRecorder:
     def _flush(self) -> raw.RawEncoder:
         self.require_open()
         with self.device.guard:
-            self._raw = self._raw or raw.RawEncoder(self.device.wgpu.create_command_encoder())
+            self._raw = self._raw or raw.RawEncoder(watch_encoder(self.device.wgpu.create_command_encoder()))
             bound = self._bind()
             self._temporaries.append(bound)
             for steps in bound.submits:
@@ -262,6 +263,7 @@ class CommandRecorder:
                 bound, encoder = self._bind(), self._raw
 
                 def command_buffers() -> list[Any]:
+                    require_usable(encoder.encoder.used_buffers if encoder else ())
                     return ([encoder.encoder.finish()] if encoder else []) + bound.command_buffers()
 
                 self._submitted = started, self._graph(bound).submit(command_buffers)

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import gpuffn as gf
 from tests.support import assert_close
+from tests.support.raw import increment
 
 SCALE = gf.Kernel(
     """@compute @workgroup_size(64) fn main(@builtin(global_invocation_id) id: vec3u) {
@@ -22,17 +23,6 @@ def scaled(recorder, x, s):
     y = recorder.empty(x.shape)
     SCALE.record(recorder, -(-x.size // 64), x=x, s=s, y=y)
     return y
-
-
-def increment(device, tensor):
-    """The user's own pipeline and bind group: each workgroup adds 1 to its element."""
-    code = """@group(0) @binding(0) var<storage, read_write> x: array<f32>;
-        @compute @workgroup_size(1) fn main(@builtin(workgroup_id) id: vec3u) { x[id.x] += 1.0; }"""
-    pipeline = device.wgpu.create_compute_pipeline(
-        layout="auto", compute={"module": device.wgpu.create_shader_module(code=code)}
-    )
-    entries = [{"binding": 0, "resource": {"buffer": tensor.buffer}}]
-    return pipeline, device.wgpu.create_bind_group(layout=pipeline.get_bind_group_layout(0), entries=entries)
 
 
 def test_writes_keep_their_place():

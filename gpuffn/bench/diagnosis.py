@@ -1,0 +1,86 @@
+"""Every kernel and schedule against NumPy, at small and ragged sizes."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuffn.bench import kernels, products
+from gpuffn.bench.case import Case, checked
+from gpuffn.errors import Error
+from gpuffn.formats.table import FORMATS
+from gpuffn.ops.attention import Heads
+from gpuffn.ops.linear import record_linear
+from gpuffn.ops.schedules import Problem, default_recipe, make_schedule
+from gpuffn.runtime.device import Device
+from gpuffn.runtime.probes import subgroup_size
+from gpuffn.runtime.recorder import CommandRecorder
+from gpuffn.runtime.weight import weight_from_blocks
+
+
+class Finding(NamedTuple):
+    name: str
+    error: float | None
+    failure: str | None
+
+
+def _fused_ffn(device: Device, variant: str, batch: int) -> Case:
+    problem = Problem(batch, 67, 576, ("q4_k", "q4_k"), True)
+    schedule = make_schedule(device, problem, default_recipe(device, problem, variant))
+    return products.Product(device, "q4_k", 576, 67, rotate=False).case(batch, products.fused(schedule))
+
+
+def _subnormal_scale(device: Device) -> Case:
+    """WGSL lets a driver flush these, and real files are full of them."""
+    weight, recorder = (
+        weight_from_blocks(b"\1\0\1\0" + b"\xff" * 140, "q4_k", (1, 256), device=device),
+        CommandRecorder(device),
+    )
+    return checked(recorder, [(record_linear(recorder, np.ones(256), weight), [256 * 63 * 14 * 2.0**-24])])
+
+
+def _under(device: Device, software: bool, build: Callable[[], Case]) -> Case:
+    usual, device.software_schedules = device.software_schedules, software
+    try:
+        return build()
+    finally:
+        device.software_schedules = usual
+
+
+def _cases(device: Device) -> Iterator[tuple[str, Callable[[], Case]]]:
+    for dtype in FORMATS:
+        yield f"decoder {dtype}", partial(kernels.embedding, device, dtype)
+    yield "subnormal f16 scales", partial(_subnormal_scale, device)
+    variants = [("software_vector", 1), ("software_tiled", 19), ("vector", 1), ("vector", 2), ("tiled", 19)]
+    if size := subgroup_size(device):
+        variants += [("vector_subgroup", 1)] + [("q4k_metal_simd16", 1)] * (size % 16 == 0)
+    for variant, batch in variants:
+        yield f"fused FFN, {variant}, B = {batch}", partial(_fused_ffn, device, variant, batch)
+    by_kind = {
+        "RMSNorm": partial(kernels.rmsnorm, device, 9, 577),
+        "RMSNorm backward": partial(kernels.rmsnorm_backward, device, 70, 64),
+        "losses": partial(kernels.losses, device),
+        "attention, decode": partial(kernels.attention, device, Heads(4, 2, 8, 8**-0.5), 600, 1),
+        "attention, prefill": partial(kernels.attention, device, Heads(4, 2, 8, 8**-0.5), 150, 21),
+        "GRU and its gradients": partial(kernels.recurrent, device, "GRU"),
+    }
+    for name, build in by_kind.items():
+        for software in (False, True):
+            yield f"{name}, {'software' if software else 'hardware'} schedule", partial(_under, device, software, build)
+    for kind in ("RNN", "LSTM"):
+        yield f"{kind} and its gradients", partial(kernels.recurrent, device, kind)
+    yield "FFN layer and its gradients", partial(kernels.ffn_layer, device)
+    yield "Gated DeltaNet", partial(kernels.delta_net, device)
+    yield "sampling", partial(kernels.sampling, device, 5003)
+    yield "Rprop", partial(kernels.rprop, device, 1031)
+    yield "Threefry", partial(kernels.random_bits, device, 1031)
+    yield "random draws", partial(kernels.random_draws, device)
+
+
+def diagnose(device: Device) -> Iterator[Finding]:
+    for name, build in _cases(device):
+        try:
+            yield Finding(name, build().error, None)
+        except Error as error:
+            yield Finding(name, None, str(error))

@@ -1,0 +1,57 @@
+"""gpuffn doctor"""
+
+import importlib.metadata
+import platform
+from typing import Any
+
+import typer
+
+from gpuffn.bench.diagnosis import diagnose
+from gpuffn.cli import common
+from gpuffn.runtime.adapters import AdapterInfo, adapters
+from gpuffn.runtime.device import Device
+from gpuffn.runtime.probes import subgroup_size
+
+_LIMITS = ("max-buffer-size", "max-storage-buffer", "max-compute", "min-storage")
+_FEATURES = {"subgroup", "timestamp-query", "shader-f16"}
+
+
+def _described(info: AdapterInfo) -> dict[str, Any]:
+    limits = {name: value for name, value in info.limits.items() if name.startswith(_LIMITS)}
+    return {
+        "name": info.name,
+        "kind": info.kind,
+        "driver": info.driver,
+        "features": sorted(info.features & _FEATURES),
+        "limits": limits,
+    }
+
+
+def doctor(adapter: common.Adapter = None, json: common.Json = False) -> None:
+    """List the adapters, and check every kernel and schedule against NumPy. The report suits a bug tracker."""
+    show = common.note if json else lambda line: print(line, flush=True)
+    system = {package: importlib.metadata.version(package) for package in ("gpuffn", "wgpu", "numpy")}
+    system |= {"Python": platform.python_version(), "system": platform.platform()}
+    report: dict[str, Any] = {"system": system, "adapters": list(map(_described, adapters())), "checks": []}
+    show(", ".join(f"{name} {version}" for name, version in system.items()))
+    for index, each in enumerate(report["adapters"]):
+        show(f"\nAdapter {index}: {each['name']} ({each['kind']}), {each['driver']}")
+        show(f"    features: {', '.join(each['features']) or 'none'}")
+        for name, value in each["limits"].items():
+            show(f"    {name}: {value:,}")
+
+    device = Device(adapter)  # with no adapter, its error says what to install
+    report |= {"adapter": device.info.name, "subgroup_size": subgroup_size(device)}
+    show(f"\nRelative errors on {device.info.name}, subgroup size {report['subgroup_size'] or 'none'}:")
+    for finding in diagnose(device):
+        report["checks"].append(finding._asdict())
+        show(f"    {finding.name:<44}{f'FAILED: {finding.failure}' if finding.failure else f'ok  {finding.error:.0e}'}")
+    failed = sum(bool(check["failure"]) for check in report["checks"])
+    show(
+        f"\n{failed} of {len(report['checks'])} checks failed."
+        if failed
+        else f"\nAll {len(report['checks'])} checks passed."
+    )
+    if json:
+        common.print_json(report)
+    raise typer.Exit(1 if failed else 0)

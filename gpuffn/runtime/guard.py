@@ -1,0 +1,52 @@
+"""What stands around every call into wgpu."""
+
+import os
+import threading
+from types import TracebackType
+from typing import Any
+
+import wgpu
+
+from gpuffn.errors import DeviceError, Error, OutOfMemoryError, StateError
+
+_LOST = "The device was lost. Its tensors and models are gone; new ones can be made on a new device."
+_first_process: int | None = None
+
+
+def require_first_process() -> None:
+    """A driver's threads do not survive a fork, so a child would wait for them for ever."""
+    global _first_process
+    _first_process = _first_process or os.getpid()
+    if os.getpid() != _first_process:
+        raise StateError("The GPU cannot be used in a fork of a process that has used it. Use the 'spawn' method.")
+
+
+def is_loss(error: BaseException) -> bool:
+    return "device is lost" in str(error)
+
+
+class Guard:
+    """One thread at a time, in the right process, on a live device, with wgpu's errors turned into ours."""
+
+    def __init__(self) -> None:
+        self.device: Any = None
+        self._lock = threading.RLock()
+        self._saw_loss = False
+
+    @property
+    def is_lost(self) -> bool:
+        return self._saw_loss or (self.device is not None and self.device.is_destroyed)
+
+    def __enter__(self) -> None:
+        require_first_process()
+        if self.is_lost:
+            raise DeviceError(_LOST)
+        self._lock.acquire()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self._lock.release()
+        if isinstance(error, wgpu.GPUOutOfMemoryError):
+            raise OutOfMemoryError(f"The device is out of memory: {error}") from error
+        if isinstance(error, wgpu.GPUError | RuntimeError) and not isinstance(error, Error):
+            self._saw_loss |= is_loss(error)
+            raise DeviceError(_LOST if self._saw_loss else f"The device refused the work: {error}") from error

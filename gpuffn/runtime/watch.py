@@ -1,0 +1,97 @@
+"""wgpu-native aborts the process when a submit uses a destroyed or mapped buffer, and has no way to ask beforehand.
+
+So a device's wgpu objects become subclasses that remember what they use and whether they were destroyed.
+"""
+
+import functools
+import os
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import wgpu
+
+from gpuffn.errors import StateError
+
+
+@functools.cache
+def _subclass(mixin: type, base: type) -> type:
+    return type(base.__name__, (mixin, base), {})  # wgpu counts its objects by class name
+
+
+def _extended(target: Any, mixin: type, **attributes: object) -> Any:
+    base: type = type(target)
+    target.__class__ = _subclass(mixin, base)
+    vars(target).update(attributes)
+    return target
+
+
+def buffers_of(value: object) -> list[Any]:
+    """Those that a buffer, a bind group or a binding's resource stands for."""
+    value = value.get("buffer") if isinstance(value, dict) else getattr(value, "buffer", value)
+    return [value] if isinstance(value, wgpu.GPUBuffer) else getattr(value, "bound_buffers", [])
+
+
+class _Destroyable:
+    is_destroyed = False
+
+    def destroy(self) -> None:
+        self.is_destroyed = True
+        super().destroy()  # type: ignore[misc]
+
+
+class _Device(_Destroyable):
+    process: int
+
+    def _create_buffer(self, *args: object) -> Any:
+        return _extended(super()._create_buffer(*args), _Destroyable)  # type: ignore[misc]
+
+    def create_bind_group(self, *, entries: Any, **options: object) -> Any:
+        group = super().create_bind_group(entries=entries, **options)  # type: ignore[misc]
+        group.bound_buffers = [buffer for entry in entries for buffer in buffers_of(entry["resource"])]
+        return group
+
+    def _release(self) -> None:
+        if os.getpid() == self.process:  # in a forked child it would wait for threads that are not there
+            super()._release()  # type: ignore[misc]
+
+
+def _noting(name: str) -> Callable[..., Any]:
+    def method(self: Any, *args: object, **kwargs: object) -> Any:
+        self.used_buffers += [buffer for value in (*args, *kwargs.values()) for buffer in buffers_of(value)]
+        result = getattr(super(_Encoder, self), name)(*args, **kwargs)
+        return _extended(result, _Encoder, used_buffers=self.used_buffers) if name == "begin_compute_pass" else result
+
+    return method
+
+
+class _Encoder:
+    """A command encoder or one of its compute passes."""
+
+
+for _name in (
+    *(
+        "begin_compute_pass",
+        "clear_buffer",
+        "copy_buffer_to_buffer",
+        "copy_buffer_to_texture",
+        "copy_texture_to_buffer",
+    ),
+    *("resolve_query_set", "set_bind_group", "dispatch_workgroups_indirect"),
+):
+    setattr(_Encoder, _name, _noting(_name))
+
+
+def watch_device(device: Any) -> Any:
+    return _extended(device, _Device, process=os.getpid())
+
+
+def watch_encoder(encoder: Any) -> Any:
+    """Its `used_buffers` grows with each command."""
+    return _extended(encoder, _Encoder, used_buffers=[])
+
+
+def require_usable(buffers: Iterable[Any]) -> None:
+    for buffer in buffers:
+        if buffer.is_destroyed or buffer.map_state != "unmapped":
+            state = "was destroyed" if buffer.is_destroyed else "is mapped"
+            raise StateError(f"A buffer of {buffer.size:,} bytes that this work uses {state}")

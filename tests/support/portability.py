@@ -1,0 +1,38 @@
+"""What other WGSL compilers and drivers need and wgpu's own compiler does not check."""
+
+import functools
+import os
+import re
+from unittest import mock
+
+
+def text_faults(code):
+    code = re.sub(r"//.*", "", code)
+    faults = [f"no initializer: {each}" for each in re.findall(r"\bvar\s+\w+[^=;]*;", code)]
+    outside = re.sub(r"fn safe_tanh\(.*?\n}", "", code, flags=re.DOTALL)
+    faults += [f"a bare tanh: {each}" for each in re.findall(r"\btanh\(.*", outside)]
+    nesting = {name: kind.count("array") for name, kind in re.findall(r"var<[^>]*>\s*(\w+)\s*:([^;]*);", code)}
+    index = r"\[(?:[^\[\]]|\[[^\[\]]*\])*\]"
+    for name, path in re.findall(rf"\b(\w+)((?:{index}|\.\w+)+)\s*(?:[-+*/%&|^]|<<|>>)?=(?!=)", code):
+        if not all(re.fullmatch(r"\[\d+u?\]", each) for each in re.findall(index, path)[nesting.get(name, 0) :]):
+            faults.append(f"a write to a vector at a run-time index: {name}{path}")
+    return faults
+
+
+@functools.cache
+def _dawn():
+    import wgpudawn
+
+    with mock.patch.dict(os.environ, WGPU_BACKEND_TYPE="Null"):
+        return wgpudawn.gpu.request_adapter_sync().request_device_sync(required_features=["subgroups"])
+
+
+def compile_with_tint(code):
+    # Tint requires this line and wgpu rejects it.
+    _dawn().create_shader_module(code=("enable subgroups;" if "subgroup_size)" in code else "") + code)
+
+
+@functools.cache
+def check(code):
+    assert not text_faults(code)
+    compile_with_tint(code)

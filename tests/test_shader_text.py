@@ -1,0 +1,156 @@
+"""Shaders that are only compiled. Those that other tests run are checked as they are composed; see conftest.py."""
+
+import itertools
+
+import pytest
+
+import gpuffn as gf
+from gpuffn.bench import ceilings
+from gpuffn.formats.table import FORMATS
+from gpuffn.ops import attention, delta_net, embedding, gate, gather, losses, matmul, rmsnorm, rprop, sampling, threefry
+from gpuffn.ops.column_sum import COLUMN_SUM
+from gpuffn.ops.rnn import steps
+from gpuffn.runtime import probes, shaders
+from gpuffn.runtime.bindings import Layout
+from tests.support import portability
+
+WEIGHTS = [Layout("strided", "f32"), *(Layout("packed", name, format=format) for name, format in FORMATS.items())]
+BOTH = False, True
+GEOMETRIES = [
+    *(("software", rows, tokens, False) for rows, tokens in [(4, 1), (16, 1), (2, 2), (4, 4), (8, 8), (2, 16)]),
+    *(("vector", 4, tokens, subgroups) for tokens in (1, 2, 4, 8) for subgroups in BOTH),
+    *(("tiled", 8, tokens, False) for tokens in (2, 4, 8)),
+]
+
+
+def combinations(**axes):
+    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+
+
+def compose(kernel, present=(), half=False, quads=True, weights=WEIGHTS[0], **template):
+    layouts = {}
+    for name, binding in kernel.bindings.items():
+        if binding.optional and name not in present:
+            layouts[name] = None
+        elif isinstance(binding, gf.Weights):
+            layouts[name] = weights
+        else:
+            dtype = ("f16" if half else "f32") if binding.dtype == "float" else binding.dtype
+            layouts[name] = Layout("tensor", dtype, binding.writes, binding.quads and quads)
+    assert "@compute" in kernel.compose(layouts, template | {"quads": quads})
+
+
+def compose_product(geometry, weights, slots=1, gated=False, extras=(), **options):
+    names, (shader, rows, tokens, subgroups) = ("w0", "w1", "w2")[: 2 if gated else slots], geometry
+    template = {
+        "activation": "silu" if gated else None,
+        "soft_limit": False,
+        "accumulate": False,
+        "aligned": True,
+    } | options
+    products = (names,) if gated else tuple((name,) for name in names)
+    shape = {"products": products, "gated": gated, "rows": rows, "tokens": tokens, "subgroups": subgroups}
+    compose(matmul.KERNELS[shader], (*names, *extras), weights=weights, **shape, **template)
+
+
+@pytest.mark.parametrize("geometry", GEOMETRIES, ids=str)
+def test_each_geometry_with_each_dtype_and_each_option(geometry):
+    for weights in WEIGHTS:
+        compose_product(geometry, weights)
+    options = [
+        {"slots": 3, "extras": ["norm_weight", "bias"]},
+        {"extras": ["residual"], "accumulate": True, "soft_limit": True},
+    ]
+    options += [{"extras": ["multiplier"], "activation": name} for name in ("sigmoid", "gelu")]
+    norms = [], ["norm_weight"], ["norm_weight", "inv_rms"]
+    options += [
+        {"gated": True, "extras": norm, "aligned": not half, "half": half, "quads": not half}
+        for norm in norms
+        for half in BOTH
+    ]
+    for each in options:
+        compose_product(geometry, WEIGHTS[6], **each)
+
+
+def recurrent_variants():
+    for options in combinations(kind=steps.GATES, teams=BOTH, matrices=[["w0"], ["w0", "w1"], ["products"]]):
+        kind, matrices = options["kind"], options.pop("matrices")
+        extras = {"lstm": ["cells", "grad_cells"], "gru": ["cells", "hidden", "grad_recurrent"]}.get(kind, [])
+        for kernel in (steps.FORWARD, steps.BACKWARD):
+            yield kernel, options | {"present": matrices + extras, "gate_count": steps.GATES[kind]}
+    for weights in WEIGHTS:
+        yield steps.FORWARD, {"kind": "tanh", "gate_count": 1, "teams": True, "present": ["w0"], "weights": weights}
+
+
+def other_variants():
+    rows, floats = {"teams": BOTH, "quads": BOTH, "half": BOTH}, {"half": BOTH}
+    norms = [["inv_rms"], ["inv_rms", "pre_residual", "output"]]
+    norms += [
+        ["weight", "output", *more] for more in ([], ["residual"], ["pre_residual"], ["residual", "pre_residual"])
+    ]
+    heads = {"head_size": [6], "padded_size": [8, 512], "resume": BOTH}
+    draws = [
+        ("bits", ["words"]),
+        ("bernoulli", ["words"]),
+        ("bernoulli", ["words", "operand"]),
+        ("uniform", ["floats"]),
+    ]
+    draws += [("normal", ["floats"]), ("dropout", ["floats", "operand"])]
+    table = {
+        rmsnorm.RMSNORM: combinations(**rows, present=norms),
+        rmsnorm.RMSNORM_BACKWARD: combinations(**rows),
+        losses.CROSS_ENTROPY: combinations(**rows, present=[[], ["totals", "grad", "loss"]]),
+        embedding.EMBEDDING: combinations(weights=WEIGHTS[1:], present=[[], ["places"]]),
+        attention.ROTATE: combinations(teams=BOTH, interleaved=BOTH, present=[[], ["norm_weights"]]),
+        attention.ATTEND["software"]: combinations(**heads, queries=[8], present=[[], ["output"]]),
+        attention.ATTEND["tiled"]: combinations(**heads, queries=[4, 8]),
+        delta_net.CONVOLUTION: combinations(taps=[2, 4, 16]),
+        delta_net.RULE: combinations(key_size=[4, 128], tiled_heads=BOTH),
+        gate.GATE: combinations(**floats, activation=["silu", "gelu"], present=[[], ["grad_output", "grad_up"]]),
+        gather.GATHER: combinations(**floats, add=BOTH),
+        COLUMN_SUM: combinations(**floats, quads=BOTH, present=[[], ["factors", "row_factors"]]),
+        threefry.DRAW: [{"kind": kind, "present": present} for kind, present in draws],
+    }
+    plain = [
+        attention.COMBINE,
+        losses.SQUARED_ERROR,
+        rprop.RPROP,
+        sampling.SAMPLE,
+        threefry.THREEFRY,
+        threefry.CATEGORICAL,
+    ]
+    plain += [probes.SUBGROUP_SIZE, ceilings.READ, ceilings.READ_SOFTWARE, ceilings.MULTIPLY_ADD, ceilings.COPY]
+    table |= dict.fromkeys(plain, combinations(**floats))
+    return [(kernel, options) for kernel, variants in table.items() for options in variants]
+
+
+def test_every_other_kernel():
+    variants = [*recurrent_variants(), *other_variants()]
+    for kernel, options in variants:
+        compose(kernel, **options)
+    covered = {kernel._source for kernel in [*matmul.KERNELS.values(), *(kernel for kernel, _ in variants)]}
+    entry_points = {path for path in shaders.SHADERS.rglob("*.wgsl") if "@compute" in path.read_text(encoding="utf-8")}
+    assert {path.name for path in entry_points - covered} == {"common.wgsl", "step.wgsl"}  # which others include
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        ("var sum: f32;", "no initializer"),
+        ("let y = tanh(1.0);", "bare tanh"),
+        ("var v = vec4f(); v[i] = 1.0;", "run-time index"),
+        ("var m = mat4x4f(); m[0][i] += 1.0;", "run-time index"),
+        ("quads[quads[0].x][i] = 1u;", "run-time index"),
+    ],
+)
+def test_the_text_rules_catch_what_they_forbid(body, words):
+    module = "var<storage, read_write> quads: array<vec4u>; fn f(i: u32) {{ quads[i] = vec4u(); quads[i][1] = 2u; {} }}"
+    assert portability.text_faults(module.format("")) == []
+    (fault,) = portability.text_faults(module.format(body))
+    assert words in fault
+
+
+def test_tint_catches_what_wgpu_lets_through():
+    code = "@compute @workgroup_size(2) fn main(@builtin(local_invocation_index) i: u32) { if i == 0u { workgroupBarrier(); } }"
+    with pytest.raises(Exception, match="uniform control flow"):
+        portability.compile_with_tint(code)
