@@ -22,4 +22,7 @@ def test_examples_run_and_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         assert (target := page.parent / file if file else page).exists()
         if anchor:
-            assert anchor in [each.lower().replace(" ", "-") for each in re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)]
+            assert anchor in [
+                each.lower().replace(" ", "-")
+                for each in re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            ]

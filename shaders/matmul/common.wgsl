@@ -64,11 +64,11 @@ fn finish(token: u32, column: u32, sums: vec2f, squares: f32) {
     output_store(at, value);
 }
 
+// The same for a whole workgroup, so barriers may depend on it.
 struct Tile {
     token: u32,   // the workgroup's first
     row: u32,     // likewise, within its weight
     column: u32,  // of the output, for the weight's row 0
-    local: u32,
     subgroup_size: u32,
 }
 
@@ -87,7 +87,7 @@ fn main(
     var column = 0u;
 {%- for weights in products %}
     if row < params.{{ weights[0] }}_rows {
-        product_{{ loop.index0 }}(Tile(token, row, column, local, {{ "subgroup_size" if subgroups else "1u" }}));
+        product_{{ loop.index0 }}(Tile(token, row, column, {{ "subgroup_size" if subgroups else "1u" }}), local);
         return;
     }
     {%- if not loop.last %}

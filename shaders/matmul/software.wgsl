@@ -14,9 +14,9 @@ const TOKENS = {{ tokens }}u;
 // 256 columns of each token. A load from here has no bounds check, which is most of the cost of one from a buffer.
 var<workgroup> staged_input: array<vec4f, TOKENS * 64u>;
 
-fn stage_input(tile: Tile, first_run: u32, runs: u32) {
+fn stage_input(tile: Tile, local: u32, first_run: u32, runs: u32) {
     workgroupBarrier();
-    for (var i = tile.local; i < TOKENS * 64u; i += WORKGROUP_SIZE) {
+    for (var i = local; i < TOKENS * 64u; i += WORKGROUP_SIZE) {
         staged_input[i] = input_at(min(tile.token + i / 64u, params.tokens - 1u), min(first_run * 8u + i % 64u, runs * 8u - 1u));
     }
     workgroupBarrier();
@@ -26,31 +26,31 @@ fn stage_input(tile: Tile, first_run: u32, runs: u32) {
 {% for w in products | sum(start=()) if bindings[w].kind == "packed" %}
 // A CPU does not prefetch for gathers. So the workgroup first reads one word of every 64 bytes of its rows, in order and
 // with nothing waiting on the loads, as far as the cache is likely to hold them.
-fn prefetch_{{ w }}(tile: Tile) -> u32 {
+fn prefetch_{{ w }}(tile: Tile, local: u32) -> u32 {
     let first = params.{{ w }}_start + tile.row * params.{{ w }}_stride;
     let count = min(min(GROUP_ROWS, params.{{ w }}_rows - tile.row) * params.{{ w }}_stride, 16384u);
     var words = 0u;
     for (var at = first; at < first + count; at += 16u * WORKGROUP_SIZE) {
-        words ^= {% for i in range(4) %}{{ w }}[at + 4u * (tile.local + {{ i }}u * WORKGROUP_SIZE)].x{{ ";" if loop.last else " ^ " }}{% endfor %}
+        words ^= {% for i in range(4) %}{{ w }}[at + 4u * (local + {{ i }}u * WORKGROUP_SIZE)].x{{ ";" if loop.last else " ^ " }}{% endfor %}
     }
     return words;
 }
 {% endfor %}
 
 {% for weights in products %}
-fn product_{{ loop.index0 }}(tile: Tile) {
+fn product_{{ loop.index0 }}(tile: Tile, local: u32) {
 {%- for w in weights if bindings[w].kind == "packed" %}
-    if prefetch_{{ w }}(tile) == 1u && params.tokens == 0u {
+    if prefetch_{{ w }}(tile, local) == 1u && params.tokens == 0u {
         output_store(0u, 0.0);  // never reached, but the compiler must now keep the loads
     }
 {%- endfor %}
-    let first_row = tile.row + tile.local * {{ rows }}u;
+    let first_row = tile.row + local * {{ rows }}u;
     {{- registers.declare(weights, "first_row") }}
 
     let runs = (params.columns + 31u) / 32u;
     for (var first_run = 0u; first_run < runs; first_run += 8u) {
         {%- if staged %}
-        stage_input(tile, first_run, runs);
+        stage_input(tile, local, first_run, runs);
         {%- endif %}
         {{- registers.load_blocks(weights, "first_run") }}
         for (var run = first_run; run < min(first_run + 8u, runs); run++) {

@@ -22,12 +22,12 @@ fn multiply_add(columns: mat4x4f, x: vec4f, sums: vec4f) -> vec4f {
 }
 
 {% for weights in products %}
-fn product_{{ loop.index0 }}(tile: Tile) {
+fn product_{{ loop.index0 }}(tile: Tile, local: u32) {
     let rows = params.{{ weights[0] }}_rows;
-    let decoded_row = min(tile.row + tile.local % GROUP_ROWS, rows - 1u);
-    let loaded_token = min(tile.token + tile.local % 128u, params.tokens - 1u);
-    let row_lane = tile.local % 16u;
-    let token_lane = tile.local / 16u;
+    let decoded_row = min(tile.row + local % GROUP_ROWS, rows - 1u);
+    let loaded_token = min(tile.token + local % 128u, params.tokens - 1u);
+    let row_lane = local % 16u;
+    let token_lane = local / 16u;
     {%- for t in range(tokens) %}
     var low{{ t }} = vec4f();
     var high{{ t }} = vec4f();
@@ -36,17 +36,17 @@ fn product_{{ loop.index0 }}(tile: Tile) {
     for (var half = 0u; half < (params.columns + 15u) / 16u; half++) {
         let run = half / 2u;
         {%- for w in weights %}
-        if tile.local / GROUP_ROWS == {{ loop.index0 }}u {
+        if local / GROUP_ROWS == {{ loop.index0 }}u {
             let packed = {{ w }}_run(decoded_row, run, {{ w }}_block(decoded_row, run));
             let scales = {{ w }}_scales(packed);
             {%- for q in range(4) %}
-            weight_tile[{{ q }}][tile.local] = {{ w }}_values(packed, scales, half % 2u * 4u + {{ q }}u);
+            weight_tile[{{ q }}][local] = {{ w }}_values(packed, scales, half % 2u * 4u + {{ q }}u);
             {%- endfor %}
         }
         {%- endfor %}
-        if tile.local >= 128u && tile.local < 128u + TOKENS {
+        if local >= 128u && local < 128u + TOKENS {
             {%- for q in range(4) %}
-            input_tile[{{ q }}][tile.local - 128u] = input_at(loaded_token, half * 4u + {{ q }}u) * norm_at(half * 4u + {{ q }}u);
+            input_tile[{{ q }}][local - 128u] = input_at(loaded_token, half * 4u + {{ q }}u) * norm_at(half * 4u + {{ q }}u);
             {%- endfor %}
         }
         workgroupBarrier();

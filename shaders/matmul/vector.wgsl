@@ -21,9 +21,9 @@ fn add(a: Sums, b: Sums) -> Sums {
 }
 
 // The team's total, in its first four lanes: by shuffles as far as a subgroup reaches, then through workgroup memory.
-fn team_total(own: Sums, tile: Tile) -> Sums {
+fn team_total(own: Sums, local: u32, subgroup_size: u32) -> Sums {
     var sums = own;
-    let reach = min(LANES, tile.subgroup_size);
+    let reach = min(LANES, subgroup_size);
 {%- if subgroups %}
     for (var step = 1u; step < reach; step *= 2u) {
         sums.first += subgroupShuffleXor(sums.first, step);
@@ -36,25 +36,25 @@ fn team_total(own: Sums, tile: Tile) -> Sums {
     }
 {%- endif %}
     if reach < LANES {
-        let lane = tile.local % LANES;
+        let lane = local % LANES;
         workgroupBarrier();
-        partial_sums[tile.local] = sums;
+        partial_sums[local] = sums;
         for (var step = LANES / 2u; step >= reach; step /= 2u) {
             workgroupBarrier();
             if lane < step {
-                partial_sums[tile.local] = add(partial_sums[tile.local], partial_sums[tile.local + step]);
+                partial_sums[local] = add(partial_sums[local], partial_sums[local + step]);
             }
         }
         workgroupBarrier();
-        sums = partial_sums[tile.local - lane];
+        sums = partial_sums[local - lane];
     }
     return sums;
 }
 
 {% for weights in products %}
-fn product_{{ loop.index0 }}(tile: Tile) {
-    let lane = tile.local % LANES;
-    let first_row = tile.row + tile.local / LANES * 4u;
+fn product_{{ loop.index0 }}(tile: Tile, local: u32) {
+    let lane = local % LANES;
+    let first_row = tile.row + local / LANES * 4u;
     {{- registers.declare(weights, "first_row") }}
 
     let runs = (params.columns + 31u) / 32u;
@@ -72,7 +72,7 @@ fn product_{{ loop.index0 }}(tile: Tile) {
             vec4f({% for r in range(4) %}{{ w }}_sum{{ r }}_0, {% endfor %}),
         {%- endfor %}
             squares0,
-        ), tile);
+        ), local, tile.subgroup_size);
         if lane < 4u && first_row + lane < params.{{ weights[0] }}_rows {
             finish(token, tile.column + first_row + lane, vec2f(total.first[lane], total.second[lane]), total.squares);
         }

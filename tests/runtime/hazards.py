@@ -114,8 +114,8 @@ def fork():
             with pytest.raises(gf.StateError, match="fork"):
                 call()
         del x
-        sys.exit(0)
-    assert os.waitpid(child, 0)[1] == 0
+        sys.exit(7)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
     still_works()
 
 
