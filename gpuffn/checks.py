@@ -5,7 +5,6 @@ import numbers
 from collections.abc import Collection, Iterable
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -67,7 +66,7 @@ def array(name: str, value: object) -> Array:
         raise
     except (ValueError, TypeError, RuntimeError) as error:
         raise ArgumentTypeError(f"{name} must be an array of numbers, got {type(value).__name__}: {error}") from error
-    if result.dtype.kind not in "fiub" and result.dtype != ml_dtypes.bfloat16:
+    if result.dtype.kind not in "fiub" and result.dtype.name != "bfloat16":
         raise ArgumentTypeError(
             f"{name} must be an array of real numbers, got {type(value).__name__} of {result.dtype}"
         )

@@ -51,7 +51,7 @@ def encode_rows(values: Array, target: Format, name: str = "array") -> Array:
         floats = np.pad(values.astype(np.float32), ((0, 0), (0, -values.shape[1] % target.block_size)))
         blocks = np.ascontiguousarray(target.encode(floats.reshape(-1, target.block_size)))
         if target.is_float:
-            fits = np.array_equal(np.isfinite(blocks).ravel(), np.isfinite(values).ravel())
+            fits = np.array_equal(np.isfinite(target.decode(blocks)).ravel(), np.isfinite(values).ravel())
         else:
             scales = [blocks[field] for field in target.fields.names or () if field in ("d", "dmin")]
             fits = bool(np.isfinite(floats).all() and np.isfinite(scales).all())

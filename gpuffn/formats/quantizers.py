@@ -136,3 +136,9 @@ def _half_at_least(values: Array) -> Array:
     """Rounded up to f16: a unit that is rounded down, above all a subnormal one, would clip its block."""
     halves = values.astype(np.float16)
     return np.where(halves < values, np.nextafter(halves, np.float16(np.inf)), halves)
+
+
+def bf16(values: Array) -> Array:
+    import ml_dtypes  # takes most of a second
+
+    return values.astype(ml_dtypes.bfloat16).view(np.uint16)

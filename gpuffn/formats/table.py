@@ -1,8 +1,8 @@
 """The weight dtypes. A new one is a row here and a decoder in shaders/formats/."""
 
+from dataclasses import replace
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from gpuffn import checks
@@ -22,7 +22,7 @@ _NIBBLES, _FIFTH_BIT, _TWO_BITS = Bits("low", 0, 4), Bits("high", 4, 1), Bits("l
 FORMATS = {entry.name: entry for entry in (
     _floats("f32", 0, np.float32),
     _floats("f16", 1, np.float16),
-    _floats("bf16", 30, ml_dtypes.bfloat16),
+    replace(_floats("bf16", 30, np.uint16), decode=unpack.decode_bf16, encode=quantizers.bf16),
     Format("q8_0", 8, 32, blocks.Q8_0, (Bytes("first", 2, 16), Bytes("second", 18, 16), Bytes("scale", 0, 2)),
            unpack.decode_q8_0, encode=quantizers.q8_0),
     Format("q5_0", 6, 32, blocks.Q5_0, (_NIBBLES, _FIFTH_BIT, Bytes("scale", 0, 2)),

@@ -65,6 +65,10 @@ def decode_float(blocks: Array) -> Array:
     return blocks.astype(np.float32)
 
 
+def decode_bf16(blocks: Array) -> Array:
+    return (blocks.astype(np.uint32) << 16).view(np.float32)
+
+
 def decode_q8_0(blocks: Array) -> Array:
     values: Array = _half(blocks, "d") * blocks["qs"][:, None]
     return values

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -126,7 +125,7 @@ def weight(array: ArrayLike, dtype: str | None = None, *, device: Device | None 
     """Floats of shape [out, in], quantized to `dtype`. With no `dtype`, 16-bit floats stay so and others become f32."""
     values = convert.matrix("array", array)
     if dtype is None:
-        dtype = {np.dtype(np.float16): "f16", np.dtype(ml_dtypes.bfloat16): "bf16"}.get(values.dtype, "f32")
+        dtype = {"float16": "f16", "bfloat16": "bf16"}.get(values.dtype.name, "f32")
     target = convert.encoder(dtype)
     return _filled(device, target, values.shape, lambda start, stop: convert.encode_rows(values[start:stop], target))
 

@@ -79,7 +79,7 @@ def test_a_large_vocabulary(schedules, rng):
 
 
 def test_a_folded_grid(rng):
-    values, x = rng.normal(size=(70_001, 8)), rng.normal(size=(8, 8))
+    values, x = rng.normal(size=(70_001, 8)), rng.normal(size=(16, 8))
     recorder = gf.CommandRecorder()
     got = gf.record_linear(recorder, x, values, variant="software_vector", pipeline_constants={"WORKGROUP_SIZE": 1})
     recorder.submit()

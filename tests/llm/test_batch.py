@@ -1,6 +1,8 @@
 import json
 
 import jsonschema
+import gc
+
 import pytest
 
 import gpuffn as gf
@@ -35,6 +37,7 @@ def test_a_sequence_does_not_depend_on_its_neighbours(name, tiny):
 
 def test_sequences_join_and_leave_within_the_budget(model, device, monkeypatch, schedules):
     alone = [model.generate(prompt, **options) for prompt, options in zip(PROMPTS, EACH, strict=True)]
+    gc.collect()  # what earlier tests left in tracebacks
     steps, decode, before = [], runner.Runner.decode, device.allocated_bytes
     monkeypatch.setattr(
         runner.Runner,

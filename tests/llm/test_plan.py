@@ -1,3 +1,4 @@
+import gc
 import json
 
 import pytest
@@ -13,11 +14,14 @@ from tests.support.tiny_models import MODELS
 @pytest.mark.filterwarnings("ignore:.*was trained on")
 def test_the_estimate_is_within_5_percent_after_a_full_context(name, quantize, context, tiny, device):
     folder, estimate = tiny(name)[0], gf.estimate_memory(tiny(name)[0], quantize=quantize, context=context)
+    gc.collect()  # what earlier tests left in tracebacks
     before = device.allocated_bytes
     model = gf.load(folder, quantize, context)
     assert len(model.generate([1, 2, 3], ignore_eos=True).tokens) == context - 3
     assert device.allocated_bytes - before == pytest.approx(estimate.total, rel=0.05)
     assert estimate.total == estimate.weights + estimate.kv_cache + estimate.scratch
+    del model
+    assert device.allocated_bytes == before
 
 
 def test_the_parts_of_a_real_model():

@@ -72,6 +72,7 @@ class SafetensorsCheckpoint(Checkpoint):
         return dict.fromkeys(self._header(_SINGLE), _SINGLE)
 
     def _open(self, file: str) -> Any:
+        import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16)
         import safetensors
 
         with self._folder.open(file) as stream:

@@ -1,6 +1,6 @@
 """The attention sublayer."""
 
-from dataclasses import dataclass
+from dataclasses import InitVar, dataclass
 
 import numpy as np
 
@@ -62,7 +62,7 @@ def qkv_projection(attention: Loader, norm: Norm, heads: Heads, kinds: str = "qk
 
 @dataclass(eq=False)
 class Attention:
-    loader: Loader
+    loader: InitVar[Loader]  # which refers to this layer, so keeping it would leave the weights to the cycle collector
     heads: Heads
     rope: Rope
     qkv: Projection
@@ -72,11 +72,11 @@ class Attention:
     shares: "Attention | None" = None
     """The earlier layer whose keys and values this one reads."""
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, loader: Loader) -> None:
         hidden, width = self.qkv.weights[0].shape[1], self.heads.count * self.heads.size
-        self._output = projection(self.loader, "attention_output", {"o_proj": hidden}, width)
+        self._output = projection(loader, "attention_output", {"o_proj": hidden}, width)
         if not self.shares:
-            self.loader.loading.stateful.append(self)
+            loader.loading.stateful.append(self)
 
     def allocate(self, device: Device, slots: int, capacity: int) -> KVCache:
         return KVCache(device, self.heads, slots, capacity)
