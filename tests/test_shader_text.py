@@ -17,7 +17,11 @@ from tests.support import portability
 WEIGHTS = [Layout("strided", "f32"), *(Layout("packed", name, format=format) for name, format in FORMATS.items())]
 BOTH = False, True
 GEOMETRIES = [
-    *(("software", rows, tokens, False) for rows, tokens in [(4, 1), (16, 1), (2, 2), (4, 4), (8, 8), (2, 16)]),
+    *(
+        ("software", rows, tokens, subgroups)
+        for rows, tokens in [(4, 1), (16, 1), (2, 2), (4, 4), (8, 8), (4, 16)]
+        for subgroups in BOTH
+    ),
     *(("vector", 4, tokens, subgroups) for tokens in (1, 2, 4, 8) for subgroups in BOTH),
     *(("tiled", 8, tokens, False) for tokens in (2, 4, 8)),
 ]

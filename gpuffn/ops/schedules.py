@@ -14,6 +14,7 @@ VARIANTS = ("vector", "vector_subgroup", "tiled", "software_vector", "software_t
 VECTOR_BATCH = 8
 """The most tokens that a vector schedule serves with one reading of the weights."""
 _BUSY_INVOCATIONS = 1 << 16  # about what a large GPU needs to hide the latency of its memory
+_SHUFFLE_LANES = 8  # one for each quad of a run, in shaders/matmul/registers.wgsl
 _VECTOR_SHARED_BYTES = 48  # for each invocation
 
 
@@ -43,9 +44,6 @@ class Recipe:
             f", {self.tokens} tokens" * (self.tokens != VECTOR_BATCH),
         )
         return f"{self.variant}, workgroups of {self.workgroup_size}{rows}{tokens}"
-
-
-_STAGED = Recipe("software_tiled", 32, 4, 16)
 
 
 @dataclass(frozen=True)
@@ -80,6 +78,10 @@ def batch_class(problem: Problem) -> str:
     return f"{'fused FFN' if problem.gated else 'linear'}, B = {batch}"
 
 
+def _can_shuffle(device: Device) -> bool:
+    return (subgroup_size(device) or 0) >= _SHUFFLE_LANES
+
+
 def default_recipe(device: Device, problem: Problem, variant: str | None = None) -> Recipe:
     if variant is None and device.software_schedules:
         variant = "software_vector" if problem.tokens == 1 else "software_tiled"
@@ -89,15 +91,7 @@ def default_recipe(device: Device, problem: Problem, variant: str | None = None)
         variant = "vector_subgroup" if "subgroup" in device.features else "vector"
     if not checks.choice("variant", variant, VARIANTS).startswith("software"):
         return Recipe(variant, 256 if variant == "tiled" else 128)
-    # Old llvmpipe's broadcast loads are slow, from workgroup memory too, so more rows share each of them.
-    is_large = problem.rows * problem.columns >= 1 << 18  # a small matrix would not repay the longer compiling
-    if device.is_old_llvmpipe and is_large and (variant == "software_vector" or problem.tokens > 4):
-        return Recipe(variant, 8, 16)
-    if variant == "software_vector":
-        return Recipe(variant, 8, 8)
-    if problem.tokens > VECTOR_BATCH and not device.is_old_llvmpipe:
-        return _STAGED
-    return Recipe(variant, 8, 8 if problem.tokens > 4 or device.is_old_llvmpipe else 4)
+    return Recipe(variant, 8, 8, 16 if variant == "software_tiled" and _can_shuffle(device) else VECTOR_BATCH)
 
 
 def candidates(device: Device, problem: Problem) -> list[Recipe]:
@@ -106,8 +100,8 @@ def candidates(device: Device, problem: Problem) -> list[Recipe]:
     if device.software_schedules and problem.tokens == 1:
         return [Recipe("software_vector", size, rows) for size in (8, 16) for rows in (8, 16)]
     if device.software_schedules:
-        staged = [_STAGED, replace(_STAGED, workgroup_size=64)] if problem.tokens > 2 * VECTOR_BATCH else []
-        return [Recipe("software_tiled", size, rows) for size, rows in [(8, 4), (8, 8), (8, 16), (16, 8)]] + staged
+        batches = (8, 16) if problem.tokens > VECTOR_BATCH else (8,)
+        return [Recipe("software_tiled", 8, rows, tokens) for rows in (4, 8, 16) for tokens in batches]
     if problem.tokens > 2 * VECTOR_BATCH:
         return [Recipe("tiled", 256, tokens=tokens) for tokens in (2, 4, 8)]
     small = [Recipe("tiled", 256), Recipe(vectors[-1], 128, tokens=4)] if problem.tokens > 1 else []
@@ -147,9 +141,9 @@ def make_schedule(device: Device, problem: Problem, recipe: Recipe) -> Schedule:
     tokens = min(recipe.tokens, power_of_two(problem.tokens))
     match recipe.variant:
         case "software_vector":
-            return Schedule("software", size, recipe.rows // weights, 1)
+            return Schedule("software", size, recipe.rows // weights, 1, subgroups=_can_shuffle(device))
         case "software_tiled":
-            return Schedule("software", size, recipe.rows // weights, max(2, tokens))
+            return Schedule("software", size, recipe.rows // weights, max(2, tokens), subgroups=_can_shuffle(device))
         case "tiled":
             return Schedule(
                 "tiled", size, 8 // weights, min(recipe.tokens, max(2, power_of_two(groups(problem.tokens, 16))))
@@ -173,8 +167,8 @@ def _with_constants(schedule: Schedule, constants: Mapping[str, int]) -> Schedul
     lanes = int(constants.get("LANES", min(schedule.lanes, size)))
     if schedule.shader == "tiled" and size != 256:
         raise ArgumentError(f"pipeline_constants must leave WORKGROUP_SIZE at 256 for the tiled schedule, got {size}")
-    if schedule.shader == "software" and schedule.tokens > VECTOR_BATCH and size < _STAGED.workgroup_size:
-        schedule = replace(schedule, tokens=VECTOR_BATCH)  # so few invocations cannot stage within the loop cap
+    if schedule.shader == "software" and size % _SHUFFLE_LANES:
+        schedule = replace(schedule, subgroups=False)
     if schedule.shader == "vector" and (lanes < 4 or lanes != power_of_two(lanes) or size % lanes):
         raise ArgumentError(
             "pipeline_constants must make LANES a power of two, at least 4, that divides WORKGROUP_SIZE, "

@@ -65,11 +65,9 @@ class Device:
         """The most multiply-adds in one submit."""
         self.software_schedules = self.info.is_software
         """Whether ops choose the schedules made for a CPU. Either kind runs anywhere."""
-        self.is_old_llvmpipe = self.info.name.startswith("llvmpipe") and bool(
-            re.search(r"Mesa 2[0-3]\.", self.info.driver)
-        )
+        is_old_llvmpipe = self.info.name.startswith("llvmpipe") and re.search(r"Mesa 2[0-3]\.", self.info.driver)
         # Old lavapipe may recompile a shader for the values in its uniform buffer, at every dispatch.
-        has_room = self.is_old_llvmpipe and self.limits["max-storage-buffers-per-shader-stage"] > 8
+        has_room = is_old_llvmpipe and self.limits["max-storage-buffers-per-shader-stage"] > 8
         self.params_space = "storage" if has_room else "uniform"
         self.guard = Guard()
         self.completions = Completions()

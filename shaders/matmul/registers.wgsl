@@ -21,14 +21,29 @@
 {%- endfor %}{% endfor %}
 {%- endmacro %}
 
-{# `unrolled` quads go into one turn of a loop. `staged` activations are in workgroup memory. #}
-{% macro multiply(weights, unrolled=8, staged=false) -%}
+{# Quad `quad` of the run for token `t`, times the norm's weight. #}
+{% macro load_input(name, t, quad) %}
+        let raw_{{ name }} = input_at(token{{ t }}, run * 8u + {{ quad }});
+        let {{ name }} = raw_{{ name }} * norm_at(run * 8u + {{ quad }});
+    {%- if norm_weight and not inv_rms %}
+        squares{{ t }} += dot(raw_{{ name }}, raw_{{ name }});
+    {%- endif %}
+{%- endmacro %}
+
+{# With `rolled`, the quads are a loop. With `shuffled`, eight neighbouring invocations are on the same run: each loads one
+   quad of the activations and passes it to the others, so `squares` is an eighth of the sum. #}
+{% macro multiply(weights, rolled=false, shuffled=false) -%}
+{%- for t in range(tokens) if shuffled %}
+    {{- load_input("own" ~ t, t, "local % 8u") }}
+{%- endfor %}
 {%- if tokens == 1 %}
     {#- Scales are applied to the sums, twice a run, and not to each weight. #}
     {%- for q in range(8) %}
-        let raw{{ q }} = input_at(token0, run * 8u + {{ q }}u);
-        let x{{ q }} = raw{{ q }} * norm_at(run * 8u + {{ q }}u);
-        squares0 += dot(raw{{ q }}, raw{{ q }});
+        {%- if shuffled %}
+        let x{{ q }} = subgroupShuffle(own0, {{ q }}u);
+        {%- else %}
+        {{- load_input("x" ~ q, 0, q ~ "u") }}
+        {%- endif %}
     {%- endfor %}
         let x_sums = vec2f(dot(x0 + x1 + x2 + x3, vec4f(1.0)), dot(x4 + x5 + x6 + x7, vec4f(1.0)));
     {%- for w in weights %}{% for r in range(rows) %}
@@ -47,31 +62,27 @@
         let {{ w }}_run{{ r }} = {{ w }}_run(row{{ r }}, run, {{ w }}_block{{ r }});
         let {{ w }}_scales{{ r }} = {{ w }}_scales({{ w }}_run{{ r }});
     {%- endfor %}{% endfor %}
-        {{ "let first_quad = 0u;" if unrolled == 8 else "for (var first_quad = 0u; first_quad < 8u; first_quad += " ~ unrolled ~ "u)" }}
-        {
-    {%- for q in range(unrolled) %}
-            {
-                let quad = first_quad + {{ q }}u;
-                let norm = norm_at(run * 8u + quad);
+    {%- for q in range(1 if rolled else 8) %}
+        {{ "for (var quad = 0u; quad < 8u; quad++) {" if rolled else "{ let quad = " ~ q ~ "u;" }}
+            let norm = {{ "1.0" if shuffled else "norm_at(run * 8u + quad)" }};
         {%- for w in weights %}{% for r in range(rows) %}
-                let {{ w }}_values{{ r }} = {{ w }}_values({{ w }}_run{{ r }}, {{ w }}_scales{{ r }}, quad) * norm;
+            let {{ w }}_values{{ r }} = {{ w }}_values({{ w }}_run{{ r }}, {{ w }}_scales{{ r }}, quad) * norm;
         {%- endfor %}{% endfor %}
         {%- for t in range(tokens) %}
-            {%- if staged %}
-                let x{{ t }} = staged_input[{{ 64 * t }}u + run % 8u * 8u + quad];
+            {%- if shuffled %}
+            let x{{ t }} = subgroupShuffle(own{{ t }}, quad);
             {%- else %}
-                let x{{ t }} = input_at(token{{ t }}, run * 8u + quad);
-            {%- endif %}
-            {%- if norm_weight and not inv_rms %}
-                squares{{ t }} += dot(x{{ t }}, x{{ t }});
+            let x{{ t }} = input_at(token{{ t }}, run * 8u + quad);
+                {%- if norm_weight and not inv_rms %}
+            squares{{ t }} += dot(x{{ t }}, x{{ t }});
+                {%- endif %}
             {%- endif %}
             {%- for w in weights %}{% for r in range(rows) %}
-                {{ w }}_sum{{ r }}_{{ t }} += dot({{ w }}_values{{ r }}, x{{ t }});
+            {{ w }}_sum{{ r }}_{{ t }} += dot({{ w }}_values{{ r }}, x{{ t }});
             {%- endfor %}{% endfor %}
         {%- endfor %}
-            }
-    {%- endfor %}
         }
+    {%- endfor %}
 {%- endif %}
 {%- endmacro %}
 

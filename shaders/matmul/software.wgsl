@@ -1,27 +1,11 @@
 // The matrix product for software adapters. An invocation owns whole rows, so nothing is reduced.
-// A CPU runs neighbouring invocations as the lanes of one vector register: a load from an address that they all share
-// is a cheap broadcast, and any other is a slow gather. So they share the activations and gather only packed weights.
+// A CPU runs neighbouring invocations as the lanes of one vector register, and each load is a slow gather. So the lanes
+// share the activations, by shuffles where there are subgroups, and gather only packed weights.
 {% import "matmul/registers.wgsl" as registers with context %}
 
 override WORKGROUP_SIZE: u32 = 8u;
 override GROUP_ROWS: u32 = WORKGROUP_SIZE * {{ rows }}u;
 const TOKENS = {{ tokens }}u;
-{#- A loop body must fit the CPU's cache of decoded instructions, or it runs at half the speed. #}
-{%- set staged = tokens > 8 %}
-{%- set unrolled = 2 if staged else 1 if tokens == 8 else 8 %}
-{%- if staged %}
-
-// 256 columns of each token. A load from here has no bounds check, which is most of the cost of one from a buffer.
-var<workgroup> staged_input: array<vec4f, TOKENS * 64u>;
-
-fn stage_input(tile: Tile, local: u32, first_run: u32, runs: u32) {
-    workgroupBarrier();
-    for (var i = local; i < TOKENS * 64u; i += WORKGROUP_SIZE) {
-        staged_input[i] = input_at(min(tile.token + i / 64u, params.tokens - 1u), min(first_run * 8u + i % 64u, runs * 8u - 1u));
-    }
-    workgroupBarrier();
-}
-{%- endif %}
 
 {% for w in products | sum(start=()) if bindings[w].kind == "packed" %}
 // A CPU does not prefetch for gathers. So the workgroup first reads one word of every 64 bytes of its rows, in order and
@@ -49,16 +33,17 @@ fn product_{{ loop.index0 }}(tile: Tile, local: u32) {
 
     let runs = (params.columns + 31u) / 32u;
     for (var first_run = 0u; first_run < runs; first_run += 8u) {
-        {%- if staged %}
-        stage_input(tile, local, first_run, runs);
-        {%- endif %}
         {{- registers.load_blocks(weights, "first_run") }}
         for (var run = first_run; run < min(first_run + 8u, runs); run++) {
-            {{- registers.multiply(weights, unrolled, staged) | indent(4) }}
+            {#- A loop body must fit the CPU's cache of decoded instructions, or it runs at half the speed. #}
+            {{- registers.multiply(weights, rolled=tokens >= 8, shuffled=subgroups) | indent(4) }}
         }
     }
 
     for (var token = tile.token; token < min(tile.token + TOKENS, params.tokens); token++) {
+    {%- for step in (1, 2, 4) if subgroups and norm_weight and not inv_rms %}
+        squares0 += subgroupShuffleXor(squares0, {{ step }}u);
+    {%- endfor %}
     {%- for r in range(rows) %}
         if first_row + {{ r }}u < params.{{ weights[0] }}_rows {
             finish(token, tile.column + row{{ r }}, vec2f({{ weights[0] }}_sum{{ r }}_0, {{ weights[-1] }}_sum{{ r }}_0), squares0);

@@ -11,7 +11,9 @@
 
 {% macro run_struct(format) -%}
 struct {{ format.name | upper }}_Run {
-    index: u32,  // within its block
+    row_start: u32,  // this and the next are carried along, since a software adapter reloads `params` at each use
+    row_blocks: u32,
+    index: u32,      // within its block
 {%- for plane in format.planes %}
     {{ plane.name }}: {{ plane_type(plane) }},
 {%- endfor %}
@@ -19,11 +21,11 @@ struct {{ format.name | upper }}_Run {
 {%- endmacro %}
 
 {% macro load_planes(name, format, per_run) -%}
-    let first = params.{{ name }}_start + row * params.{{ name }}_stride;
+    let first = packed.row_start;
 {%- for plane in format.planes if format.is_per_run(plane) == per_run %}
     {%- set before = format.plane_starts[format.planes.index(plane)] // plane.size %}
     {
-        let at = params.{{ name }}_blocks * {{ before }}u + run{{ "" if per_run else " / 8u" }};
+        let at = packed.row_blocks * {{ before }}u + run{{ "" if per_run else " / 8u" }};
     {%- if plane.size == 16 %}
         packed.{{ plane.name }} = {{ name }}[first + at];
     {%- elif plane.size == 8 %}
@@ -55,6 +57,8 @@ var<storage, read> {{ name }}: array<vec4u>;
 alias {{ Run }} = {{ format.name | upper }}_Run;
 fn {{ name }}_block(row: u32, run: u32) -> {{ Run }} {
     var packed = {{ Run }}();
+    packed.row_start = params.{{ name }}_start + row * params.{{ name }}_stride;
+    packed.row_blocks = params.{{ name }}_blocks;
     {{ load_planes(name, format, false) }}
     return packed;
 }

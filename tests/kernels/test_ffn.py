@@ -39,13 +39,15 @@ def test_batches(batch, variant, rng):
     check(rng, ("q4_k", "q4_k"), batch, 576, 75, variant=variant)
 
 
-@pytest.mark.parametrize("is_old", [False, True])
+@pytest.mark.parametrize("features", [None, ()], ids=["shuffles", "loads"])
 @pytest.mark.parametrize(
     ("batch", "hidden", "intermediate"), [(1, 576, 1003), (4, 576, 75), (19, 545, 131), (9, 1 << 17, 2)]
 )
-def test_the_software_schedules_of_each_driver(batch, hidden, intermediate, is_old, device, rng, monkeypatch):
+def test_the_software_schedules_with_and_without_subgroups(
+    batch, hidden, intermediate, features, device, rng, monkeypatch
+):
     monkeypatch.setattr(device, "software_schedules", True)
-    monkeypatch.setattr(device, "is_old_llvmpipe", is_old)
+    monkeypatch.setattr(device, "features", device.features if features is None else frozenset())
     check(rng, ("q4_k", "q6_k"), batch, hidden, intermediate)
 
 

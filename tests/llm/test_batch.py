@@ -1,8 +1,7 @@
+import gc
 import json
 
 import jsonschema
-import gc
-
 import pytest
 
 import gpuffn as gf
