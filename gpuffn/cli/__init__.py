@@ -1,5 +1,6 @@
 """The command line. Results go to standard output, and everything else to standard error."""
 
+import gc
 import sys
 
 import typer
@@ -21,6 +22,9 @@ for _command in (run.run, chat.chat, serve.serve, plan.plan, savings.savings, be
 
 
 def main() -> None:
+    gc.set_threshold(
+        100_000
+    )  # a vocabulary is that many objects, none of them garbage; collecting is a tenth of start-up
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="replace")  # a model may write what the terminal's encoding lacks
     try:
