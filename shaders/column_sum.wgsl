@@ -1,5 +1,4 @@
-// Sums down the columns, over blocks of rows; the caller sums the blocks likewise. Each value may first be multiplied
-// by a second matrix and by a number for its row.
+// Sums down the columns, over blocks of rows; the caller sums the blocks likewise.
 
 @compute @workgroup_size(64)
 fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index) local: u32) {
@@ -10,8 +9,7 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     }
     var sum = 0.0;
     for (var row = first; row < min(first + params.block_rows, params.rows); row++) {
-        let at = row * params.columns + index % params.columns;
-        sum += values_load(at){% if factors %} * factors_load(at) * row_factors_load(row){% endif %};
+        sum += values_load(row * params.columns + index % params.columns);
     }
     output_store(index, sum);
 }

@@ -1,4 +1,5 @@
 // RMSNorm over each row: s = input + pre_residual, and output = (s · inv_rms · weight + residual) · scale.
+// A lane takes four steps at once, so that their loads are in flight together.
 // With no weight it gives only the stats: inv_rms, and s if there is an output.
 {% import "lib/rows.wgsl" as rows with context %}
 {{ rows.prelude(teams) }}
@@ -17,9 +18,11 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     let first = min(row, params.rows - 1u) * width;
 
     var squares = vec4f();
-    for (var i = local % LANES; i < width; i += LANES) {
-        let value = summed(first + i);
-        squares{{ "" if quads else ".x" }} += value * value;
+    for (var step = local % LANES; step < width; step += 4u * LANES) {
+    {%- for n in range(4) %}
+        let value{{ n }} = select(Values(), summed(first + min(step + {{ n }}u * LANES, width - 1u)), step + {{ n }}u * LANES < width);
+        squares{{ "" if quads else ".x" }} += value{{ n }} * value{{ n }};
+    {%- endfor %}
     }
     let total = dot(team_sum(squares, local), vec4f(1.0));
     let factor = inverseSqrt(total / f32(params.columns) + params.eps);
@@ -32,15 +35,22 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     }
 {%- endif %}
 {%- if output %}
-    for (var i = local % LANES; i < width; i += LANES) {
-        var value = summed(first + i);
-    {%- if weight %}
-        value = value * factor * (weight_{{ load }}(i) + params.weight_offset);
-    {%- endif %}
-    {%- if residual %}
-        value += residual_{{ load }}(first + i);
-    {%- endif %}
-        output_store{{ "_quad" if quads }}(first + i, value * params.scale);
+    for (var step = local % LANES; step < width; step += 4u * LANES) {
+    {#- All four are loaded before any is stored: a compiler will not move a load past a store. #}
+    {%- for n in range(4) %}
+        let i{{ n }} = step + select(0u, {{ n }}u * LANES, step + {{ n }}u * LANES < width);  // past the end, the first again
+        var value{{ n }} = summed(first + i{{ n }});
+        {%- if weight %}
+        value{{ n }} = value{{ n }} * factor * (weight_{{ load }}(i{{ n }}) + params.weight_offset);
+        {%- endif %}
+        {%- if residual %}
+        value{{ n }} += residual_{{ load }}(first + i{{ n }});
+        {%- endif %}
+        value{{ n }} *= params.scale;
+    {%- endfor %}
+    {%- for n in range(4) %}
+        output_store{{ "_quad" if quads }}(first + i{{ n }}, value{{ n }});
+    {%- endfor %}
     }
 {%- endif %}
 }

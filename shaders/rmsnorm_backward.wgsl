@@ -1,31 +1,58 @@
-// RMSNorm's gradient for its input. With g = grad_output · weight and r = inv_rms: r · (g − input · r² · mean(g · input)).
-// It leaves r for column_sum.wgsl, which makes the weight's gradient.
+// RMSNorm's gradients. With g = grad_output · weight and r = inv_rms, the input's is r · (g − input · r² · mean(g · input)),
+// and the weight's is the sum over the rows of grad_output · input · r.
+// A workgroup takes eight rows, and an invocation some columns of all eight: first for the means, and then, with the rows
+// still in a cache, for the gradients. That leaves an eighth of the weight's sum to column_sum.wgsl.
 {% import "lib/rows.wgsl" as rows with context %}
-{{ rows.prelude(teams) }}
-{% set load = "quad" if quads else "load" %}
+{{ rows.prelude(true) }}
+{% set load, store = ("quad", "store_quad") if quads else ("load", "store") %}
+alias Values = {{ "vec4f" if quads else "f32" }};
+
+fn total(values: Values) -> f32 {
+    return {{ "values.x + values.y + values.z + values.w" if quads else "values" }};
+}
+
+{% macro load_column() -%}
+        let scale = weight_{{ load }}(i) + params.weight_offset;
+    {%- for r in range(8) %}
+        let x{{ r }} = input_{{ load }}(first{{ r }} + i);
+        let grad{{ r }} = grad_output_{{ load }}(first{{ r }} + i);
+    {%- endfor %}
+{%- endmacro -%}
 
 @compute @workgroup_size(WORKGROUP_SIZE)
 fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index) local: u32) {
-    let row = team_row(workgroup, local);
-    let width = params.columns{{ " / 4u" if quads }};
-    let first = min(row, params.rows - 1u) * width;
-
-    var sums = vec2f();
-    for (var i = local % LANES; i < width; i += LANES) {
-        let x = input_{{ load }}(first + i);
-        let g = grad_output_{{ load }}(first + i) * (weight_{{ load }}(i) + params.weight_offset);
-        sums += {{ "vec2f(dot(x, x), dot(g, x))" if quads else "vec2f(x, g) * x" }};
-    }
-    let means = team_sum(vec4f(sums, 0.0, 0.0), local).xy / f32(params.columns);
-    let factor = inverseSqrt(means.x + params.eps);
-    if row >= params.rows {
+    let block = group_index(workgroup);
+    if block * 8u >= params.rows {
         return;
     }
-    if local % LANES == 0u {
-        inv_rms_store(row, factor);
+    let count = params.rows - block * 8u;
+    let width = params.columns{{ " / 4u" if quads }};
+{%- for r in range(8) %}
+    let first{{ r }} = (block * 8u + min({{ r }}u, count - 1u)) * width;  // past the end, the last row again
+    var sums{{ r }} = vec2f();
+{%- endfor %}
+
+    for (var i = local; i < width; i += WORKGROUP_SIZE) {
+        {{ load_column() }}
+    {%- for r in range(8) %}
+        sums{{ r }} += vec2f(total(x{{ r }} * x{{ r }}), total(grad{{ r }} * scale * x{{ r }}));
+    {%- endfor %}
     }
-    for (var i = local % LANES; i < width; i += LANES) {
-        let g = grad_output_{{ load }}(first + i) * (weight_{{ load }}(i) + params.weight_offset);
-        grad_input_store{{ "_quad" if quads }}(first + i, factor * (g - input_{{ load }}(first + i) * (factor * factor * means.y)));
+{%- for r in range(0, 8, 2) %}
+    let means{{ r }} = team_sum(vec4f(sums{{ r }}, sums{{ r + 1 }}), local) / f32(params.columns);
+    let means{{ r + 1 }} = means{{ r }}.zw;
+{%- endfor %}
+{%- for r in range(8) %}
+    let factor{{ r }} = inverseSqrt(means{{ r }}.x + params.eps);
+{%- endfor %}
+
+    for (var i = local; i < width; i += WORKGROUP_SIZE) {
+        {{ load_column() }}
+        var sum = Values();
+    {%- for r in range(8) %}
+        sum += select(Values(), grad{{ r }} * x{{ r }} * factor{{ r }}, {{ r }}u < count);
+        grad_input_{{ store }}(first{{ r }} + i, factor{{ r }} * (grad{{ r }} * scale - x{{ r }} * (factor{{ r }} * factor{{ r }} * means{{ r }}.y)));
+    {%- endfor %}
+        partial_sums_{{ store }}(block * width + i, sum);
     }
 }

@@ -1,33 +1,47 @@
-// One step of torch.optim.Rprop. Signs are taken from bits: drivers differ on NaN, and flush subnormals to zero.
+// One step of torch.optim.Rprop, four values an invocation.
+// Signs are taken from bits: drivers differ on NaN, and flush subnormals to zero.
 
 // 0 for zero and for NaN, as in PyTorch.
-fn sign_of(bits: u32) -> f32 {
-    let magnitude = bits & 0x7fffffffu;
-    return select(select(1.0, -1.0, bits != magnitude), 0.0, magnitude == 0u || magnitude > 0x7f800000u);
+fn sign_of(bits: vec4u) -> vec4f {
+    let magnitude = bits & vec4u(0x7fffffffu);
+    let sign = select(vec4f(1.0), vec4f(-1.0), bits != magnitude);
+    return select(sign, vec4f(), (magnitude == vec4u()) | (magnitude > vec4u(0x7f800000u)));
 }
 
 // The magnitude times 2^75, and at most 2^76.
-fn magnified(bits: u32) -> f32 {
-    let magnitude = min(bits & 0x7fffffffu, 0x40000000u);
-    return select(bitcast<f32>(magnitude + (75u << 23u)), f32(i32(magnitude)) * 0x1p-74f, magnitude < 0x800000u);
+fn magnified(bits: vec4u) -> vec4f {
+    let magnitude = min(bits & vec4u(0x7fffffffu), vec4u(0x40000000u));
+    return select(bitcast<vec4f>(magnitude + (75u << 23u)), vec4f(vec4i(magnitude)) * 0x1p-74f, magnitude < vec4u(0x800000u));
 }
+
+{% macro load(name) -%}
+{{ name ~ "_quad(quad)" if values.quads else "vec4f(NAME(at.x), NAME(at.y), NAME(at.z), NAME(at.w))".replace("NAME", name ~ "_load") }}
+{%- endmacro -%}
 
 @compute @workgroup_size(256)
 fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index) local: u32) {
-    let i = group_index(workgroup) * 256u + local;
-    if i >= params.count {
+    let quad = group_index(workgroup) * 256u + local;
+    if quad * 4u >= params.count {
         return;
     }
-    let now = bitcast<u32>(grad_load(i));
-    let before = bitcast<u32>(prev_grad_load(i));
+    let at = min(quad * 4u + vec4u(0u, 1u, 2u, 3u), vec4u(params.count - 1u));  // a ragged end repeats its last value
+    let now = bitcast<vec4u>({{ load("grad") }});
+    let before = bitcast<vec4u>({{ load("prev_grad") }});
     // The sign of their f32 product, which is 0 where that is under half the smallest subnormal, 2^-150.
-    let sizes = vec2f(magnified(now), magnified(before));
-    let agreement = select(0.0, sign_of(now) * sign_of(before), min(min(sizes.x, sizes.y), 2.0) * max(sizes.x, sizes.y) > 1.0);
+    let smaller = min(min(magnified(now), magnified(before)), vec4f(2.0));
+    let agreement = select(vec4f(), sign_of(now) * sign_of(before), smaller * max(magnified(now), magnified(before)) > vec4f(1.0));
 
-    let factor = select(select(1.0, params.eta_minus, agreement < 0.0), params.eta_plus, agreement > 0.0);
-    let step = clamp(step_size_load(i) * factor, params.step_min, params.step_max);
-    let counted = select(now, 0u, agreement < 0.0);
-    step_size_store(i, step);
-    values_store(i, values_load(i) - sign_of(counted) * step);
-    prev_grad_store(i, bitcast<f32>(counted));
+    let flipped = agreement < vec4f();
+    let factor = select(select(vec4f(1.0), vec4f(params.eta_minus), flipped), vec4f(params.eta_plus), agreement > vec4f());
+    let counted = select(now, vec4u(), flipped);
+    let new_step_size = clamp({{ load("step_size") }} * factor, vec4f(params.step_min), vec4f(params.step_max));
+    let new_values = {{ load("values") }} - sign_of(counted) * new_step_size;
+    let new_prev_grad = bitcast<vec4f>(counted);
+{%- for name in ("step_size", "values", "prev_grad") %}
+    {%- if values.quads %}
+    {{ name }}_store_quad(quad, new_{{ name }});
+    {%- else %}{% for i in "xyzw" %}
+    {{ name }}_store(at.{{ i }}, new_{{ name }}.{{ i }});
+    {%- endfor %}{% endif %}
+{%- endfor %}
 }

@@ -112,13 +112,13 @@ def other_variants():
         delta_net.RULE: combinations(key_size=[4, 128], tiled_heads=BOTH),
         gate.GATE: combinations(**floats, activation=["silu", "gelu"], present=[[], ["grad_output", "grad_up"]]),
         gather.GATHER: combinations(**floats, add=BOTH),
-        COLUMN_SUM: combinations(**floats, quads=BOTH, present=[[], ["factors", "row_factors"]]),
+        rprop.RPROP: combinations(**floats, quads=BOTH),
         threefry.DRAW: [{"kind": kind, "present": present} for kind, present in draws],
     }
     plain = [
         attention.COMBINE,
         losses.SQUARED_ERROR,
-        rprop.RPROP,
+        COLUMN_SUM,
         sampling.SAMPLE,
         threefry.THREEFRY,
         threefry.CATEGORICAL,

@@ -10,20 +10,12 @@ from gpuffn.runtime.tensor import Tensor
 _BLOCK_ROWS = 64
 COLUMN_SUM = builtin(
     "column_sum.wgsl",
-    {
-        "values": Read("float"),
-        "factors": Read("float", optional=True),
-        "row_factors": Read(optional=True),
-        "output": Write(),
-    },
+    {"values": Read("float"), "output": Write()},
     {"rows": "u32", "columns": "u32", "block_rows": "u32"},
 )
 
 
-def record_column_sum(
-    recorder: CommandRecorder, values: Tensor, factors: Tensor | None = None, row_factors: Tensor | None = None
-) -> Tensor:
-    """Of `values`, or of values · factors · row_factors."""
+def record_column_sum(recorder: CommandRecorder, values: Tensor) -> Tensor:
     columns = values.shape[-1]
     pieces = list(row_chunks(recorder.device, values.size // columns, columns)) or [(0, 0)]
     blocks = [max(1, groups(count, _BLOCK_ROWS)) for _, count in pieces]
@@ -35,8 +27,6 @@ def record_column_sum(
             recorder,
             groups(made * columns, 64),
             values=row_span(values, first, count, columns),
-            factors=row_span(factors, first, count, columns),
-            row_factors=row_span(row_factors, first, count),
             output=row_span(sums, done, made, columns),
             rows=count,
             columns=columns,

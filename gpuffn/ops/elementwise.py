@@ -1,9 +1,9 @@
-"""Launching a kernel that gives each element an invocation of its own."""
+"""Launching a kernel that gives an invocation to each element, or to each few."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from gpuffn.ops.operands import groups, row_chunks, row_span
+from gpuffn.ops.operands import groups, row_chunks
 from gpuffn.runtime.kernel import Kernel
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor
@@ -12,11 +12,11 @@ WORKGROUP_SIZE = 256
 
 
 def record_elementwise(
-    recorder: CommandRecorder, kernel: Kernel, tensors: Mapping[str, Tensor | None], **arguments: Any
+    recorder: CommandRecorder, kernel: Kernel, tensors: Mapping[str, Tensor | None], each: int = 1, **arguments: Any
 ) -> None:
     """`tensors` are of one size, and are split where they must be. The kernel has `count`, and may have `first`."""
     size = next(tensor.size for tensor in tensors.values() if tensor)
     for first, count in row_chunks(recorder.device, size):
-        spans: dict[str, Any] = {name: row_span(tensor, first, count) for name, tensor in tensors.items()}
+        spans: dict[str, Any] = {name: tensor and tensor.span(first, count) for name, tensor in tensors.items()}
         spans |= {"first": first} if "first" in kernel.params else {}
-        kernel.record(recorder, groups(count, WORKGROUP_SIZE), count=count, **spans, **arguments)
+        kernel.record(recorder, groups(count, each * WORKGROUP_SIZE), count=count, **spans, **arguments)

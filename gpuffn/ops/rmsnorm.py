@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from gpuffn import checks
 from gpuffn.ops.column_sum import record_column_sum
-from gpuffn.ops.operands import Operand, as_floats, as_rows, optional_floats, row_chunks, row_span
+from gpuffn.ops.operands import Operand, as_floats, as_rows, groups, optional_floats, power_of_two, row_chunks, row_span
 from gpuffn.ops.rows import row_launch
 from gpuffn.runtime.bindings import Read, Write
 from gpuffn.runtime.kernel import builtin
@@ -12,6 +12,7 @@ from gpuffn.runtime.op import op, runner
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor
 
+_BACKWARD_ROWS = 8  # as in the shader
 _OPTIONAL = Read("float", quads=True, optional=True)
 RMSNORM = builtin(
     "rmsnorm.wgsl",
@@ -28,7 +29,7 @@ RMSNORM = builtin(
 RMSNORM_BACKWARD = builtin(
     "rmsnorm_backward.wgsl",
     dict.fromkeys(["grad_output", "input", "weight"], Read("float", quads=True))
-    | {"grad_input": Write(quads=True), "inv_rms": Write()},
+    | dict.fromkeys(["grad_input", "partial_sums"], Write(quads=True)),
     {"rows": "u32", "columns": "u32", "eps": "f32", "weight_offset": "f32"},
 )
 
@@ -135,24 +136,29 @@ def record_rmsnorm_backward(
     input, rows, columns = as_rows("input", input, device)
     grad_output = as_floats("grad_output", grad_output, device, input.shape)
     weight = as_floats("weight", weight, device, (columns,))
-    grad_input, inv_rms = recorder.empty(input.shape), recorder.empty(rows)
-    for first, count in row_chunks(device, rows, columns):
-        workgroups, options = row_launch(device, count, columns)
+    size = 8 if device.software_schedules else min(256, max(32, power_of_two(columns // 4)))
+    pieces, done = list(row_chunks(device, rows, columns)), 0
+    grad_input = recorder.empty(input.shape)
+    partial_sums = recorder.empty((sum(groups(count, _BACKWARD_ROWS) for _, count in pieces), columns))
+    for first, count in pieces:
+        workgroups = groups(count, _BACKWARD_ROWS)
         RMSNORM_BACKWARD.record(
             recorder,
             workgroups,
-            **options,
+            constants={"WORKGROUP_SIZE": size, "LANES": size},
+            template={"quads": columns % 4 == 0},
             grad_output=row_span(grad_output, first, count, columns),
             input=row_span(input, first, count, columns),
             weight=weight,
             grad_input=row_span(grad_input, first, count, columns),
-            inv_rms=row_span(inv_rms, first, count),
+            partial_sums=row_span(partial_sums, done, workgroups, columns),
             rows=count,
             columns=columns,
             eps=eps,
             weight_offset=1.0 if rmsnorm_weight_offset else 0.0,
         )
-    return RMSNormGrads(grad_input, record_column_sum(recorder, grad_output, input, inv_rms))
+        done += workgroups
+    return RMSNormGrads(grad_input, record_column_sum(recorder, partial_sums))
 
 
 run_rmsnorm_backward = runner(record_rmsnorm_backward)

@@ -12,7 +12,7 @@ from gpuffn.runtime.tensor import Tensor, require_tensor
 
 RPROP = builtin(
     "rprop.wgsl",
-    {"values": Write(), "grad": Read("float"), "prev_grad": Write(), "step_size": Write()},
+    dict.fromkeys(["values", "prev_grad", "step_size"], Write(quads=True)) | {"grad": Read("float", quads=True)},
     {"count": "u32"} | dict.fromkeys(["eta_plus", "eta_minus", "step_min", "step_max"], "f32"),
 )
 
@@ -48,7 +48,7 @@ def record_rprop_step(
     if len({id(tensor.memory) for tensor in (params, grad, prev_grad, step_size)}) < 4:
         raise ArgumentError("params, grad, prev_grad and step_size must be four tensors, got one of them twice")
     tensors = {"values": params, "grad": grad, "prev_grad": prev_grad, "step_size": step_size}
-    record_elementwise(recorder, RPROP, tensors, **hyperparameters)
+    record_elementwise(recorder, RPROP, tensors, each=4, **hyperparameters)
 
 
 run_rprop_step = runner(record_rprop_step)
