@@ -64,9 +64,10 @@ fn rank_reaching(row: Row, local: u32, floor: u32, wanted: u32, largest: f32, ma
 
 fn total_mass(row: Row, local: u32, floor: u32, largest: f32) -> f32 {
     var mass = 0.0;
-    for (var token = local; token < params.vocabulary; token += SIZE) {
+    for (var first = 0u; first < params.vocabulary; first += SIZE) {
+        let token = min(first + local, params.vocabulary - 1u);
         let rank = rank_of(logit(row, token));
-        mass += select(0.0, exp(exponent(row, rank, largest)), rank >= floor);
+        mass += select(0.0, exp(exponent(row, rank, largest)), rank >= floor && first + local < params.vocabulary);
     }
     candidates[local] = vec2u(bitcast<u32>(mass), 0u);
     workgroupBarrier();
@@ -88,8 +89,10 @@ fn draw(row: Row, local: u32, largest: f32) -> u32 {
         let wanted = max(u32(row.top_p * 0x1p31f), 1u);
         floor = rank_reaching(row, local, floor, wanted, largest, 0x1p31f / total_mass(row, local, floor, largest));
     }
+    // All lanes take the same number of turns: OpenGL on Mesa 22 loses the candidate of one that leaves early.
     var best = NO_CANDIDATE;
-    for (var token = local; token < params.vocabulary; token += SIZE) {
+    for (var first = 0u; first < params.vocabulary; first += SIZE) {
+        let token = min(first + local, params.vocabulary - 1u);
         let rank = rank_of(logit(row, token));
         let relative = exponent(row, rank, largest);
         if rank >= floor && (relative == 0.0 || exp(relative) >= row.min_p) {
@@ -113,7 +116,8 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     let row = workgroupUniformLoad(&shared_row);
 
     var own = NO_CANDIDATE;
-    for (var token = local; token < params.vocabulary; token += SIZE) {
+    for (var first = 0u; first < params.vocabulary; first += SIZE) {
+        let token = min(first + local, params.vocabulary - 1u);
         own = better(own, vec2u(rank_of(logit(row, token)), token));
     }
     let best = best_of(own, local);

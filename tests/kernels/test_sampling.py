@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 import scipy.stats
@@ -11,13 +12,13 @@ from gpuffn.ops.sampling import Sampler, Sampling
 
 def draw(logits, options, count, seen=(0,)):
     """`count` draws, each in a slot of its own."""
-    sampler = Sampler(gf.default_device(), count, len(logits))
+    sampler = Sampler(gf.default_device(), count, logits.shape[-1])
     for slot in range(count if options.repetition_penalty != 1 else 0):
         sampler.begin(slot, seen)
     places = Places(gf.tensor([(0, slot, 0, 0) for slot in range(count)], "u32"), count, range(1), range(count))
     with gf.CommandRecorder() as recorder:
         settings = gf.tensor([options.words(number) for number in range(count)])
-        sampler.record(recorder, gf.tensor(np.tile(logits, (count, 1))), places, settings)
+        sampler.record(recorder, gf.tensor(np.broadcast_to(logits, (count, logits.shape[-1]))), places, settings)
     return sampler.tokens.numpy()
 
 
@@ -56,6 +57,15 @@ def test_frequencies_match_the_exact_distribution(options, rng):
     observed, expected = ([*each[common], each[~common].sum()] for each in (counts, 3000 * chances))
     last = None if expected[-1] else -1
     assert scipy.stats.chisquare(observed[:last], expected[:last]).pvalue > 0.001
+
+
+@pytest.mark.parametrize("vocabulary", [37, 301])
+def test_each_draw_is_jaxs_and_every_token_can_win(vocabulary):
+    keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.PRNGKey(0), np.arange(3000))
+    expected = jax.vmap(lambda key: jax.random.categorical(key, np.zeros(vocabulary)))(keys).tolist()
+    assert len(set(expected)) == vocabulary
+    assert draw(np.zeros(vocabulary), Sampling(1.0), 3000).tolist() == expected
+    assert draw(np.eye(vocabulary), Sampling(), vocabulary).tolist() == list(range(vocabulary))
 
 
 @pytest.mark.parametrize(
