@@ -64,18 +64,14 @@
     {%- endfor %}{% endfor %}
     {%- for q in range(1 if rolled else 8) %}
         {{ "for (var quad = 0u; quad < 8u; quad++) {" if rolled else "{ let quad = " ~ q ~ "u;" }}
-            let norm = {{ "1.0" if shuffled else "norm_at(run * 8u + quad)" }};
         {%- for w in weights %}{% for r in range(rows) %}
-            let {{ w }}_values{{ r }} = {{ w }}_values({{ w }}_run{{ r }}, {{ w }}_scales{{ r }}, quad) * norm;
+            let {{ w }}_values{{ r }} = {{ w }}_values({{ w }}_run{{ r }}, {{ w }}_scales{{ r }}, quad);
         {%- endfor %}{% endfor %}
         {%- for t in range(tokens) %}
             {%- if shuffled %}
             let x{{ t }} = subgroupShuffle(own{{ t }}, quad);
             {%- else %}
-            let x{{ t }} = input_at(token{{ t }}, run * 8u + quad);
-                {%- if norm_weight and not inv_rms %}
-            squares{{ t }} += dot(x{{ t }}, x{{ t }});
-                {%- endif %}
+            {{- load_input("x" ~ t, t, "quad") | indent(4) }}
             {%- endif %}
             {%- for w in weights %}{% for r in range(rows) %}
             {{ w }}_sum{{ r }}_{{ t }} += dot({{ w }}_values{{ r }}, x{{ t }});
