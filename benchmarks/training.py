@@ -1,5 +1,6 @@
 """Rprop and RMSNorm beside a copy kernel, Threefry beside JAX, and recurrent layers beside PyTorch and over length."""
 
+import gc
 import tracemalloc
 
 import jax
@@ -63,6 +64,7 @@ def recurrent(report, kind):
 
 def lengths(report, device):
     """Recording included."""
+    gc.freeze()  # or only the long run pays for collections that walk all of PyTorch's and JAX's objects
     layer, memory = gf.nn.LSTM(32, 32, bidirectional=True), {}
     inputs = {steps: (gf.zeros((steps, 4, 32)), gf.zeros((steps, 4, 64))) for steps in (1000, 10_000)}
 

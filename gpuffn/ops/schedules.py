@@ -91,7 +91,10 @@ def default_recipe(device: Device, problem: Problem, variant: str | None = None)
         variant = "vector_subgroup" if "subgroup" in device.features else "vector"
     if not checks.choice("variant", variant, VARIANTS).startswith("software"):
         return Recipe(variant, 256 if variant == "tiled" else 128)
-    return Recipe(variant, 8, 8, 16 if variant == "software_tiled" and _can_shuffle(device) else VECTOR_BATCH)
+    if variant == "software_vector" or problem.tokens <= VECTOR_BATCH or not _can_shuffle(device):
+        return Recipe(variant, 8, 8)
+    is_large = problem.rows * problem.columns >= 1 << 21  # a small matrix would not repay the longer compiling
+    return Recipe(variant, 8, 16 if is_large else 8, 16)
 
 
 def candidates(device: Device, problem: Problem) -> list[Recipe]:

@@ -21,6 +21,11 @@
 {%- endfor %}{% endfor %}
 {%- endmacro %}
 
+{# sum += dot(a, b) in four operations, where `dot` takes five or more. #}
+{% macro add_dot(sum, a, b) -%}
+{{ sum }} = fma({{ a }}.w, {{ b }}.w, fma({{ a }}.z, {{ b }}.z, fma({{ a }}.y, {{ b }}.y, fma({{ a }}.x, {{ b }}.x, {{ sum }}))));
+{%- endmacro %}
+
 {# Quad `quad` of the run for token `t`, times the norm's weight. #}
 {% macro load_input(name, t, quad) %}
         let raw_{{ name }} = input_at(token{{ t }}, run * 8u + {{ quad }});
@@ -51,7 +56,8 @@
             let packed = {{ w }}_run(row{{ r }}, run, {{ w }}_block{{ r }});
             var halves = vec2f();
         {%- for q in range(8) %}
-            halves.{{ "xy"[q // 4] }} += dot({{ w }}_quants(packed, {{ q }}u), x{{ q }});
+            let quants{{ q }} = {{ w }}_quants(packed, {{ q }}u);
+            {{ add_dot("halves." ~ "xy"[q // 4], "quants" ~ q, "x" ~ q) }}
         {%- endfor %}
             {{ w }}_sum{{ r }}_0 += dot({{ w }}_scales(packed), vec4f(halves, x_sums));
         }
@@ -74,7 +80,7 @@
             {{- load_input("x" ~ t, t, "quad") | indent(4) }}
             {%- endif %}
             {%- for w in weights %}{% for r in range(rows) %}
-            {{ w }}_sum{{ r }}_{{ t }} += dot({{ w }}_values{{ r }}, x{{ t }});
+            {{ add_dot(w ~ "_sum" ~ r ~ "_" ~ t, w ~ "_values" ~ r, "x" ~ t) }}
             {%- endfor %}{% endfor %}
         {%- endfor %}
         }

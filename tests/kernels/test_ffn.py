@@ -41,7 +41,7 @@ def test_batches(batch, variant, rng):
 
 @pytest.mark.parametrize("features", [None, ()], ids=["shuffles", "loads"])
 @pytest.mark.parametrize(
-    ("batch", "hidden", "intermediate"), [(1, 576, 1003), (4, 576, 75), (19, 545, 131), (9, 1 << 17, 2)]
+    ("batch", "hidden", "intermediate"), [(1, 576, 1003), (4, 576, 75), (19, 545, 131), (9, 1 << 17, 17)]
 )
 def test_the_software_schedules_with_and_without_subgroups(
     batch, hidden, intermediate, features, device, rng, monkeypatch
