@@ -39,7 +39,7 @@ def shape(report, ceilings, hidden, intermediate, batches, first):
             if batch in (1, 32, 64, 512) and (batch == 1 or name != "tinygrad")
         }
         cases |= {name: Case(work(batch), 0, ffn_peers.CHAIN) for name, work in compared.items()}
-        seconds, title = seconds_each(cases, 2), f"{hidden} × {intermediate}, B = {batch}"
+        seconds, title = seconds_each(cases, 10 if software else 2), f"{hidden} × {intermediate}, B = {batch}"
         ours = seconds["gpuffn"]
         targets = {"gpuffn, separate": 1}
         targets |= (

@@ -63,7 +63,7 @@ def main():
             samples[name].append(time.thread_time() - began)
             device.synchronize()
     host = {name: statistics.median(each) for name, each in samples.items()}
-    whole = median_seconds({"300 run_ calls": separately, "one recording": recorded}, 4)
+    whole = median_seconds({"300 run_ calls": separately, "one recording": recorded}, 10)
     for name, seconds in host.items():
         report.add(f"host time, {name}", 1e3 * seconds, "ms")
     report.add("host time, replay over bare", host["replay"] / host["bare wgpu-py"], "×", at_most=1.3)

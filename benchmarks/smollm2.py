@@ -10,7 +10,7 @@ import gpuffn as gf
 from benchmarks.report import Report
 from tests.support import llama_cpp
 
-PROMPT, DECODE, ROUNDS = 64, 16, 3
+PROMPT, DECODE, ROUNDS = 64, 32, 5
 _starts = itertools.count(100)
 
 

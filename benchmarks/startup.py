@@ -34,7 +34,9 @@ def main():
     report, path = Report("startup"), llama_cpp.smollm2_gguf()
     command = "-m", "gpuffn", "run", path, "What is the capital of France?"
     subprocess.run([sys.executable, *command], check=True, capture_output=True)  # fills the driver's cache
-    seconds = median_seconds({"wgpu and a device": first_output("-c", BARE), "first token": first_output(*command)})
+    seconds = median_seconds(
+        {"wgpu and a device": first_output("-c", BARE), "first token": first_output(*command)}, least=9
+    )
     for name, each in seconds.items():
         report.add(name, each, "s")
     report.add(

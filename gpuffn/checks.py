@@ -12,10 +12,11 @@ from gpuffn.errors import ArgumentError, ArgumentTypeError, Error
 
 Array = NDArray[Any]
 F32_MAX = float(np.finfo(np.float32).max)
+_INTEGERS = int, np.integer
 
 
 def integer(name: str, value: object, minimum: int = 1, maximum: float = math.inf) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+    if isinstance(value, bool) or not isinstance(value, _INTEGERS):
         raise ArgumentTypeError(f"{name} must be an integer, got {value!r}")
     if not minimum <= int(value) <= maximum:
         bounds = f"at least {minimum}" if maximum == math.inf else f"from {minimum} to {maximum}"
@@ -50,7 +51,7 @@ def choice(name: str, value: object, options: Collection[str]) -> str:
 
 def shape(name: str, value: object) -> tuple[int, ...]:
     sizes = value if isinstance(value, Iterable) else (value,)
-    return tuple(integer(f"each size in {name}", size, 0) for size in sizes)
+    return tuple([integer(f"each size in {name}", size, 0) for size in sizes])
 
 
 def same_shape(name: str, got: tuple[int, ...], needed: tuple[int, ...]) -> None:

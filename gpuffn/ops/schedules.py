@@ -1,10 +1,11 @@
 """Which shader runs a matrix product, and with what geometry."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from gpuffn import checks
 from gpuffn.errors import ArgumentError, ArgumentTypeError
+from gpuffn.formats.table import FORMATS
 from gpuffn.ops.operands import groups, power_of_two
 from gpuffn.ops.tuning import tuned_choices
 from gpuffn.runtime.device import Device
@@ -18,8 +19,7 @@ _SHUFFLE_LANES = 8  # one for each quad of a run, in shaders/matmul/registers.wg
 _VECTOR_SHARED_BYTES = 48  # for each invocation
 
 
-@dataclass(frozen=True)
-class Problem:
+class Problem(NamedTuple):
     tokens: int
     rows: int
     columns: int
@@ -27,8 +27,7 @@ class Problem:
     gated: bool
 
 
-@dataclass(frozen=True)
-class Recipe:
+class Recipe(NamedTuple):
     """A schedule, less what follows from the problem's size."""
 
     variant: str
@@ -46,8 +45,7 @@ class Recipe:
         return f"{self.variant}, workgroups of {self.workgroup_size}{rows}{tokens}"
 
 
-@dataclass(frozen=True)
-class Schedule:
+class Schedule(NamedTuple):
     shader: str
     """A file of shaders/matmul/."""
     workgroup_size: int
@@ -91,6 +89,8 @@ def default_recipe(device: Device, problem: Problem, variant: str | None = None)
         variant = "vector_subgroup" if "subgroup" in device.features else "vector"
     if not checks.choice("variant", variant, VARIANTS).startswith("software"):
         return Recipe(variant, 256 if variant == "tiled" else 128)
+    if variant == "software_vector" and FORMATS[problem.dtypes[0]].is_float:
+        return Recipe(variant, 8, 4)  # their rows are often a multiple of 4 KiB apart, and so evict one another
     if variant == "software_vector" or problem.tokens <= VECTOR_BATCH or not _can_shuffle(device):
         return Recipe(variant, 8, 8)
     is_large = problem.rows * problem.columns >= 1 << 21  # a small matrix would not repay the longer compiling
@@ -171,13 +171,13 @@ def _with_constants(schedule: Schedule, constants: Mapping[str, int]) -> Schedul
     if schedule.shader == "tiled" and size != 256:
         raise ArgumentError(f"pipeline_constants must leave WORKGROUP_SIZE at 256 for the tiled schedule, got {size}")
     if schedule.shader == "software" and size % _SHUFFLE_LANES:
-        schedule = replace(schedule, subgroups=False)
+        schedule = schedule._replace(subgroups=False)
     if schedule.shader == "vector" and (lanes < 4 or lanes != power_of_two(lanes) or size % lanes):
         raise ArgumentError(
             "pipeline_constants must make LANES a power of two, at least 4, that divides WORKGROUP_SIZE, "
             f"got {lanes} and {size}"
         )
-    return replace(schedule, workgroup_size=size, lanes=lanes)
+    return schedule._replace(workgroup_size=size, lanes=lanes)
 
 
 def choose_schedule(

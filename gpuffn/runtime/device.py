@@ -1,6 +1,7 @@
 """A device: its limits, its memory and its queue."""
 
 import contextlib
+import functools
 import re
 import threading
 from collections.abc import Callable, Iterable, Mapping
@@ -100,7 +101,7 @@ class Device:
             return free_host_bytes(self.allocated_bytes)
         return total_host_bytes() - self.allocated_bytes if self.info.backend == "Metal" else None
 
-    @property
+    @functools.cached_property
     def span_bytes(self) -> int:
         """The most bytes that can be bound from any offset of a buffer."""
         binding = min(self.limits["max-storage-buffer-binding-size"], self.limits["max-buffer-size"], 1 << 31)

@@ -19,6 +19,11 @@ from gpuffn.runtime.pipelines import compile_pipeline
 from gpuffn.runtime.recorder import CommandRecorder
 
 _CODES = {"u32": "I", "i32": "i", "f32": "f"}
+_RANGES: dict[str, tuple[type, Any, Any]] = {
+    "u32": (int, 0, 2**32 - 1),
+    "i32": (int, -(2**31), 2**31 - 1),
+    "f32": (float, -checks.F32_MAX, checks.F32_MAX),
+}
 _RESERVED = {"label", "constants", "template", "cost", "device", "params", "use", "bindings"}
 
 
@@ -54,6 +59,7 @@ class Kernel:
         self.params = {key: checks.choice(f"params[{key!r}]", kind, _CODES) for key, kind in (params or {}).items()}
         self.fold_grid = fold_grid
         names = [*self.bindings, *self.params]
+        self._names = frozenset(names)
         for key in names:
             if not (isinstance(key, str) and key.isidentifier()) or key in _RESERVED or names.count(key) > 1:
                 raise ArgumentError(
@@ -90,16 +96,17 @@ class Kernel:
             device = recorder.device
             grid = self._grid(device, workgroups)
             bound = self._bind(recorder, arguments)
-            layouts = tuple(each and each.layout for each in bound.values())
+            layouts = tuple(map({name: each.layout for name, each in bound.items()}.get, self.bindings))
             key = self, layouts, tuple((constants or {}).items()), tuple((template or {}).items())
             if (program := device.cache.get(key)) is None:
                 named = dict(zip(self.bindings, layouts, strict=True))
                 program = device.cache[key] = self._compile(device, named, constants or {}, template or {})
-            present = [each for each in bound.values() if each]
             values = [self._param(name, arguments) for name in self.params]
-            params = program.packer.pack(*values, *(value for each in present for value in each.params), grid[0])
+            for each in bound.values():
+                values += each.params
+            params = program.packer.pack(*values, grid[0])
             if all(grid):
-                ranges = tuple(each.range for each in present)
+                ranges = tuple([each.range for each in bound.values()])
                 cost = cost or sum(each.size for each in ranges)
                 dispatch = Dispatch(label or self.name, program.pipeline, program.layout, ranges, params, grid, cost)
                 recorder.commands.append(dispatch)
@@ -117,26 +124,30 @@ class Kernel:
         height = max(1, -(-count // limit))
         return -(-count // height), height, 1
 
-    def _bind(self, recorder: CommandRecorder, arguments: Mapping[str, object]) -> dict[str, Bound | None]:
-        if unknown := arguments.keys() - self.bindings.keys() - self.params.keys():
-            raise ArgumentTypeError(f"{self.name} takes {[*self.bindings, *self.params]}, got {sorted(unknown)}")
-        bound: dict[str, Bound | None] = {}
+    def _bind(self, recorder: CommandRecorder, arguments: Mapping[str, object]) -> dict[str, Bound]:
+        if not self._names.issuperset(arguments):
+            unknown = sorted(arguments.keys() - self._names)
+            raise ArgumentTypeError(f"{self.name} takes {[*self.bindings, *self.params]}, got {unknown}")
+        bound = {}
         for name, binding in self.bindings.items():
-            if (value := arguments.get(name)) is None and not binding.optional:
+            if (value := arguments.get(name)) is not None:
+                bound[name] = binding.bind(name, value, recorder)
+            elif not binding.optional:
                 raise ArgumentTypeError(f"{self.name} needs the binding {name}, got none")
-            bound[name] = None if value is None else binding.bind(name, value, recorder)
         for name, written in bound.items():
-            if written and written.layout.writes:
+            if written.layout.writes:
                 for other, each in bound.items():
-                    if each and each is not written and each.range.storage is written.range.storage:
+                    if each is not written and each.range.storage is written.range.storage:
                         raise ArgumentError(f"{name} is written, so it must not share memory with {other}")
         return bound
 
-    def _param(self, name: str, arguments: Mapping[str, object]) -> float:
+    def _param(self, name: str, arguments: Mapping[str, Any]) -> Any:
+        value: Any
         value, kind = arguments.get(name), self.params[name]
-        if kind == "f32":
-            return checks.real(name, value)
-        return checks.integer(name, value, *((0, 2**32 - 1) if kind == "u32" else (-(2**31), 2**31 - 1)))
+        expected, low, high = _RANGES[kind]
+        if type(value) is expected and low <= value <= high:  # the checks would take a tenth of an op's host time
+            return value
+        return checks.real(name, value) if kind == "f32" else checks.integer(name, value, low, high)
 
     def _all_params(self, layouts: Mapping[str, Layout | None]) -> list[tuple[str, str]]:
         generated = [f"{name}_{field}" for name, layout in layouts.items() if layout for field in layout.params]

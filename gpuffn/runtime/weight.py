@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from numpy.typing import ArrayLike
 
@@ -14,8 +15,7 @@ from gpuffn.runtime.device import Device, Storage, resolve_device
 from gpuffn.runtime.tensor import Tensor, require_device, require_tensor
 
 
-@dataclass(frozen=True)
-class PackedRows:
+class PackedRows(NamedTuple):
     """Consecutive rows of a weight, within one binding."""
 
     device: Device
