@@ -24,6 +24,7 @@ from gpuffn.llm.runner import Runner
 from gpuffn.llm.scheduler import Scheduler, common_prefix
 from gpuffn.llm.schema import SchemaHook
 from gpuffn.llm.text.stream import TextStream
+from gpuffn.llm.text.templates import start_template_worker
 from gpuffn.llm.text.tokenizer import Messages, Tokenizer, token_ids
 from gpuffn.runtime.device import Device, resolve_device
 
@@ -138,6 +139,7 @@ class Model:
         variables = option_checks.template_variables(options)
         messages: Any = prompt if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping) else None
         if messages:
+            start_template_worker()  # it gets ready while the tokenizer loads
             prompt = self.tokenizer.encode_chat(messages, **variables)
         elif variables:
             raise ArgumentError(f"{', '.join(variables)} needs messages for a chat template, got a plain prompt")

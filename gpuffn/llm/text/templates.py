@@ -19,22 +19,27 @@ class _Worker:
 
     def forget(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
-    def ask(self, request: bytes) -> bytes:
-        """The reply, or nothing if the worker ran out of time or died."""
+    def start(self) -> subprocess.Popen[bytes]:
         with self._lock:
             if self._process is None or self._process.poll() is not None:
                 command = [sys.executable, "-I", "-S", template_worker.__file__, json.dumps(list(map(str, sys.path)))]
                 pipe = subprocess.PIPE
                 self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
-            assert self._process.stdin and self._process.stdout
+            return self._process
+
+    def ask(self, request: bytes) -> bytes:
+        """The reply, or nothing if the worker ran out of time or died."""
+        with self._lock:
+            process = self.start()
+            assert process.stdin and process.stdout
             reply = b""
             try:
                 with contextlib.suppress(OSError):
-                    self._process.stdin.write(request + b"\n")
-                    self._process.stdin.flush()
-                    reply = self._process.stdout.readline()
+                    process.stdin.write(request + b"\n")
+                    process.stdin.flush()
+                    reply = process.stdout.readline()
             finally:
                 if not reply.endswith(b"\n"):  # after Ctrl-C too, or the next caller would read this one's reply
                     self.stop()
@@ -48,6 +53,7 @@ class _Worker:
 
 
 _WORKER = _Worker()
+start_template_worker = _WORKER.start
 atexit.register(_WORKER.stop)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_WORKER.forget)
