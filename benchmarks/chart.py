@@ -24,7 +24,7 @@ def main():
         bars = axes.barh(list(rows), list(rows.values()), color=["C0" if key == "gpuffn" else "0.65" for key in rows])
         axes.bar_label(bars, fmt="%.3g", padding=3)
         axes.set_title(title, fontsize=10)
-        axes.margins(x=0.12)
+        axes.margins(x=0.15)
         axes.invert_yaxis()
     figure.suptitle(f"{kept['adapter']}, {kept['driver'].split(' (')[0]}", fontsize=11)
     figure.savefig(ROOT / "docs" / "performance.png", dpi=90)
