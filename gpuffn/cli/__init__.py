@@ -22,9 +22,8 @@ for _command in (run.run, chat.chat, serve.serve, plan.plan, savings.savings, be
 
 
 def main() -> None:
-    gc.set_threshold(
-        100_000
-    )  # a vocabulary is that many objects, none of them garbage; collecting is a tenth of start-up
+    # A vocabulary is that many objects, none of them garbage; collecting is a tenth of start-up.
+    gc.set_threshold(100_000)
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="replace")  # a model may write what the terminal's encoding lacks
     try:

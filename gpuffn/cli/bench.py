@@ -27,7 +27,7 @@ def bench(
 ) -> None:
     """Measure the adapter's ceilings, each kernel against them, and whole models. Nothing is downloaded."""
     device = common.open_device(adapter)
-    show = common.note if json else lambda line: print(line, flush=True)
+    show = common.report_writer(json)
     ceilings = measure_ceilings(device)
     report: dict[str, Any] = {"adapter": device.info.name, "driver": device.info.driver, "ceilings": asdict(ceilings)}
     read, flops = ceilings.read_bytes_per_second / 1e9, 2 * ceilings.multiply_adds_per_second / 1e9

@@ -3,7 +3,7 @@
 import json
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated
 
 import typer
@@ -40,6 +40,11 @@ def printable(text: str) -> str:
 
 def note(text: str) -> None:
     print(printable(text), file=sys.stderr, flush=True)
+
+
+def report_writer(json: bool) -> Callable[[str], None]:
+    """For the lines of a slow report as they come. With --json they are only progress, so they go to standard error."""
+    return note if json else lambda line: print(line, flush=True)
 
 
 def write_text(text: str) -> None:

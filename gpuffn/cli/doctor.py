@@ -29,7 +29,7 @@ def _described(info: AdapterInfo) -> dict[str, Any]:
 
 def doctor(adapter: common.Adapter = None, json: common.Json = False) -> None:
     """List the adapters, and check every kernel and schedule against NumPy. The report suits a bug tracker."""
-    show = common.note if json else lambda line: print(line, flush=True)
+    show = common.report_writer(json)
     system = {package: importlib.metadata.version(package) for package in ("gpuffn", "wgpu", "numpy")}
     system |= {"Python": platform.python_version(), "system": platform.platform()}
     report: dict[str, Any] = {"system": system, "adapters": list(map(_described, adapters())), "checks": []}

@@ -10,7 +10,7 @@ from gpuffn.ops.tuning import save_choices
 def tune(adapter: common.Adapter = None, json: common.Json = False) -> None:
     """Time the candidate schedules on this adapter, and keep the fastest right ones for later runs."""
     device, results = common.open_device(adapter), []
-    show = common.note if json else lambda line: print(line, flush=True)
+    show = common.report_writer(json)
     for result in tuner.tune(device):
         results.append(result)
         show(result.problem)

@@ -18,13 +18,22 @@ from gpuffn.runtime.op import device_of, require_recorder
 from gpuffn.runtime.pipelines import compile_pipeline
 from gpuffn.runtime.recorder import CommandRecorder
 
-_CODES = {"u32": "I", "i32": "i", "f32": "f"}
-_RANGES: dict[str, tuple[type, Any, Any]] = {
-    "u32": (int, 0, 2**32 - 1),
-    "i32": (int, -(2**31), 2**31 - 1),
-    "f32": (float, -checks.F32_MAX, checks.F32_MAX),
-}
 _RESERVED = {"label", "constants", "template", "cost", "device", "params", "use", "bindings"}
+
+
+class _Scalar(NamedTuple):
+    code: str
+    """For `struct`."""
+    python_type: type
+    low: Any
+    high: Any
+
+
+_SCALARS = {
+    "u32": _Scalar("I", int, 0, 2**32 - 1),
+    "i32": _Scalar("i", int, -(2**31), 2**31 - 1),
+    "f32": _Scalar("f", float, -checks.F32_MAX, checks.F32_MAX),
+}
 
 
 class _Program(NamedTuple):
@@ -56,7 +65,7 @@ class Kernel:
         self._source = source if is_text else Path(source).absolute()
         self.name = name or (self._source.stem if isinstance(self._source, Path) else "kernel")
         self.bindings = {key: require_binding(key, binding) for key, binding in bindings.items()}
-        self.params = {key: checks.choice(f"params[{key!r}]", kind, _CODES) for key, kind in (params or {}).items()}
+        self.params = {key: checks.choice(f"params[{key!r}]", kind, _SCALARS) for key, kind in (params or {}).items()}
         self.fold_grid = fold_grid
         names = [*self.bindings, *self.params]
         self._names = frozenset(names)
@@ -144,7 +153,7 @@ class Kernel:
     def _param(self, name: str, arguments: Mapping[str, Any]) -> Any:
         value: Any
         value, kind = arguments.get(name), self.params[name]
-        expected, low, high = _RANGES[kind]
+        _, expected, low, high = _SCALARS[kind]
         if type(value) is expected and low <= value <= high:  # the checks would take a tenth of an op's host time
             return value
         return checks.real(name, value) if kind == "f32" else checks.integer(name, value, low, high)
@@ -174,7 +183,7 @@ class Kernel:
     ) -> _Program:
         for name, value in constants.items():
             checks.real(f"constants[{name!r}]", int(value) if isinstance(value, bool) else value)
-        packer = struct.Struct("<" + "".join(_CODES[kind] for _, kind in self._all_params(layouts)))
+        packer = struct.Struct("<" + "".join(_SCALARS[kind].code for _, kind in self._all_params(layouts)))
         if device.plans_only:
             return _Program(None, None, packer)
         writes = [layout.writes for layout in layouts.values() if layout]

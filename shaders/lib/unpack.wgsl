@@ -21,10 +21,6 @@ fn one_bit(plane: u32, quad: u32) -> u32 {
     return (plane >> quad) & 0x01010101u;
 }
 
-fn byte_at(words: vec4u, index: u32) -> u32 {
-    return (words[index / 4u] >> (index % 4u * 8u)) & 0xffu;
-}
-
 // The same factor and offset for both halves of a run.
 fn whole_run(factor: f32, offset: f32) -> vec4f {
     return vec4f(factor, factor, offset, offset);

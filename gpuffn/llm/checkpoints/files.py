@@ -20,6 +20,9 @@ def refuse_pointer(name: str, start: bytes) -> None:
 
 
 class Folder:
+    _verb = "read"
+    _failures: tuple[type[Exception], ...] = (OSError,)
+
     def __init__(self, root: Path) -> None:
         self.root = root.absolute()
 
@@ -56,8 +59,8 @@ class Folder:
             yield
         except Error:
             raise
-        except OSError as error:
-            raise FileError(f"Cannot read {self.describe(name)}: {error}") from error
+        except self._failures as error:
+            raise FileError(f"Cannot {self._verb} {self.describe(name)}: {error}") from error
 
     @contextlib.contextmanager
     def open(self, name: str) -> Iterator[BinaryIO]:
@@ -91,6 +94,8 @@ class Folder:
 
 class Repository(Folder):
     """A Hub repository. Each file is downloaded, into the Hub's cache, when it is first needed."""
+
+    _verb = "fetch"
 
     def __init__(self, repo_id: str) -> None:
         import httpx2
@@ -128,15 +133,6 @@ class Repository(Folder):
 
     def is_local(self, name: str) -> bool:
         return super().has(name)
-
-    @contextlib.contextmanager
-    def reading(self, name: str) -> Iterator[None]:
-        try:
-            yield
-        except Error:
-            raise
-        except self._failures as error:
-            raise FileError(f"Cannot fetch {self.describe(name)}: {error}") from error
 
     def path(self, name: str) -> Path:
         from huggingface_hub import hf_hub_download

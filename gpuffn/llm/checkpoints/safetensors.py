@@ -72,7 +72,6 @@ class SafetensorsCheckpoint(Checkpoint):
         return dict.fromkeys(self._header(_SINGLE), _SINGLE)
 
     def _open(self, file: str) -> Any:
-        import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16)
         import safetensors
 
         with self._folder.open(file) as stream:
@@ -122,6 +121,8 @@ class SafetensorsCheckpoint(Checkpoint):
         return tensors
 
     def _read(self, file: str, name: str, start: int, stop: int) -> Array:
+        import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16)
+
         # Opened for each slice: pages that were read then leave the process along with the mapping.
         values: Array = np.ascontiguousarray(self._open(file).get_slice(name)[start:stop])
         return values.view(np.uint8)
