@@ -4,7 +4,6 @@ from dataclasses import asdict
 
 from gpuffn.bench import tune as tuner
 from gpuffn.cli import common
-from gpuffn.ops.tuning import save_choices
 
 
 def tune(adapter: common.Adapter = None, json: common.Json = False) -> None:
@@ -20,8 +19,8 @@ def tune(adapter: common.Adapter = None, json: common.Json = False) -> None:
             )
         for name, reason in result.dropped.items():
             show(f"  {name:<56}dropped: {reason}")
-    path = save_choices(
-        device, {result.problem: result.choice for result in results if result.choice != result.default}
+    path = device.adapter_cache.write(
+        "tuning", {result.problem: result.choice for result in results if result.choice != result.default}
     )
     common.note(f"Wrote {path}")
     if json:

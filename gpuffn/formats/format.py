@@ -60,6 +60,8 @@ class Format:
     """Blocks [n] to uint32 [runs, 8, n]: a quad in each word. `Bits` planes are cut from these."""
     encode: Callable[[Array], Array] | None = None
     """float32 [n, block_size] to blocks [n]."""
+    scale_size: int = RUN
+    """The weights that share a scale: a run, or half of one."""
 
     @property
     def is_float(self) -> bool:

@@ -7,7 +7,6 @@ from gpuffn import checks
 from gpuffn.errors import ArgumentError, ArgumentTypeError
 from gpuffn.formats.table import FORMATS
 from gpuffn.ops.operands import groups, power_of_two
-from gpuffn.ops.tuning import tuned_choices
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.probes import subgroup_size
 
@@ -56,14 +55,29 @@ class Schedule(NamedTuple):
     lanes: int = 1
     """Invocations that share a row."""
     subgroups: bool = False
+    byte_unpacking: str = "mantissa"
+    span: int = 32
+    splits: int = 1
+    prefetch: int = 0
+    rolled: bool = False
+    zorder: bool = False
+    copies: int = 1
+
+    @property
+    def is_tiled(self) -> bool:
+        return self.shader.startswith("tiled")
 
     @property
     def group_rows(self) -> int:
-        return self.rows * (16 if self.shader == "tiled" else self.workgroup_size // self.lanes)
+        return self.rows * self.workgroup_size // self.lanes
 
     @property
     def group_tokens(self) -> int:
-        return self.tokens * (16 if self.shader == "tiled" else 1)
+        return self.tokens * (self.lanes if self.is_tiled else 1)
+
+    @property
+    def template(self) -> dict[str, object]:
+        return self._replace(splits=1)._asdict() | {"size": self.workgroup_size}
 
     @property
     def constants(self) -> dict[str, int]:
@@ -112,7 +126,7 @@ def candidates(device: Device, problem: Problem) -> list[Recipe]:
 
 
 def _tuned_recipe(device: Device, problem: Problem) -> Recipe | None:
-    if name := tuned_choices(device).get(batch_class(problem)):
+    if name := device.adapter_cache.read("tuning").get(batch_class(problem)):
         return next((recipe for recipe in candidates(device, problem) if str(recipe) == name), None)
     return None
 
@@ -149,7 +163,7 @@ def make_schedule(device: Device, problem: Problem, recipe: Recipe) -> Schedule:
             return Schedule("software", size, recipe.rows // weights, max(2, tokens), subgroups=_can_shuffle(device))
         case "tiled":
             return Schedule(
-                "tiled", size, 8 // weights, min(recipe.tokens, max(2, power_of_two(groups(problem.tokens, 16))))
+                "tiled", size, 8 // weights, min(recipe.tokens, max(2, power_of_two(groups(problem.tokens, 16)))), 16, splits=2
             )
         case "q4k_metal_simd16":
             _require_simd16(device, problem)

@@ -5,7 +5,7 @@ from typing import ClassVar, NamedTuple
 
 from gpuffn import checks
 from gpuffn.errors import ArgumentError, ArgumentTypeError
-from gpuffn.formats.format import Format
+from gpuffn.formats.format import RUN, Format
 from gpuffn.runtime.commands import Range
 from gpuffn.runtime.device import ALIGNMENT
 from gpuffn.runtime.recorder import CommandRecorder
@@ -25,6 +25,10 @@ class Layout(NamedTuple):
     @property
     def params(self) -> tuple[str, ...]:
         return _PARAMS[self.kind]
+
+    @property
+    def scale_size(self) -> int:
+        return self.format.scale_size if self.format else RUN
 
 
 _PARAMS = {

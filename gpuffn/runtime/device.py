@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import re
 import threading
 from collections.abc import Callable, Iterable, Mapping
@@ -12,9 +13,11 @@ import wgpu
 from gpuffn import checks
 from gpuffn.checks import Array
 from gpuffn.errors import ArgumentError, ArgumentTypeError, DeviceError, OutOfMemoryError
+from gpuffn.runtime import budget
+from gpuffn.runtime.adapter_cache import AdapterCache
 from gpuffn.runtime.adapters import AdapterInfo, choose_adapter
 from gpuffn.runtime.completions import Completions, Milestone
-from gpuffn.runtime.guard import Guard
+from gpuffn.runtime.guard import Guard, is_loss, require_first_process
 from gpuffn.runtime.host import free_host_bytes, spreading_llvmpipe_threads, total_host_bytes
 from gpuffn.runtime.watch import watch_device
 
@@ -25,8 +28,6 @@ ALIGNMENT = 256
 
 _USED_FEATURES = frozenset({"subgroup", "timestamp-query"})
 _FLUSH_BYTES = 32 << 20
-# Multiply-adds in one submit: about half a second on a slow adapter of each kind. Drivers reset a GPU after two.
-_WORK_BUDGETS = {"discrete": 1 << 37, "integrated": 1 << 34, "other": 1 << 34, "software": 1 << 32}
 
 
 class Storage:
@@ -62,10 +63,10 @@ class Device:
         self.info = choose_adapter(adapter)
         self.limits = self.info.limits | _checked_limits(self.info, limits or {})
         self.features = _checked_features(self.info, features)
-        self.work_budget = _WORK_BUDGETS[self.info.kind]
-        """The most multiply-adds in one submit."""
+        self.adapter_cache = AdapterCache(self.info, self.features)
         self.software_schedules = self.info.is_software
         """Whether ops choose the schedules made for a CPU. Either kind runs anywhere."""
+        self.checks_every_shader = os.environ.get("GPUFFN_CHECKED_SHADERS", "0") != "0"
         is_old_llvmpipe = self.info.name.startswith("llvmpipe") and re.search(r"Mesa 2[0-3]\.", self.info.driver)
         # Old lavapipe may recompile a shader for the values in its uniform buffer, at every dispatch.
         has_room = is_old_llvmpipe and self.limits["max-storage-buffers-per-shader-stage"] > 8
@@ -77,15 +78,27 @@ class Device:
         self._ledger: dict[int, int] = {}
         self._staged_bytes = self._unchecked_bytes = 0
         self.wgpu = self._connect()
+        self.work_budget = self._work_budget()
+        """The most multiply-adds in one submit."""
 
     def _connect(self) -> Any:
         is_llvmpipe = self.info.name.startswith("llvmpipe")
-        with self.guard, spreading_llvmpipe_threads() if is_llvmpipe else contextlib.nullcontext():
-            connection = self.info.wgpu.request_device_sync(
-                required_features=sorted(self.features), required_limits=self.limits
-            )
+        require_first_process()
+        try:
+            with spreading_llvmpipe_threads() if is_llvmpipe else contextlib.nullcontext():
+                connection = self.info.wgpu.request_device_sync(
+                    required_features=sorted(self.features), required_limits=self.limits
+                )
+        except (wgpu.GPUError, RuntimeError) as error:
+            # wgpu calls most of a driver's refusals a lost device, which would mislead: there never was one.
+            reason = "the driver refused" if is_loss(error) else str(error)
+            raise DeviceError(f"No device could be created on {self.info.name}: {reason}") from error
         self.guard.device = watch_device(connection)
         return connection
+
+    def _work_budget(self) -> int:
+        with self.guard:
+            return budget.work_budget(self.wgpu, self.adapter_cache)
 
     def __repr__(self) -> str:
         return f"Device({self.info.name!r})"

@@ -1,15 +1,16 @@
 """Commands, bound once and encoded any number of times."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
-from gpuffn.runtime.commands import Command, Copy, Dispatch, Grid, RawDispatch
+from gpuffn.runtime.commands import Command, Copy, Dispatch, RawDispatch
 from gpuffn.runtime.completions import Milestone
 from gpuffn.runtime.device import ALIGNMENT, Device, Storage, Usage
 from gpuffn.runtime.memory import Ticket
+from gpuffn.runtime.native import ComputePass, Launch
 from gpuffn.runtime.profiling import Timer
 from gpuffn.runtime.watch import buffers_of, require_usable
 
@@ -18,19 +19,8 @@ PARAMS_BYTES = ALIGNMENT
 _SLOTS_PER_ARENA = 4096
 # Every dispatch costs something however small it is, so a very long chain is cut too.
 _LEAST_COST = 1 << 20
-
-
-class _Launch(NamedTuple):
-    pipeline: Any
-    bind_group: Any
-    offsets: tuple[int, ...]
-    grid: Grid | None
-    indirect: tuple[Any, int] | None
-
-
-class _Pass(NamedTuple):
-    launches: list[_Launch]
-    timestamps: dict[str, Any] | None
+# Metal makes two command buffers of each pass, and loses the device at 4,096 that have not been submitted.
+MAX_PASSES = 512
 
 
 def parameter_arenas(device: Device, commands: Iterable[Command]) -> dict[bytes, tuple[Storage, int]]:
@@ -53,25 +43,25 @@ class BoundCommands:
         self._device, self._commands = device, commands
         self._slots = parameter_arenas(device, commands)
         self._bind_groups: dict[object, Any] = {}
-        self.submits: list[list[_Pass | Copy]] = [[]]
+        self.submits: list[list[ComputePass | Copy]] = [[]]
         work = 0
         for command in commands:
             cost = max(_LEAST_COST, command.cost if isinstance(command, Dispatch) else 0)
-            if work and work + cost > device.work_budget:
+            if work and (work + cost > device.work_budget or len(self.submits[-1]) == MAX_PASSES):
                 self.submits.append([])
                 work = 0
             work += cost
             steps = self.submits[-1]
             if isinstance(command, Copy):
                 steps.append(command)
-            elif steps and isinstance(steps[-1], _Pass) and not timer:
+            elif steps and isinstance(steps[-1], ComputePass) and not timer:
                 steps[-1].launches.append(self._launch(command))
             else:
-                steps.append(_Pass([self._launch(command)], timer.timestamps(command.label) if timer else None))
+                steps.append(ComputePass(self._launch(command), timer.timestamps(command.label) if timer else None))
 
-    def _launch(self, command: Dispatch | RawDispatch) -> _Launch:
+    def _launch(self, command: Dispatch | RawDispatch) -> Launch:
         if isinstance(command, RawDispatch):
-            return _Launch(command.pipeline, command.bind_group, (), command.grid, command.indirect)
+            return Launch(command.pipeline, command.bind_group, (), command.grid, command.indirect)
         arena, offset = self._slots[command.params]
         key = command.layout, arena, command.ranges
         if key not in self._bind_groups:
@@ -80,11 +70,11 @@ class BoundCommands:
                 for index, (storage, start, size) in enumerate([(arena, 0, PARAMS_BYTES), *command.ranges])
             ]
             self._bind_groups[key] = self._device.wgpu.create_bind_group(layout=command.layout, entries=entries)
-        return _Launch(command.pipeline, self._bind_groups[key], (offset,), command.grid, None)
+        return Launch(command.pipeline, self._bind_groups[key], (offset,), command.grid, None)
 
     @property
     def pass_count(self) -> int:
-        return sum(isinstance(step, _Pass) for steps in self.submits for step in steps)
+        return sum(isinstance(step, ComputePass) for steps in self.submits for step in steps)
 
     @functools.cached_property
     def buffers(self) -> set[Any]:
@@ -97,30 +87,21 @@ class BoundCommands:
                 used.update(each.storage.buffer for each in ranges)
         return used
 
-    def command_buffers(self) -> list[Any]:
+    def command_buffers(self) -> Iterator[Any]:
+        """Each is encoded when it is asked for, so that the GPU can start on one while the host makes the next."""
         require_usable(self.buffers)
-        return [encode(self._device.wgpu.create_command_encoder(), steps).finish() for steps in self.submits]
+        return (encode(self._device.wgpu.create_command_encoder(), steps).finish() for steps in self.submits)
 
 
-def encode(encoder: Any, steps: Iterable[_Pass | Copy]) -> Any:
+def encode(encoder: Any, steps: Iterable[ComputePass | Copy]) -> Any:
     for step in steps:
         if isinstance(step, Copy):
             source, target = step.source, step.destination
             encoder.copy_buffer_to_buffer(
                 source.storage.buffer, source.offset, target.storage.buffer, target.offset, source.size
             )
-            continue
-        compute = encoder.begin_compute_pass(timestamp_writes=step.timestamps)
-        current = None
-        for pipeline, bind_group, offsets, grid, indirect in step.launches:
-            if pipeline is not current:
-                compute.set_pipeline(current := pipeline)
-            compute.set_bind_group(0, bind_group, offsets)
-            if grid:
-                compute.dispatch_workgroups(*grid)
-            elif indirect:
-                compute.dispatch_workgroups_indirect(*indirect)
-        compute.end()
+        else:
+            step.encode(encoder)
     return encoder
 
 
@@ -143,7 +124,7 @@ class Graph:
         """Submit the recording again, on the same tensors, and return without waiting."""
         self.submit(self._bound.command_buffers)
 
-    def submit(self, command_buffers: Callable[[], list[Any]]) -> Milestone:
+    def submit(self, command_buffers: Callable[[], Iterable[Any]]) -> Milestone:
         for ticket in self._needs:
             ticket.require_submitted("An operand")
         with self.device.guard:

@@ -15,9 +15,11 @@ from gpuffn.runtime.commands import Dispatch, Grid
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.graph import PARAMS_BYTES
 from gpuffn.runtime.op import device_of, require_recorder
+from gpuffn.runtime.paths import SHADERS
 from gpuffn.runtime.pipelines import compile_pipeline
 from gpuffn.runtime.recorder import CommandRecorder
 
+_BYTE_COST = 8  # moving a byte takes a GPU at least as long as this many multiply-adds
 _RESERVED = {"label", "constants", "template", "cost", "device", "params", "use", "bindings"}
 
 
@@ -49,6 +51,8 @@ class Kernel:
     and each of `params` is a member of `params`. With `fold_grid`, the count of workgroups may be any integer, and
     `group_index(workgroup_id)` numbers them, with a few extra that the shader must ignore.
     """
+
+    _checked = True
 
     def __init__(
         self,
@@ -116,7 +120,7 @@ class Kernel:
             params = program.packer.pack(*values, grid[0])
             if all(grid):
                 ranges = tuple([each.range for each in bound.values()])
-                cost = cost or sum(each.size for each in ranges)
+                cost = cost or _BYTE_COST * sum(each.size for each in ranges)
                 dispatch = Dispatch(label or self.name, program.pipeline, program.layout, ranges, params, grid, cost)
                 recorder.commands.append(dispatch)
 
@@ -188,9 +192,16 @@ class Kernel:
             return _Program(None, None, packer)
         writes = [layout.writes for layout in layouts.values() if layout]
         code = self.compose(layouts, template, device.params_space)
-        return _Program(*compile_pipeline(device, self.name, self.source, code, writes, constants), packer)
+        return _Program(*compile_pipeline(device, self.name, self.source, code, writes, constants, self._checked), packer)
 
 
-def builtin(file: str, bindings: Mapping[str, Binding], params: Mapping[str, str] | None = None) -> Kernel:
-    """One of gpuffn's own kernels, from shaders/."""
-    return Kernel(shaders.SHADERS / file, bindings=bindings, params=params, fold_grid=True)
+def builtin(
+    file: str, bindings: Mapping[str, Binding], params: Mapping[str, str] | None = None, checked: bool = True
+) -> Kernel:
+    """One of gpuffn's own kernels, from shaders/.
+
+    Only one whose indices never come from a user's data may go without wgpu's bounds checks and loop counters.
+    """
+    kernel = Kernel(SHADERS / file, bindings=bindings, params=params, fold_grid=True)
+    kernel._checked = checked
+    return kernel

@@ -7,6 +7,7 @@ from typing import Any
 import wgpu
 
 from gpuffn.errors import ArgumentError, ShaderError
+from gpuffn.runtime import native
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.graph import PARAMS_BYTES
 from gpuffn.runtime.guard import is_loss
@@ -59,7 +60,7 @@ def _explain(name: str, source: str, code: str, message: str) -> str:
 
 
 def compile_pipeline(
-    device: Device, name: str, source: str, code: str, writes: Sequence[bool], constants: Mapping[str, float]
+    device: Device, name: str, source: str, code: str, writes: Sequence[bool], constants: Mapping[str, float], checked: bool
 ) -> tuple[Any, Any]:
     """The pipeline of `code`, which was composed from `source`, and its bind group layout."""
     overrides = _OVERRIDE.findall(code)
@@ -68,7 +69,10 @@ def compile_pipeline(
     with device.guard:
         group, layout = _layouts(device, tuple(writes))
         try:
-            module = device.wgpu.create_shader_module(label=name, code=code)
+            if checked or device.checks_every_shader:
+                module = device.wgpu.create_shader_module(label=name, code=code)
+            else:
+                module = native.create_unchecked_module(device.wgpu, name, code)
             check_workgroup(name, code, constants, device.limits)
             stage = {"module": module, "constants": dict(constants)}
             return device.wgpu.create_compute_pipeline(label=name, layout=layout, compute=stage), group

@@ -1,10 +1,13 @@
 """A device that only counts, so that an estimate comes from the code that makes the real allocations."""
 
 import contextlib
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from gpuffn.checks import Array
+from gpuffn.runtime import budget
 from gpuffn.runtime.adapters import AdapterInfo
+from gpuffn.runtime.completions import Milestone
 from gpuffn.runtime.device import Device, Storage
 
 _TYPICAL_LIMITS = {
@@ -42,9 +45,15 @@ class PlanningDevice(Device):
         self.guard = contextlib.nullcontext()  # type: ignore[assignment]
         return _Nothing()
 
+    def _work_budget(self) -> int:
+        return budget.MOST
+
     @property
     def free_bytes(self) -> None:
         return None
 
     def upload(self, storage: Storage, offset: int, data: Array) -> None:
         pass
+
+    def submit(self, command_buffers: Iterable[Any], tasks: Iterable[Callable[[], object]] = ()) -> Milestone:
+        return Milestone()

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpuffn.errors import DeviceError
+from gpuffn.runtime import native
 from gpuffn.runtime.device import Device, Usage
 from gpuffn.runtime.readback import Readback
 
@@ -42,18 +43,11 @@ class Timer:
 
     def timings(self, results: list[memoryview]) -> dict[str, float]:
         totals: dict[str, float] = defaultdict(float)
-        tick_ms = _tick_ns(self._device) / 1e6
+        tick_ms = native.tick_ns(self._device.wgpu) / 1e6
         for (_, labels), data in zip(self._sets, results, strict=True):
             for label, (begin, end) in zip(labels, np.frombuffer(data, "<u8").reshape(-1, 2).tolist(), strict=True):
                 totals[label] += max(0, end - begin) * tick_ms
         return dict(totals)
-
-
-def _tick_ns(device: Device) -> float:
-    # wgpu-native reports ticks, which are not nanoseconds on most GPUs, and wgpu-py has no public call for the period.
-    from wgpu.backends.wgpu_native._ffi import lib
-
-    return float(lib.wgpuQueueGetTimestampPeriod(device.wgpu.queue._internal))
 
 
 def format_profile_report(timings: Mapping[str, float]) -> str:

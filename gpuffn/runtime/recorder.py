@@ -1,9 +1,10 @@
 """Recording many ops for one submit."""
 
+import itertools
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, NamedTuple
@@ -186,6 +187,7 @@ class CommandRecorder:
             self._raw = self._raw or raw.RawEncoder(watch_encoder(self.device.wgpu.create_command_encoder()))
             bound = self._bind()
             self._temporaries.append(bound)
+            self._raw.encoder.used_buffers += bound.buffers
             for steps in bound.submits:
                 encode(self._raw.encoder, steps)
         return self._raw
@@ -262,9 +264,9 @@ class CommandRecorder:
             with self.device.guard:
                 bound, encoder = self._bind(), self._raw
 
-                def command_buffers() -> list[Any]:
+                def command_buffers() -> Iterable[Any]:
                     require_usable(encoder.encoder.used_buffers if encoder else ())
-                    return ([encoder.encoder.finish()] if encoder else []) + bound.command_buffers()
+                    return itertools.chain([encoder.encoder.finish()] if encoder else [], bound.command_buffers())
 
                 self._submitted = started, self._graph(bound).submit(command_buffers)
         finally:

@@ -3,16 +3,12 @@
 import functools
 import re
 from collections.abc import Mapping
-from pathlib import Path
 
 import jinja2
 
 from gpuffn.errors import ShaderError
 from gpuffn.runtime.bindings import Layout
-
-_PACKAGE = Path(__file__).resolve().parents[1]
-# A wheel has the shaders inside the package; a checkout has them beside it.
-SHADERS = _PACKAGE / "shaders" if (_PACKAGE / "shaders").is_dir() else _PACKAGE.parent / "shaders"
+from gpuffn.runtime.paths import SHADERS
 
 
 def _named(declaration: str, name: str) -> str:
@@ -51,7 +47,7 @@ def compose(
             ),
         ]
         for file in used:  # grows as it is read, since a file may use others
-            parts.append(_ENVIRONMENT.get_template(file).render(use=use))
+            parts.append(_ENVIRONMENT.get_template(file).render(values, use=use))
     except jinja2.TemplateSyntaxError as error:
         raise ShaderError(f"{error.name or name}:{error.lineno}: {error.message}") from error
     except jinja2.TemplateNotFound as error:

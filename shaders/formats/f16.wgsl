@@ -1,9 +1,5 @@
 // f16: a run is four planes of two quads each.
 
-fn f16_scales(run: F16_Run) -> vec4f {
-    return whole_run(1.0, 0.0);
-}
-
 fn f16_quants(run: F16_Run, quad: u32) -> vec4f {
     let words = half_words(run.part0, run.part1, run.part2, run.part3, quad);
     return vec4f(unpack2x16float(words.x), unpack2x16float(words.y));

@@ -1,9 +1,5 @@
 // f32: a run is eight planes of one quad each.
 
-fn f32_scales(run: F32_Run) -> vec4f {
-    return whole_run(1.0, 0.0);
-}
-
 fn f32_quants(run: F32_Run, quad: u32) -> vec4f {
     let even = quad % 2u == 0u;
     let first = select(select(run.part3, run.part2, even), select(run.part1, run.part0, even), quad < 2u);

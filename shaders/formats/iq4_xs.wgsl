@@ -4,10 +4,10 @@
 fn iq4_xs_scales(run: IQ4_XS_Run) -> vec4f {
     let low = (run.header.y >> (4u * run.index)) & 15u;
     let high = (run.header.x >> (16u + 2u * run.index)) & 3u;
-    return whole_run(unpack2x16float(run.header.x).x * f32(i32(low | (high << 4u)) - 32), 0.0);
+    return centered(unpack2x16float(run.header.x).xx * f32(i32(low | (high << 4u)) - 32), 128.0);
 }
 
-fn iq4_xs_quants(run: IQ4_XS_Run, quad: u32) -> vec4f {
+fn iq4_xs_bytes(run: IQ4_XS_Run, quad: u32) -> u32 {
     return iq4_levels(four_bits(run.low, quad));
 }
 {{- use("lib/iq4_levels.wgsl") }}

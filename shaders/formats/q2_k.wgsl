@@ -4,9 +4,9 @@
 fn q2_k_scales(run: Q2_K_Run) -> vec4f {
     let pair = run.scales[run.index / 2u] >> (run.index % 2u * 16u);
     let units = unpack2x16float(run.units);
-    return unpack_bytes((pair & 0xffffu) | ((pair >> 4u) << 16u), 15u, 0.0) * vec4f(units.xx, -units.yy);
+    return vec4f(vec4i((vec4u(pair) >> vec4u(0u, 8u, 4u, 12u)) & vec4u(15u))) * vec4f(units.xx, -units.yy);
 }
 
-fn q2_k_quants(run: Q2_K_Run, quad: u32) -> vec4f {
-    return unpack_bytes(two_bits(run.low, quad), 3u, 0.0);
+fn q2_k_bytes(run: Q2_K_Run, quad: u32) -> u32 {
+    return two_bits(run.low, quad);
 }

@@ -6,10 +6,10 @@ fn q3_k_scales(run: Q3_K_Run) -> vec4f {
     let byte = run.index % 2u * 16u;
     let low = select(run.header.x, run.header.y, run.index % 4u >= 2u) >> (byte + run.index / 4u * 4u);
     let high = run.header.z >> (byte + run.index / 2u * 2u);
-    let scales = unpack_bytes((low & 0x0f0fu) | ((high & 0x0303u) << 4u), 63u, 32.0).xy;
-    return vec4f(unpack2x16float(run.header.w).x * scales, 0.0, 0.0);
+    let scales = vec2f(unpack4xI8((low & 0x0f0fu) | ((high & 0x0303u) << 4u)).xy - 32);
+    return centered(unpack2x16float(run.header.w).x * scales, 4.0);
 }
 
-fn q3_k_quants(run: Q3_K_Run, quad: u32) -> vec4f {
-    return unpack_bytes(two_bits(run.low, quad) | (one_bit(run.high, quad) << 2u), 7u, 4.0);
+fn q3_k_bytes(run: Q3_K_Run, quad: u32) -> u32 {
+    return two_bits(run.low, quad) | (one_bit(run.high, quad) << 2u);
 }

@@ -4,6 +4,6 @@ fn q4_1_scales(run: Q4_1_Run) -> vec4f {
     return unpack2x16float(run.scale).xxyy;
 }
 
-fn q4_1_quants(run: Q4_1_Run, quad: u32) -> vec4f {
-    return unpack_bytes(four_bits(run.low, quad), 15u, 0.0);
+fn q4_1_bytes(run: Q4_1_Run, quad: u32) -> u32 {
+    return four_bits(run.low, quad);
 }

@@ -5,7 +5,7 @@ fn q4_k_scales(run: Q4_K_Run) -> vec4f {
     return six_bit_scales(run.header, run.index);
 }
 
-fn q4_k_quants(run: Q4_K_Run, quad: u32) -> vec4f {
-    return unpack_bytes(four_bits(run.low, quad), 15u, 0.0);
+fn q4_k_bytes(run: Q4_K_Run, quad: u32) -> u32 {
+    return four_bits(run.low, quad);
 }
 {{- use("lib/six_bit_scales.wgsl") }}

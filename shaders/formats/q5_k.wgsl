@@ -4,7 +4,7 @@ fn q5_k_scales(run: Q5_K_Run) -> vec4f {
     return six_bit_scales(run.header, run.index);
 }
 
-fn q5_k_quants(run: Q5_K_Run, quad: u32) -> vec4f {
-    return unpack_bytes(four_bits(run.low, quad) | (one_bit(run.high, quad) << 4u), 31u, 0.0);
+fn q5_k_bytes(run: Q5_K_Run, quad: u32) -> u32 {
+    return four_bits(run.low, quad) | (one_bit(run.high, quad) << 4u);
 }
 {{- use("lib/six_bit_scales.wgsl") }}

@@ -11,8 +11,9 @@ fn iq4_of_four(levels: vec4i, quants: u32) -> u32 {
     return iq4_choose(iq4_choose(bytes.x, bytes.y, quants, 0u), iq4_choose(bytes.z, bytes.w, quants, 0u), quants, 1u);
 }
 
-fn iq4_levels(quants: u32) -> vec4f {
+// Each byte is its level plus 128.
+fn iq4_levels(quants: u32) -> u32 {
     let below = iq4_choose(iq4_of_four(vec4i(-127, -104, -83, -65), quants), iq4_of_four(vec4i(-49, -35, -22, -10), quants), quants, 2u);
     let above = iq4_choose(iq4_of_four(vec4i(1, 13, 25, 38), quants), iq4_of_four(vec4i(53, 69, 89, 113), quants), quants, 2u);
-    return unpack_bytes(iq4_choose(below, above, quants, 3u), 0xffu, 128.0);
+    return iq4_choose(below, above, quants, 3u);
 }

@@ -1,12 +1,32 @@
 // Bit fields to floats, for the dtype decoders.
 
-// The four bytes of a word, each masked and less `zero`. A field placed in the mantissa of a power of two is
-// converted by one subtraction, exactly. A GPU's own integer conversion runs at a fraction of that rate.
-fn unpack_bytes(word: u32, mask: u32, zero: f32) -> vec4f {
+// The four bytes of a word as floats, exactly, in units of BYTE_UNIT. The fastest way differs by device.
+{%- if byte_unpacking is not defined or byte_unpacking == "mantissa" %}
+// A byte placed in the mantissa of a power of two is converted by one subtraction.
+const BYTE_UNIT = 1.0;
+fn unpack_bytes(word: u32) -> vec4f {
     const POWERS = vec4f(8388608.0, 32768.0, 8388608.0, 32768.0);
-    let fields = vec4u(word, word, word >> 16u, word >> 16u) & vec4u(mask, mask << 8u, mask, mask << 8u);
-    return bitcast<vec4f>(fields | bitcast<vec4u>(POWERS)) - (POWERS + zero);
+    let fields = vec4u(word, word, word >> 16u, word >> 16u) & vec4u(0xffu, 0xff00u, 0xffu, 0xff00u);
+    return bitcast<vec4f>(fields | bitcast<vec4u>(POWERS)) - POWERS;
 }
+{%- elif byte_unpacking == "half" %}
+// A byte is a subnormal f16 as it stands, so one mask serves two of them.
+const BYTE_UNIT = 16777216.0;
+fn unpack_bytes(word: u32) -> vec4f {
+    return vec4f(unpack2x16float(word & 0x00ff00ffu), unpack2x16float((word >> 8u) & 0x00ff00ffu)).xzyw;
+}
+{%- elif byte_unpacking == "unorm" %}
+const BYTE_UNIT = 255.0;
+fn unpack_bytes(word: u32) -> vec4f {
+    return unpack4x8unorm(word);
+}
+{%- else %}
+// The device's own conversion.
+const BYTE_UNIT = 1.0;
+fn unpack_bytes(word: u32) -> vec4f {
+    return vec4f(unpack4xU8(word));
+}
+{%- endif %}
 
 // Quad `quad` of a plane of 4, 2 or 1 bits a weight, in the low bits of each byte.
 fn four_bits(plane: vec4u, quad: u32) -> u32 {
@@ -24,6 +44,11 @@ fn one_bit(plane: u32, quad: u32) -> u32 {
 // The same factor and offset for both halves of a run.
 fn whole_run(factor: f32, offset: f32) -> vec4f {
     return vec4f(factor, factor, offset, offset);
+}
+
+// For quants that stand `zero` above their values. Taking that off as an offset costs nothing for each weight.
+fn centered(factors: vec2f, zero: f32) -> vec4f {
+    return vec4f(factors, -zero * factors);
 }
 
 // The two words with quad `quad` of a run of 16-bit floats.

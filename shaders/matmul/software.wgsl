@@ -53,4 +53,6 @@ fn product_{{ loop.index0 }}(tile: Tile, local: u32) {
     }
 }
 {% endfor %}
-{% include "matmul/common.wgsl" %}
+{% include "matmul/input.wgsl" %}
+{% include "matmul/epilogue.wgsl" %}
+{% include "matmul/entry.wgsl" %}

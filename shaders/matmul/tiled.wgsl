@@ -1,80 +1,84 @@
-// The matrix product for GPUs at large batches, where arithmetic is the cost.
-// A workgroup multiplies 128 decoded rows (64 of the gate and 64 of the up projection in an FFN) by up to 128 tokens,
-// 16 columns at a time, through workgroup memory. Half its invocations decode a row each and the rest load a token
-// each; then each accumulates 8 rows × {{ tokens }} tokens in registers.
+// The matrix product for GPUs at large batches, where arithmetic is the cost. For each run of 32 columns, a workgroup
+// decodes a tile of the weights and copies a tile of the activations to workgroup memory, and multiplies the two.
+{% import "matmul/tiles.wgsl" as tiles with context %}
+{{ tiles.prelude() }}
+{% set sharers = lanes // 8 %}
+{% set copies = 8 * tokens * lanes // size %}
 
-override WORKGROUP_SIZE: u32 = 256u;
-const GROUP_ROWS = {{ 64 if gated else 128 }}u;
-const TOKENS = {{ 16 * tokens }}u;
+// Indexed [quad][row ^ quad]. Neighbours then touch different banks, whether they differ in the row or in the quad.
+var<workgroup> weight_tile: array<array<vec4f, ROWS>, 8>;
+var<workgroup> input_tile: array<array<vec4f, TOKENS>, 8>;
 
-// Indexed [quad][row], so that neighbouring invocations touch neighbouring banks.
-var<workgroup> weight_tile: array<array<vec4f, 128>, 4>;
-var<workgroup> input_tile: array<array<vec4f, TOKENS>, 4>;
-
-// Four rows, 16 apart, as one vector for each of the quad's columns.
+// Four rows, as one vector for each of the quad's columns.
 fn weight_columns(quad: u32, row: u32) -> mat4x4f {
-    let rows = &weight_tile[quad];
-    return transpose(mat4x4f((*rows)[row], (*rows)[row + 16u], (*rows)[row + 32u], (*rows)[row + 48u]));
+    return transpose(mat4x4f({% for r in range(4) %}weight_tile[quad][row + {{ r }}u * ROW_LANES], {% endfor %}));
 }
 
 fn multiply_add(columns: mat4x4f, x: vec4f, sums: vec4f) -> vec4f {
     return fma(columns[3], x.wwww, fma(columns[2], x.zzzz, fma(columns[1], x.yyyy, fma(columns[0], x.xxxx, sums))));
 }
 
+{% macro load(weights, run, declare) %}
+    {%- for w in weights %}
+        {%- if declare %}
+        var {{ w }}_packed = {{ w }}_Run();
+        {%- endif %}
+        if tile_row / GROUP_ROWS == {{ loop.index0 }}u {
+            {{ w }}_packed = {{ w }}_load(row, {{ run }});
+        }
+    {%- endfor %}
+{%- endmacro %}
+{% macro load_x(run, declare) %}
+        {{ "var" if declare }} norm = norm_at({{ run }} * 8u + local % 8u);
+    {%- for c in range(copies) %}
+        {{ "var" if declare }} copy{{ c }} = input_at(min(tile.token + local / 8u + {{ c * size // 8 }}u, params.tokens - 1u), {{ run }} * 8u + local % 8u);
+    {%- endfor %}
+{%- endmacro %}
+
 {% for weights in products %}
 fn product_{{ loop.index0 }}(tile: Tile, local: u32) {
-    let rows = params.{{ weights[0] }}_rows;
-    let decoded_row = min(tile.row + local % GROUP_ROWS, rows - 1u);
-    let loaded_token = min(tile.token + local % 128u, params.tokens - 1u);
-    let row_lane = local % 16u;
-    let token_lane = local / 16u;
-    {%- for t in range(tokens) %}
-    var low{{ t }} = vec4f();
-    var high{{ t }} = vec4f();
-    {%- endfor %}
+    let tile_row = local / {{ sharers }}u;
+    let row = min(tile.row + tile_row % GROUP_ROWS, params.{{ weights[0] }}_rows - 1u);
+    {{- tiles.declare() }}
 
-    for (var half = 0u; half < (params.columns + 15u) / 16u; half++) {
-        let run = half / 2u;
-        {%- for w in weights %}
-        if local / GROUP_ROWS == {{ loop.index0 }}u {
-            let packed = {{ w }}_run(decoded_row, run, {{ w }}_block(decoded_row, run));
-            let scales = {{ w }}_scales(packed);
-            {%- for q in range(4) %}
-            weight_tile[{{ q }}][local] = {{ w }}_values(packed, scales, half % 2u * 4u + {{ q }}u);
-            {%- endfor %}
-        }
-        {%- endfor %}
-        if local >= 128u && local < 128u + TOKENS {
-            {%- for q in range(4) %}
-            input_tile[{{ q }}][local - 128u] = input_at(loaded_token, half * 4u + {{ q }}u) * norm_at(half * 4u + {{ q }}u);
-            {%- endfor %}
-        }
+    let runs = tile_runs(tile);
+    {{- load(weights, "runs.x", true) if prefetch }}
+    {{- load_x("runs.x", true) if prefetch > 1 }}
+    for (var run = runs.x; run < runs.y; run++) {
+        {{- load(weights, "run", true) if not prefetch }}
+        {{- load_x("run", true) if prefetch < 2 }}
         workgroupBarrier();
-        for (var quad = 0u; quad < 4u; quad++) {
-            let low = weight_columns(quad, row_lane);
-            let high = weight_columns(quad, row_lane + 64u);
-            {%- for t in range(tokens) %}
-            let x{{ t }} = input_tile[quad][token_lane + {{ 16 * t }}u];
+    {%- for w in weights %}
+        if tile_row / GROUP_ROWS == {{ loop.index0 }}u {
+            let scales = {{ w }}_scales({{ w }}_packed);
+        {%- for q in range(8 // sharers) %}
+            let quad{{ q }} = local % {{ sharers }}u * 4u + {{ q }}u;
+            weight_tile[quad{{ q }}][tile_row ^ quad{{ q }}] = {{ w }}_values({{ w }}_packed, scales, quad{{ q }});
+        {%- endfor %}
+        }
+    {%- endfor %}
+    {%- for c in range(copies) %}
+        input_tile[local % 8u][(local / 8u + {{ c * size // 8 }}u) ^ (local % 8u)] = copy{{ c }} * norm;
+    {%- endfor %}
+        workgroupBarrier();
+        {{- load(weights, "min(run + 1u, runs.y - 1u)", false) if prefetch }}
+        {{- load_x("min(run + 1u, runs.y - 1u)", false) if prefetch > 1 }}
+
+    {%- for q in range(1 if rolled else 8) %}
+        {{ "for (var quad = 0u; quad < 8u; quad++) {" if rolled else "{ let quad = " ~ q ~ "u;" }}
+            let low = weight_columns(quad, row_lane(local) ^ quad);
+            let high = weight_columns(quad, (row_lane(local) ^ quad) + ROWS / 2u);
+        {%- for t in range(tokens) %}
+            let x{{ t }} = input_tile[quad][(token_lane(local) ^ quad) + {{ t }}u * TOKEN_LANES];
             low{{ t }} = multiply_add(low, x{{ t }}, low{{ t }});
             high{{ t }} = multiply_add(high, x{{ t }}, high{{ t }});
-            {%- endfor %}
-        }
-        workgroupBarrier();
-    }
-
-    for (var token = tile.token + token_lane; token < min(tile.token + TOKENS, params.tokens); token += 16u) {
-        for (var i = 0u; i < GROUP_ROWS / 16u; i++) {
-            let row = tile.row + row_lane + i * 16u;
-            if row < rows {
-                let sums = vec2f(low0[i % 4u], high0[i % 4u]);
-                finish(token, tile.column + row, select(sums, sums.yx, i >= 4u), 0.0);
-            }
-        }
-        {%- for t in range(1, tokens) %}
-        low{{ t - 1 }} = low{{ t }};
-        high{{ t - 1 }} = high{{ t }};
         {%- endfor %}
+        }
+    {%- endfor %}
     }
+{{ tiles.store_sums(weights) }}
 }
 {% endfor %}
-{% include "matmul/common.wgsl" %}
+{% include "matmul/input.wgsl" %}
+{% if not partials %}{% include "matmul/epilogue.wgsl" %}{% endif %}
+{% include "matmul/entry.wgsl" %}

@@ -1,12 +1,23 @@
-// The matrix product for GPUs at small batches, where reading the weights is all of the cost.
-// A team of LANES neighbouring invocations shares four rows. Lane i takes runs i, i + LANES and so on, so the team's
-// 16-byte loads are contiguous, and a lane's activations serve all its rows from registers.
+// The matrix product for GPUs at small batches, where reading the weights is most of the cost.
+// A team of LANES neighbouring invocations shares {{ rows }} rows of each weight. Lane i takes runs i, i + LANES and so
+// on, so the team's 16-byte loads are contiguous. The lanes' activations are then 128 bytes apart, which a cache serves
+// slowly, so the workgroup first copies those of SPAN runs to workgroup memory, in order and with the norm applied.
 {% import "matmul/registers.wgsl" as registers with context %}
+{% set sums_squares = norm_weight and not inv_rms %}
 
 override WORKGROUP_SIZE: u32 = 128u;
 override LANES: u32 = 32u;
-override GROUP_ROWS: u32 = WORKGROUP_SIZE / LANES * 4u;
+override GROUP_ROWS: u32 = WORKGROUP_SIZE / LANES * {{ rows }}u;
 const TOKENS = {{ tokens }}u;
+const SPAN = {{ span }}u;
+
+// The activations, and after the last of them the sums that invocations exchange.
+var<workgroup> stage: array<vec4f, {{ [8 * span * tokens, 3 * size] | max }}>;
+
+// A run's quads are permuted, so that eight neighbouring lanes read from different banks.
+fn staged_at(run: u32, quad: u32) -> u32 {
+    return run * 8u + (quad ^ (run % 8u));
+}
 
 struct Sums {
     first: vec4f,
@@ -14,70 +25,157 @@ struct Sums {
     squares: f32,
 }
 
-var<workgroup> partial_sums: array<Sums, WORKGROUP_SIZE>;
-
-fn add(a: Sums, b: Sums) -> Sums {
-    return Sums(a.first + b.first, a.second + b.second, a.squares + b.squares);
-}
-
-// The team's total, in its first four lanes: by shuffles as far as a subgroup reaches, then through workgroup memory.
+// The team's total: by shuffles as far as a subgroup reaches, then through workgroup memory.
+// The squares were summed by the whole workgroup.
 fn team_total(own: Sums, local: u32, subgroup_size: u32) -> Sums {
     var sums = own;
+{%- if sums_squares %}
+    workgroupBarrier();
+    stage[local] = vec4f(own.squares);
+    workgroupBarrier();
+    sums.squares = 0.0;
+    for (var i = 0u; i < WORKGROUP_SIZE; i += LANES) {
+        sums.squares += stage[i + local % LANES].x;
+    }
+{%- endif %}
     let reach = min(LANES, subgroup_size);
 {%- if subgroups %}
     for (var step = 1u; step < reach; step *= 2u) {
-        sums.first += subgroupShuffleXor(sums.first, step);
-    {%- if gated %}
-        sums.second += subgroupShuffleXor(sums.second, step);
-    {%- endif %}
-    {%- if norm_weight and not inv_rms %}
+    {%- for part in ["first", "second"][:1 + gated] %}{% for r in "xyzw"[:rows] %}
+        sums.{{ part }}.{{ r }} += subgroupShuffleXor(sums.{{ part }}.{{ r }}, step);
+    {%- endfor %}{% endfor %}
+    {%- if sums_squares %}
         sums.squares += subgroupShuffleXor(sums.squares, step);
     {%- endif %}
     }
 {%- endif %}
     if reach < LANES {
-        let lane = local % LANES;
         workgroupBarrier();
-        partial_sums[local] = sums;
-        for (var step = LANES / 2u; step >= reach; step /= 2u) {
-            workgroupBarrier();
-            if lane < step {
-                partial_sums[local] = add(partial_sums[local], partial_sums[local + step]);
-            }
+        stage[3u * local] = sums.first;
+        stage[3u * local + 1u] = sums.second;
+        stage[3u * local + 2u] = vec4f(sums.squares);
+        workgroupBarrier();
+        for (var i = reach; i < LANES && local % LANES < {{ rows }}u; i += reach) {
+            let at = 3u * (local ^ i);
+            sums = Sums(sums.first + stage[at], sums.second + stage[at + 1u], sums.squares + stage[at + 2u].x);
         }
-        workgroupBarrier();
-        sums = partial_sums[local - lane];
     }
     return sums;
 }
 
 {% for weights in products %}
+{% set scale_size = [bindings[weights[0]].scale_size, bindings[weights[-1]].scale_size] | min %}
 fn product_{{ loop.index0 }}(tile: Tile, local: u32) {
     let lane = local % LANES;
-    let first_row = tile.row + local / LANES * 4u;
+    let first_row = tile.row + local / LANES * {{ rows }}u;
     {{- registers.declare(weights, "first_row") }}
 
     let runs = (params.columns + 31u) / 32u;
-    for (var first_run = 0u; first_run < runs; first_run += LANES) {
-        let run = first_run + lane;
-        if run < runs {
-            {{- registers.load_blocks(weights, "run") | indent(4) }}
-            {{- registers.multiply(weights) | indent(4) }}
+{%- if prefetch %}
+    {%- for w in weights %}{% for r in range(rows) %}
+    var {{ w }}_next{{ r }} = {{ w }}_load(row{{ r }}, min(lane, runs - 1u));
+    {%- endfor %}{% endfor %}
+{%- endif %}
+    for (var first_run = 0u; first_run < runs; first_run += SPAN) {
+        let count = min(SPAN, runs - first_run);
+        workgroupBarrier();
+        for (var first = 0u; first < 8u * count; first += {{ copies }}u * WORKGROUP_SIZE) {
+        {%- for c in range(copies) %}
+            let i{{ c }} = first + {{ c }}u * WORKGROUP_SIZE + local;
+            let quad{{ c }} = 8u * first_run + min(i{{ c }}, 8u * count - 1u);
+            let norm{{ c }} = norm_at(quad{{ c }});
+            {%- for t in range(tokens) %}
+            let x{{ c }}_{{ t }} = input_at(token{{ t }}, quad{{ c }});
+            {%- endfor %}
+        {%- endfor %}
+        {%- for c in range(copies) %}
+            if i{{ c }} < 8u * count {
+            {%- for t in range(tokens) %}
+                stage[staged_at(i{{ c }} / 8u, i{{ c }} % 8u) + {{ 8 * span * t }}u] = x{{ c }}_{{ t }} * norm{{ c }};
+                squares{{ t }} += dot(x{{ c }}_{{ t }}, x{{ c }}_{{ t }});
+            {%- endfor %}
+            }
+        {%- endfor %}
+        }
+        workgroupBarrier();
+
+        for (var run = lane; run < count; run += LANES) {
+    {%- for w in weights %}{% for r in range(rows) %}
+        {%- if prefetch %}
+            let {{ w }}_run{{ r }} = {{ w }}_next{{ r }};
+            {{ w }}_next{{ r }} = {{ w }}_load(row{{ r }}, min(first_run + run + min(LANES, SPAN), runs - 1u));
+        {%- else %}
+            let {{ w }}_run{{ r }} = {{ w }}_load(row{{ r }}, first_run + run);
+        {%- endif %}
+            let {{ w }}_scales{{ r }} = {{ w }}_scales({{ w }}_run{{ r }});
+    {%- endfor %}{% endfor %}
+{%- if tokens == 1 %}
+    {#- Scales are applied to the sums, and not to each weight. #}
+    {%- set quads = scale_size // 4 %}
+    {%- for part in range(8 // quads) %}
+            {
+                var x_sum = vec4f();
+        {%- for w in weights %}{% for r in range(rows) %}
+                var {{ w }}_dot{{ r }} = 0.0;
+        {%- endfor %}{% endfor %}
+        {%- for q in range(part * quads, (part + 1) * quads) %}
+                let x{{ q }} = stage[staged_at(run, {{ q }}u)];
+                x_sum {{ "=" if loop.first else "+=" }} x{{ q }};
+            {%- for w in weights %}{% for r in range(rows) %}
+                {{ w }}_dot{{ r }} = add_dot({{ w }}_dot{{ r }}, {{ w }}_quants({{ w }}_run{{ r }}, {{ q }}u), x{{ q }});
+            {%- endfor %}{% endfor %}
+        {%- endfor %}
+                let total = x_sum.x + x_sum.y + x_sum.z + x_sum.w;
+        {%- for w in weights %}{% for r in range(rows) %}
+                {{ w }}_sum{{ r }}_0 = fma({{ w }}_scales{{ r }}[{{ part }}], {{ w }}_dot{{ r }}, fma({{ w }}_scales{{ r }}[{{ part + 2 }}], total, {{ w }}_sum{{ r }}_0));
+        {%- endfor %}{% endfor %}
+            }
+    {%- endfor %}
+{%- else %}
+    {#- Each weight is decoded once, for all the tokens. #}
+    {%- for q in range(4 if rolled else 8) %}
+        {%- if rolled and loop.first %}
+            for (var half = 0u; half < 2u; half++) {
+        {%- endif %}
+            {
+                let quad = {{ "half * 4u + " if rolled }}{{ q }}u;
+        {%- for w in weights %}{% for r in range(rows) %}
+                let {{ w }}_values{{ r }} = {{ w }}_values({{ w }}_run{{ r }}, {{ w }}_scales{{ r }}, quad);
+        {%- endfor %}{% endfor %}
+        {%- for t in range(tokens) %}
+                let x{{ t }} = stage[staged_at(run, quad) + {{ 8 * span * t }}u];
+            {%- for w in weights %}{% for r in range(rows) %}
+                {{ w }}_sum{{ r }}_{{ t }} = add_dot({{ w }}_sum{{ r }}_{{ t }}, {{ w }}_values{{ r }}, x{{ t }});
+            {%- endfor %}{% endfor %}
+        {%- endfor %}
+            }
+        {%- if rolled and loop.last %}
+            }
+        {%- endif %}
+    {%- endfor %}
+{%- endif %}
         }
     }
 
     for (var token = tile.token; token < min(tile.token + TOKENS, params.tokens); token++) {
         let total = team_total(Sums(
         {%- for w in (weights[0], weights[-1]) %}
-            vec4f({% for r in range(4) %}{{ w }}_sum{{ r }}_0, {% endfor %}),
+            vec4f({% for r in range(4) %}{{ w ~ "_sum" ~ r ~ "_0" if r < rows else "0.0" }}, {% endfor %}),
         {%- endfor %}
             squares0,
         ), local, tile.subgroup_size);
-        if lane < 4u && first_row + lane < params.{{ weights[0] }}_rows {
+        if lane < {{ rows }}u && first_row + lane < params.{{ weights[0] }}_rows {
             finish(token, tile.column + first_row + lane, vec2f(total.first[lane], total.second[lane]), total.squares);
         }
         {{- registers.next_token(weights) }}
     }
 }
 {% endfor %}
-{% include "matmul/common.wgsl" %}
+
+// sum + dot(a, b) in four operations, where `dot` takes five or more.
+fn add_dot(sum: f32, a: vec4f, b: vec4f) -> f32 {
+    return fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, fma(a.x, b.x, sum))));
+}
+{% include "matmul/input.wgsl" %}
+{% include "matmul/epilogue.wgsl" %}
+{% include "matmul/entry.wgsl" %}

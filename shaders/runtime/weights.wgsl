@@ -5,7 +5,7 @@
      let scales = w_scales(packed);         factors of the two halves in .xy, and their offsets in .zw
      w_quants(packed, quad)                 four weights, before the factor and offset of their half
 
-   `w_quad(row, q)` does all of that for a single quad. #}
+   `w_load(row, run)` does the first two steps, and `w_quad(row, q)` all of that for a single quad. #}
 
 {% macro plane_type(plane) %}{{ {16: "vec4u", 8: "vec2u"}.get(plane.size, "u32") }}{% endmacro %}
 
@@ -45,8 +45,11 @@ fn {{ name }}_values(packed: {{ name }}_Run, scales: vec4f, quad: u32) -> vec4f 
     let scale = select(scales.xz, scales.yw, quad >= 4u);
     return {{ name }}_quants(packed, quad) * scale.x + scale.y;
 }
+fn {{ name }}_load(row: u32, run: u32) -> {{ name }}_Run {
+    return {{ name }}_run(row, run, {{ name }}_block(row, run));
+}
 fn {{ name }}_quad(row: u32, quad: u32) -> vec4f {
-    let packed = {{ name }}_run(row, quad / 8u, {{ name }}_block(row, quad / 8u));
+    let packed = {{ name }}_load(row, quad / 8u);
     return {{ name }}_values(packed, {{ name }}_scales(packed), quad % 8u);
 }
 {%- endmacro %}
@@ -68,12 +71,21 @@ fn {{ name }}_run(row: u32, run: u32, block: {{ Run }}) -> {{ Run }} {
     {{ load_planes(name, format, true) }}
     return packed;
 }
+{%- if format.is_float %}
 fn {{ name }}_scales(packed: {{ Run }}) -> vec4f {
-    return {{ format.name }}_scales(packed);
+    return whole_run(1.0, 0.0);
 }
 fn {{ name }}_quants(packed: {{ Run }}, quad: u32) -> vec4f {
     return {{ format.name }}_quants(packed, quad);
 }
+{%- else %}
+fn {{ name }}_scales(packed: {{ Run }}) -> vec4f {
+    return {{ format.name }}_scales(packed) * whole_run(BYTE_UNIT, 1.0);
+}
+fn {{ name }}_quants(packed: {{ Run }}, quad: u32) -> vec4f {
+    return unpack_bytes({{ format.name }}_bytes(packed, quad));
+}
+{%- endif %}
 {{ single_quad(name) }}
 {%- endmacro %}
 

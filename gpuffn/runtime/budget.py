@@ -1,0 +1,53 @@
+"""How much work may go into one submit. Drivers reset a GPU that takes two seconds over one."""
+
+import contextlib
+import math
+import time
+from typing import Any
+
+import wgpu
+
+from gpuffn.errors import FileError
+from gpuffn.runtime.adapter_cache import AdapterCache
+from gpuffn.runtime.paths import SHADERS
+
+LEAST, MOST = 1 << 30, 1 << 37
+"""In multiply-adds. Longer submits than the most would gain nothing."""
+_SECONDS = 0.1  # at the peak rate, so half a second for a kernel that reaches a fifth of it
+_SAMPLE_SECONDS = 0.004
+_GROUP_WORK = 64 * 4096
+
+
+def multiply_add_rate(device: Any) -> float:
+    """A second's multiply-adds on a `GPUDevice`, from ever more work until it takes long enough to time."""
+    module = device.create_shader_module(code=(SHADERS / "runtime/pace.wgsl").read_text(encoding="utf-8"))
+    pipeline = device.create_compute_pipeline(label="pace", layout="auto", compute={"module": module})
+    entries = [{"binding": 0, "resource": {"buffer": device.create_buffer(size=512, usage=wgpu.BufferUsage.STORAGE)}}]
+    bind_group = device.create_bind_group(layout=pipeline.get_bind_group_layout(0), entries=entries)
+
+    def seconds(workgroups: int) -> float:
+        encoder = device.create_command_encoder()
+        compute = encoder.begin_compute_pass()
+        compute.set_pipeline(pipeline)
+        compute.set_bind_group(0, bind_group)
+        compute.dispatch_workgroups(min(workgroups, 256), -(-workgroups // 256))
+        compute.end()
+        start = time.perf_counter()
+        device.queue.submit([encoder.finish()])
+        device.queue.on_submitted_work_done_sync()
+        return time.perf_counter() - start
+
+    for workgroups in (64, 256, 1024, 4096, 16384, 65536):
+        if (taken := min(seconds(workgroups), seconds(workgroups))) > _SAMPLE_SECONDS:  # the first may compile
+            break
+    return workgroups * _GROUP_WORK / taken
+
+
+def work_budget(device: Any, cache: AdapterCache) -> int:
+    """It is remembered, since it decides where long sums are cut, and so the last bits of their results."""
+    budget = cache.read("budget").get("multiply_adds")
+    if not (isinstance(budget, int) and LEAST <= budget <= MOST):
+        budget = min(MOST, max(LEAST, 1 << round(math.log2(_SECONDS * multiply_add_rate(device)))))
+        with contextlib.suppress(FileError):
+            cache.write("budget", {"multiply_adds": budget})
+    return budget

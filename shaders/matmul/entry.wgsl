@@ -1,0 +1,40 @@
+// Where every schedule of the matrix product starts: which weight, rows and tokens a workgroup has. A schedule supplies
+// TOKENS, GROUP_ROWS and one `product_N` for each entry of `products`: the gate and up pair of an FFN, or each of up to
+// three weights whose outputs lie side by side.
+
+// The same for a whole workgroup, so barriers may depend on it.
+struct Tile {
+    token: u32,   // the workgroup's first
+    row: u32,     // likewise, within its weight
+    column: u32,  // of the output, for the weight's row 0
+    split: u32,   // which share of the sum it takes
+    subgroup_size: u32,
+}
+
+@compute @workgroup_size(WORKGROUP_SIZE)
+fn main(
+    @builtin(workgroup_id) workgroup: vec3u,
+    @builtin(local_invocation_index) local: u32,
+{%- if subgroups %}
+    @builtin(subgroup_size) subgroup_size: u32,
+{%- endif %}
+) {
+    let splits = {{ "params.splits" if partials else "1u" }};
+    let split = group_index(workgroup) % splits;
+    let index = group_index(workgroup) / splits;
+    // Neighbouring workgroups share rows, so that the weights are read from memory once.
+    let token_tiles = (params.tokens + TOKENS - 1u) / TOKENS;
+    let token = index % token_tiles * TOKENS;
+    var row = index / token_tiles * GROUP_ROWS;
+    var column = 0u;
+{%- for weights in products %}
+    if row < params.{{ weights[0] }}_rows {
+        product_{{ loop.index0 }}(Tile(token, row, column, split, {{ "subgroup_size" if subgroups else "1u" }}), local);
+        return;
+    }
+    {%- if not loop.last %}
+    row -= (params.{{ weights[0] }}_rows + GROUP_ROWS - 1u) / GROUP_ROWS * GROUP_ROWS;
+    column += params.{{ weights[0] }}_rows;
+    {%- endif %}
+{%- endfor %}
+}

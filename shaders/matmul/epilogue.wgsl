@@ -1,0 +1,38 @@
+// What happens to a finished sum of a matrix product.
+{{- use("lib/activations.wgsl") }}
+
+// `sums` has the gate's in .x and the up projection's in .y; a plain product uses only .x.
+fn finish(token: u32, column: u32, sums: vec2f, squares: f32) {
+{%- if inv_rms %}
+    let products = sums * inv_rms_load(token);
+{%- elif norm_weight %}
+    let products = sums * inverseSqrt(squares / f32(params.columns) + params.eps);
+{%- else %}
+    let products = sums;
+{%- endif %}
+    var value = products.x{% if bias %} + bias_load(column){% endif %};
+{%- if activation %}
+    value = {{ activation }}(value);
+{%- endif %}
+{%- if gated %}
+    value *= products.y;
+{%- elif multiplier %}
+    value *= multiplier_load(token * params.multiplier_stride + column);
+{%- endif %}
+    value *= params.alpha;
+{%- if soft_limit %}
+    value = params.limit * safe_tanh(value / params.limit);
+{%- else %}
+    if params.limit > 0.0 && !is_nan(value) {
+        value = clamp(value, -params.limit, params.limit);
+    }
+{%- endif %}
+    let at = token * params.output_stride + column;
+{%- if residual %}
+    value += residual_load(at);
+{%- endif %}
+{%- if accumulate %}
+    value += output_load(at);
+{%- endif %}
+    output_store(at, value);
+}

@@ -1,0 +1,102 @@
+// The tiled matrix product on activations that quantize.wgsl has rounded to bytes. The weights' quants stay bytes too,
+// so one instruction multiplies four pairs, and the scales are applied once a run.
+{% import "matmul/tiles.wgsl" as tiles with context %}
+{{ tiles.prelude() }}
+{% set depth = lanes // 8 %}
+const DEPTH = {{ depth }}u;  // runs in a tile: one for each invocation that shares a row
+
+// Indexed [run][piece][row]. Pieces 0 and 1 are the bytes of a run's halves, and piece 2 has its scales.
+var<workgroup> weight_tile: array<array<array<vec4u, ROWS>, 3>, DEPTH>;
+var<workgroup> input_tile: array<array<array<vec4u, TOKENS>, 3>, DEPTH>;
+
+fn add_dot(sum: i32, a: vec4u, b: vec4u) -> i32 {
+    return sum + dot4I8Packed(a.x, b.x) + dot4I8Packed(a.y, b.y) + dot4I8Packed(a.z, b.z) + dot4I8Packed(a.w, b.w);
+}
+
+struct Pieces {
+    first: vec4u,
+    second: vec4u,
+    scales: vec4f,
+}
+
+fn add_run_32(w: Pieces, x: Pieces, sum: f32) -> f32 {
+    let products = f32(add_dot(add_dot(0, w.first, x.first), w.second, x.second));
+    return fma(products * w.scales.x, x.scales.x, fma(w.scales.z, x.scales.w, sum));
+}
+
+fn add_run_16(w: Pieces, x: Pieces, sum: f32) -> f32 {
+    let products = fma(f32(add_dot(0, w.first, x.first)), w.scales.x, f32(add_dot(0, w.second, x.second)) * w.scales.y);
+    return fma(products, x.scales.x, fma(w.scales.z, x.scales.y, fma(w.scales.w, x.scales.z, sum)));
+}
+
+{% for name in ("weight", "input") %}
+fn {{ name }}_pieces(run: u32, at: u32) -> Pieces {
+    return Pieces({{ name }}_tile[run][0][at], {{ name }}_tile[run][1][at], bitcast<vec4f>({{ name }}_tile[run][2][at]));
+}
+{% endfor %}
+
+{% macro load(weights, first, declare) %}
+    {%- for w in weights %}
+        {%- if declare %}
+        var {{ w }}_packed = {{ w }}_Run();
+        {%- endif %}
+        if tile_row / GROUP_ROWS == {{ loop.index0 }}u {
+            {{ w }}_packed = {{ w }}_load(row, min({{ first }} + local % DEPTH, runs.y - 1u));
+        }
+    {%- endfor %}
+    {%- for piece in range(3) %}
+        {{ "var" if declare }} copy{{ piece }} = input_quad((min({{ first }} + local / TOKENS % DEPTH, runs.y - 1u) * 3u + {{ piece }}u) * params.tokens + token);
+    {%- endfor %}
+{%- endmacro %}
+
+{% for weights in products %}
+{% set scale_size = [bindings[weights[0]].scale_size, bindings[weights[-1]].scale_size] | min %}
+fn product_{{ loop.index0 }}(tile: Tile, local: u32) {
+    let tile_row = local / DEPTH;
+    let row = min(tile.row + tile_row % GROUP_ROWS, params.{{ weights[0] }}_rows - 1u);
+    let token = min(tile.token + local % TOKENS, params.tokens - 1u);
+    {{- tiles.declare() }}
+
+    let runs = tile_runs(tile);
+    {{- load(weights, "runs.x", true) if prefetch }}
+    for (var first_run = runs.x; first_run < runs.y; first_run += DEPTH) {
+        {{- load(weights, "first_run", true) if not prefetch }}
+        workgroupBarrier();
+    {%- for w in weights %}
+        {%- set dtype = bindings[w].dtype %}
+        if tile_row / GROUP_ROWS == {{ loop.index0 }}u {
+            // Flipping a byte's top bit makes it signed and 128 less, which the offset makes up for.
+        {%- for half in range(2) %}
+            weight_tile[local % DEPTH][{{ half }}][tile_row] = vec4u(0x80808080u) ^ vec4u({% for q in range(4 * half, 4 * half + 4) %}{{ dtype }}_bytes({{ w }}_packed, {{ q }}u), {% endfor %});
+        {%- endfor %}
+            let scales = {{ dtype }}_scales({{ w }}_packed);
+            weight_tile[local % DEPTH][2][tile_row] = bitcast<vec4u>(vec4f(scales.xy, scales.zw + 128.0 * scales.xy));
+        }
+    {%- endfor %}
+        if local < DEPTH * TOKENS {
+    {%- for piece in range(3) %}
+            input_tile[local / TOKENS][{{ piece }}][local % TOKENS] = copy{{ piece }};
+    {%- endfor %}
+        }
+        workgroupBarrier();
+        {{- load(weights, "first_run + DEPTH", false) if prefetch }}
+
+        for (var run = 0u; run < min(DEPTH, runs.y - first_run); run++) {
+    {%- for sums in ("low", "high") %}
+            {
+        {%- for r in range(4) %}
+                let row{{ r }} = weight_pieces(run, row_lane(local) + {{ r + 4 * (sums == "high") }}u * ROW_LANES);
+        {%- endfor %}
+        {%- for t in range(tokens) %}
+                let x{{ t }} = input_pieces(run, token_lane(local) + {{ t }}u * TOKEN_LANES);
+                {{ sums }}{{ t }} = vec4f({% for r in range(4) %}add_run_{{ scale_size }}(row{{ r }}, x{{ t }}, {{ sums }}{{ t }}[{{ r }}]), {% endfor %});
+        {%- endfor %}
+            }
+    {%- endfor %}
+        }
+    }
+{{ tiles.store_sums(weights) }}
+}
+{% endfor %}
+{% if not partials %}{% include "matmul/epilogue.wgsl" %}{% endif %}
+{% include "matmul/entry.wgsl" %}
