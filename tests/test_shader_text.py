@@ -113,13 +113,17 @@ def other_variants():
         gate.GATE: combinations(**floats, activation=["silu", "gelu"], present=[[], ["grad_output", "grad_up"]]),
         gather.GATHER: combinations(**floats, add=BOTH),
         rprop.RPROP: combinations(**floats, quads=BOTH),
+        sampling.SURVEY: combinations(weigh=BOTH),
+        sampling.TALLY: combinations(present=[[], ["peaks"], ["earlier"], ["peaks", "earlier"]]),
+        sampling.DRAW: combinations(present=[[], ["earlier"]]),
         threefry.DRAW: [{"kind": kind, "present": present} for kind, present in draws],
     }
     plain = [
         attention.COMBINE,
         losses.SQUARED_ERROR,
         COLUMN_SUM,
-        sampling.SAMPLE,
+        sampling.WHOLE,
+        sampling.FINISH,
         threefry.THREEFRY,
         threefry.CATEGORICAL,
     ]

@@ -121,19 +121,21 @@ def attention(device: Device, heads: Heads, length: int, tokens: int) -> Case:
     return checked(recorder, results, 1e-3, nbytes=cache.nbytes, multiply_adds=work)  # a key may round the other way
 
 
-def sampling(device: Device, vocabulary: int) -> Case:
-    """Top-k and top-p, against the same Gumbel noise on the host."""
-    options, logits = Sampling(temperature=0.8, top_k=40, top_p=0.9, seed=5), normal(1, vocabulary)
-    words = random.split(random.fold_in(random.key(options.seed), 0), vocabulary)
-    noise = -np.log(-np.log(np.maximum(((words[:, 0] ^ words[:, 1]) >> 9) * 2.0**-23, 1e-38)))
-    best = np.argsort(-logits[0])[: options.top_k]
-    chances = references.softmax(logits[0, best] / options.temperature)
-    kept = best[np.cumsum(chances) - chances < options.top_p]
-    sampler, recorder = Sampler(device, 1, vocabulary), CommandRecorder(device)
-    sampler.record(
-        recorder, tensor(logits, device=device), sequence_places(device, 0, 1), tensor(options.words(0), device=device)
-    )
-    expected = kept[np.argmax(logits[0, kept] / options.temperature + noise[kept])]
+def sampling(device: Device, vocabulary: int, options: Sampling | None = None) -> Case:
+    """Against the same Gumbel noise on the host. The default has top-k and top-p."""
+    options, logits = options or Sampling(temperature=0.8, top_k=40, top_p=0.9, seed=5), normal(1, vocabulary)
+    kept = np.argsort(-logits[0], kind="stable")[: options.top_k or None]
+    expected = kept[0]
+    if options.temperature:
+        words = random.split(random.fold_in(random.key(options.seed), 0), vocabulary)
+        noise = -np.log(-np.log(np.maximum(((words[:, 0] ^ words[:, 1]) >> 9) * 2.0**-23, 1e-38)))
+        chances = references.softmax(logits[0, kept].astype(np.float64) / options.temperature)
+        kept = kept[(np.cumsum(chances) - chances <= options.top_p) & (chances >= options.min_p * chances[0])]
+        expected = kept[np.argmax(logits[0, kept] / options.temperature + noise[kept])]
+    # No token has been seen, so a penalty changes nothing in the run that is checked.
+    sampler, recorder, settings = Sampler(device, 1, vocabulary), CommandRecorder(device), options.words(0)
+    operands = tensor(logits, device=device), sequence_places(device, 0, 1), tensor(settings, device=device)
+    sampler.record(recorder, *operands, sampler.filters_for(settings))
     return checked(recorder, [(sampler.tokens, [expected])], 0, nbytes=logits.nbytes)
 
 

@@ -12,6 +12,7 @@ from gpuffn.llm.architectures import build_decoder
 from gpuffn.llm.checkpoints.checkpoint import Checkpoint
 from gpuffn.llm.checkpoints.source import Source, open_checkpoint
 from gpuffn.llm.runner import Row, Runner
+from gpuffn.ops.sampling import ALL_FILTERS
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.planning import PlanningDevice
 
@@ -54,6 +55,7 @@ class Plan:
             runner = Runner(self.decoder, slots, context)
             runner.prefill([0] * runner.chunk, Row(0, 0))
             runner.graph(slots, context)
+            runner.record_decode(slots, context, forward=False, sample=ALL_FILTERS).abort()  # for its intermediates
             scratch = self._device.allocated_bytes - self._weights - runner.cache_bytes
             estimate = MemoryEstimate(self._weights, runner.cache_bytes, scratch, context)
             self._runs = {(context, slots): (estimate, [storage.nbytes for storage in runner.pool.free])}

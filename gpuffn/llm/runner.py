@@ -14,7 +14,7 @@ from gpuffn.ops.attention import SHORT_CONTEXT, Angles
 from gpuffn.ops.delta_net import RecurrentState
 from gpuffn.ops.operands import chunks, row_span
 from gpuffn.ops.places import Places
-from gpuffn.ops.sampling import SETTINGS_WORDS, Sampler
+from gpuffn.ops.sampling import NO_FILTERS, SETTINGS_WORDS, Filters, Sampler
 from gpuffn.runtime.graph import Graph
 from gpuffn.runtime.memory import Pool
 from gpuffn.runtime.readback import Readback
@@ -50,7 +50,7 @@ class Runner:
         self._settings = zeros((slots, SETTINGS_WORDS), "u32", device=device)
         self._logits = zeros((slots, decoder.vocabulary), device=device)
         self._readbacks = [Readback(device, 4 * slots) for _ in range(2)]
-        self._graphs: dict[tuple[int, bool, bool], dict[int, Graph]] = {}
+        self._graphs: dict[tuple[int, bool, Filters | None], dict[int, Graph]] = {}
 
     @property
     def cache_bytes(self) -> int:
@@ -95,22 +95,27 @@ class Runner:
             result[start : start + count] = logits.numpy()
         return result
 
-    def record_decode(self, count: int, length: int, forward: bool = True, sample: bool = True) -> CommandRecorder:
-        """One step of `count` sequences of at most `length` tokens. All that changes between steps is in tensors."""
+    def record_decode(
+        self, count: int, length: int, forward: bool = True, sample: Filters | None = NO_FILTERS
+    ) -> CommandRecorder:
+        """One step of `count` sequences of at most `length` tokens. All that changes between steps is in tensors.
+
+        With None for `sample`, it ends at the logits.
+        """
         recorder = self._recorder("decode")
         places = Places(self._places.span(0, count, 4), count, range(length), range(self.slots))
         logits = row_span(self._logits, 0, count, self.decoder.vocabulary)
         if forward:
             step = Step(recorder, places, self.sampler.tokens, True, self.states)
             self.decoder.head(step, self.decoder(step), logits)
-        if sample:
-            self.sampler.record(recorder, logits, places, self._settings.span(0, count, SETTINGS_WORDS))
+        if sample is not None:
+            self.sampler.record(recorder, logits, places, self._settings.span(0, count, SETTINGS_WORDS), sample)
         return recorder
 
-    def graph(self, count: int, length: int, forward: bool = True, sample: bool = True) -> Graph:
+    def graph(self, count: int, length: int, forward: bool = True, sample: Filters | None = NO_FILTERS) -> Graph:
         """Short sequences have a graph with less to dispatch. Both are made at once, so that no later step makes one."""
         if (key := (count, forward, sample)) not in self._graphs:
-            bounds = sorted({min(SHORT_CONTEXT, self.capacity), self.capacity})
+            bounds = sorted({min(SHORT_CONTEXT, self.capacity), self.capacity}) if forward else [self.capacity]
             self._graphs[key] = {bound: self.record_decode(count, bound, forward, sample).capture() for bound in bounds}
         return next(graph for bound, graph in self._graphs[key].items() if length <= bound)
 
@@ -123,13 +128,17 @@ class Runner:
         """
         count, length, vocabulary = len(rows), max(rows).position + 1, self.decoder.vocabulary
         self._places.span(0, count, 4).write(np.array(rows, np.uint32))
-        self._settings.span(0, count, SETTINGS_WORDS).write(np.array(settings))
-        self.graph(count, length, sample=not hooks).replay()
-        if hooks:
+        words = np.array(settings)
+        self._settings.span(0, count, SETTINGS_WORDS).write(words)
+        filters = self.sampler.filters_for(words)
+        if filters == NO_FILTERS and not hooks:
+            self.graph(count, length).replay()
+        else:  # one graph of the model serves hooks and every set of filters
+            self.graph(count, length, sample=None).replay()
             for index, hook in hooks.items():
                 logits = self._logits.span(index * vocabulary, vocabulary)
                 logits.write(hook(logits.numpy()))
-            self.graph(count, length, forward=False).replay()
+            self.graph(count, length, forward=False, sample=filters).replay()
         self._readbacks.reverse()
         readback = self.sampler.tokens.start_read(self._readbacks[0])
         return lambda: self.sampler.tokens.from_bytes(readback.result())

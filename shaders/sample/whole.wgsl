@@ -1,35 +1,12 @@
-// The next token of each sequence, a workgroup to a row of logits. The steps are transformers': repetition penalty,
-// temperature, top-k, top-p, min-p. Each filter is a floor under the logits, found without sorting.
-{{- use("lib/places.wgsl", "lib/threefry.wgsl", "lib/argmax.wgsl") }}
-
-const SIZE = 256u;
-
-struct Row {
-    first: u32,
-    seen: u32,  // where the bits of the sequence's earlier tokens start
-    top_k: u32,
-    key: vec2u,
-    temperature: f32,
-    top_p: f32,
-    min_p: f32,
-    penalty: f32,
-}
+// The next token of each sequence in one dispatch, a workgroup to a row: for software adapters and short rows.
+{{- use("sample/row.wgsl", "sample/accept.wgsl") }}
 
 var<workgroup> shared_row: Row;
 var<workgroup> histogram: array<atomic<u32>, SIZE>;
 var<workgroup> shared_choice: vec2u;
 
 fn logit(row: Row, token: u32) -> f32 {
-    let value = logits_load(row.first + token);
-    if row.penalty != 1.0 && ((seen_load(row.seen + token / 32u) >> (token % 32u)) & 1u) != 0u {
-        return select(value / row.penalty, value * row.penalty, value < 0.0);
-    }
-    return value;
-}
-
-// At most 0. The bound keeps a logit of minus infinity, which is how a token is banned, out of the arithmetic.
-fn exponent(row: Row, rank: u32, largest: f32) -> f32 {
-    return max(value_of(max(rank, rank_of(-1e30))) - largest, -100.0 * row.temperature) / row.temperature;
+    return penalized(row, token, logits_load(row.first + token));
 }
 
 // Of the tokens at or above `floor`, the highest rank at or above which they weigh `wanted`. A token weighs 1 or, with
@@ -43,7 +20,7 @@ fn rank_reaching(row: Row, local: u32, floor: u32, wanted: u32, largest: f32, ma
         for (var token = local; token < params.vocabulary; token += SIZE) {
             let rank = rank_of(logit(row, token));
             if rank >= floor && (rank & ~(0xffffffffu >> done)) == prefix {
-                let mass = u32(exp(exponent(row, rank, largest)) * mass_scale + 0.5);
+                let mass = fixed_mass(row, rank, largest, mass_scale);
                 atomicAdd(&histogram[(rank >> (24u - done)) & 255u], select(1u, mass, mass_scale > 0.0));
             }
         }
@@ -93,11 +70,7 @@ fn draw(row: Row, local: u32, largest: f32) -> u32 {
     var best = NO_CANDIDATE;
     for (var first = 0u; first < params.vocabulary; first += SIZE) {
         let token = min(first + local, params.vocabulary - 1u);
-        let rank = rank_of(logit(row, token));
-        let relative = exponent(row, rank, largest);
-        if rank >= floor && (relative == 0.0 || exp(relative) >= row.min_p) {
-            best = better(best, vec2u(rank_of(relative + gumbel_from(random_bits(row.key, token))), token));
-        }
+        best = better(best, noisy_candidate(row, token, rank_of(logit(row, token)), floor, largest));
     }
     return best_of(best, local).y;
 }
@@ -105,13 +78,8 @@ fn draw(row: Row, local: u32, largest: f32) -> u32 {
 @compute @workgroup_size(SIZE)
 fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index) local: u32) {
     let index = group_index(workgroup);
-    let slot = place_of(index).slot;
     if local == 0u {
-        let words = settings_quad(2u * index);  // the key, the number of the draw, top-k
-        let floats = bitcast<vec4f>(settings_quad(2u * index + 1u));
-        let seen = slot * ((params.vocabulary + 31u) / 32u);
-        let key = threefry(words.xy, vec2u(0u, words.z));
-        shared_row = Row(index * params.vocabulary, seen, words.w, key, floats.x, floats.y, floats.z, floats.w);
+        shared_row = row_of(index);
     }
     let row = workgroupUniformLoad(&shared_row);
 
@@ -123,11 +91,10 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     let best = best_of(own, local);
     var token = best.y;
     if row.temperature > 0.0 {
-        token = min(draw(row, local, value_of(best.x)), params.vocabulary - 1u);
+        token = draw(row, local, value_of(best.x));
     }
     storageBarrier();
     if local == 0u {
-        tokens_store(slot, token);
-        seen_store(row.seen + token / 32u, seen_load(row.seen + token / 32u) | (1u << (token % 32u)));
+        accept(index, token);
     }
 }
