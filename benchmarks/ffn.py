@@ -4,9 +4,10 @@ import gpuffn as gf
 from benchmarks import ffn_peers
 from benchmarks.report import Report
 from gpuffn.bench import products
-from gpuffn.bench.case import Case, seconds_each
 from gpuffn.bench.ceilings import measure_ceilings
+from gpuffn.bench.timing import seconds_each
 from gpuffn.formats.table import FORMATS
+from gpuffn.verify.case import Case
 
 
 def peers(report, product, hidden, intermediate, first):

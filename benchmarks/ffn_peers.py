@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from gpuffn.bench import references
-from gpuffn.bench.case import require_close
+from gpuffn.verify import references
+from gpuffn.verify.case import require_close
 
 CHAIN = 4
 """Products in one timed call, each with its own weights, as gpuffn rotates among its own."""

@@ -4,10 +4,10 @@ import statistics
 
 import gpuffn as gf
 from benchmarks.report import Report
-from gpuffn.bench import kernels
-from gpuffn.bench.case import seconds_each
 from gpuffn.bench.models import RandomLlama, Shape
+from gpuffn.bench.timing import seconds_each
 from gpuffn.ops.attention import Heads
+from gpuffn.verify import kernels
 from tests.support import llama_cpp
 
 USUAL = 4096

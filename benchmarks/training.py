@@ -9,9 +9,10 @@ import torch
 
 import gpuffn as gf
 from benchmarks.report import Report
-from gpuffn.bench import ceilings, kernels
-from gpuffn.bench.case import Case, require_close, seconds_each
-from gpuffn.bench.timing import median_seconds, replaying
+from gpuffn.bench import ceilings
+from gpuffn.bench.timing import median_seconds, seconds_each
+from gpuffn.verify import kernels
+from gpuffn.verify.case import Case, replaying, require_close
 
 ROWS, COLUMNS = 4096, 4096
 

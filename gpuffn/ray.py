@@ -48,10 +48,12 @@ class Generate:
         context: int | None = None,
         adapter: int | str | None = None,
         cache_budget: int | None = None,
+        precision: str = "exact",
         **options: Unpack[Options],
     ) -> None:
-        device = Device(assigned_adapter() if adapter is None else adapter)
-        self._model = load(source, quantize, context, device, progress=False)
+        chosen = assigned_adapter() if adapter is None else adapter
+        device = None if chosen is None else Device(chosen)
+        self._model = load(source, quantize, context, device, progress=False, precision=precision)
         self._column, self._chat, self._budget, self._options = column, chat, cache_budget, options
         self._model.prepare(self._prompt("?"), options)  # a fault in these is the job's, and no row's
 

@@ -8,11 +8,13 @@ from hypothesis import HealthCheck, settings
 
 import gpuffn as gf
 from gpuffn.runtime import device as device_module
-from gpuffn.runtime import kernel, shaders
-from tests.support import SPEC_FLOOR, portability
+from gpuffn.runtime import kernel
+from gpuffn.runtime.paths import SHADERS
+from tests.support import SPEC_FLOOR, portability, set_family
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ["GPUFFN_CACHE_DIR"] = tempfile.mkdtemp()  # tuning on this machine must not choose what is tested
+os.environ.setdefault("GPUFFN_VERIFY", "0")  # no schedule may hide behind another; tests/llm/test_verify.py turns it on
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=25, suppress_health_check=list(HealthCheck)
 )
@@ -45,7 +47,7 @@ def every_shader_is_portable():
 
     def checked(self, *arguments):
         code = compose(self, *arguments)
-        if isinstance(self._source, Path) and self._source.is_relative_to(shaders.SHADERS):
+        if isinstance(self._source, Path) and self._source.is_relative_to(SHADERS):
             portability.check(code)
         return code
 
@@ -57,7 +59,7 @@ def every_shader_is_portable():
 @pytest.fixture(params=["software", "hardware"])
 def schedules(request, device, monkeypatch):
     """Runs a test under the schedules of each kind of adapter."""
-    monkeypatch.setattr(device, "software_schedules", request.param == "software")
+    set_family(monkeypatch, device, request.param)
     return request.param
 
 

@@ -13,7 +13,7 @@ from gpuffn.bench.models import Shape
 from gpuffn.cli import app
 from gpuffn.ops import schedules, tuning
 from gpuffn.runtime import adapters
-from tests.support import run_cli
+from tests.support import run_cli, set_family
 
 
 def test_doctor_passes(device):
@@ -74,9 +74,9 @@ def test_tuning_drops_a_wrong_schedule(device, monkeypatch):
     assert "wrong result" in result.dropped[result.default]
 
 
-@pytest.mark.parametrize("software", [False, True])
-def test_every_candidate_is_right(software, device, monkeypatch):
-    monkeypatch.setattr(device, "software_schedules", software)
+@pytest.mark.parametrize("kind", ["hardware", "software"])
+def test_every_candidate_is_right(kind, device, monkeypatch):
+    set_family(monkeypatch, device, kind)
     product = products.Product(device, "q4_0", 288, 67, gated=False, rotate=False)
     for batch in (1, 5, 70):
         problem = schedules.Problem(batch, 67, 288, ("q4_0",), False)

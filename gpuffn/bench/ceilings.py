@@ -4,13 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpuffn.bench.case import Case, checked, seconds_each, uncacheable_bytes
+from gpuffn.bench.timing import seconds_each, uncacheable_bytes
 from gpuffn.ops.operands import groups
 from gpuffn.runtime.bindings import Read, Write
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.kernel import builtin
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import tensor
+from gpuffn.verify.case import Case, checked
 
 _WORDS = {"words": Read("u32", quads=True), "sums": Write("u32")}
 READ, READ_SOFTWARE = builtin("bench/read.wgsl", _WORDS), builtin("bench/read_software.wgsl", _WORDS)

@@ -1,22 +1,31 @@
 """Every kernel and schedule against NumPy, at small and ragged sizes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from gpuffn.bench import kernels, products
-from gpuffn.bench.case import Case, checked
+from gpuffn.bench import products
+from gpuffn.bench.models import SHAPES, RandomLlama
 from gpuffn.errors import Error
 from gpuffn.formats.table import FORMATS
+from gpuffn.llm.plan import Plan
+from gpuffn.llm.runner import PREFILL_TOKENS
 from gpuffn.ops.attention import Heads
 from gpuffn.ops.linear import record_linear
 from gpuffn.ops.schedules import Problem, default_recipe, make_schedule
+from gpuffn.runtime.capabilities import assuming
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.probes import subgroup_size
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.weight import weight_from_blocks
+from gpuffn.verify import kernels
+from gpuffn.verify.case import Case, checked
+from gpuffn.verify.uses import Use, tolerance_of
+
+_STEP_TOKENS = (2, 4, 8, 16, *range(32, PREFILL_TOKENS, 32))  # between these no schedule changes
 
 
 class Finding(NamedTuple):
@@ -25,10 +34,12 @@ class Finding(NamedTuple):
     failure: str | None
 
 
-def _fused_ffn(device: Device, variant: str, batch: int) -> Case:
-    problem = Problem(batch, 67, 576, ("q4_k", "q4_k"), True)
+def _fused_ffn(device: Device, variant: str, batch: int, precision: str = "exact") -> Case:
+    problem = Problem(batch, 67, 576, ("q4_k", "q4_k"), True, precision)
     schedule = make_schedule(device, problem, default_recipe(device, problem, variant))
-    return products.Product(device, "q4_k", 576, 67, rotate=False).case(batch, products.fused(schedule))
+    return products.Product(device, "q4_k", 576, 67, rotate=False).case(
+        batch, products.fused(schedule), tolerance_of(schedule)
+    )
 
 
 def _subnormal_scale(device: Device) -> Case:
@@ -41,11 +52,19 @@ def _subnormal_scale(device: Device) -> Case:
 
 
 def _under(device: Device, software: bool, build: Callable[[], Case]) -> Case:
-    usual, device.software_schedules = device.software_schedules, software
-    try:
+    with assuming(device.capabilities.plainest(software)):
         return build()
-    finally:
-        device.software_schedules = usual
+
+
+def _use_cases(device: Device, uses: Iterable[Use]) -> dict[str, Callable[[], Case]]:
+    return {use.describe(device): partial(use.check, device) for use in uses}
+
+
+def _llama_uses(device: Device) -> Iterator[Use]:
+    """Of decode and of a long prompt, for Llama 3.1 8B as a Q4_K_M file."""
+    for mixed in (False, True):
+        checkpoint = RandomLlama("Llama", replace(SHAPES["Llama 3.1 8B"], layers=1), mixed)
+        yield from Plan(checkpoint, like=device).uses(PREFILL_TOKENS)
 
 
 def _cases(device: Device) -> Iterator[tuple[str, Callable[[], Case]]]:
@@ -57,9 +76,12 @@ def _cases(device: Device) -> Iterator[tuple[str, Callable[[], Case]]]:
         variants += [("vector_subgroup", 1)] + [("q4k_metal_simd16", 1)] * (size % 16 == 0)
     for variant, batch in variants:
         yield f"fused FFN, {variant}, B = {batch}", partial(_fused_ffn, device, variant, batch)
+    if device.capabilities.packed_dot:
+        yield "fused FFN, 8-bit activations, B = 19", partial(_fused_ffn, device, "tiled", 19, "fast")
     by_kind = {
         "RMSNorm": partial(kernels.rmsnorm, device, 9, 577),
         "RMSNorm backward": partial(kernels.rmsnorm_backward, device, 70, 64),
+        "sampling": partial(kernels.sampling, device, 5003),
         "losses": partial(kernels.losses, device),
         "attention, decode": partial(kernels.attention, device, Heads(4, 2, 8, 8**-0.5), 600, 1),
         "attention, prefill": partial(kernels.attention, device, Heads(4, 2, 8, 8**-0.5), 150, 21),
@@ -72,14 +94,21 @@ def _cases(device: Device) -> Iterator[tuple[str, Callable[[], Case]]]:
         yield f"{kind} and its gradients", partial(kernels.recurrent, device, kind)
     yield "FFN layer and its gradients", partial(kernels.ffn_layer, device)
     yield "Gated DeltaNet", partial(kernels.delta_net, device)
-    yield "sampling", partial(kernels.sampling, device, 5003)
     yield "Rprop", partial(kernels.rprop, device, 1031)
     yield "Threefry", partial(kernels.random_bits, device, 1031)
     yield "random draws", partial(kernels.random_draws, device)
+    yield from _use_cases(device, _llama_uses(device)).items()
 
 
-def diagnose(device: Device) -> Iterator[Finding]:
-    for name, build in _cases(device):
+def diagnose(device: Device, plan: Plan | None = None) -> Iterator[Finding]:
+    """With a `plan`, the checks are those of every shader that its model can use."""
+    if plan:
+        context = plan.checked_context(None)
+        counts = [count for count in _STEP_TOKENS if count <= min(context, plan.decoder.max_sequences)]
+        cases: Iterable[tuple[str, Callable[[], Case]]] = _use_cases(device, plan.uses(context, counts)).items()
+    else:
+        cases = _cases(device)
+    for name, build in cases:
         try:
             yield Finding(name, build().error, None)
         except Error as error:

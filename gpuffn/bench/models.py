@@ -6,9 +6,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpuffn.bench import references
-from gpuffn.bench.case import require_close
-from gpuffn.bench.weights import random_matrix
 from gpuffn.checks import Array
 from gpuffn.errors import MissingFileError
 from gpuffn.formats import convert
@@ -17,6 +14,9 @@ from gpuffn.llm.checkpoints.checkpoint import Checkpoint, StoredTensor
 from gpuffn.llm.checkpoints.settings import Settings
 from gpuffn.llm.model import Model
 from gpuffn.llm.text.tokenizer import Tokenizer
+from gpuffn.verify import references
+from gpuffn.verify.case import require_close
+from gpuffn.verify.weights import random_matrix
 
 _THETA = 5e5
 
@@ -58,15 +58,21 @@ SHAPES = {
 
 
 class RandomLlama(Checkpoint):
-    """Q4_K layers and a Q6_K vocabulary. The layers have the same values, each in its own memory."""
+    """Q4_K layers and a Q6_K vocabulary. The layers have the same values, each in its own memory.
+
+    With `mixed`, V and the down projection are Q6_K too, as in half the layers of llama.cpp's Q4_K_M.
+    """
 
     is_gguf = False
     model_type = "llama"
     generation = Settings("random", {"eos_token_id": []})
 
-    def __init__(self, name: str, shape: Shape) -> None:
+    def __init__(self, name: str, shape: Shape, mixed: bool = False) -> None:
         self.name, self.shape, rng = name, shape, np.random.default_rng(0)
-        self._layer = {key: random_matrix("q4_k", *size, rng) for key, size in shape.matrices.items()}
+        finer = ("self_attn.v_proj", "mlp.down_proj") if mixed else ()
+        self._layer = {
+            key: random_matrix("q6_k" if key in finer else "q4_k", *size, rng) for key, size in shape.matrices.items()
+        }
         self._table = random_matrix("q6_k", shape.vocabulary, shape.hidden, rng)
 
     @property

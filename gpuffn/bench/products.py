@@ -4,9 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from gpuffn.bench import references
-from gpuffn.bench.case import Case, checked, uncacheable_bytes
-from gpuffn.bench.weights import random_matrix
+from gpuffn.bench.timing import uncacheable_bytes
 from gpuffn.checks import Array
 from gpuffn.ops.gate import record_gate
 from gpuffn.ops.linear import record_linear
@@ -16,17 +14,22 @@ from gpuffn.runtime.device import Device
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor, tensor
 from gpuffn.runtime.weight import WeightBuffer
+from gpuffn.verify import references
+from gpuffn.verify.case import TOLERANCE, Case, checked
+from gpuffn.verify.weights import random_matrix
 
 Record = Callable[[CommandRecorder, Tensor, Sequence[WeightBuffer]], Tensor]
 
 
-def fused(schedule: Schedule | None = None) -> Record:
+def fused(schedule: Schedule | None = None, precision: str = "exact") -> Record:
     """The fused FFN of two weights, or the plain product with one."""
 
     def record(recorder: CommandRecorder, x: Tensor, weights: Sequence[WeightBuffer]) -> Tensor:
         epilogue = Epilogue(activation="silu", gated=True) if len(weights) == 2 else Epilogue()
         output = recorder.empty((x.shape[0], weights[0].shape[0]))
-        return record_product(recorder, x, weights, output, label="product", epilogue=epilogue, schedule=schedule)
+        return record_product(
+            recorder, x, weights, output, label="product", epilogue=epilogue, schedule=schedule, precision=precision
+        )
 
     return record
 
@@ -53,7 +56,7 @@ class Product:
         first, *second = (matrix.product(x) for matrix in self.matrices)
         return references.silu(first) * second[0] if second else first
 
-    def case(self, batch: int, record: Record) -> Case:
+    def case(self, batch: int, record: Record, tolerance: float = TOLERANCE) -> Case:
         values = self._rng.normal(size=(batch, self.matrices[0].shape[1])).astype(np.float32)
         x, recorder = tensor(values, device=self.device), CommandRecorder(self.device)
         # A large batch is bound by arithmetic and gains nothing from a cache, so a slow adapter is spared some copies.
@@ -62,4 +65,4 @@ class Product:
             result = record(recorder, x, weights)
         nbytes = self.weight_bytes + x.nbytes + result.nbytes
         sizes = {"repeats": count, "nbytes": nbytes, "multiply_adds": batch * self.weight_count}
-        return checked(recorder, [(result, self.expected(values))], **sizes)
+        return checked(recorder, [(result, self.expected(values))], tolerance, **sizes)

@@ -4,15 +4,17 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from gpuffn.bench import kernels, products
-from gpuffn.bench.case import Case, seconds_each
+from gpuffn.bench import products
 from gpuffn.bench.ceilings import Ceilings
 from gpuffn.bench.models import SHAPES, RandomLlama, time_model
+from gpuffn.bench.timing import seconds_each
 from gpuffn.errors import OutOfMemoryError
 from gpuffn.formats.table import FORMATS
 from gpuffn.llm.model import load
 from gpuffn.ops.attention import Heads
 from gpuffn.runtime.device import Device
+from gpuffn.verify import kernels
+from gpuffn.verify.case import Case
 
 
 def _cases(device: Device) -> Iterator[tuple[str, Callable[[], Case]]]:

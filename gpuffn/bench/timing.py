@@ -5,7 +5,8 @@ import time
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
-from gpuffn.runtime.graph import Graph
+from gpuffn.runtime.device import Device
+from gpuffn.verify.case import Case
 
 Key = TypeVar("Key")
 
@@ -28,9 +29,12 @@ def median_seconds(work: Mapping[Key, Callable[[], object]], seconds: float = 1.
     return {key: statistics.median(times) for key, times in samples.items()}
 
 
-def replaying(graph: Graph) -> Callable[[], None]:
-    def run() -> None:
-        graph.replay()
-        graph.device.synchronize()
+def seconds_each(cases: Mapping[Key, Case], seconds: float = 1.0) -> dict[Key, float]:
+    """The median time of one op, for cases that are timed in turn."""
+    medians = median_seconds({key: case.run for key, case in cases.items()}, seconds)
+    return {key: medians[key] / case.repeats for key, case in cases.items()}
 
-    return run
+
+def uncacheable_bytes(device: Device) -> int:
+    """Well over the last-level cache of any CPU core or GPU."""
+    return (512 << 20) if device.info.kind == "discrete" else (96 << 20)

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from gpuffn.bench import products
-from gpuffn.bench.case import seconds_each
+from gpuffn.bench.timing import seconds_each
 from gpuffn.errors import DeviceError, ShaderError
-from gpuffn.ops.schedules import Problem, batch_class, candidates, default_recipe, make_schedule
+from gpuffn.ops.schedules import Problem, candidates, default_recipe, make_schedule, problem_class
 from gpuffn.runtime.device import Device
 
 _WORTH_CHANGING = 0.95  # a smaller gain is noise
@@ -26,23 +26,25 @@ def tune_problem(product: products.Product, batch: int) -> Tuned:
     device, dtypes = product.device, tuple(matrix.dtype for matrix in product.matrices)
     problem = Problem(batch, *product.matrices[0].shape, dtypes, len(dtypes) == 2)
     default, cases, dropped = default_recipe(device, problem), {}, {}
-    for recipe in dict.fromkeys([default, *candidates(device, problem)]):
+    for recipe in candidates(device, problem):
         try:
             cases[str(recipe)] = product.case(batch, products.fused(make_schedule(device, problem, recipe)))
         except (DeviceError, ShaderError) as error:
             dropped[str(recipe)] = str(error)
     if not cases:
         raise DeviceError(
-            f"No schedule works for {batch_class(problem)}: {dropped}. Please report it, with gpuffn doctor."
+            f"No schedule works for {problem_class(problem)}: {dropped}. Please report it, with gpuffn doctor."
         )
-    ms = {name: 1e3 * seconds for name, seconds in seconds_each(cases).items()}
+    ms = {name: 1e3 * seconds for name, seconds in seconds_each(cases, 0.3).items()}
     choice = min(ms, key=lambda name: ms[name] * (_WORTH_CHANGING if name == str(default) else 1))
-    return Tuned(batch_class(problem), choice, str(default), ms, dropped)
+    return Tuned(problem_class(problem), choice, str(default), ms, dropped)
 
 
 def tune(device: Device) -> Iterator[Tuned]:
-    hidden, rows, large = (1024, 2048, 32) if device.info.is_software else (4096, 14336, 256)
-    for gated in (True, False):
-        product = products.Product(device, "q4_k", hidden, rows, gated)
-        for batch in (1, 8, large):
-            yield tune_problem(product, batch)
+    """One problem of each class."""
+    hidden, wide, large = (1024, 2048, 32) if device.info.is_software else (4096, 14336, 256)
+    for dtype in ("q4_k", "q6_k", "f16"):
+        for columns, rows, gated in [(hidden, wide, True), (hidden, wide, False), (wide, hidden, False)]:
+            product = products.Product(device, dtype, columns, rows, gated)
+            for batch in (1, 8, large):
+                yield tune_problem(product, batch)

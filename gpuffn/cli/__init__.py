@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import warnings
 
 import typer
 
@@ -26,6 +27,7 @@ def main() -> None:
     gc.set_threshold(100_000)
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="replace")  # a model may write what the terminal's encoding lacks
+    warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
     try:
         app(prog_name="gpuffn")
     except Error as error:

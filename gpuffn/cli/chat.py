@@ -6,7 +6,7 @@ from typing import Any
 
 from gpuffn.cli import common
 from gpuffn.errors import ArgumentError
-from gpuffn.llm.model import Model, load
+from gpuffn.llm.model import Model
 
 
 def _answer(model: Model, messages: list[dict[str, str]], options: dict[str, Any]) -> str:
@@ -39,9 +39,10 @@ def chat(
     quantize: common.Quantize = None,
     context: common.Context = None,
     adapter: common.Adapter = None,
+    precision: common.Precision = "exact",
 ) -> None:
     """Hold a conversation."""
-    loaded = load(model, quantize, context, common.open_device(adapter))
+    loaded = common.load_model(model, quantize, context, adapter, precision)
     options = {"max_tokens": max_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
     options |= {"repetition_penalty": repetition_penalty, "seed": seed, "enable_thinking": thinking}
     opening = [{"role": "system", "content": system}] if system is not None else []

@@ -11,11 +11,15 @@ from rich import filesize
 
 from gpuffn.errors import ArgumentError
 from gpuffn.llm.generation import Completion
-from gpuffn.runtime.device import Device
+from gpuffn.llm.model import Model, load
+from gpuffn.runtime.device import Device, default_device
 
 ModelArgument = Annotated[str, typer.Argument(help="A GGUF file, a Hugging Face folder, a Hub id, or ID:Q4_K_M.")]
 Adapter = Annotated[str | None, typer.Option(help="An adapter's index or part of its name. Default: the best.")]
 Quantize = Annotated[str | None, typer.Option(help="Convert the weights to this dtype, such as q4_k or q8_0.")]
+Precision = Annotated[
+    str, typer.Option(help="exact, or fast, which lets a GPU round a prompt's activations to 8 bits.")
+]
 Context = Annotated[int | None, typer.Option(help="The most tokens in a sequence. Default: up to 4096.")]
 MaxTokens = Annotated[
     int | None, typer.Option(help="The most tokens in an answer. Default: until the context is full.")
@@ -51,12 +55,24 @@ def write_text(text: str) -> None:
     print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
 
 
-def open_device(adapter: str | None) -> Device:
-    device = Device(adapter)
+def _announce(device: Device) -> Device:
     note(f"Adapter: {device.info.name}")
     if device.info.is_software:
         note("This is a software adapter: the shaders run on the CPU, far more slowly than on a GPU.")
     return device
+
+
+def open_device(adapter: str | None) -> Device:
+    return _announce(default_device() if adapter is None else Device(adapter))
+
+
+def load_model(source: str, quantize: str | None, context: int | None, adapter: str | None, precision: str) -> Model:
+    device = open_device(adapter)
+    # With no device, an adapter that fails its checks gives way to the next.
+    model = load(source, quantize, context, None if adapter is None else device, precision=precision)
+    if model.device is not device:
+        _announce(model.device)
+    return model
 
 
 def note_speed(completion: Completion) -> None:

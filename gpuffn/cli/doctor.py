@@ -2,12 +2,13 @@
 
 import importlib.metadata
 import platform
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
 from gpuffn.bench.diagnosis import diagnose
 from gpuffn.cli import common
+from gpuffn.llm.plan import Plan
 from gpuffn.runtime.adapters import AdapterInfo, adapters
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.probes import subgroup_size
@@ -27,7 +28,15 @@ def _described(info: AdapterInfo) -> dict[str, Any]:
     }
 
 
-def doctor(adapter: common.Adapter = None, json: common.Json = False) -> None:
+def doctor(
+    model: Annotated[
+        str | None, typer.Argument(help="Check the shaders of this model, from its headers alone.")
+    ] = None,
+    quantize: common.Quantize = None,
+    precision: common.Precision = "exact",
+    adapter: common.Adapter = None,
+    json: common.Json = False,
+) -> None:
     """List the adapters, and check every kernel and schedule against NumPy. The report suits a bug tracker."""
     show = common.report_writer(json)
     system = {package: importlib.metadata.version(package) for package in ("gpuffn", "wgpu", "numpy")}
@@ -43,9 +52,13 @@ def doctor(adapter: common.Adapter = None, json: common.Json = False) -> None:
     device = Device(adapter)  # with no adapter, its error says what to install
     report |= {"adapter": device.info.name, "subgroup_size": subgroup_size(device)}
     show(f"\nRelative errors on {device.info.name}, subgroup size {report['subgroup_size'] or 'none'}:")
-    for finding in diagnose(device):
+    for finding in diagnose(device, None if model is None else Plan(model, quantize, device, precision)):
         report["checks"].append(finding._asdict())
-        show(f"    {finding.name:<44}{f'FAILED: {finding.failure}' if finding.failure else f'ok  {finding.error:.0e}'}")
+        show(
+            f"    FAILED: {finding.failure}: {finding.name}"
+            if finding.failure
+            else f"    ok  {finding.error:.0e}  {finding.name}"
+        )
     failed = sum(bool(check["failure"]) for check in report["checks"])
     show(
         f"\n{failed} of {len(report['checks'])} checks failed."

@@ -6,7 +6,6 @@ import typer
 
 from gpuffn.cli import common
 from gpuffn.errors import ArgumentError
-from gpuffn.llm.model import load
 
 
 def run(
@@ -26,12 +25,13 @@ def run(
     quantize: common.Quantize = None,
     context: common.Context = None,
     adapter: common.Adapter = None,
+    precision: common.Precision = "exact",
 ) -> None:
     """Answer one prompt."""
     if raw and system is not None:
         raise ArgumentError("--system needs the chat template, got --raw")
     messages = [{"role": "system", "content": system}] if system is not None else []
-    stream = load(model, quantize, context, common.open_device(adapter)).stream(
+    stream = common.load_model(model, quantize, context, adapter, precision).stream(
         prompt if raw else [*messages, {"role": "user", "content": prompt}],
         max_tokens=max_tokens,
         temperature=temperature,

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from gpuffn.bench import products
-from gpuffn.bench.case import seconds_each
+from gpuffn.bench.timing import seconds_each
 from gpuffn.cli import common
 from gpuffn.cli.common import byte_size
 from gpuffn.formats.table import get_format

@@ -10,7 +10,6 @@ import typer
 from gpuffn.cli import common
 from gpuffn.errors import ArgumentError, UnsupportedError
 from gpuffn.llm.batch import slot_count
-from gpuffn.llm.model import load
 
 
 def _bind(host: str, port: int) -> socket.socket:
@@ -37,6 +36,7 @@ def serve(
     quantize: common.Quantize = None,
     context: common.Context = None,
     adapter: common.Adapter = None,
+    precision: common.Precision = "exact",
 ) -> None:
     """Serve OpenAI's completions API."""
     try:
@@ -51,7 +51,7 @@ def serve(
     access = Access(host, api_key, allow_host or ())
     budget = None if cache_budget is None else common.parse_bytes("--cache-budget", cache_budget)
     with _bind(host, port) as listener:
-        loaded = load(model, quantize, context, common.open_device(adapter))
+        loaded = common.load_model(model, quantize, context, adapter, precision)
         loaded.tokenizer  # noqa: B018 (a fault in it shows now)
         name = Path(model).resolve().name if os.path.exists(model) else model  # noqa: PTH110 (a Hub id is no path)
         slots = slot_count(loaded.plan, loaded.context, parallel, budget)

@@ -26,7 +26,8 @@ from gpuffn.llm.schema import SchemaHook
 from gpuffn.llm.text.stream import TextStream
 from gpuffn.llm.text.templates import start_template_worker
 from gpuffn.llm.text.tokenizer import Messages, Tokenizer, token_ids
-from gpuffn.runtime.device import Device, resolve_device
+from gpuffn.runtime.device import Device
+from gpuffn.verify.proof import on_a_sound_device, prove
 
 Prompt = str | ArrayLike
 
@@ -82,7 +83,7 @@ class Model:
         generation = plan.checkpoint.generation
         self.default_sampling = option_checks.default_sampling(generation)
         self._named_end_tokens = frozenset(generation.items("eos_token_id", int))
-        self._decoder = build_decoder(plan.checkpoint, device, plan.quantize, progress)
+        self._decoder = build_decoder(plan.checkpoint, device, plan.quantize, plan.precision, progress)
         self.vocabulary_size = self._decoder.vocabulary
         self._is_recurrent = any(isinstance(part, GatedDeltaNet) for part in self._decoder.stateful)
         self._scheduler: Scheduler | None = None
@@ -240,15 +241,22 @@ def load(
     device: Device | None = None,
     *,
     progress: bool = True,
+    precision: str = "exact",
 ) -> Model:
     """Load a GGUF file, a Hugging Face folder, a Hub id, or `id:Q4_K_M` for one file of a GGUF repository.
 
     Weights keep their stored values unless `quantize` names a dtype. `context` is the most tokens in a sequence:
-    by default 4096, or the model's own limit if that is less.
+    by default 4096, or the model's own limit if that is less. With `precision="fast"`, a GPU may round the
+    activations of a prompt to 8 bits.
     """
     checkpoint = open_checkpoint(source)
-    device = resolve_device(device)
-    plan = Plan(checkpoint, quantize, device)
+
+    def proven_plan(device: Device) -> Plan:
+        plan = Plan(checkpoint, quantize, device, precision)
+        prove(device, plan.uses(plan.checked_context(context)))
+        return plan
+
+    device, plan = on_a_sound_device(device, proven_plan)
     context = plan.checked_context(context)
     if context > plan.decoder.max_positions:
         warnings.warn(

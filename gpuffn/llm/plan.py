@@ -2,7 +2,7 @@
 
 import bisect
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from gpuffn import checks
@@ -13,8 +13,11 @@ from gpuffn.llm.checkpoints.checkpoint import Checkpoint
 from gpuffn.llm.checkpoints.source import Source, open_checkpoint
 from gpuffn.llm.runner import Row, Runner
 from gpuffn.ops.sampling import ALL_FILTERS
+from gpuffn.ops.schedules import PRECISIONS
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.planning import PlanningDevice
+from gpuffn.verify.proof import uses_on
+from gpuffn.verify.uses import Use
 
 DEFAULT_CONTEXT = 4096
 MAX_CONTEXT = 1 << 21
@@ -38,10 +41,17 @@ class MemoryEstimate:
 class Plan:
     """Making one checks all of a checkpoint's settings and shapes, from its headers."""
 
-    def __init__(self, source: Source | Checkpoint, quantize: str | None = None, like: Device | None = None) -> None:
+    def __init__(
+        self,
+        source: Source | Checkpoint,
+        quantize: str | None = None,
+        like: Device | None = None,
+        precision: str = "exact",
+    ) -> None:
+        self.precision = checks.choice("precision", precision, PRECISIONS)
         self.quantize = None if quantize is None else convert.encoder(quantize, "quantize")
         self.checkpoint, self._device = open_checkpoint(source), PlanningDevice(like)
-        self.decoder = build_decoder(self.checkpoint, self._device, self.quantize)
+        self.decoder = build_decoder(self.checkpoint, self._device, self.quantize, precision)
         self._weights = self._device.allocated_bytes
         self._runs: dict[tuple[int, int], tuple[MemoryEstimate, list[int]]] = {}
 
@@ -66,6 +76,13 @@ class Plan:
 
     def scratch_sizes(self, context: int, slots: int) -> list[int]:
         return self._run(context, slots)[1]
+
+    def uses(self, context: int, token_counts: Iterable[int] = ()) -> list[Use]:
+        """What the model asks of each op in decode, in the longest step of prefill, and in steps of `token_counts`."""
+        self._run(context, 1)
+        for count in token_counts:
+            Runner(self.decoder, count, context).record_decode(count, context).abort()
+        return uses_on(self._device)
 
     def longest_context(self, budget: int) -> int:
         """The longest context, up to the model's own, that fits `budget` bytes; 0 if none does."""

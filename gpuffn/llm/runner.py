@@ -20,6 +20,8 @@ from gpuffn.runtime.memory import Pool
 from gpuffn.runtime.readback import Readback
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor, tensor, zeros
+from gpuffn.verify.proof import proven
+from gpuffn.verify.uses import SamplingUse
 
 PREFILL_TOKENS = 512
 _LOGITS_AT_ONCE = 1 << 23
@@ -42,7 +44,8 @@ class Runner:
         self.chunk = min(PREFILL_TOKENS, capacity, decoder.max_step_tokens)
         self.states = {part: part.allocate(device, slots, capacity) for part in decoder.stateful}
         self.recurrent_states = [state for state in self.states.values() if isinstance(state, RecurrentState)]
-        self.sampler = Sampler(device, slots, decoder.vocabulary)
+        with proven(device, SamplingUse(decoder.vocabulary)):
+            self.sampler = Sampler(device, slots, decoder.vocabulary)
         # Steps run one after another and leave nothing in their intermediates, so they all share these.
         self.pool = Pool(device, slack=math.inf)
         self.pool.free += [device.allocate(size) for size in scratch]
@@ -67,7 +70,9 @@ class Runner:
         table = tensor([(position, *first[1:]) for position in positions], "u32", device=self.device)
         places = Places(table, 1, positions, range(first.slot, first.slot + 1))
         with self._recorder("prefill") as recorder:
-            step = Step(recorder, places, tensor(tokens, "u32", device=self.device), False, self.states)
+            step = Step(
+                recorder, places, tensor(tokens, "u32", device=self.device), False, self.states, self.decoder.precision
+            )
             yield step, self.decoder(step)
 
     def prefill(self, tokens: Sequence[int], first: Row) -> None:
@@ -106,7 +111,7 @@ class Runner:
         places = Places(self._places.span(0, count, 4), count, range(length), range(self.slots))
         logits = row_span(self._logits, 0, count, self.decoder.vocabulary)
         if forward:
-            step = Step(recorder, places, self.sampler.tokens, True, self.states)
+            step = Step(recorder, places, self.sampler.tokens, True, self.states, self.decoder.precision)
             self.decoder.head(step, self.decoder(step), logits)
         if sample is not None:
             self.sampler.record(recorder, logits, places, self._settings.span(0, count, SETTINGS_WORDS), sample)

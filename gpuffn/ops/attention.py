@@ -8,6 +8,7 @@ import numpy as np
 
 from gpuffn.checks import Array
 from gpuffn.errors import UnsupportedError
+from gpuffn.ops.families import family_of
 from gpuffn.ops.operands import chunks, groups
 from gpuffn.ops.places import Places
 from gpuffn.ops.rows import row_launch
@@ -21,6 +22,7 @@ MAX_HEAD_SIZE = 512
 _FINE_POSITIONS = 128  # as in shaders/attention/rotate.wgsl
 _SPLIT_POSITIONS = 1 << 14  # the most that one invocation walks, well under the drivers' loop cap
 _MAX_SPLITS = 32
+_TURN_POSITIONS = 128  # as in shaders/attention/tiled.wgsl
 SHORT_CONTEXT = 256
 """Up to here decoding does not split the positions."""
 
@@ -51,6 +53,7 @@ ATTEND = {
         },
         dict.fromkeys([*_CELLS, "workgroups", "sequence_tokens", "group_size", "splits", "window"], "u32")
         | {"first_position": "u32", "end_position": "u32"},
+        checked=shader == "software",
     )
     for shader in ("software", "tiled")
 }
@@ -100,9 +103,9 @@ class HeadNorms:
 class KVCache:
     """One layer's keys and values. A *cell* is one position of one slot; a part is as many cells as fit a binding."""
 
-    def __init__(self, device: Device, heads: Heads, slots: int, capacity: int) -> None:
+    def __init__(self, device: Device, heads: Heads, slots: int, capacity: int, part_cells: int | None = None) -> None:
         words = heads.kv_count * heads.padded_size
-        if not (per_part := device.span_bytes // (4 * words)):
+        if not (per_part := min(device.span_bytes // (4 * words), part_cells or slots * capacity)):
             raise UnsupportedError(f"One position's keys and values, {4 * words:,} bytes, are over the binding limit")
         self.capacity = capacity
         self.parts = {
@@ -180,13 +183,12 @@ def record_attention(
     count, partial_size = places.tokens * heads.count, heads.padded_size + 4
 
     # Decode has too few queries to fill a device, so the positions are shared out as well.
-    most_splits = min(
-        _MAX_SPLITS, groups(min(window, len(visible)), SHORT_CONTEXT), device.span_bytes // (4 * count * partial_size)
-    )
-    most_splits = max(1, most_splits) if places.sequence_tokens == 1 else 1
+    seen = min(window, len(visible))
+    most_splits = min(_MAX_SPLITS, groups(seen, _TURN_POSITIONS), device.span_bytes // (4 * count * partial_size))
+    most_splits = max(1, most_splits) if places.sequence_tokens == 1 and seen > SHORT_CONTEXT else 1
     partials = recorder.empty((count, most_splits, partial_size))  # the same on every adapter, so that plans hold
     sequence_queries = places.sequence_tokens * group_size
-    if device.software_schedules:
+    if not family_of(device).cooperative:
         shader, tile, splits = "software", 8, min(most_splits, 2)
     else:
         shader, tile, splits = "tiled", 8 if sequence_queries > 4 and heads.size <= 256 else 4, most_splits
@@ -197,7 +199,7 @@ def record_attention(
     stretches = [visible[first : first + length] for first, length in chunks(len(visible), step)]
     passes = [(stretch, part) for stretch in stretches for part in cache.covering(places.slots, stretch)]
     output = recorder.empty((places.tokens, heads.count * heads.size))
-    is_whole = shader == "software" and splits == len(passes) == 1
+    is_whole = splits == len(passes) == 1
     for index, (stretch, part) in enumerate(passes):
         ATTEND[shader].record(
             recorder,

@@ -84,6 +84,11 @@ def require_columns(name: str, weight: Matrix, input: Tensor) -> None:
         )
 
 
+def problem_of(tokens: int, weights: Sequence[Matrix], gated: bool, precision: str = "exact") -> Problem:
+    rows = weights[0].shape[0] if gated else sum(weight.shape[0] for weight in weights)
+    return Problem(tokens, rows, weights[0].shape[1], tuple(weight.dtype for weight in weights), gated, precision)
+
+
 def _segments(weights: Sequence[Matrix], gated: bool) -> Iterator[tuple[list[PackedRows | Strided], list[int]]]:
     """For each dispatch, in the order of the output's columns: the rows that it binds, and the columns of each."""
     if gated:
@@ -149,7 +154,8 @@ def _record_dispatches(
             recorder,
             groups(tokens * ending["width"], 256),
             label=f"{label}_reduce",
-            template={name: template[name] for name in ("activation", "gated", "soft_limit", "accumulate")} | {"norm_weight": None},
+            template={name: template[name] for name in ("activation", "gated", "soft_limit", "accumulate")}
+            | {"norm_weight": None},
             partials=partials,
             tokens=tokens,
             splits=splits,
@@ -179,10 +185,10 @@ def record_product(
     columns, stride, gated = weights[0].shape[1], output.shape[-1], epilogue.gated
     matrix = input if isinstance(input, Strided) else Strided(input, (input.size // columns, columns))
     tokens = matrix.shape[0]
-    problem = Problem(tokens, stride, columns, tuple(weight.dtype for weight in weights), gated)
+    problem = problem_of(tokens, weights, gated, precision)
     schedule = schedule or choose_schedule(recorder.device, problem, variant, constants)
     inv_rms = norm.inv_rms if norm else None
-    if norm and not inv_rms and (schedule.is_tiled or (schedule.shader == "software" and tokens > VECTOR_BATCH)):
+    if norm and not inv_rms and not schedule.sums_squares:
         inv_rms = record_rmsnorm_stats(recorder, matrix.tensor, eps=norm.eps).inv_rms
 
     multiplier = epilogue.multiplier

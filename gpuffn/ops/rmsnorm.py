@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from gpuffn import checks
 from gpuffn.ops.column_sum import record_column_sum
+from gpuffn.ops.families import family_of
 from gpuffn.ops.operands import Operand, as_floats, as_rows, groups, optional_floats, power_of_two, row_chunks, row_span
 from gpuffn.ops.rows import row_launch
 from gpuffn.runtime.bindings import Read, Write
@@ -136,7 +137,7 @@ def record_rmsnorm_backward(
     input, rows, columns = as_rows("input", input, device)
     grad_output = as_floats("grad_output", grad_output, device, input.shape)
     weight = as_floats("weight", weight, device, (columns,))
-    size = 8 if device.software_schedules else min(256, max(32, power_of_two(columns // 4)))
+    size = min(256, max(32, power_of_two(columns // 4))) if family_of(device).cooperative else 8
     pieces, done = list(row_chunks(device, rows, columns)), 0
     grad_input = recorder.empty(input.shape)
     partial_sums = recorder.empty((sum(groups(count, _BACKWARD_ROWS) for _, count in pieces), columns))

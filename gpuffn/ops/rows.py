@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from gpuffn.ops.families import family_of
 from gpuffn.ops.operands import groups, power_of_two
 from gpuffn.runtime.device import Device
 
@@ -10,7 +11,7 @@ _SOLO_COLUMNS = 1 << 14  # two passes over a longer row would come near the driv
 
 def row_launch(device: Device, rows: int, columns: int, **template: object) -> tuple[int, dict[str, Any]]:
     """The workgroup count, and the `constants` and `template` of `Kernel.record`."""
-    if device.software_schedules and columns <= _SOLO_COLUMNS:
+    if not family_of(device).cooperative and columns <= _SOLO_COLUMNS:
         size, lanes = 8, 1
     else:
         size, lanes = 256, min(256, max(8, power_of_two(columns // 8)))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuffn.checks import Array
+from gpuffn.ops.families import family_of
 from gpuffn.ops.operands import MAX_CLASSES, chunks, groups, row_chunks, row_span
 from gpuffn.ops.places import Places
 from gpuffn.runtime.bindings import Read, Write
@@ -75,7 +76,7 @@ class Sampling:
 
 def _slice_size(device: Device, vocabulary: int) -> int:
     """The logits that one workgroup takes. A software adapter takes whole rows: its dispatches and barriers are dear."""
-    if device.software_schedules:
+    if not family_of(device).cooperative:
         return vocabulary
     most = max(1, min(_MAX_SLICES, device.span_bytes // (4 * _TALLY_WORDS)))
     return max(_SLICE, groups(vocabulary, most * _TURN) * _TURN)

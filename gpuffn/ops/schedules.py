@@ -5,17 +5,22 @@ from typing import NamedTuple
 
 from gpuffn import checks
 from gpuffn.errors import ArgumentError, ArgumentTypeError
+from gpuffn.formats.format import RUN
 from gpuffn.formats.table import FORMATS
+from gpuffn.ops.families import family_of
 from gpuffn.ops.operands import groups, power_of_two
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.probes import subgroup_size
 
 VARIANTS = ("vector", "vector_subgroup", "tiled", "software_vector", "software_tiled", "q4k_metal_simd16")
+PRECISIONS = ("exact", "fast")
 VECTOR_BATCH = 8
 """The most tokens that a vector schedule serves with one reading of the weights."""
-_BUSY_INVOCATIONS = 1 << 16  # about what a large GPU needs to hide the latency of its memory
 _SHUFFLE_LANES = 8  # one for each quad of a run, in shaders/matmul/registers.wgsl
-_VECTOR_SHARED_BYTES = 48  # for each invocation
+_EXCHANGE_BYTES = 48  # of workgroup memory, for each invocation of the vector schedule
+_TILE_BYTES = 32 << 10  # the most workgroup memory that a schedule takes, so that several workgroups fit a core
+_LEAST_SPLIT_RUNS = 8
+_LARGE = 1 << 21
 
 
 class Problem(NamedTuple):
@@ -24,6 +29,11 @@ class Problem(NamedTuple):
     columns: int
     dtypes: tuple[str, ...]
     gated: bool
+    precision: str = "exact"
+
+    @property
+    def is_large(self) -> bool:
+        return self.rows * self.columns >= _LARGE
 
 
 class Recipe(NamedTuple):
@@ -31,17 +41,14 @@ class Recipe(NamedTuple):
 
     variant: str
     workgroup_size: int
-    rows: int = 0
-    """For one invocation of a software schedule, of all the weights together."""
-    tokens: int = VECTOR_BATCH
-    """The most for one invocation."""
+    rows: int
+    """For one invocation, of all the weights together."""
+    tokens: int
+    """The most for one workgroup."""
+    byte_unpacking: str
 
     def __str__(self) -> str:
-        rows, tokens = (
-            f", {self.rows} rows" * bool(self.rows),
-            f", {self.tokens} tokens" * (self.tokens != VECTOR_BATCH),
-        )
-        return f"{self.variant}, workgroups of {self.workgroup_size}{rows}{tokens}"
+        return f"{self.variant} of {self.workgroup_size}, {self.rows} rows, {self.tokens} tokens, {self.byte_unpacking}"
 
 
 class Schedule(NamedTuple):
@@ -52,20 +59,25 @@ class Schedule(NamedTuple):
     """Of each weight, for one invocation."""
     tokens: int
     """For one invocation."""
+    byte_unpacking: str
     lanes: int = 1
-    """Invocations that share a row."""
+    """Invocations that share a row: each has other columns of it, or in a tiled schedule other tokens."""
     subgroups: bool = False
-    byte_unpacking: str = "mantissa"
-    span: int = 32
+    sums_squares: bool = False
+    """It works out a norm's factor itself, and needs no dispatch before it for that."""
+    span: int = 0
+    """The runs of activations that the vector schedule holds in workgroup memory."""
     splits: int = 1
+    """Workgroups of a tiled schedule that share each sum."""
     prefetch: int = 0
     rolled: bool = False
     zorder: bool = False
     copies: int = 1
 
-    @property
-    def is_tiled(self) -> bool:
-        return self.shader.startswith("tiled")
+    def __str__(self) -> str:
+        flags = {"subgroups": self.subgroups, "squares": self.sums_squares, "split": self.splits > 1}
+        geometry = f"{self.shader} of {self.workgroup_size}, {self.lanes} lanes, {self.rows} × {self.tokens}"
+        return ", ".join([geometry, self.byte_unpacking, *(name for name, is_on in flags.items() if is_on)])
 
     @property
     def group_rows(self) -> int:
@@ -73,70 +85,81 @@ class Schedule(NamedTuple):
 
     @property
     def group_tokens(self) -> int:
-        return self.tokens * (self.lanes if self.is_tiled else 1)
-
-    @property
-    def template(self) -> dict[str, object]:
-        return self._replace(splits=1)._asdict() | {"size": self.workgroup_size}
+        return self.tokens * (self.lanes if self.shader.startswith("tiled") else 1)
 
     @property
     def constants(self) -> dict[str, int]:
         return {"WORKGROUP_SIZE": self.workgroup_size} | ({"LANES": self.lanes} if self.shader == "vector" else {})
 
+    @property
+    def template(self) -> dict[str, object]:
+        return self._replace(splits=1, sums_squares=False)._asdict() | {"size": self.workgroup_size}
 
-def batch_class(problem: Problem) -> str:
-    """Problems of one class share a tuned recipe."""
+
+def problem_class(problem: Problem) -> str:
+    """Large problems of one class share a tuned recipe."""
+    format = FORMATS[problem.dtypes[0]]
+    bits = 8 * format.fields.itemsize / format.block_size
+    dtype = "floats" if format.is_float else "5 to 8 bits" if bits > 5 else "2 to 4 bits"
+    shape = "fused FFN" if problem.gated else "widening" if problem.rows > problem.columns else "narrowing"
     batch = "1" if problem.tokens == 1 else "2 to 16" if problem.tokens <= 2 * VECTOR_BATCH else "over 16"
-    return f"{'fused FFN' if problem.gated else 'linear'}, B = {batch}"
+    return f"{shape}, {dtype}, B = {batch}"
 
 
 def _can_shuffle(device: Device) -> bool:
-    return (subgroup_size(device) or 0) >= _SHUFFLE_LANES
+    return device.capabilities.subgroups and (subgroup_size(device) or 0) >= _SHUFFLE_LANES
+
+
+def _default_variant(device: Device, problem: Problem) -> str:
+    if not family_of(device).cooperative:
+        return "software_vector" if problem.tokens == 1 else "software_tiled"
+    if problem.tokens > 2 * VECTOR_BATCH:
+        return "tiled"
+    return "vector_subgroup" if device.capabilities.subgroups else "vector"
 
 
 def default_recipe(device: Device, problem: Problem, variant: str | None = None) -> Recipe:
-    if variant is None and device.software_schedules:
-        variant = "software_vector" if problem.tokens == 1 else "software_tiled"
-    elif variant is None and problem.tokens > 2 * VECTOR_BATCH:
-        variant = "tiled"
-    elif variant is None:
-        variant = "vector_subgroup" if "subgroup" in device.features else "vector"
-    if not checks.choice("variant", variant, VARIANTS).startswith("software"):
-        return Recipe(variant, 256 if variant == "tiled" else 128)
-    if variant == "software_vector" and FORMATS[problem.dtypes[0]].is_float:
-        return Recipe(variant, 8, 4)  # their rows are often a multiple of 4 KiB apart, and so evict one another
-    if variant == "software_vector" or problem.tokens <= VECTOR_BATCH or not _can_shuffle(device):
-        return Recipe(variant, 8, 8)
-    is_large = problem.rows * problem.columns >= 1 << 21  # a small matrix would not repay the longer compiling
-    return Recipe(variant, 8, 16 if is_large else 8, 16)
+    variant = _default_variant(device, problem) if variant is None else checks.choice("variant", variant, VARIANTS)
+    family = family_of(device)
+    unpacking = family.byte_unpacking
+    if variant == "tiled":
+        return Recipe(variant, 256 if _tile_tokens(problem, 128) == 128 else 128, 8, 128, unpacking)
+    if not variant.startswith("software"):
+        return Recipe(variant, 256, 4, family.vector_tokens, unpacking)
+    if variant == "software_vector":
+        # Rows of floats are often a multiple of 4 KiB apart, and so evict one another.
+        return Recipe(variant, 8, 4 if FORMATS[problem.dtypes[0]].is_float else 8, 1, unpacking)
+    if problem.tokens <= VECTOR_BATCH or not _can_shuffle(device):
+        return Recipe(variant, 8, 8, 8, unpacking)
+    return Recipe(variant, 8, 16 if problem.is_large else 8, 16, unpacking)  # a small one would not repay the compiling
 
 
 def candidates(device: Device, problem: Problem) -> list[Recipe]:
-    """What `gpuffn tune` tries. A tuned choice that is not among these is ignored."""
-    vectors = ["vector", "vector_subgroup"][: 1 + ("subgroup" in device.features)]
-    if device.software_schedules and problem.tokens == 1:
-        return [Recipe("software_vector", size, rows) for size in (8, 16) for rows in (8, 16)]
-    if device.software_schedules:
+    """What `gpuffn tune` tries: the default, and changes to it. A tuned choice that is not among these is ignored."""
+    usual = default_recipe(device, problem)
+    if usual.variant == "software_vector":
+        others = [usual._replace(workgroup_size=size, rows=rows) for size in (8, 16) for rows in (8, 16)]
+    elif usual.variant == "software_tiled":
         batches = (8, 16) if problem.tokens > VECTOR_BATCH else (8,)
-        return [Recipe("software_tiled", 8, rows, tokens) for rows in (4, 8, 16) for tokens in batches]
-    if problem.tokens > 2 * VECTOR_BATCH:
-        return [Recipe("tiled", 256, tokens=tokens) for tokens in (2, 4, 8)]
-    small = [Recipe("tiled", 256), Recipe(vectors[-1], 128, tokens=4)] if problem.tokens > 1 else []
-    return [Recipe(variant, size) for variant in vectors for size in (64, 128, 256)] + small
+        others = [usual._replace(rows=rows, tokens=tokens) for rows in (4, 8, 16) for tokens in batches]
+    elif usual.variant == "tiled":
+        others = [
+            usual._replace(workgroup_size=size, tokens=tokens) for size, tokens in ((256, 128), (256, 64), (128, 64))
+        ]
+    else:
+        others = [usual._replace(workgroup_size=size, rows=rows) for size in (128, 256) for rows in (2, 4)]
+        if problem.tokens > 1:
+            others += [*(usual._replace(tokens=tokens) for tokens in (4, 8)), default_recipe(device, problem, "tiled")]
+        if not FORMATS[problem.dtypes[0]].is_float:
+            others += [usual._replace(byte_unpacking=way) for way in ("convert", "half", "mantissa")]
+    return list(dict.fromkeys([usual, *others]))
 
 
 def _tuned_recipe(device: Device, problem: Problem) -> Recipe | None:
-    if name := device.adapter_cache.read("tuning").get(batch_class(problem)):
+    choices = device.adapter_cache.read("tuning") if device.capabilities.tuned and problem.is_large else None
+    if choices and (name := choices.get(problem_class(problem))):
         return next((recipe for recipe in candidates(device, problem) if str(recipe) == name), None)
     return None
-
-
-def _lanes(problem: Problem, workgroup_size: int) -> int:
-    runs = groups(problem.columns, 32)
-    lanes = min(32, max(4, power_of_two(runs)))
-    while groups(problem.rows, 4) * lanes < _BUSY_INVOCATIONS and 2 * lanes <= min(runs, workgroup_size):
-        lanes *= 2
-    return lanes
 
 
 def _require_simd16(device: Device, problem: Problem) -> None:
@@ -153,59 +176,118 @@ def _require_simd16(device: Device, problem: Problem) -> None:
         )
 
 
+def _software_schedule(device: Device, problem: Problem, recipe: Recipe) -> Schedule:
+    size, tokens = recipe.workgroup_size, min(recipe.tokens, max(2, power_of_two(problem.tokens)))
+    return Schedule(
+        "software",
+        size,
+        recipe.rows // (1 + problem.gated),
+        tokens,
+        recipe.byte_unpacking,
+        subgroups=_can_shuffle(device) and size % _SHUFFLE_LANES == 0,
+        sums_squares=problem.tokens <= VECTOR_BATCH,
+    )
+
+
+def _vector_schedule(device: Device, problem: Problem, recipe: Recipe) -> Schedule:
+    if recipe.variant == "q4k_metal_simd16":
+        _require_simd16(device, problem)
+    elif recipe.variant == "vector_subgroup" and "subgroup" not in device.features:
+        raise ArgumentError(f"variant 'vector_subgroup' needs the feature 'subgroup', which {device} does not have")
+    size, rows, family = recipe.workgroup_size, recipe.rows // (1 + problem.gated), family_of(device)
+    tokens, runs = min(recipe.tokens, power_of_two(problem.tokens)), groups(problem.columns, RUN)
+    span = min(128, power_of_two(min(_TILE_BYTES, device.capabilities.workgroup_bytes) // (4 * RUN * tokens) + 1) // 2)
+    lanes, most = 4, min(size & -size, span, power_of_two(runs))
+    while lanes < most and (lanes < 32 or problem.rows * lanes // (rows * size) < family.busy_workgroups):
+        lanes *= 2
+    lanes = 16 if recipe.variant == "q4k_metal_simd16" else lanes
+    subgroups = recipe.variant != "vector"
+    copies = max(1, min(4 // tokens, 8 * span // size))
+    return Schedule(
+        "vector",
+        size,
+        rows,
+        tokens,
+        recipe.byte_unpacking,
+        lanes,
+        subgroups,
+        True,
+        span,
+        prefetch=family.prefetch,
+        copies=copies,
+        rolled=tokens == 8,
+    )
+
+
+def _tile_tokens(problem: Problem, most: int) -> int:
+    """The tile that wastes least. Decoding its weights costs about as much as 24 more tokens would."""
+    sizes = [size for size in (32, 64, 128) if size <= most]
+    return min(sizes, key=lambda size: groups(problem.tokens, size) * (size + 24))
+
+
+def _tiled_schedule(device: Device, problem: Problem, recipe: Recipe) -> Schedule:
+    capabilities, size, family = device.capabilities, recipe.workgroup_size, family_of(device)
+    roomy = capabilities.workgroup_bytes >= _TILE_BYTES
+    int8 = problem.precision == "fast" and capabilities.packed_dot and roomy
+    int8 = int8 and not any(FORMATS[dtype].is_float for dtype in problem.dtypes)
+    lanes = 8 * size // (128 if roomy else 64)
+    tokens = _tile_tokens(problem, min(recipe.tokens, 8 * lanes, 128 if roomy else 64))
+    schedule = Schedule(
+        "tiled_int8" if int8 else "tiled",
+        size,
+        8 // (1 + problem.gated),
+        tokens // lanes,
+        recipe.byte_unpacking,
+        lanes,
+        prefetch=family.prefetch,
+        rolled=True,
+        zorder=True,
+    )
+    tiles = max(1, groups(problem.tokens, tokens) * groups(problem.rows, schedule.group_rows))
+    most = problem.columns // (RUN * _LEAST_SPLIT_RUNS)
+    return schedule._replace(splits=max(1, min(most, groups(family.busy_workgroups, tiles))))
+
+
 def make_schedule(device: Device, problem: Problem, recipe: Recipe) -> Schedule:
-    size, weights = recipe.workgroup_size, 2 if problem.gated else 1
-    tokens = min(recipe.tokens, power_of_two(problem.tokens))
-    match recipe.variant:
-        case "software_vector":
-            return Schedule("software", size, recipe.rows // weights, 1, subgroups=_can_shuffle(device))
-        case "software_tiled":
-            return Schedule("software", size, recipe.rows // weights, max(2, tokens), subgroups=_can_shuffle(device))
-        case "tiled":
-            return Schedule(
-                "tiled", size, 8 // weights, min(recipe.tokens, max(2, power_of_two(groups(problem.tokens, 16)))), 16, splits=2
-            )
-        case "q4k_metal_simd16":
-            _require_simd16(device, problem)
-            return Schedule("vector", size, 4, 1, 16, subgroups=True)
-        case "vector_subgroup" if "subgroup" not in device.features:
-            raise ArgumentError(f"variant 'vector_subgroup' needs the feature 'subgroup', which {device} does not have")
-        case _:
-            return Schedule("vector", size, 4, tokens, _lanes(problem, size), recipe.variant == "vector_subgroup")
+    if recipe.variant.startswith("software"):
+        return _software_schedule(device, problem, recipe)
+    return (_tiled_schedule if recipe.variant == "tiled" else _vector_schedule)(device, problem, recipe)
 
 
-def _with_constants(schedule: Schedule, constants: Mapping[str, int]) -> Schedule:
+def _with_constants(device: Device, problem: Problem, recipe: Recipe, constants: Mapping[str, int]) -> Schedule:
     if not isinstance(constants, Mapping):
         raise ArgumentTypeError(f"pipeline_constants must be a mapping from names to integers, got {constants!r}")
+    usual = make_schedule(device, problem, recipe)
     for name, value in constants.items():
-        checks.choice("each name in pipeline_constants", name, schedule.constants)
+        checks.choice("each name in pipeline_constants", name, usual.constants)
         checks.integer(f"pipeline_constants[{name!r}]", value)
-    size = int(constants.get("WORKGROUP_SIZE", schedule.workgroup_size))
-    lanes = int(constants.get("LANES", min(schedule.lanes, size)))
-    if schedule.shader == "tiled" and size != 256:
-        raise ArgumentError(f"pipeline_constants must leave WORKGROUP_SIZE at 256 for the tiled schedule, got {size}")
-    if schedule.shader == "software" and size % _SHUFFLE_LANES:
-        schedule = schedule._replace(subgroups=False)
-    if schedule.shader == "vector" and (lanes < 4 or lanes != power_of_two(lanes) or size % lanes):
+    largest = min(device.limits["max-compute-invocations-per-workgroup"], device.limits["max-compute-workgroup-size-x"])
+    if usual.shader == "vector":
+        largest = min(largest, device.capabilities.workgroup_bytes // _EXCHANGE_BYTES)
+    size = constants.get("WORKGROUP_SIZE", recipe.workgroup_size)
+    size = checks.integer("pipeline_constants['WORKGROUP_SIZE']", size, 1, largest)
+    if recipe.variant == "tiled" and size not in (128, 256):
+        raise ArgumentError(
+            f"pipeline_constants must make WORKGROUP_SIZE 128 or 256 for the tiled schedule, got {size}"
+        )
+    schedule = make_schedule(device, problem, recipe._replace(workgroup_size=size))
+    if schedule.shader != "vector":
+        return schedule
+    lanes = int(constants.get("LANES", schedule.lanes))
+    if lanes < 4 or lanes != power_of_two(lanes) or size % lanes:
         raise ArgumentError(
             "pipeline_constants must make LANES a power of two, at least 4, that divides WORKGROUP_SIZE, "
             f"got {lanes} and {size}"
         )
-    return schedule._replace(workgroup_size=size, lanes=lanes)
+    if recipe.variant == "q4k_metal_simd16" and lanes != 16:
+        raise ArgumentError(f"pipeline_constants must leave LANES at 16 for 'q4k_metal_simd16', got {lanes}")
+    return schedule._replace(lanes=lanes)
 
 
 def choose_schedule(
     device: Device, problem: Problem, variant: str | None = None, constants: Mapping[str, int] | None = None
 ) -> Schedule:
-    tuned = _tuned_recipe(device, problem) if variant is None and constants is None else None
-    schedule = make_schedule(device, problem, tuned or default_recipe(device, problem, variant))
-    if constants is None:
-        return schedule
-    schedule = _with_constants(schedule, constants)
-    if variant == "q4k_metal_simd16" and schedule.lanes != 16:
-        raise ArgumentError(f"pipeline_constants must leave LANES at 16 for {variant!r}, got {schedule.lanes}")
-    largest = min(device.limits["max-compute-invocations-per-workgroup"], device.limits["max-compute-workgroup-size-x"])
-    if schedule.shader == "vector":
-        largest = min(largest, device.limits["max-compute-workgroup-storage-size"] // _VECTOR_SHARED_BYTES)
-    checks.integer("pipeline_constants['WORKGROUP_SIZE']", schedule.workgroup_size, 1, largest)
-    return schedule
+    if constants is not None:
+        return _with_constants(device, problem, default_recipe(device, problem, variant), constants)
+    tuned = _tuned_recipe(device, problem) if variant is None else None
+    return make_schedule(device, problem, tuned or default_recipe(device, problem, variant))

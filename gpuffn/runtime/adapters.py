@@ -25,6 +25,7 @@ class AdapterInfo:
     limits: dict[str, int] = field(repr=False, compare=False)
     features: frozenset[str] = field(repr=False)
     wgpu: Any = field(repr=False, compare=False)
+    vendor_id: int = field(default=0, repr=False)
 
     @property
     def is_software(self) -> bool:
@@ -41,6 +42,7 @@ def _describe(adapter: Any) -> AdapterInfo:
         limits=dict(adapter.limits),
         features=frozenset(adapter.features),
         wgpu=adapter,
+        vendor_id=info["vendor_id"],
     )
 
 
@@ -97,3 +99,9 @@ def choose_adapter(wanted: int | str | AdapterInfo | None) -> AdapterInfo:
                 return info
     listing = "; ".join(f"{index}: {info.name}" for index, info in enumerate(found))
     raise ArgumentError(f"{argument} must be the index or part of the name of an adapter ({listing}), got {wanted!r}")
+
+
+def default_adapters() -> list[AdapterInfo]:
+    """Those that may serve as the default, best first. One that $GPUFFN_ADAPTER names has no stand-in."""
+    first = choose_adapter(None)
+    return [first] if os.environ.get("GPUFFN_ADAPTER") else adapters()

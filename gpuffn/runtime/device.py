@@ -5,7 +5,8 @@ import functools
 import os
 import re
 import threading
-from collections.abc import Callable, Iterable, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import wgpu
@@ -15,7 +16,8 @@ from gpuffn.checks import Array
 from gpuffn.errors import ArgumentError, ArgumentTypeError, DeviceError, OutOfMemoryError
 from gpuffn.runtime import budget
 from gpuffn.runtime.adapter_cache import AdapterCache
-from gpuffn.runtime.adapters import AdapterInfo, choose_adapter
+from gpuffn.runtime.adapters import AdapterInfo, choose_adapter, default_adapters
+from gpuffn.runtime.capabilities import Capabilities, assumed, detect
 from gpuffn.runtime.completions import Completions, Milestone
 from gpuffn.runtime.guard import Guard, is_loss, require_first_process
 from gpuffn.runtime.host import free_host_bytes, spreading_llvmpipe_threads, total_host_bytes
@@ -64,8 +66,7 @@ class Device:
         self.limits = self.info.limits | _checked_limits(self.info, limits or {})
         self.features = _checked_features(self.info, features)
         self.adapter_cache = AdapterCache(self.info, self.features)
-        self.software_schedules = self.info.is_software
-        """Whether ops choose the schedules made for a CPU. Either kind runs anywhere."""
+        self.own_capabilities = detect(self.info, self.features, self.limits)
         self.checks_every_shader = os.environ.get("GPUFFN_CHECKED_SHADERS", "0") != "0"
         is_old_llvmpipe = self.info.name.startswith("llvmpipe") and re.search(r"Mesa 2[0-3]\.", self.info.driver)
         # Old lavapipe may recompile a shader for the values in its uniform buffer, at every dispatch.
@@ -102,6 +103,11 @@ class Device:
 
     def __repr__(self) -> str:
         return f"Device({self.info.name!r})"
+
+    @property
+    def capabilities(self) -> Capabilities:
+        """What ops choose their schedules by."""
+        return assumed.get() or self.own_capabilities
 
     @property
     def allocated_bytes(self) -> int:
@@ -215,13 +221,38 @@ _default: Device | None = None
 _default_lock = threading.Lock()
 
 
+def _open_each(infos: Iterable[AdapterInfo], failures: list[DeviceError]) -> Iterator[Device]:
+    for info in infos:
+        try:
+            yield Device(info)
+        except DeviceError as error:
+            failures.append(error)
+
+
 def default_device() -> Device:
     """The device of calls that name none, made on first use and again after it is lost."""
     global _default
     with _default_lock:
         if _default is None or _default.guard.is_lost:
-            _default = Device()
+            failures: list[DeviceError] = []
+            if (device := next(_open_each(default_adapters(), failures), None)) is None:
+                raise failures[0]
+            if failures:
+                warnings.warn(f"{failures[0]}. The default device is {device.info.name}.", stacklevel=2)
+            _default = device
         return _default
+
+
+def default_and_later_devices() -> Iterator[Device]:
+    yield (first := default_device())
+    infos = default_adapters()
+    yield from _open_each(infos[infos.index(first.info) + 1 :] if first.info in infos else [], [])
+
+
+def set_default_device(device: Device) -> None:
+    global _default
+    with _default_lock:
+        _default = device
 
 
 def resolve_device(device: Device | None) -> Device:

@@ -192,7 +192,9 @@ class Kernel:
             return _Program(None, None, packer)
         writes = [layout.writes for layout in layouts.values() if layout]
         code = self.compose(layouts, template, device.params_space)
-        return _Program(*compile_pipeline(device, self.name, self.source, code, writes, constants, self._checked), packer)
+        return _Program(
+            *compile_pipeline(device, self.name, self.source, code, writes, constants, self._checked), packer
+        )
 
 
 def builtin(

@@ -44,7 +44,9 @@ class ComputePass:
             if grid:
                 calls.append((lib.wgpuComputePassEncoderDispatchWorkgroups, grid))
             elif indirect:
-                calls.append((lib.wgpuComputePassEncoderDispatchWorkgroupsIndirect, (indirect[0]._internal, indirect[1])))
+                calls.append(
+                    (lib.wgpuComputePassEncoderDispatchWorkgroupsIndirect, (indirect[0]._internal, indirect[1]))
+                )
         return calls
 
     def encode(self, encoder: Any) -> None:

@@ -60,7 +60,13 @@ def _explain(name: str, source: str, code: str, message: str) -> str:
 
 
 def compile_pipeline(
-    device: Device, name: str, source: str, code: str, writes: Sequence[bool], constants: Mapping[str, float], checked: bool
+    device: Device,
+    name: str,
+    source: str,
+    code: str,
+    writes: Sequence[bool],
+    constants: Mapping[str, float],
+    checked: bool,
 ) -> tuple[Any, Any]:
     """The pipeline of `code`, which was composed from `source`, and its bind group layout."""
     overrides = _OVERRIDE.findall(code)

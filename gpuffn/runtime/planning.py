@@ -14,6 +14,7 @@ _TYPICAL_LIMITS = {
     "max-buffer-size": 2**31 - 1,
     "max-storage-buffer-binding-size": 128 << 20,
     "max-compute-workgroups-per-dimension": 65535,
+    "max-compute-workgroup-storage-size": 32 << 10,
 }
 
 
@@ -37,9 +38,9 @@ class PlanningDevice(Device):
 
     def __init__(self, like: Device | None = None) -> None:
         limits = like.limits if like else _TYPICAL_LIMITS
-        super().__init__(
-            AdapterInfo("plan", "none", like.info.kind if like else "discrete", "", limits, frozenset(), None)
-        )
+        super().__init__(AdapterInfo("plan", "none", "discrete", "", limits, frozenset(), None))
+        if like:
+            self.own_capabilities, self.adapter_cache = like.capabilities._replace(subgroups=False), like.adapter_cache
 
     def _connect(self) -> Any:
         self.guard = contextlib.nullcontext()  # type: ignore[assignment]

@@ -16,6 +16,7 @@ struct Tile {
     start: u32,        // the positions to visit
     stop: u32,
     cell: u32,         // of position 0, relative to this part of the cache, wrapping
+    unused: u32,       // keeps what follows it in workgroup memory aligned
 }
 
 struct Query {
@@ -36,7 +37,7 @@ fn tile_of(group: u32) -> Tile {
     let tiles = (params.sequence_tokens * params.group_size + QUERIES - 1u) / QUERIES;
     let number = group / params.splits / params.kv_heads;
     let token = number / tiles * params.sequence_tokens;
-    var tile = Tile(token, number % tiles * QUERIES, group / params.splits % params.kv_heads, group % params.splits, 0u, 0u, 0u);
+    var tile = Tile(token, number % tiles * QUERIES, group / params.splits % params.kv_heads, group % params.splits, 0u, 0u, 0u, 0u);
 
     let base = place_of(token).slot * params.capacity;
     let earliest = max(query_of(tile, 0u).position + 1u, params.window) - params.window;

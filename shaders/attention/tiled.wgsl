@@ -2,6 +2,9 @@
 // tile's queries. Then it is a 16-byte piece of the values, and weights that for all of them. So each key and value
 // is read once a tile. A vec4 here is one number for each of a band of four queries.
 {% set bands = range(queries // 4) %}
+{#- Loads that are in flight together. Decoding has few workgroups, so nothing else hides their latency. #}
+{% set value_loads = 8 if queries == 4 else 2 %}
+{% set key_loads = value_loads if padded_size % (8 * value_loads) == 0 else 2 if padded_size % 16 == 0 else 1 %}
 
 const QUERIES = {{ queries }}u;
 const SIZE = 128u;
@@ -51,11 +54,13 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
 {%- for b in bands %}
         var scores{{ b }} = vec4f();
 {%- endfor %}
-        for (var i = 0u; i < OCTETS; i++) {
-            let piece = cached(key + i);
-{%- for b in bands %}
-            scores{{ b }} += band_scores({{ b }}u, 2u * i, piece[0]) + band_scores({{ b }}u, 2u * i + 1u, piece[1]);
+        for (var i = 0u; i < OCTETS; i += {{ key_loads }}u) {
+{%- for n in range(key_loads) %}
+            let piece{{ n }} = cached(key + i + {{ n }}u);
 {%- endfor %}
+{%- for n in range(key_loads) %}{% for b in bands %}{% for half in range(2) %}
+            scores{{ b }} += band_scores({{ b }}u, 2u * i + {{ 2 * n + half }}u, piece{{ n }}[{{ half }}]);
+{%- endfor %}{% endfor %}{% endfor %}
         }
 {%- for b in bands %}
         let visible{{ b }} = vec4({% for q in range(4 * b, 4 * b + 4) %}sees(query{{ q }}.position, position) && position < tile.stop, {% endfor %});
@@ -86,15 +91,19 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
 {%- endfor %}
 
         workgroupBarrier();
-        for (var i = phase; phase < PHASES && i < min(SIZE, tile.stop - start); i += PHASES) {
-            let piece = cached(key_at(tile, start + i) + OCTETS + octet);
-{%- for b in bands %}
-            let weights{{ b }} = exchange[{{ b }}][i];
-            total{{ b }} += weights{{ b }};
-    {%- for i in range(4) %}
-            sum{{ 4 * b + i }} += piece * weights{{ b }}[{{ i }}];
-    {%- endfor %}
+        let count = min(SIZE, tile.stop - start);
+        for (var first = phase; phase < PHASES && first < count; first += {{ value_loads }}u * PHASES) {
+{%- for n in range(value_loads) %}
+            let i{{ n }} = first + {{ n }}u * PHASES;
+            let piece{{ n }} = cached(key_at(tile, start + min(i{{ n }}, count - 1u)) + OCTETS + octet);
 {%- endfor %}
+{%- for n in range(value_loads) %}{% for b in bands %}
+            let weights{{ b }}_{{ n }} = select(vec4f(), exchange[{{ b }}][min(i{{ n }}, count - 1u)], i{{ n }} < count);
+            total{{ b }} += weights{{ b }}_{{ n }};
+    {%- for i in range(4) %}
+            sum{{ 4 * b + i }} += piece{{ n }} * weights{{ b }}_{{ n }}[{{ i }}];
+    {%- endfor %}
+{%- endfor %}{% endfor %}
         }
     }
 
@@ -104,13 +113,22 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
 {%- endfor %}
 }
 
-// Add up one query's phases, and the earlier partial result.
+// Add up one query's phases, and the earlier partial result. With an `output` there is none, and no more to come.
 fn store(tile: Tile, query: Query, local: u32, earlier: vec2f, largest: f32, total: f32, sum: mat2x4f) {
     workgroupBarrier();
     exchange[0][local] = sum[0];
     exchange[1][local] = sum[1];
     exchange[2][local] = vec4f(0.0, total, 0.0, 0.0);
     workgroupBarrier();
+{%- if output %}
+    for (var i = local; query.exists && i < {{ head_size }}u; i += SIZE) {
+        var sums = vec2f();
+        for (var phase = 0u; phase < PHASES; phase++) {
+            sums += vec2f(exchange[i / 4u % 2u][phase * OCTETS + i / 8u][i % 4u], exchange[2][phase * OCTETS].y);
+        }
+        output_store(query.index * {{ head_size }}u + i, sums.x / sums.y);
+    }
+{%- else %}
     let partial = partial_at(tile, query);
     let decay = exp(earlier.x - largest);
     for (var quad = local; query.exists && quad <= QUADS; quad += SIZE) {
@@ -125,6 +143,7 @@ fn store(tile: Tile, query: Query, local: u32, earlier: vec2f, largest: f32, tot
         }
         partials_store_quad(partial + quad, result);
     }
+{%- endif %}
 }
 
 {% include "attention/common.wgsl" %}

@@ -52,7 +52,7 @@ fn product_{{ loop.index0 }}(tile: Tile, local: u32) {
         if tile_row / GROUP_ROWS == {{ loop.index0 }}u {
             let scales = {{ w }}_scales({{ w }}_packed);
         {%- for q in range(8 // sharers) %}
-            let quad{{ q }} = local % {{ sharers }}u * 4u + {{ q }}u;
+            let quad{{ q }} = local % {{ sharers }}u * {{ 8 // sharers }}u + {{ q }}u;
             weight_tile[quad{{ q }}][tile_row ^ quad{{ q }}] = {{ w }}_values({{ w }}_packed, scales, quad{{ q }});
         {%- endfor %}
         }

@@ -4,7 +4,7 @@ import pytest
 import gpuffn as gf
 from gpuffn.ops.attention import Angles, HeadNorms, Heads, KVCache, record_attention, record_rotation
 from gpuffn.ops.places import Places
-from tests.support import assert_close
+from tests.support import assert_close, set_family
 from tests.support.oracles import inv_rms
 
 
@@ -86,7 +86,7 @@ def test_the_largest_head(schedules, device, rng):
 
 
 def test_a_cache_in_parts_and_work_in_pieces(schedules, small_device, rng, monkeypatch):
-    monkeypatch.setattr(small_device, "software_schedules", schedules == "software")
+    set_family(monkeypatch, small_device, schedules)
     monkeypatch.setattr(small_device, "work_budget", 500_000)
     check(small_device, rng, Heads(4, 2, 64, 0.125, window=250), 32, False, False, chunk=25)
 

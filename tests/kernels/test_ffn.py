@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 import gpuffn as gf
 from gpuffn.formats.table import FORMATS
 from gpuffn.runtime.probes import subgroup_size
-from tests.support import assert_close, oracles, run_python
+from tests.support import assert_close, oracles, run_python, set_family
 from tests.support.oracles import random_weight
 
 VARIANTS = ["software_vector", "software_tiled", "vector", "vector_subgroup", "tiled"]
@@ -46,8 +46,7 @@ def test_batches(batch, variant, rng):
 def test_the_software_schedules_with_and_without_subgroups(
     batch, hidden, intermediate, features, device, rng, monkeypatch
 ):
-    monkeypatch.setattr(device, "software_schedules", True)
-    monkeypatch.setattr(device, "features", device.features if features is None else frozenset())
+    set_family(monkeypatch, device, "software", subgroups=features is None and device.capabilities.subgroups)
     check(rng, ("q4_k", "q6_k"), batch, hidden, intermediate)
 
 

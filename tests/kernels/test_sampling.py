@@ -8,11 +8,12 @@ import torch
 import transformers
 
 import gpuffn as gf
-from gpuffn.bench import kernels
 from gpuffn.llm.runner import Runner
 from gpuffn.ops.places import Places
 from gpuffn.ops.sampling import ALL_FILTERS, NO_FILTERS, Filters, Sampler, Sampling
 from gpuffn.runtime.adapters import AdapterInfo
+from gpuffn.verify import kernels
+from tests.support import set_family
 from tests.support.tiny_models import tiny_model
 
 
@@ -131,7 +132,7 @@ def oracle_token(logits, options, number, seen=(0,)):
 
 @pytest.fixture
 def sliced(device, monkeypatch):
-    monkeypatch.setattr(device, "software_schedules", False)
+    set_family(monkeypatch, device, "hardware")
 
 
 @pytest.mark.parametrize("vocabulary", [2048, 2049, 4096, 5003, 135_001])
@@ -198,7 +199,7 @@ def test_logits_that_are_not_finite_give_a_token_and_spare_other_rows(value, str
 
 @pytest.mark.parametrize("vocabulary", [4099, 16_001])
 def test_small_bindings(vocabulary, small_device, monkeypatch, rng):
-    monkeypatch.setattr(small_device, "software_schedules", False)
+    set_family(monkeypatch, small_device, "hardware")
     logits = rng.normal(size=(len(KINDS), vocabulary)).astype(np.float32).astype(float)
     tokens, dispatches = step(logits, KINDS, device=small_device)
     assert tokens == [oracle_token(logits[row], options, row) for row, options in enumerate(KINDS)]
@@ -235,7 +236,7 @@ class TestInAModel:
             dataclasses.asdict(options) | {"max_tokens": 3 + row, "ignore_eos": True}
             for row, options in enumerate(KINDS)
         ]
-        monkeypatch.setattr(device, "software_schedules", False)
+        set_family(monkeypatch, device, "hardware")
         monkeypatch.setattr(AdapterInfo, "is_software", False)  # for the device that plans
         model, recorded, record = gf.load(tmp_path, context=32), [], Runner.record_decode
         pool = model.scheduler.runner.pool

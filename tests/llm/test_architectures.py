@@ -4,7 +4,7 @@ import torch
 import transformers
 
 import gpuffn as gf
-from tests.support import assert_close, llama_cpp, relative_error
+from tests.support import assert_close, llama_cpp, relative_error, set_family
 from tests.support.gguf_writer import write_gguf
 from tests.support.tiny_models import MODELS, edit_json, oracle_logits, randomized, tiny_config, tiny_model
 
@@ -37,7 +37,7 @@ def test_prefill_and_decode_are_transformers(name, tiny):
 
 @pytest.mark.parametrize("name", ["llama3", "gemma4 edge", "qwen3.5"])
 def test_hardware_schedules(name, tiny, device, monkeypatch):
-    monkeypatch.setattr(device, "software_schedules", False)
+    set_family(monkeypatch, device, "hardware")
     assert_close(decoded_logits(gf.load(tiny(name)[0]), IDS, 30), oracle_logits(tiny(name)[1], IDS)[29:], 3e-3)
 
 

@@ -35,6 +35,14 @@ def assert_close(got, expected, tolerance=1e-4):
     assert error <= tolerance, f"a relative error of {error:.2e}"
 
 
+def set_family(monkeypatch, device, family, **changes):
+    """Give a device the schedules of a family. "hardware" is a GPU's own, or on a software adapter the generic one."""
+    own = device.own_capabilities
+    if family == "hardware":
+        family = "generic" if own.family == "software" else own.family
+    monkeypatch.setattr(device, "own_capabilities", own._replace(family=family, **changes))
+
+
 def run_python(*arguments, input=None, timeout=300, **environment):
     """In a process of its own, for what could end one or depends on how it starts."""
     command = [sys.executable, *map(str, arguments)]

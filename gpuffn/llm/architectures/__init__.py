@@ -23,14 +23,16 @@ ARCHITECTURES: dict[str, Callable[[Loader, Settings], Decoder]] = {
 }
 
 
-def build_decoder(checkpoint: Checkpoint, device: Device, quantize: Format | None, progress: bool = False) -> Decoder:
+def build_decoder(
+    checkpoint: Checkpoint, device: Device, quantize: Format | None, precision: str, progress: bool = False
+) -> Decoder:
     if checkpoint.model_type not in ARCHITECTURES:
         raise UnsupportedError(
             f"{checkpoint.name}: the architecture {checkpoint.model_type!r} is not supported; "
             f"these are: {', '.join(ARCHITECTURES)}"
         )
     checkpoint.settings.require("is_causal", True)
-    loading = Loading(checkpoint, device, quantize)
+    loading = Loading(checkpoint, device, quantize, precision)
     decoder = ARCHITECTURES[checkpoint.model_type](Loader(loading), checkpoint.settings)
     loading.finish(progress)
     return decoder

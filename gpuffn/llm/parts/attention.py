@@ -15,6 +15,7 @@ from gpuffn.ops.matmul import Norm
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.tensor import Tensor
 from gpuffn.runtime.weight import Strided
+from gpuffn.verify.uses import AttentionUse
 
 
 def read_heads(config: Settings, sliding: bool = False, scale: float | None = None) -> Heads:
@@ -83,9 +84,11 @@ class Attention:
 
     def __call__(self, step: Step, x: Tensor, residual: Tensor | None = None) -> Tensor:
         recorder, places, cache = step.recorder, step.places, step.states[self.shares or self]
-        angles = step.states[self.rope]
-        queries = record_rotation(recorder, self.qkv(step, x), places, self.heads, angles, cache, self.norms)
-        mixed = record_attention(recorder, queries, places, self.heads, cache)
+        angles, heads, projections = step.states[self.rope], self.heads, self.qkv(step, x)
+        with step.proven(AttentionUse(heads.size, heads.count // heads.kv_count, angles.interleaved, bool(self.norms))):
+            queries = record_rotation(recorder, projections, places, heads, angles, cache, self.norms)
+            del projections  # attention may have its memory
+            mixed = record_attention(recorder, queries, places, heads, cache)
         if self.gate:
             mixed = self.gate(step, x, multiplier=Strided.of(mixed))
         return self._output(step, mixed, residual=residual)

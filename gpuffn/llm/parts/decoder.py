@@ -23,6 +23,7 @@ class Decoder:
     ) -> None:
         self.blocks, self._embedding_scale, self._loading = blocks, embedding_scale, root.loading
         self.device, self.stateful = root.loading.device, root.loading.stateful
+        self.precision = root.loading.precision
         self.max_positions = config.integer("max_position_embeddings")
         self.long_after = next((part.long_after for part in self.stateful if isinstance(part, Rope)), None)
 

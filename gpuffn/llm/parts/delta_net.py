@@ -11,6 +11,7 @@ from gpuffn.ops.matmul import Epilogue, Norm
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.tensor import Tensor
 from gpuffn.runtime.weight import Strided
+from gpuffn.verify.uses import DeltaNetUse
 
 
 class GatedDeltaNet:
@@ -42,6 +43,8 @@ class GatedDeltaNet:
         return RecurrentState(device, self._rule, slots)
 
     def __call__(self, step: Step, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        recalled = record_delta_net(step.recorder, self._inputs(step, x), step.places, self._rule, step.states[self])
+        rule = self._rule
+        with step.proven(DeltaNetUse(rule.key_size, rule.convolution.shape[1], rule.tiled_heads)):
+            recalled = record_delta_net(step.recorder, self._inputs(step, x), step.places, rule, step.states[self])
         normed = step.normalize(recalled, self._norm).reshape(x.shape[0], -1)
         return self._output(step, self._gate(step, x, multiplier=Strided.of(normed)), residual=residual)

@@ -1,6 +1,7 @@
 """Norms, projections, the gated MLP and the usual block."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -11,12 +12,14 @@ from gpuffn.llm.checkpoints.checkpoint import StoredTensor
 from gpuffn.llm.checkpoints.settings import Settings
 from gpuffn.llm.parts.loader import Loader, Stateful
 from gpuffn.ops.embedding import record_embedding
-from gpuffn.ops.matmul import Epilogue, Norm, record_product
+from gpuffn.ops.matmul import Epilogue, Norm, problem_of, record_product
 from gpuffn.ops.places import Places
 from gpuffn.ops.rmsnorm import record_rmsnorm
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor
 from gpuffn.runtime.weight import WeightBuffer
+from gpuffn.verify.proof import proven
+from gpuffn.verify.uses import EmbeddingUse, NormUse, ProductUse, Use
 
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu", "gelu_new": "gelu"}
 
@@ -30,13 +33,19 @@ class Step:
     ids: Tensor
     ids_by_slot: bool
     states: Mapping[Stateful, Any]
+    precision: str
+
+    def proven(self, use: Use) -> AbstractContextManager[None]:
+        return proven(self.recorder.device, use)
 
     def embed(self, table: WeightBuffer, scale: float = 1.0) -> Tensor:
-        return record_embedding(self.recorder, table, self.ids, scale, self.places if self.ids_by_slot else None)
+        with self.proven(EmbeddingUse(table.dtype, self.ids_by_slot)):
+            return record_embedding(self.recorder, table, self.ids, scale, self.places if self.ids_by_slot else None)
 
     def normalize(self, x: Tensor, norm: Norm, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
         """A norm of its own, for where no product follows that could fold it in."""
-        return record_rmsnorm(self.recorder, x, norm.weight, norm.eps, residual=residual, output_scale=scale)
+        with self.proven(NormUse(x.shape[-1], residual is not None)):
+            return record_rmsnorm(self.recorder, x, norm.weight, norm.eps, residual=residual, output_scale=scale)
 
 
 class Norms:
@@ -69,7 +78,18 @@ class Projection:
     def __call__(self, step: Step, x: Tensor, output: Tensor | None = None, **epilogue: Any) -> Tensor:
         output = output or step.recorder.empty((x.shape[0], self.width))
         tail = replace(self.epilogue, **epilogue) if epilogue else self.epilogue
-        return record_product(step.recorder, x, self.weights, output, label=self.label, norm=self.norm, epilogue=tail)
+        problem = problem_of(x.shape[0], self.weights, tail.gated, step.precision)
+        with step.proven(ProductUse.of(problem, self.norm, tail)):
+            return record_product(
+                step.recorder,
+                x,
+                self.weights,
+                output,
+                label=self.label,
+                norm=self.norm,
+                epilogue=tail,
+                precision=step.precision,
+            )
 
 
 def projection(

@@ -32,6 +32,7 @@ class Loading:
     checkpoint: Checkpoint
     device: Device
     quantize: Format | None
+    precision: str
     stateful: list[Stateful] = field(default_factory=list)
     used: set[str] = field(default_factory=set)
     uploads: list[tuple[WeightBuffer, Sequence[StoredTensor]]] = field(default_factory=list)

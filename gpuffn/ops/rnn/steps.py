@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from gpuffn.errors import ArgumentError
+from gpuffn.ops.families import family_of
 from gpuffn.ops.matmul import record_long_product, record_product
 from gpuffn.ops.operands import groups, power_of_two
 from gpuffn.ops.rnn.layout import Layout, Rows
@@ -60,7 +61,7 @@ class _Loop:
         self._window: tuple[range, dict[str, Any]] = range(0), {}
         columns = matrices[0].shape[1]
         size, lanes = (
-            (8, 1) if recorder.device.software_schedules else (128, min(32, power_of_two(groups(columns, 16))))
+            (128, min(32, power_of_two(groups(columns, 16)))) if family_of(recorder.device).cooperative else (8, 1)
         )
         self._unit_groups = groups(self._size, size // lanes)
         self._is_fused = all(len(matrix.boundaries) == 1 for matrix in matrices)

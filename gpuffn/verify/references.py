@@ -15,6 +15,13 @@ def silu(x: Array) -> Array:
     return np.asarray(x * sigmoid(x))
 
 
+def gelu(x: Array) -> Array:
+    return np.asarray(x * sigmoid(2 * np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
+
+
+ACTIVATIONS = {"sigmoid": sigmoid, "silu": silu, "gelu": gelu}
+
+
 def normed(x: Array, eps: float = 1e-6) -> Array:
     return np.asarray(x / np.sqrt(np.mean(np.square(x, dtype=np.float64), -1, keepdims=True) + eps))
 

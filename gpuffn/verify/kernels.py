@@ -6,11 +6,8 @@ from statistics import NormalDist
 import numpy as np
 
 from gpuffn import nn, random
-from gpuffn.bench import references
-from gpuffn.bench.case import Case, checked, require_close
-from gpuffn.bench.weights import random_matrix
 from gpuffn.checks import Array
-from gpuffn.ops.attention import Angles, Heads, KVCache, record_attention, record_rotation
+from gpuffn.ops.attention import Angles, HeadNorms, Heads, KVCache, record_attention, record_rotation
 from gpuffn.ops.delta_net import DeltaRule, RecurrentState, record_delta_net
 from gpuffn.ops.embedding import record_embedding
 from gpuffn.ops.losses import record_cross_entropy, record_mse_loss
@@ -23,6 +20,9 @@ from gpuffn.ops.threefry import record_threefry2x32
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor, tensor
+from gpuffn.verify import references
+from gpuffn.verify.case import Case, checked, require_close
+from gpuffn.verify.weights import random_matrix
 
 
 def normal(*shape: int) -> Array:
@@ -34,17 +34,20 @@ def sequence_places(device: Device, first: int, count: int) -> Places:
     return Places(table, 1, range(first, first + count), range(1))
 
 
-def embedding(device: Device, dtype: str) -> Case:
+def embedding(device: Device, dtype: str, by_slot: bool = False) -> Case:
     matrix, recorder = random_matrix(dtype, 5, 515, np.random.default_rng(0)), CommandRecorder(device)
-    rows = record_embedding(recorder, matrix.upload(device), tensor([4, 0, 2], "u32", device=device))
-    return checked(recorder, [(rows, matrix.product(np.eye(515)).T[[4, 0, 2]])], 1e-6)
-
-
-def rmsnorm(device: Device, rows: int, columns: int) -> Case:
-    x, weight, recorder = normal(rows, columns), normal(columns), CommandRecorder(device)
-    return checked(
-        recorder, [(record_rmsnorm(recorder, x, weight), references.normed(x) * weight)], nbytes=2 * x.nbytes
+    ids, slots = np.array([4, 0, 2]), [2, 0, 1] if by_slot else [0, 1, 2]
+    places = Places(tensor([(0, slot, 0, 0) for slot in slots], "u32", device=device), 3, range(1), range(3))
+    rows = record_embedding(
+        recorder, matrix.upload(device), tensor(ids, "u32", device=device), 1.0, places if by_slot else None
     )
+    return checked(recorder, [(rows, matrix.product(np.eye(515)).T[ids[slots]])], 1e-6)
+
+
+def rmsnorm(device: Device, rows: int, columns: int, with_residual: bool = False) -> Case:
+    x, weight, recorder = normal(rows, columns), normal(columns), CommandRecorder(device)
+    output = record_rmsnorm(recorder, x, weight, residual=x[::-1] if with_residual else None)
+    return checked(recorder, [(output, references.normed(x) * weight + with_residual * x[::-1])], nbytes=2 * x.nbytes)
 
 
 def rmsnorm_backward(device: Device, rows: int, columns: int) -> Case:
@@ -98,25 +101,32 @@ def losses(device: Device) -> Case:
     return checked(recorder, list(zip(got, expected, strict=True)))
 
 
-def attention(device: Device, heads: Heads, length: int, tokens: int) -> Case:
+def attention(
+    device: Device,
+    heads: Heads,
+    length: int,
+    tokens: int,
+    interleaved: bool = False,
+    normed: bool = False,
+    part_cells: int | None = None,
+) -> Case:
     """The last `tokens` of a sequence of `length`."""
-    frequencies, inputs = (
-        1e4 ** -np.linspace(0, 1, heads.size // 2),
-        normal(length, heads.count + 2 * heads.kv_count, heads.size),
-    )
-    angles, cache = Angles(device, [frequencies], length, False), KVCache(device, heads, 1, length)
+    frequencies = 1e4 ** -np.linspace(0, 1, heads.size // 2)
+    inputs, weights = normal(length, heads.count + 2 * heads.kv_count, heads.size), 1 + normal(3, heads.size) / 8
+    angles, cache = Angles(device, [frequencies], length, interleaved), KVCache(device, heads, 1, length, part_cells)
+    norms = HeadNorms(tensor(weights, device=device), 1e-6, False) if normed else None
     for first, count in [*chunks(length - tokens, 256), (length - tokens, tokens)]:
         places, projections = sequence_places(device, first, count), inputs[first : first + count].reshape(count, -1)
         with CommandRecorder(device) as recorder:
-            queries = record_rotation(recorder, tensor(projections, device=device), places, heads, angles, cache)
+            queries = record_rotation(recorder, tensor(projections, device=device), places, heads, angles, cache, norms)
     q, k, v = np.split(inputs, [heads.count, heads.count + heads.kv_count], 1)
+    if normed:
+        q, k = references.normed(q) * weights[0], references.normed(k) * weights[1]
+    if interleaved:
+        q, k = (np.concatenate([each[..., ::2], each[..., 1::2]], -1) for each in (q, k))
     recorder = CommandRecorder(device)
-    results = [
-        (
-            record_attention(recorder, queries, places, heads, cache),
-            references.attention(q[-tokens:], k, v, frequencies),
-        )
-    ]
+    output = record_attention(recorder, queries, places, heads, cache)
+    results = [(output, references.attention(q[-tokens:], k, v, frequencies))]
     work = 2 * heads.count * heads.size * sum(range(length - tokens + 1, length + 1))
     return checked(recorder, results, 1e-3, nbytes=cache.nbytes, multiply_adds=work)  # a key may round the other way
 
@@ -139,11 +149,15 @@ def sampling(device: Device, vocabulary: int, options: Sampling | None = None) -
     return checked(recorder, [(sampler.tokens, [expected])], 0, nbytes=logits.nbytes)
 
 
-def delta_net(device: Device) -> Case:
-    tokens, heads, size = 5, 2, 8
-    projections, taps, rates = normal(tokens, 4 * size + 2 * heads), normal(4 * size, 3), -np.abs(normal(2, heads))
+def delta_net(device: Device, size: int = 8, tap_count: int = 3, tiled_heads: bool = False) -> Case:
+    tokens, heads = 5, 2
+    projections, taps, rates = (
+        normal(tokens, 4 * size + 2 * heads),
+        normal(4 * size, tap_count),
+        -np.abs(normal(2, heads)),
+    )
     rule, recorder = (
-        DeltaRule(1, heads, size, size, False, *(tensor(each, device=device) for each in (taps, rates))),
+        DeltaRule(1, heads, size, size, tiled_heads, *(tensor(each, device=device) for each in (taps, rates))),
         CommandRecorder(device),
     )
     places, state = sequence_places(device, 0, tokens), RecurrentState(device, rule, 1)

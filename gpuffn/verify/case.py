@@ -1,23 +1,17 @@
 """Recorded work with its right answer."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gpuffn.bench.timing import Key, median_seconds, replaying
 from gpuffn.errors import DeviceError
-from gpuffn.runtime.device import Device
+from gpuffn.runtime.graph import Graph
 from gpuffn.runtime.recorder import CommandRecorder
 
 TOLERANCE = 1e-4
-
-
-def uncacheable_bytes(device: Device) -> int:
-    """Well over the last-level cache of any CPU core or GPU."""
-    return (512 << 20) if device.info.kind == "discrete" else (96 << 20)
 
 
 def relative_error(got: ArrayLike, expected: ArrayLike) -> float:
@@ -48,6 +42,14 @@ class Case:
     multiply_adds: int = 0
 
 
+def replaying(graph: Graph) -> Callable[[], None]:
+    def run() -> None:
+        graph.replay()
+        graph.device.synchronize()
+
+    return run
+
+
 def checked(
     recorder: CommandRecorder,
     results: Sequence[tuple[ArrayLike, ArrayLike]],
@@ -58,9 +60,3 @@ def checked(
     run = replaying(recorder.capture())
     run()
     return Case(run, max(require_close(*pair, tolerance) for pair in results), **sizes)
-
-
-def seconds_each(cases: Mapping[Key, Case], seconds: float = 1.0) -> dict[Key, float]:
-    """The median time of one op, for cases that are timed in turn."""
-    medians = median_seconds({key: case.run for key, case in cases.items()}, seconds)
-    return {key: medians[key] / case.repeats for key, case in cases.items()}

@@ -1,0 +1,46 @@
+"""What a device can do, as far as the choice of a schedule goes."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
+from typing import NamedTuple
+
+from gpuffn.runtime.adapters import AdapterInfo
+
+_VENDORS = {0x10DE: "nvidia", 0x1002: "amd", 0x8086: "intel"}
+
+
+class Capabilities(NamedTuple):
+    family: str
+    """A row of the table in ops/families.py."""
+    workgroup_bytes: int
+    subgroups: bool = False
+    packed_dot: bool = False
+    """`dot4I8Packed` is an instruction, and is not emulated."""
+    tuned: bool = False
+    """The choices of `gpuffn tune` apply."""
+
+    def plainest(self, software: bool) -> "Capabilities":
+        """For the schedules of one kind that ask the least of a driver. Either kind runs anywhere."""
+        return Capabilities("software" if software else "generic", self.workgroup_bytes)
+
+
+def detect(info: AdapterInfo, features: frozenset[str], limits: Mapping[str, int]) -> Capabilities:
+    subgroups = "subgroup" in features
+    # Of Direct3D's two compilers only the newer has the instruction, and only that one has subgroups.
+    packed_dot = not info.is_software and (info.backend == "Vulkan" or (info.backend == "D3D12" and subgroups))
+    family = "software" if info.is_software else _VENDORS.get(info.vendor_id, "generic")
+    return Capabilities(family, limits["max-compute-workgroup-storage-size"], subgroups, packed_dot, tuned=True)
+
+
+assumed: ContextVar[Capabilities | None] = ContextVar("capabilities", default=None)
+
+
+@contextlib.contextmanager
+def assuming(capabilities: Capabilities) -> Iterator[None]:
+    """Ops that this thread records in the block choose their schedules as if their device had these."""
+    token = assumed.set(capabilities)
+    try:
+        yield
+    finally:
+        assumed.reset(token)

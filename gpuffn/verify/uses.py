@@ -1,0 +1,183 @@
+"""How a model uses each op. A use's check compiles the very shaders that the model will, and runs them on little data."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from gpuffn.formats.format import RUN
+from gpuffn.ops.attention import SHORT_CONTEXT, Heads
+from gpuffn.ops.matmul import Epilogue, Norm, record_product
+from gpuffn.ops.sampling import Sampling
+from gpuffn.ops.schedules import Problem, Schedule, choose_schedule
+from gpuffn.runtime.device import Device
+from gpuffn.runtime.recorder import CommandRecorder
+from gpuffn.runtime.tensor import tensor
+from gpuffn.runtime.weight import Strided
+from gpuffn.verify import kernels, references
+from gpuffn.verify.case import TOLERANCE, Case, checked
+from gpuffn.verify.weights import random_matrix
+
+_INT8_TOLERANCE = 3e-2  # rounding the activations moves a result by about 5e-3
+
+
+@dataclass(frozen=True)
+class Use:
+    def describe(self, device: Device) -> str:
+        """Uses with one description run the same shaders."""
+        raise NotImplementedError
+
+    def check(self, device: Device) -> Case:
+        raise NotImplementedError
+
+
+def tolerance_of(schedule: Schedule) -> float:
+    return _INT8_TOLERANCE if schedule.shader == "tiled_int8" else TOLERANCE
+
+
+def _worst(*cases: Case) -> Case:
+    return max(cases, key=lambda case: case.error)
+
+
+def _named(**options: object) -> list[str]:
+    return [name.replace("_", " ") for name, value in options.items() if value]
+
+
+@dataclass(frozen=True)
+class ProductUse(Use):
+    problem: Problem
+    norm: bool = False
+    bias: bool = False
+    activation: str | None = None
+    multiplier: bool = False
+    soft_limit: bool = False
+    residual: bool = False
+
+    @staticmethod
+    def of(problem: Problem, norm: Norm | None, epilogue: Epilogue) -> "ProductUse":
+        bias, multiplier, residual = (
+            each is not None for each in (epilogue.bias, epilogue.multiplier, epilogue.residual)
+        )
+        return ProductUse(problem, bool(norm), bias, epilogue.activation, multiplier, epilogue.soft_limit, residual)
+
+    def _schedule(self, device: Device) -> Schedule:
+        schedule = choose_schedule(device, self.problem)
+        return schedule._replace(splits=min(schedule.splits, 2))  # their number is only a parameter
+
+    def describe(self, device: Device) -> str:
+        problem = self.problem
+        options = _named(
+            gated=problem.gated, ragged=problem.columns % RUN, **vars(self) | {"problem": None, "activation": None}
+        )
+        return f"product of {', '.join([*problem.dtypes, *options, *filter(None, [self.activation])])}: {self._schedule(device)}"
+
+    def check(self, device: Device) -> Case:
+        """A little over one workgroup's rows and, where the model's rows are as long, over one span of its columns."""
+        problem, schedule, rng = self.problem, self._schedule(device), np.random.default_rng(0)
+        columns = min(problem.columns, RUN * (schedule.span + 9) + problem.columns % RUN)
+        tokens = 1 if problem.tokens == 1 else schedule.group_tokens + 1
+        matrices = [random_matrix(dtype, schedule.group_rows + 3, columns, rng) for dtype in problem.dtypes]
+        x, weight = kernels.normal(tokens, columns), 1 + kernels.normal(columns) / 4
+        products = [matrix.product(references.normed(x) * weight if self.norm else x) for matrix in matrices]
+        expected = products[0] if problem.gated else np.concatenate(products, 1)
+        bias, (multiplier, residual) = kernels.normal(expected.shape[1]), kernels.normal(2, *expected.shape)
+
+        epilogue = Epilogue(activation=self.activation, gated=problem.gated)
+        if self.bias:
+            expected, epilogue = expected + bias, replace(epilogue, bias=tensor(bias, device=device))
+        if self.activation:
+            expected = references.ACTIVATIONS[self.activation](expected)
+        if problem.gated:
+            expected = expected * products[1]
+        if self.multiplier:
+            expected *= multiplier
+            epilogue = replace(epilogue, multiplier=Strided.of(tensor(multiplier, device=device)))
+        if self.soft_limit:
+            expected, epilogue = 2 * np.tanh(expected / 2), replace(epilogue, limit=2.0, soft_limit=True)
+        if self.residual:
+            expected, epilogue = expected + residual, replace(epilogue, residual=tensor(residual, device=device))
+
+        recorder = CommandRecorder(device)
+        output = record_product(
+            recorder,
+            tensor(x, device=device),
+            [matrix.upload(device) for matrix in matrices],
+            recorder.empty(expected.shape),
+            label="product",
+            norm=Norm(tensor(weight, device=device), 1e-6) if self.norm else None,
+            epilogue=epilogue,
+            schedule=schedule,
+        )
+        return checked(recorder, [(output, expected)], tolerance_of(schedule))
+
+
+@dataclass(frozen=True)
+class AttentionUse(Use):
+    head_size: int
+    group_size: int
+    interleaved: bool
+    normed: bool
+
+    def describe(self, device: Device) -> str:
+        options = _named(interleaved=self.interleaved, normed=self.normed)
+        return ", ".join([f"attention, heads of {self.head_size} in groups of {self.group_size}", *options])
+
+    def check(self, device: Device) -> Case:
+        """Decode and prefill: each whole, and then over a cache in two parts, where decode also splits its positions."""
+        heads = Heads(2 * self.group_size, 2, self.head_size, self.head_size**-0.5)
+        sizes = [(40, 1, None), (40, 9, None), (40, 9, 35), (SHORT_CONTEXT + 9, 1, SHORT_CONTEXT)]
+        return _worst(
+            *(
+                kernels.attention(device, heads, length, tokens, self.interleaved, self.normed, part_cells)
+                for length, tokens, part_cells in sizes
+            )
+        )
+
+
+@dataclass(frozen=True)
+class EmbeddingUse(Use):
+    dtype: str
+    by_slot: bool
+
+    def describe(self, device: Device) -> str:
+        return ", ".join([f"embedding of {self.dtype}", *_named(by_slot=self.by_slot)])
+
+    def check(self, device: Device) -> Case:
+        return kernels.embedding(device, self.dtype, self.by_slot)
+
+
+@dataclass(frozen=True)
+class NormUse(Use):
+    columns: int
+    residual: bool
+
+    def describe(self, device: Device) -> str:
+        return ", ".join([f"RMSNorm of {self.columns}", *_named(residual=self.residual)])
+
+    def check(self, device: Device) -> Case:
+        return kernels.rmsnorm(device, 9, self.columns, self.residual)
+
+
+@dataclass(frozen=True)
+class DeltaNetUse(Use):
+    key_size: int
+    taps: int
+    tiled_heads: bool
+
+    def describe(self, device: Device) -> str:
+        options = _named(tiled_heads=self.tiled_heads)
+        return ", ".join([f"Gated DeltaNet, keys of {self.key_size} and {self.taps} taps", *options])
+
+    def check(self, device: Device) -> Case:
+        return kernels.delta_net(device, self.key_size, self.taps, self.tiled_heads)
+
+
+@dataclass(frozen=True)
+class SamplingUse(Use):
+    vocabulary: int
+
+    def describe(self, device: Device) -> str:
+        return f"sampling from {self.vocabulary:,}"
+
+    def check(self, device: Device) -> Case:
+        settings = [Sampling(), *(Sampling(0.8, k, p, seed=5) for k in (0, 40) for p in (1.0, 0.9))]
+        return _worst(*(kernels.sampling(device, min(self.vocabulary, 5003), each) for each in settings))
