@@ -7,14 +7,18 @@ from gpuffn.bench import products
 from gpuffn.bench.ceilings import measure_ceilings
 from gpuffn.bench.timing import seconds_each
 from gpuffn.formats.table import FORMATS
-from gpuffn.verify.case import Case
+from gpuffn.verify.uses import INT8_TOLERANCE
 
 
 def peers(report, product, hidden, intermediate, first):
     makers = {"ONNX Runtime WebGPU": lambda: ffn_peers.onnx_runtime(hidden, intermediate)}
     makers |= {"tinygrad": lambda: ffn_peers.tinygrad(product)} if first else {}
+    on_cuda = {
+        "PyTorch bf16": lambda: ffn_peers.pytorch(report.info, hidden, intermediate, "bfloat16"),
+        "PyTorch f32": lambda: ffn_peers.pytorch(report.info, hidden, intermediate, "float32"),
+    }
     found = {}
-    for name, make in (makers | {"PyTorch bf16": lambda: ffn_peers.pytorch(report.info, hidden, intermediate)}).items():
+    for name, make in (makers | on_cuda).items():
         try:
             if name in makers:
                 ffn_peers.require_one_vulkan_adapter(gf.adapters())
@@ -34,13 +38,15 @@ def shape(report, ceilings, hidden, intermediate, batches, first):
             "gpuffn": product.case(batch, products.fused()),
             "gpuffn, separate": product.case(batch, products.separate),
         }
+        if device.capabilities.packed_dot and batch > 16:
+            cases["gpuffn, fast"] = product.case(batch, products.fused(precision="fast"), INT8_TOLERANCE)
         compared = {
             name: work
             for name, work in others.items()
-            if batch in (1, 32, 64, 512) and (batch == 1 or name != "tinygrad")
+            if (batch in (1, 32, 64) or not software) and (batch == 1 or name != "tinygrad")
         }
-        cases |= {name: Case(work(batch), 0, ffn_peers.CHAIN) for name, work in compared.items()}
-        seconds, title = seconds_each(cases, 10 if software else 2), f"{hidden} × {intermediate}, B = {batch}"
+        cases |= {name: work(batch) for name, work in compared.items()}
+        seconds, title = seconds_each(cases, 10 if software else 0.5), f"{hidden} × {intermediate}, B = {batch}"
         ours = seconds["gpuffn"]
         targets = {"gpuffn, separate": 1}
         targets |= (
@@ -80,7 +86,7 @@ def main():
     ceilings = measure_ceilings(gf.default_device())
     report.add("read bandwidth", ceilings.read_bytes_per_second / 1e9, "GB/s")
     report.add("multiply-add rate", 2 * ceilings.multiply_adds_per_second / 1e9, "GFLOP/s")
-    shapes = {(4096, 14336): (1, 2, 4, 8, 32, 512)}
+    shapes = {(4096, 14336): (1, 2, 4, 8, 32, 128, 512)}
     if report.info.is_software:
         shapes = {(2048, 8192): (1, 2, 4, 8, 32, 64), (1024, 3072): (1, 32), (4096, 11008): (1, 32)}
     for index, (sizes, batches) in enumerate(shapes.items()):

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from gpuffn.verify import references
-from gpuffn.verify.case import require_close
+from gpuffn.verify.case import Case, require_close
 
 CHAIN = 4
 """Products in one timed call, each with its own weights, as gpuffn rotates among its own."""
@@ -72,7 +72,7 @@ def onnx_runtime(hidden, intermediate):
     def work(batch):
         x = rng.normal(size=(batch, hidden)).astype(np.float32)
         require_close(session.run(None, {"x": x})[-1], references.silu(x @ gate.T) * (x @ up.T), 1e-3)
-        return lambda: session.run(None, {"x": x})
+        return Case(lambda: session.run(None, {"x": x}), 0, CHAIN)
 
     return work
 
@@ -104,7 +104,7 @@ def tinygrad(product):
         x = tiny.Tensor(values).realize()
         for _ in range(2):  # the second call is the one that is captured
             require_close(run(x)[-1].numpy(), product.expected(values), 1e-3)
-        return lambda: run(x)[-1].numpy()
+        return Case(lambda: run(x)[-1].numpy(), 0, CHAIN)
 
     return work
 
@@ -120,21 +120,20 @@ def require_cuda(adapter):
     return torch
 
 
-def pytorch(adapter, hidden, intermediate):
-    """Eager bf16 on CUDA."""
+def pytorch(adapter, hidden, intermediate, dtype):
+    """Eager, on CUDA. bfloat16 runs on the matrix units, which WGSL cannot reach, and float32 does not."""
     torch = require_cuda(adapter)
-    weights = torch.randn(CHAIN, 2, intermediate, hidden, device="cuda", dtype=torch.bfloat16) * hidden**-0.5
+    dtype, tolerance = getattr(torch, dtype), 1e-4 if dtype == "float32" else 3e-2
+    weights = torch.randn(CHAIN, 2, intermediate, hidden, device="cuda", dtype=dtype) * hidden**-0.5
 
     def work(batch):
-        x = torch.randn(batch, hidden, device="cuda", dtype=torch.bfloat16)
+        x = torch.randn(batch, hidden, device="cuda", dtype=dtype)
 
         def run():
-            results = [torch.nn.functional.silu(x @ gate.T) * (x @ up.T) for gate, up in weights]
-            torch.cuda.synchronize()
-            return results[-1]
+            return [torch.nn.functional.silu(x @ gate.T) * (x @ up.T) for gate, up in weights][-1]
 
-        gate, up = (x.float().cpu().numpy() @ each.float().cpu().numpy().T for each in weights[-1])
-        require_close(run().float().cpu().numpy(), references.silu(gate) * up, 3e-2)
-        return run
+        gate, up = ((x.double() @ each.double().T).cpu().numpy() for each in weights[-1])
+        require_close(run().float().cpu().numpy(), references.silu(gate) * up, tolerance)
+        return Case(run, 0, CHAIN, wait=torch.cuda.synchronize)
 
     return work

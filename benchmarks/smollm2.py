@@ -28,14 +28,15 @@ def ours(model):
     return PROMPT / prefill.prefill_seconds, decode.decode_steps / decode.decode_seconds
 
 
-def vulkan(path, adapter):
+def vulkan(path, adapter, prompts=(PROMPT,), decode=DECODE, rounds=1):
+    """Tokens a second of each prompt, and then of decoding."""
     # llama.cpp hides a software device unless it is asked for by number.
     visible = {"GGML_VK_VISIBLE_DEVICES": "0"} if adapter.is_software else {}
-    arguments = "-m", path, "-ngl", 99, "-p", PROMPT, "-n", DECODE, "-r", 1, "-o", "json"
-    prefill, decode = json.loads(llama_cpp.run("llama-bench", *arguments, **visible))
-    assert "Vulkan" in decode["backends"], decode["backends"]
-    assert decode["gpu_info"] == adapter.name.removesuffix(" via Vulkan"), f"llama.cpp ran on {decode['gpu_info']}"
-    return prefill["avg_ts"], decode["avg_ts"]
+    arguments = "-m", path, "-ngl", 99, "-p", ",".join(map(str, prompts)), "-n", decode, "-r", rounds, "-o", "json"
+    results = json.loads(llama_cpp.run("llama-bench", *arguments, **visible))
+    assert "Vulkan" in results[0]["backends"], results[0]["backends"]
+    assert results[0]["gpu_info"] == adapter.name.removesuffix(" via Vulkan"), f"it ran on {results[0]['gpu_info']}"
+    return [statistics.median(each["samples_ts"]) for each in results]
 
 
 def native(model):

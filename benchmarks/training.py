@@ -12,7 +12,7 @@ from benchmarks.report import Report
 from gpuffn.bench import ceilings
 from gpuffn.bench.timing import median_seconds, seconds_each
 from gpuffn.verify import kernels
-from gpuffn.verify.case import Case, replaying, require_close
+from gpuffn.verify.case import Case, require_close
 
 ROWS, COLUMNS = 4096, 4096
 
@@ -57,7 +57,8 @@ def recurrent(report, kind):
         theirs(x)[0].sum().backward()
         return x.grad.cpu()
 
-    seconds = median_seconds({"gpuffn": replaying(recorder.capture()), f"PyTorch on the {where}": pytorch})
+    ours_case = Case(recorder.capture().replay, 0, wait=recorder.device.synchronize)
+    seconds = seconds_each({"gpuffn": ours_case, f"PyTorch on the {where}": Case(pytorch, 0)})
     require_close(output, theirs(x)[0].detach().cpu(), 1e-2 if where == "cuda" else 1e-4)  # cuDNN may use TF32
     for name, each in seconds.items():
         report.add(f"{kind} forward and backward, T 64, B 16, H 128, {name}", 1e3 * each, "ms")

@@ -15,6 +15,7 @@ from tests.support import SPEC_FLOOR, portability, set_family
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ["GPUFFN_CACHE_DIR"] = tempfile.mkdtemp()  # tuning on this machine must not choose what is tested
 os.environ.setdefault("GPUFFN_VERIFY", "0")  # no schedule may hide behind another; tests/llm/test_verify.py turns it on
+os.environ.setdefault("GPUFFN_CHECKED_SHADERS", "1")
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=25, suppress_health_check=list(HealthCheck)
 )

@@ -8,22 +8,24 @@ import pytest
 from typer.testing import CliRunner
 
 import gpuffn as gf
-from gpuffn.bench import case, ceilings, kernels, products, suite, tune
+from gpuffn.bench import ceilings, products, suite, tune
 from gpuffn.bench.models import Shape
 from gpuffn.cli import app
-from gpuffn.ops import schedules, tuning
+from gpuffn.formats.table import FORMATS
+from gpuffn.ops import schedules
 from gpuffn.runtime import adapters
+from gpuffn.verify import case, kernels
 from tests.support import run_cli, set_family
 
 
 def test_doctor_passes(device):
-    done = run_cli("doctor", "--json")
+    done = run_cli("doctor", "--json", GPUFFN_CHECKED_SHADERS="0")
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
     assert [each["name"] for each in report["adapters"]] == [each.name for each in gf.adapters()]
     assert report["adapters"][0]["limits"]["max-buffer-size"] == gf.adapters()[0].limits["max-buffer-size"]
     assert len(report["checks"]) > 35
-    assert all(check["error"] < 1e-3 for check in report["checks"])
+    assert all(check["error"] < (1e-2 if "8-bit" in check["name"] else 1e-3) for check in report["checks"])
 
 
 def test_doctor_reports_a_wrong_kernel(monkeypatch):
@@ -88,7 +90,7 @@ def test_the_cache_is_by_adapter_and_damage_is_ignored(tmp_path, monkeypatch):
     monkeypatch.setenv("GPUFFN_CACHE_DIR", str(tmp_path / "new"))
     device, problem = gf.Device(), schedules.Problem(1, 4096, 4096, ("q4_k",), False)
     default, other = schedules.choose_schedule(device, problem), schedules.candidates(device, problem)[-1]
-    path = tuning.save_choices(device, {schedules.batch_class(problem): str(other)})
+    path = device.adapter_cache.write("tuning", {schedules.problem_class(problem): str(other)})
     assert schedules.choose_schedule(gf.Device(), problem) == schedules.make_schedule(device, problem, other) != default
     assert (
         schedules.choose_schedule(
@@ -101,7 +103,32 @@ def test_the_cache_is_by_adapter_and_damage_is_ignored(tmp_path, monkeypatch):
         b"\xff{",
         b"[1]",
         b"[" * 99_999,
-        json.dumps({schedules.batch_class(problem): ["tiled", 9]}).encode(),
+        json.dumps({schedules.problem_class(problem): ["tiled", 9]}).encode(),
     ]:
         path.write_bytes(damage)
         assert schedules.choose_schedule(gf.Device(), problem) == default
+
+
+def test_a_tuned_choice_serves_its_own_class_alone(tmp_path, monkeypatch):
+    monkeypatch.setenv("GPUFFN_CACHE_DIR", str(tmp_path))
+    device, tuned = gf.Device(), schedules.Problem(1, 4096, 4096, ("q4_k",), False)
+    alike = tuned._replace(rows=2048, dtypes=("q4_0",))
+    changes = [{"dtypes": ("q8_0",)}, {"dtypes": ("f16",)}, {"rows": 8192}, {"tokens": 4}, {"rows": 64}]
+    others = [tuned._replace(**change) for change in changes]
+    before = [schedules.choose_schedule(device, problem) for problem in (alike, *others)]
+    recipe = schedules.candidates(device, tuned)[-1]
+    device.adapter_cache.write("tuning", {schedules.problem_class(tuned): str(recipe)})
+    assert schedules.choose_schedule(device, alike) == schedules.make_schedule(device, alike, recipe) != before[0]
+    assert [schedules.choose_schedule(device, problem) for problem in others] == before[1:]
+
+
+def test_tune_times_every_class(device, monkeypatch):
+    def named(product, batch):
+        dtype, (rows, columns), gated = product
+        return schedules.problem_class(schedules.Problem(batch, rows, columns, (dtype,), gated))
+
+    monkeypatch.setattr(products, "Product", lambda _, dtype, columns, rows, gated: (dtype, (rows, columns), gated))
+    monkeypatch.setattr(tune, "tune_problem", named)
+    shapes = [((9, 5), True), ((5, 9), True), ((9, 5), False), ((5, 9), False)]
+    classes = {named((dtype, *shape), batch) for dtype in FORMATS for shape in shapes for batch in (1, 2, 16, 17, 999)}
+    assert sorted(tune.tune(device)) == sorted(classes)

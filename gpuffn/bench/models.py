@@ -114,12 +114,16 @@ class RandomLlama(Checkpoint):
         return self._table.product(references.normed(x))
 
 
-def time_model(model: Model, checkpoint: RandomLlama, prompt: int, decode: int, rounds: int = 3) -> tuple[float, float]:
-    """Median tokens a second of prefill, and of the decoding that follows it."""
+def check_model(model: Model, checkpoint: RandomLlama) -> None:
     seen: list[Array] = []
     ids = list(range(1, 19))
     model.generate(ids, max_tokens=1, logits_hook=lambda _, logits: seen.append(logits.copy()))
     require_close(seen[0], checkpoint.logits(ids)[-1], 3e-3)
+
+
+def time_model(model: Model, prompt: int, decode: int, rounds: int = 3) -> tuple[float, float]:
+    """Median tokens a second of prefill, and of the decoding that follows it."""
+    model.generate([0] * prompt, max_tokens=2)  # compiles
     runs = [model.generate(range(100 + run, 100 + run + prompt), max_tokens=decode + 1).stats for run in range(rounds)]
     prefill = statistics.median(prompt / stats.prefill_seconds for stats in runs)
     return prefill, statistics.median(stats.decode_steps / stats.decode_seconds for stats in runs)

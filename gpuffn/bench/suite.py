@@ -6,7 +6,7 @@ from typing import Any
 
 from gpuffn.bench import products
 from gpuffn.bench.ceilings import Ceilings
-from gpuffn.bench.models import SHAPES, RandomLlama, time_model
+from gpuffn.bench.models import SHAPES, RandomLlama, check_model, time_model
 from gpuffn.bench.timing import seconds_each
 from gpuffn.errors import OutOfMemoryError
 from gpuffn.formats.table import FORMATS
@@ -72,7 +72,8 @@ def measure_models(device: Device, ceilings: Ceilings, seconds: float) -> Iterat
         except OutOfMemoryError as error:
             yield {"name": name, "skipped": str(error)}
             continue
-        prefill, rate = time_model(model, checkpoint, prompt, decode)
+        check_model(model, checkpoint)
+        prefill, rate = time_model(model, prompt, decode)
         table = checkpoint.tensors["embed_tokens.weight"]
         unread = 0 if shape.tied else table.shape[0] * FORMATS[table.dtype].packed_row_bytes(table.shape[1])
         read = rate * (model.plan.estimate(model.context).weights - unread)

@@ -62,6 +62,13 @@ class Format:
     """float32 [n, block_size] to blocks [n]."""
     scale_size: int = RUN
     """The weights that share a scale: a run, or half of one."""
+    zero: int = 0
+    """The byte of its WGSL decoder that stands for 0, in a dtype that has no offsets."""
+
+    @property
+    def suits_int8(self) -> bool:
+        """Its quants are integers, and a run has at most one offset."""
+        return not self.is_float and (self.zero > 0 or self.scale_size == RUN)
 
     @property
     def is_float(self) -> bool:

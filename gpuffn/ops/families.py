@@ -12,6 +12,8 @@ class Family(NamedTuple):
     """See shaders/lib/unpack.wgsl."""
     vector_tokens: int = 4
     """The most tokens whose sums the vector schedule keeps in registers."""
+    tile_tokens: int = 64
+    """The same for a workgroup of the tiled schedule."""
     prefetch: int = 0
     busy_workgroups: int = 128
     """A product is cut finer until it has this many."""
@@ -19,8 +21,8 @@ class Family(NamedTuple):
 
 FAMILIES = {
     "software": Family(cooperative=False, byte_unpacking="mantissa"),
-    "nvidia": Family(byte_unpacking="half", vector_tokens=8, busy_workgroups=256, prefetch=1),
-    "amd": Family(),
+    "nvidia": Family(byte_unpacking="half", vector_tokens=8, tile_tokens=128, busy_workgroups=256, prefetch=1),
+    "amd": Family(tile_tokens=128),
     "intel": Family(),
     "generic": Family(),
 }

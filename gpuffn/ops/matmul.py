@@ -3,49 +3,17 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
 from gpuffn.errors import ArgumentError
-from gpuffn.formats.format import RUN
-from gpuffn.ops.operands import MAX_COLUMNS, chunks, groups, row_span
+from gpuffn.ops.matmul_kernels import SLOTS, Activations, Ending, record_dispatches
+from gpuffn.ops.operands import MAX_COLUMNS, chunks, row_span
 from gpuffn.ops.rmsnorm import record_rmsnorm_stats
-from gpuffn.ops.schedules import VECTOR_BATCH, Problem, Schedule, choose_schedule
-from gpuffn.runtime.bindings import Read, Weights, Write
-from gpuffn.runtime.kernel import builtin
+from gpuffn.ops.schedules import Problem, Schedule, choose_schedule
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor
 from gpuffn.runtime.weight import Matrix, PackedRows, Strided
-
-_SLOTS = ("w0", "w1", "w2")
-_INPUT = {"input": Read("float", quads=True), "norm_weight": Read("float", quads=True, optional=True)}
-_INPUT_PARAMS = dict.fromkeys(["tokens", "columns", "token_stride", "column_stride"], "u32") | {"norm_offset": "f32"}
-_EPILOGUE = {
-    "inv_rms": Read(optional=True),
-    "bias": Read("float", optional=True),
-    "multiplier": Read(optional=True),
-    "residual": Read("float", optional=True),
-    "output": Write("float", optional=True),
-}
-_EPILOGUE_PARAMS = dict.fromkeys(["output_stride", "multiplier_stride", "width", "splits"], "u32")
-_EPILOGUE_PARAMS |= dict.fromkeys(["alpha", "limit", "eps"], "f32")
-KERNELS = {
-    shader: builtin(
-        f"matmul/{shader}.wgsl",
-        _INPUT
-        | ({"input": Read("u32", quads=True)} if shader == "tiled_int8" else {})
-        | dict.fromkeys(_SLOTS, Weights(optional=True))
-        | _EPILOGUE
-        | {"partials": Write(optional=True)},
-        _INPUT_PARAMS | _EPILOGUE_PARAMS,
-        checked=shader == "software",  # it reads ahead, past the last row
-    )
-    for shader in ("software", "vector", "tiled", "tiled_int8")
-}
-QUANTIZE = builtin("matmul/quantize.wgsl", _INPUT | {"quantized": Write("u32", quads=True)}, _INPUT_PARAMS)
-REDUCE = builtin("matmul/reduce.wgsl", {"partials": Read()} | _EPILOGUE, {"tokens": "u32"} | _EPILOGUE_PARAMS)
-_QUANTIZED_WORDS = 12  # for each run
 
 
 @dataclass(frozen=True)
@@ -97,7 +65,7 @@ def _segments(weights: Sequence[Matrix], gated: bool) -> Iterator[tuple[list[Pac
             yield [weight.rows(start, stop) for weight in weights], [stop - start]
         return
     pieces = [(weight, *ends) for weight in weights for ends in pairwise([*weight.boundaries, weight.shape[0]])]
-    together = len(_SLOTS) if len(pieces) == len(weights) else 1
+    together = len(SLOTS) if len(pieces) == len(weights) else 1
     for first, count in chunks(len(pieces), together):
         group = pieces[first : first + count]
         yield [weight.rows(start, stop) for weight, start, stop in group], [stop - start for _, start, stop in group]
@@ -109,58 +77,6 @@ def _token_step(input: Strided, stride: int, width: int, work: int, schedule: Sc
     step = min(input.boundaries.step, (device.span_bytes // 4 - width) // stride + 1)
     step = min(step, max(schedule.group_tokens, device.work_budget // work))
     return max(1, step if step < schedule.group_tokens else step - step % schedule.group_tokens)
-
-
-def _record_dispatches(
-    recorder: CommandRecorder,
-    label: str,
-    schedule: Schedule,
-    weights: Sequence[PackedRows | Strided],
-    workgroups: int,
-    template: dict[str, Any],
-    input: dict[str, Any],
-    ending: dict[str, Any],
-    ends: dict[str, Tensor | None],
-) -> None:
-    """One product whose operands all fit their bindings. `ending` has the epilogue's parameters, and `ends` its tensors."""
-    tokens, columns, sums = input["tokens"], input["columns"], ending["width"] * (1 + template["gated"])
-    runs, room = groups(columns, RUN), recorder.device.span_bytes // 4
-    if schedule.shader == "tiled_int8":
-        quantized = recorder.empty((runs, tokens, _QUANTIZED_WORDS), "u32")
-        QUANTIZE.record(
-            recorder,
-            groups(runs * tokens, 64),
-            label=f"{label}_quantize",
-            template={"aligned": template["aligned"]},
-            quantized=quantized,
-            **input,
-        )
-        input = input | {"input": quantized, "norm_weight": None}
-    splits = min(schedule.splits, runs, room // (tokens * sums))
-    partials = recorder.empty((splits, tokens, sums)) if splits > 1 else None
-    KERNELS[schedule.shader].record(
-        recorder,
-        workgroups * max(1, splits),
-        label=label,
-        cost=sums * columns * max(tokens, VECTOR_BATCH),
-        constants=schedule.constants,
-        template=template,
-        **dict(zip(_SLOTS, weights, strict=False)),
-        **(input | ending | ({"partials": partials} if partials else ends)),
-        splits=splits,
-    )
-    if partials:
-        REDUCE.record(
-            recorder,
-            groups(tokens * ending["width"], 256),
-            label=f"{label}_reduce",
-            template={name: template[name] for name in ("activation", "gated", "soft_limit", "accumulate")}
-            | {"norm_weight": None},
-            partials=partials,
-            tokens=tokens,
-            splits=splits,
-            **(ending | ends),
-        )
 
 
 def record_product(
@@ -193,54 +109,27 @@ def record_product(
 
     multiplier = epilogue.multiplier
     spacing = multiplier.strides[0] if multiplier else 0
+    template = {name: getattr(epilogue, name) for name in ("activation", "gated", "soft_limit", "accumulate")}
+    params = {"output_stride": stride, "multiplier_stride": spacing, "alpha": epilogue.alpha}
+    params |= {"limit": epilogue.limit or 0.0, "eps": norm.eps if norm else 0.0}
     column = 0
     for parts, widths in _segments(weights, gated):
-        width, slots = sum(widths), _SLOTS[: len(parts)]
+        width = sum(widths)
         work = width * columns * (2 if gated else 1)
         for token, count in chunks(tokens, _token_step(matrix, max(stride, spacing), width, work, schedule)):
-            rows = matrix.rows(token, token + count)
-            window = token * stride + column, (count - 1) * stride + width
-            _record_dispatches(
-                recorder,
-                label,
-                schedule,
-                parts,
-                groups(count, schedule.group_tokens) * sum(groups(each, schedule.group_rows) for each in widths),
-                template={
-                    **schedule.template,
-                    "products": (slots,) if gated else tuple((slot,) for slot in slots),
-                    "activation": epilogue.activation,
-                    "gated": gated,
-                    "soft_limit": epilogue.soft_limit,
-                    "accumulate": epilogue.accumulate,
-                    "aligned": columns % RUN == 0 and rows.strides[0] % 4 == 0 and not rows.transposed,
-                },
-                input={
-                    "input": rows.tensor,
-                    "norm_weight": norm and norm.weight,
-                    "tokens": count,
-                    "columns": columns,
-                    "token_stride": rows.strides[0],
-                    "column_stride": rows.strides[1],
-                    "norm_offset": 1.0 if norm and norm.offset else 0.0,
-                },
-                ending={
-                    "width": width,
-                    "output_stride": stride,
-                    "multiplier_stride": spacing,
-                    "alpha": epilogue.alpha,
-                    "limit": epilogue.limit or 0.0,
-                    "eps": norm.eps if norm else 0.0,
-                },
-                ends={
-                    "inv_rms": row_span(inv_rms, token, count),
-                    "bias": row_span(epilogue.bias, column, width),
-                    "multiplier": multiplier
-                    and multiplier.tensor.span(token * spacing + column, (count - 1) * spacing + width),
-                    "residual": epilogue.residual and epilogue.residual.span(*window),
-                    "output": output.span(*window),
-                },
+            rows = Activations(
+                matrix.rows(token, token + count), norm.weight if norm else None, bool(norm and norm.offset)
             )
+            window = token * stride + column, (count - 1) * stride + width
+            tensors = {
+                "inv_rms": row_span(inv_rms, token, count),
+                "bias": row_span(epilogue.bias, column, width),
+                "multiplier": multiplier
+                and multiplier.tensor.span(token * spacing + column, (count - 1) * spacing + width),
+                "residual": epilogue.residual and epilogue.residual.span(*window),
+                "output": output.span(*window),
+            }
+            record_dispatches(recorder, label, schedule, rows, parts, widths, Ending(template, params, tensors))
         column += width
     return output
 

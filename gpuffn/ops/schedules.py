@@ -123,7 +123,7 @@ def default_recipe(device: Device, problem: Problem, variant: str | None = None)
     family = family_of(device)
     unpacking = family.byte_unpacking
     if variant == "tiled":
-        return Recipe(variant, 256 if _tile_tokens(problem, 128) == 128 else 128, 8, 128, unpacking)
+        return Recipe(variant, 256 if _tile_tokens(problem, 128) >= 64 else 128, 8, family.tile_tokens, unpacking)
     if not variant.startswith("software"):
         return Recipe(variant, 256, 4, family.vector_tokens, unpacking)
     if variant == "software_vector":
@@ -229,9 +229,9 @@ def _tiled_schedule(device: Device, problem: Problem, recipe: Recipe) -> Schedul
     capabilities, size, family = device.capabilities, recipe.workgroup_size, family_of(device)
     roomy = capabilities.workgroup_bytes >= _TILE_BYTES
     int8 = problem.precision == "fast" and capabilities.packed_dot and roomy
-    int8 = int8 and not any(FORMATS[dtype].is_float for dtype in problem.dtypes)
+    int8 = int8 and all(FORMATS[dtype].suits_int8 for dtype in problem.dtypes)
     lanes = 8 * size // (128 if roomy else 64)
-    tokens = _tile_tokens(problem, min(recipe.tokens, 8 * lanes, 128 if roomy else 64))
+    tokens = _tile_tokens(problem, min(recipe.tokens, (4 if int8 else 8) * lanes, 128 if roomy else 64))
     schedule = Schedule(
         "tiled_int8" if int8 else "tiled",
         size,

@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gpuffn.errors import DeviceError
-from gpuffn.runtime.graph import Graph
 from gpuffn.runtime.recorder import CommandRecorder
 
 TOLERANCE = 1e-4
@@ -33,21 +32,15 @@ def require_close(got: ArrayLike, expected: ArrayLike, tolerance: float = TOLERA
 
 @dataclass(frozen=True)
 class Case:
-    run: Callable[[], None]
+    run: Callable[[], object]
     error: float
     repeats: int = 1
     """How often `run` does the op. The next two are for one."""
     nbytes: int = 0
     """The least that must be read and written."""
     multiply_adds: int = 0
-
-
-def replaying(graph: Graph) -> Callable[[], None]:
-    def run() -> None:
-        graph.replay()
-        graph.device.synchronize()
-
-    return run
+    wait: Callable[[], object] = lambda: None
+    """For the end of the work, where `run` only queues it."""
 
 
 def checked(
@@ -57,6 +50,7 @@ def checked(
     **sizes: int,
 ) -> Case:
     """Run the recording once, and compare each result with what is expected of it."""
-    run = replaying(recorder.capture())
-    run()
-    return Case(run, max(require_close(*pair, tolerance) for pair in results), **sizes)
+    graph = recorder.capture()
+    graph.replay()
+    error = max(require_close(*pair, tolerance) for pair in results)
+    return Case(graph.replay, error, wait=graph.device.synchronize, **sizes)

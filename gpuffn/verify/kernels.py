@@ -121,7 +121,7 @@ def attention(
             queries = record_rotation(recorder, tensor(projections, device=device), places, heads, angles, cache, norms)
     q, k, v = np.split(inputs, [heads.count, heads.count + heads.kv_count], 1)
     if normed:
-        q, k = references.normed(q) * weights[0], references.normed(k) * weights[1]
+        q, k, v = references.normed(q) * weights[0], references.normed(k) * weights[1], v * weights[2]
     if interleaved:
         q, k = (np.concatenate([each[..., ::2], each[..., 1::2]], -1) for each in (q, k))
     recorder = CommandRecorder(device)

@@ -17,7 +17,7 @@ from gpuffn.verify import kernels, references
 from gpuffn.verify.case import TOLERANCE, Case, checked
 from gpuffn.verify.weights import random_matrix
 
-_INT8_TOLERANCE = 3e-2  # rounding the activations moves a result by about 5e-3
+INT8_TOLERANCE = 3e-2  # rounding the activations moves a result by about 5e-3
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Use:
 
 
 def tolerance_of(schedule: Schedule) -> float:
-    return _INT8_TOLERANCE if schedule.shader == "tiled_int8" else TOLERANCE
+    return INT8_TOLERANCE if schedule.shader == "tiled_int8" else TOLERANCE
 
 
 def _worst(*cases: Case) -> Case:
@@ -65,10 +65,10 @@ class ProductUse(Use):
 
     def describe(self, device: Device) -> str:
         problem = self.problem
-        options = _named(
-            gated=problem.gated, ragged=problem.columns % RUN, **vars(self) | {"problem": None, "activation": None}
-        )
-        return f"product of {', '.join([*problem.dtypes, *options, *filter(None, [self.activation])])}: {self._schedule(device)}"
+        options = _named(gated=problem.gated, ragged=problem.columns % RUN, norm=self.norm, bias=self.bias)
+        options += _named(multiplier=self.multiplier, soft_limit=self.soft_limit, residual=self.residual)
+        options += [self.activation] if self.activation else []
+        return f"product of {', '.join([*problem.dtypes, *options])}: {self._schedule(device)}"
 
     def check(self, device: Device) -> Case:
         """A little over one workgroup's rows and, where the model's rows are as long, over one span of its columns."""
@@ -124,7 +124,7 @@ class AttentionUse(Use):
     def check(self, device: Device) -> Case:
         """Decode and prefill: each whole, and then over a cache in two parts, where decode also splits its positions."""
         heads = Heads(2 * self.group_size, 2, self.head_size, self.head_size**-0.5)
-        sizes = [(40, 1, None), (40, 9, None), (40, 9, 35), (SHORT_CONTEXT + 9, 1, SHORT_CONTEXT)]
+        sizes = [(140, 1, None), (140, 9, None), (40, 9, 35), (SHORT_CONTEXT + 9, 1, SHORT_CONTEXT)]
         return _worst(
             *(
                 kernels.attention(device, heads, length, tokens, self.interleaved, self.normed, part_cells)

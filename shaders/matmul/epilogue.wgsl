@@ -5,7 +5,7 @@
 fn finish(token: u32, column: u32, sums: vec2f, squares: f32) {
 {%- if inv_rms %}
     let products = sums * inv_rms_load(token);
-{%- elif norm_weight %}
+{%- elif "norm_weight" in bindings %}
     let products = sums * inverseSqrt(squares / f32(params.columns) + params.eps);
 {%- else %}
     let products = sums;

@@ -4,6 +4,7 @@
 {{ tiles.prelude() }}
 {% set depth = lanes // 8 %}
 const DEPTH = {{ depth }}u;  // runs in a tile: one for each invocation that shares a row
+const ONES = vec4u(0x01010101u);
 
 // Indexed [run][piece][row]. Pieces 0 and 1 are the bytes of a run's halves, and piece 2 has its scales.
 var<workgroup> weight_tile: array<array<array<vec4u, ROWS>, 3>, DEPTH>;
@@ -19,15 +20,30 @@ struct Pieces {
     scales: vec4f,
 }
 
-fn add_run_32(w: Pieces, x: Pieces, sum: f32) -> f32 {
-    let products = f32(add_dot(add_dot(0, w.first, x.first), w.second, x.second));
-    return fma(products * w.scales.x, x.scales.x, fma(w.scales.z, x.scales.w, sum));
+{% for w in products | sum(start=()) %}
+{%- set format = bindings[w].format %}
+// The quants less their zero, as signed bytes. The scales are each half's factor, the run's sum, and its offset.
+fn {{ w }}_pieces(packed: {{ w }}_Run) -> Pieces {
+    {%- for half in range(2) %}
+    let bytes{{ half }} = vec4u({% for q in range(4 * half, 4 * half + 4) %}{{ format.name }}_bytes(packed, {{ q }}u), {% endfor %});
+    let signed{{ half }} = (bytes{{ half }} + {{ 128 - format.zero }}u * ONES) ^ (128u * ONES);
+    {%- endfor %}
+    let scales = {{ format.name }}_scales(packed);
+    let offset = {{ "0.0" if format.zero else "scales.z" }};
+    let sum = dot(scales.xy, vec2f(vec2i(add_dot(0, signed0, ONES), add_dot(0, signed1, ONES)))) + 32.0 * offset;
+    return Pieces(signed0, signed1, vec4f(scales.xy, sum, offset));
 }
 
-fn add_run_16(w: Pieces, x: Pieces, sum: f32) -> f32 {
+fn {{ w }}_add_run(w: Pieces, x: Pieces, before: f32) -> f32 {
+    {%- if format.scale_size == 32 %}
+    let products = f32(add_dot(add_dot(0, w.first, x.first), w.second, x.second)) * w.scales.x;
+    {%- else %}
     let products = fma(f32(add_dot(0, w.first, x.first)), w.scales.x, f32(add_dot(0, w.second, x.second)) * w.scales.y);
-    return fma(products, x.scales.x, fma(w.scales.z, x.scales.y, fma(w.scales.w, x.scales.z, sum)));
+    {%- endif %}
+    let sum = fma(products, x.scales.x, fma(w.scales.z, x.scales.y, before));
+    return {{ "sum" if format.zero else "fma(w.scales.w, x.scales.z, sum)" }};
 }
+{% endfor %}
 
 {% for name in ("weight", "input") %}
 fn {{ name }}_pieces(run: u32, at: u32) -> Pieces {
@@ -50,7 +66,6 @@ fn {{ name }}_pieces(run: u32, at: u32) -> Pieces {
 {%- endmacro %}
 
 {% for weights in products %}
-{% set scale_size = [bindings[weights[0]].scale_size, bindings[weights[-1]].scale_size] | min %}
 fn product_{{ loop.index0 }}(tile: Tile, local: u32) {
     let tile_row = local / DEPTH;
     let row = min(tile.row + tile_row % GROUP_ROWS, params.{{ weights[0] }}_rows - 1u);
@@ -63,14 +78,11 @@ fn product_{{ loop.index0 }}(tile: Tile, local: u32) {
         {{- load(weights, "first_run", true) if not prefetch }}
         workgroupBarrier();
     {%- for w in weights %}
-        {%- set dtype = bindings[w].dtype %}
         if tile_row / GROUP_ROWS == {{ loop.index0 }}u {
-            // Flipping a byte's top bit makes it signed and 128 less, which the offset makes up for.
-        {%- for half in range(2) %}
-            weight_tile[local % DEPTH][{{ half }}][tile_row] = vec4u(0x80808080u) ^ vec4u({% for q in range(4 * half, 4 * half + 4) %}{{ dtype }}_bytes({{ w }}_packed, {{ q }}u), {% endfor %});
-        {%- endfor %}
-            let scales = {{ dtype }}_scales({{ w }}_packed);
-            weight_tile[local % DEPTH][2][tile_row] = bitcast<vec4u>(vec4f(scales.xy, scales.zw + 128.0 * scales.xy));
+            let pieces = {{ w }}_pieces({{ w }}_packed);
+            weight_tile[local % DEPTH][0][tile_row] = pieces.first;
+            weight_tile[local % DEPTH][1][tile_row] = pieces.second;
+            weight_tile[local % DEPTH][2][tile_row] = bitcast<vec4u>(pieces.scales);
         }
     {%- endfor %}
         if local < DEPTH * TOKENS {
@@ -82,16 +94,15 @@ fn product_{{ loop.index0 }}(tile: Tile, local: u32) {
         {{- load(weights, "first_run + DEPTH", false) if prefetch }}
 
         for (var run = 0u; run < min(DEPTH, runs.y - first_run); run++) {
-    {%- for sums in ("low", "high") %}
-            {
-        {%- for r in range(4) %}
-                let row{{ r }} = weight_pieces(run, row_lane(local) + {{ r + 4 * (sums == "high") }}u * ROW_LANES);
-        {%- endfor %}
+    {%- for t in range(tokens) %}
+            let x{{ t }} = input_pieces(run, token_lane(local) + {{ t }}u * TOKEN_LANES);
+    {%- endfor %}
+    {%- for r in range(8) %}
+            let row{{ r }} = weight_pieces(run, row_lane(local) + {{ r }}u * ROW_LANES);
         {%- for t in range(tokens) %}
-                let x{{ t }} = input_pieces(run, token_lane(local) + {{ t }}u * TOKEN_LANES);
-                {{ sums }}{{ t }} = vec4f({% for r in range(4) %}add_run_{{ scale_size }}(row{{ r }}, x{{ t }}, {{ sums }}{{ t }}[{{ r }}]), {% endfor %});
+            {%- set sum = ("low" if r < 4 else "high") ~ t ~ "." ~ "xyzw"[r % 4] %}
+            {{ sum }} = {{ weights[0 if r < 4 else -1] }}_add_run(row{{ r }}, x{{ t }}, {{ sum }});
         {%- endfor %}
-            }
     {%- endfor %}
         }
     }

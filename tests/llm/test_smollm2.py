@@ -6,10 +6,11 @@ import torch
 import transformers
 
 import gpuffn as gf
-from tests.support import SMOLLM2, assert_close, llama_cpp, run_cli
+from tests.support import SMOLLM2, assert_close, llama_cpp, run_cli, set_family
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 STORY = [{"role": "user", "content": "Write two sentences about the sea in winter."}]
+SEA = "In winter the sea turns grey and heavy, and the wind throws spray over the harbour wall. Few boats go out."
 
 
 @pytest.mark.parametrize("kind", ["safetensors", "gguf"])
@@ -33,6 +34,17 @@ def test_logits_and_greedy_text_are_transformers(kind):
     completion = model.chat(STORY, max_tokens=20)
     assert completion.text == tokenizer.decode(ids[0, prompt.shape[1] :], skip_special_tokens=True)
     assert completion.stats.prompt_tokens == prompt.shape[1]
+
+
+def test_the_gpu_schedules_answer_and_fast_stays_close_to_exact(device, monkeypatch):
+    set_family(monkeypatch, device, "hardware", packed_dot=True)
+    exact, fast = (gf.load(llama_cpp.smollm2_gguf(), context=256, precision=each) for each in ("exact", "fast"))
+    assert "Paris" in exact.chat(QUESTION, max_tokens=8).text
+    ids = exact.tokenizer.encode_chat([*STORY, {"role": "assistant", "content": SEA}])[:64]
+    expected, got = (torch.tensor(model.logits(ids)).double().log_softmax(-1) for model in (exact, fast))
+    divergence = (expected.exp() * (expected - got)).sum(-1).mean().item()
+    print(f"mean KL over {len(ids)} tokens: {divergence:.5f}")
+    assert 0 < divergence < 0.005
 
 
 def test_quantized_at_load_from_the_command_line(device):
