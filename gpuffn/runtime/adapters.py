@@ -1,8 +1,11 @@
 """Finding and choosing adapters."""
 
+import contextlib
 import functools
 import os
 import sys
+import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -46,17 +49,24 @@ def _describe(adapter: Any) -> AdapterInfo:
     )
 
 
+@contextlib.contextmanager
+def _runtime_folder() -> Iterator[None]:
+    """With none, Mesa prints errors about Wayland, which compute never needs. It must be real: Mesa makes files there."""
+    if sys.platform != "linux" or "XDG_RUNTIME_DIR" in os.environ:
+        yield
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["XDG_RUNTIME_DIR"] = folder
+        try:
+            yield
+        finally:
+            del os.environ["XDG_RUNTIME_DIR"]
+
+
 @functools.cache
 def _enumerate() -> tuple[AdapterInfo, ...]:
-    # With no runtime folder Mesa prints errors about Wayland, which compute never needs.
-    silence = sys.platform == "linux" and "XDG_RUNTIME_DIR" not in os.environ
-    if silence:
-        os.environ["XDG_RUNTIME_DIR"] = os.devnull
-    try:
+    with _runtime_folder():
         found = [_describe(adapter) for adapter in wgpu.gpu.enumerate_adapters_sync()]
-    finally:
-        if silence:
-            del os.environ["XDG_RUNTIME_DIR"]
     return tuple(sorted(found, key=lambda info: (_BEST_FIRST.index(info.kind), info.backend.startswith("OpenGL"))))
 
 

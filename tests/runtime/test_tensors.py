@@ -1,10 +1,14 @@
 import asyncio
+import os
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 import gpuffn as gf
+from gpuffn.runtime.adapters import _runtime_folder
 from tests.support import run_python
 
 
@@ -77,3 +81,13 @@ def test_importing_loads_little():
     loaded = set(run_python("-c", script).stdout.split())
     assert "gpuffn" in loaded
     assert not loaded & {"tokenizers", "huggingface_hub", "fastapi", "ray", "torch", "wgpu.backends.wgpu_native"}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a runtime folder")
+def test_drivers_get_a_runtime_folder_that_they_can_write(monkeypatch):
+    """Mesa 26 crashes without one as it lists its adapter."""
+    monkeypatch.delenv("XDG_RUNTIME_DIR", raising=False)
+    with _runtime_folder():
+        (file := Path(os.environ["XDG_RUNTIME_DIR"], "memory")).touch()
+    assert not file.parent.exists()
+    assert "XDG_RUNTIME_DIR" not in os.environ
