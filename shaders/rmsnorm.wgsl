@@ -20,7 +20,7 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     var squares = vec4f();
     for (var step = local % LANES; step < width; step += 4u * LANES) {
     {%- for n in range(4) %}
-        let value{{ n }} = select(Values(), summed(first + min(step + {{ n }}u * LANES, width - 1u)), step + {{ n }}u * LANES < width);
+        let value{{ n }} = select(Values(0.0), summed(first + min(step + {{ n }}u * LANES, width - 1u)), step + {{ n }}u * LANES < width);
         squares{{ "" if quads else ".x" }} += value{{ n }} * value{{ n }};
     {%- endfor %}
     }

@@ -48,9 +48,9 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
 
     for (var i = local; i < width; i += WORKGROUP_SIZE) {
         {{ load_column() }}
-        var sum = Values();
+        var sum = Values(0.0);
     {%- for r in range(8) %}
-        sum += select(Values(), grad{{ r }} * x{{ r }} * factor{{ r }}, {{ r }}u < count);
+        sum += select(Values(0.0), grad{{ r }} * x{{ r }} * factor{{ r }}, {{ r }}u < count);
         grad_input_{{ store }}(first{{ r }} + i, factor{{ r }} * (grad{{ r }} * scale - x{{ r }} * (factor{{ r }} * factor{{ r }} * means{{ r }}.y)));
     {%- endfor %}
         partial_sums_{{ store }}(block * width + i, sum);

@@ -26,6 +26,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--floor", action="store_true", help="run on a device with the spec's lowest limits and no feature"
     )
+    parser.addoption("--no-tint", action="store_true", help="where wgpudawn is not installed")
     parser.addoption("--subgroup-size", type=int, help="fail unless the device has this subgroup size")
 
 
@@ -42,14 +43,14 @@ def device(request):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def every_shader_is_portable():
+def every_shader_is_portable(request):
     """Whatever any test compiles of gpuffn's own shaders also goes through Tint and the text rules."""
     compose = kernel.Kernel.compose
 
     def checked(self, *arguments):
         code = compose(self, *arguments)
-        if isinstance(self._source, Path) and self._source.is_relative_to(SHADERS):
-            portability.check(code)
+        if isinstance(self._source, Path) and self._source.is_relative_to(shaders.SHADERS):
+            portability.check(code, tint=not request.config.getoption("--no-tint"))
         return code
 
     with pytest.MonkeyPatch.context() as patch:

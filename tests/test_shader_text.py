@@ -31,7 +31,8 @@ def combinations(**axes):
     return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
 
 
-def compose(kernel, present=(), half=False, quads=True, weights=WEIGHTS[0], **template):
+def variant(kernel, present=(), half=False, quads=True, weights=WEIGHTS[0], **template):
+    """Its layouts and its template variables."""
     layouts = {}
     for name, binding in kernel.bindings.items():
         if binding.optional and name not in present:
@@ -41,7 +42,11 @@ def compose(kernel, present=(), half=False, quads=True, weights=WEIGHTS[0], **te
         else:
             dtype = ("f16" if half else "f32") if binding.dtype == "float" else binding.dtype
             layouts[name] = Layout("tensor", dtype, binding.writes, binding.quads and quads)
-    assert "@compute" in kernel.compose(layouts, template | {"quads": quads})
+    return layouts, template | {"quads": quads}
+
+
+def compose(kernel, *present, **options):
+    assert "@compute" in kernel.compose(*variant(kernel, *present, **options))
 
 
 def compose_product(geometry, weights, slots=1, gated=False, extras=(), **options):
@@ -149,6 +154,7 @@ def test_every_other_kernel():
         ("var v = vec4f(); v[i] = 1.0;", "run-time index"),
         ("var m = mat4x4f(); m[0][i] += 1.0;", "run-time index"),
         ("quads[quads[0].x][i] = 1u;", "run-time index"),
+        ("} alias Values = vec4f; fn g() { let zero = Values();", "through an alias"),
     ],
 )
 def test_the_text_rules_catch_what_they_forbid(body, words):

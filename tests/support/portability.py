@@ -16,6 +16,10 @@ def text_faults(code):
     for name, path in re.findall(rf"\b(\w+)((?:{index}|\.\w+)+)\s*(?:[-+*/%&|^]|<<|>>)?=(?!=)", code):
         if not all(re.fullmatch(r"\[\d+u?\]", each) for each in re.findall(index, path)[nesting.get(name, 0) :]):
             faults.append(f"a write to a vector at a run-time index: {name}{path}")
+    # naga's HLSL defines a built-in type's zero once for each of its names, and FXC rejects the second.
+    structs = re.findall(r"\bstruct\s+(\w+)", code)
+    aliases = [name for name, kind in re.findall(r"\balias\s+(\w+)\s*=\s*(\w+)", code) if kind not in structs]
+    faults += [f"a zero value through an alias: {name}()" for name in aliases if re.search(rf"\b{name}\(\s*\)", code)]
     return faults
 
 
@@ -33,6 +37,7 @@ def compile_with_tint(code):
 
 
 @functools.cache
-def check(code):
+def check(code, tint=True):
     assert not text_faults(code)
-    compile_with_tint(code)
+    if tint:
+        compile_with_tint(code)
