@@ -1,6 +1,8 @@
 """The command line. Results go to standard output, and everything else to standard error."""
 
 import gc
+import io
+import os
 import sys
 import warnings
 
@@ -22,9 +24,18 @@ for _command in (run.run, chat.chat, serve.serve, plan.plan, savings.savings, be
     app.command()(_command)
 
 
+def _use_utf8() -> None:
+    """Windows gives pipes and files a code page that lacks most scripts. Its console is Unicode already."""
+    for stream in (sys.stdin, sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors=stream.errors)
+
+
 def main() -> None:
     # A vocabulary is that many objects, none of them garbage; collecting is a tenth of start-up.
     gc.set_threshold(100_000)
+    if os.name == "nt" and not os.environ.get("PYTHONIOENCODING"):
+        _use_utf8()
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="replace")  # a model may write what the terminal's encoding lacks
     warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
