@@ -1,6 +1,7 @@
 """Hears what the driver under scripts/mock-gpu says of each pipeline that gpuffn compiles."""
 
 import contextlib
+import ctypes
 import os
 import tempfile
 from dataclasses import dataclass
@@ -28,11 +29,16 @@ class Compiled:
 
 @contextlib.contextmanager
 def _standard_error_to(file):
-    saved = os.dup(2)
+    """Buffered meanwhile: Intel's compiler writes a few bytes at a time, which would take as long as compiling."""
+    libc, buffer, saved = ctypes.CDLL(None), ctypes.create_string_buffer(1 << 16), os.dup(2)
+    stream = ctypes.c_void_p.in_dll(libc, "stderr")
     os.dup2(file.fileno(), 2)
+    libc.setbuffer(stream, buffer, ctypes.c_size_t(len(buffer)))
     try:
         yield
     finally:
+        libc.fflush(stream)
+        libc.setbuf(stream, None)
         os.dup2(saved, 2)
         os.close(saved)
 
@@ -48,16 +54,20 @@ def listening():
         composed.append(compose(*arguments, **options))
         return composed[-1]
 
-    def keep_report(kernel, device, *arguments, **options):
+    def keep_report(kernel, device, layouts, *arguments, **options):
         if device.plans_only:
-            return compile(kernel, device, *arguments, **options)
+            return compile(kernel, device, layouts, *arguments, **options)
         with tempfile.TemporaryFile("w+") as log:
             with _standard_error_to(log):
-                program = compile(kernel, device, *arguments, **options)
+                program = compile(kernel, device, layouts, *arguments, **options)
             log.seek(0)
             report = (IntelReport if IS_INTEL else AmdReport)(log.read())
-        shader = Path(kernel._source).relative_to(shaders.SHADERS).as_posix()
-        compiled.append(Compiled(shader, " ".join(map(str, arguments[1:])), composed.pop(), report, program.pipeline))
+        is_file = isinstance(kernel._source, Path)
+        shader = kernel._source.relative_to(shaders.SHADERS).as_posix() if is_file else kernel.name
+        dtypes = {name: layout.dtype for name, layout in layouts.items() if layout}
+        compiled.append(
+            Compiled(shader, " ".join(map(str, [dtypes, *arguments])), composed.pop(), report, program.pipeline)
+        )
         return program
 
     def connect_with_subgroups(device, *arguments, **options):

@@ -1,0 +1,60 @@
+"""Whole models are built and submitted, and every pipeline of theirs is held to the bounds."""
+
+import pytest
+from typer.testing import CliRunner
+
+import gpuffn as gf
+from gpuffn.cli import app
+from tests.support import llama_cpp
+from tests.support.tiny_models import tiny_model
+from tests.support.workloads import exercise
+
+pytestmark = pytest.mark.drivers
+
+EXEMPT = ("attention/", "delta_net/")
+"""Folders of shaders/ whose kernels are known to be over the bounds."""
+
+
+def assert_within_bounds(pipelines):
+    assert any(each.shader.startswith("matmul/") for each in pipelines)
+    faults = [
+        f"{each.shader}: {fault}, with {each.options}"
+        for each in pipelines
+        if not each.shader.startswith(EXEMPT)
+        for fault in each.report.faults
+    ]
+    assert not faults, "\n".join(faults)
+
+
+def test_gpuffn_run(compiled):
+    before, prompt = len(compiled), "What is the capital of France?"
+    done = CliRunner().invoke(app, ["run", str(llama_cpp.smollm2_gguf()), prompt, "--max-tokens", "4"])
+    assert done.exit_code == 0, done.exception
+    assert "Decode: " in done.stderr
+    assert_within_bounds(compiled[before:])
+
+
+@pytest.mark.parametrize("options", [{}, {"precision": "fast"}], ids=["exact", "fast"])
+def test_smollm2(options, device, compiled):
+    before, model = len(compiled), gf.load(llama_cpp.smollm2_gguf(), device=device, progress=False, **options)
+    exercise(model, prompts=(1, 13, 33, 65, 600), batches=(2, 4, 8))
+    assert_within_bounds(compiled[before:])
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        ("llama3", "f16"),
+        ("qwen2", "q8_0"),
+        ("qwen3", "bf16"),
+        ("phi3", "f32"),
+        ("gemma3", "q5_0"),
+        ("gemma4 edge", "q4_k"),
+        ("qwen3.5", "q6_k"),
+    ],
+)
+def test_other_architectures(name, dtype, device, compiled, tmp_path):
+    tiny_model(name, tmp_path, hidden_size=256, intermediate_size=512)  # whole blocks of every dtype
+    before, model = len(compiled), gf.load(tmp_path, dtype, device=device, progress=False)
+    exercise(model, prompts=(1, 33, 200), batches=(3, 8))
+    assert_within_bounds(compiled[before:])
