@@ -9,7 +9,7 @@ import gpuffn as gf
 from gpuffn.bench.models import RandomLlama, Shape
 from gpuffn.runtime.device import Device
 from tests.support import llama_cpp, run_python
-from tests.support.tiny_models import tiny_model
+from tests.support.saved_models import saved_model
 
 HAZARDS = [
     "dead_buffers",
@@ -68,10 +68,9 @@ def test_workgroups_over_the_limits(declarations, constants, words):
         gf.Kernel(source, bindings={"y": gf.Write()}).run(1, y=gf.zeros(1), constants=constants)
 
 
-def test_memory_stays_flat(tmp_path):
-    tiny_model("llama", tmp_path)
+def test_memory_stays_flat():
     device = gf.Device()
-    model, weight = gf.load(tmp_path, device=device), gf.tensor(np.ones(4096), device=device)
+    model, weight = gf.load(saved_model("llama"), device=device), gf.tensor(np.ones(4096), device=device)
 
     def usage_after(ops, generations):
         x = weight

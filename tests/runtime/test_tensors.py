@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 
 import gpuffn as gf
 from gpuffn.runtime.adapters import _runtime_folder
@@ -18,7 +17,6 @@ from tests.support import run_python
         (np.arange(24.0).reshape(2, 3, 4)[:, ::2, ::-1], "f32"),
         (np.arange(7, dtype=np.float16), "f16"),
         (np.arange(6, dtype=">f4").reshape(2, 3).T, "f32"),
-        (torch.arange(6.0).reshape(2, 3).T, "f32"),
         ([-(2**31), 5], "i32"),
         (np.array([2**32 - 1], np.uint64), "u32"),
         (2.5, "f32"),
@@ -30,6 +28,11 @@ def test_round_trip(source, dtype):
     assert (tensor.dtype, tensor.shape) == (dtype, tuple(np.shape(source)))
     for values in (tensor.numpy(), np.asarray(tensor), asyncio.run(tensor.numpy_async())):
         assert np.array_equal(values, np.asarray(source))
+
+
+def test_a_pytorch_tensor():
+    torch = pytest.importorskip("torch", reason="test-windows has no PyTorch")
+    test_round_trip(torch.arange(6.0).reshape(2, 3).T, "f32")
 
 
 @pytest.mark.parametrize(

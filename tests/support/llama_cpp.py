@@ -15,7 +15,6 @@ from huggingface_hub import snapshot_download
 from safetensors.numpy import load_file
 
 from tests.support import ROOT, SMOLLM2
-from tests.support.gguf_writer import write_gguf
 from tests.support.oracles import ggml_type
 
 PREFIX = Path(os.environ.get("LLAMA_CPP", ROOT / ".cache" / "llama.cpp"))
@@ -80,6 +79,8 @@ def smollm2_gguf(kind="Q4_K_M"):
     """SmolLM2 as llama-quantize writes it, kept between runs."""
     path = ROOT / ".cache" / f"smollm2-{kind}.gguf"
     if not path.exists():
+        from tests.support.gguf_writer import write_gguf  # it needs transformers, which test-windows does not have
+
         installed("bin/llama-quantize")
         path.parent.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
