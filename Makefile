@@ -3,10 +3,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -q -n 2 --dist loadfile
 KERNEL_TESTS := $(PYTEST) tests/kernels
+# --confcutdir keeps tests/conftest.py out, which turns on checks in the shaders that users do not get.
+DRIVER_TESTS := -m pytest -q -m drivers --confcutdir tests/drivers tests/drivers
 MESA_26 := VK_ICD_FILENAMES=$(CURDIR)/.cache/mesa26/share/vulkan/icd.d/lvp_icd.$(shell uname -m).json
 BENCHMARKS ?= ffn smollm2 llama_8b sequences startup recorder training quantize
 
-.PHONY: demo test test-portability test-mesa26 test-install lint bench bench-mesa26 driver llama.cpp
+.PHONY: demo test test-portability test-mesa26 test-install test-drivers test-windows lint bench bench-mesa26 bench-host driver llama.cpp
 
 demo: .venv/.base driver
 	$(BIN)/gpuffn run HuggingFaceTB/SmolLM2-135M-Instruct "What is the capital of France?"
@@ -30,6 +32,17 @@ test-install: .venv/.test driver
 	@sh scripts/drivers.sh opengl
 	$(BIN)/python -m pytest -q -m install tests/test_install.py
 
+# AMD's and Intel's compilers, with no GPU. See docs/drivers.md.
+test-drivers: .venv/.test llama.cpp
+	scripts/mock-gpu navi21 $(BIN)/python $(DRIVER_TESTS)
+	scripts/mock-gpu tgl $(BIN)/python $(DRIVER_TESTS)
+
+# Windows's Python under Wine: values through Vulkan, and Microsoft's compiler through Direct3D 12.
+test-windows: .venv/.test llama.cpp
+	$(BIN)/python -m tests.support.saved_models
+	GPUFFN_ADAPTER=vulkan scripts/windows-python -m pytest -q --no-tint tests/runtime
+	GPUFFN_ADAPTER=vulkan scripts/windows-python -m pytest -q -m windows --confcutdir tests/windows tests/windows
+
 lint: .venv/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -40,6 +53,9 @@ bench: .venv/.bench driver llama.cpp
 
 bench-mesa26: .cache/mesa26
 	$(MESA_26) $(MAKE) bench
+
+bench-host: .venv/.test llama.cpp
+	scripts/mock-gpu navi21 $(BIN)/python -m benchmarks.host
 
 .venv/.base: pyproject.toml
 	$(PYTHON) -m venv .venv

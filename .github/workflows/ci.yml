@@ -11,18 +11,16 @@ permissions:
 jobs:
   linux:
     runs-on: ubuntu-24.04
+    container: debian:12 # test-drivers and test-windows take their parts from its archive
     timeout-minutes: 90
     steps:
+      - run: apt-get update -qq && apt-get install -y -qq bzip2 ca-certificates git make python3-venv
       - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
-        with:
-          python-version: "3.11"
+      - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
       - uses: mamba-org/setup-micromamba@v2
         with:
-          micromamba-binary-path: ${{ runner.temp }}/bin/micromamba
+          micromamba-binary-path: /usr/local/bin/micromamba
           init-shell: none
-      - run: echo "$RUNNER_TEMP/bin" >> "$GITHUB_PATH"
-      - run: sudo sh scripts/drivers.sh vulkan && sudo sh scripts/drivers.sh opengl
       - run: bash .ci/run
 
   # Metal on macOS, and Direct3D 12's software adapter on Windows.
