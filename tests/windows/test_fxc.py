@@ -7,7 +7,6 @@ import pytest
 
 import gpuffn as gf
 from gpuffn.bench import diagnosis
-from gpuffn.bench.case import WrongResultError
 from gpuffn.formats.table import FORMATS, get_format
 from gpuffn.ops.matmul import Epilogue, Norm, record_product
 from gpuffn.ops.schedules import VARIANTS
@@ -93,8 +92,10 @@ def test_it_is_fxc_that_compiles(device):
 def test_every_check_of_doctor(device, compiling):
     with compiling():
         for _, build in diagnosis._cases(device):
-            with contextlib.suppress(WrongResultError):
+            try:
                 build()
+            except gf.DeviceError as error:
+                assert "wrong result" in str(error)
 
 
 def test_every_variant_of_the_other_kernels(device, compiling):
@@ -112,7 +113,7 @@ def test_the_default_schedules(rows, columns, batches, precision, device, compil
     with compiling():
         for tokens in batches:
             record(device, ["q4_k"] * 2, tokens, rows, columns, gated=True, **precision)
-            record(device, ["q6_k"], tokens, rows, columns, **precision)
+            record(device, ["q4_k", "q6_k"], tokens, rows, columns, **precision)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
