@@ -155,6 +155,7 @@ def test_every_other_kernel():
         ("var m = mat4x4f(); m[0][i] += 1.0;", "run-time index"),
         ("quads[quads[0].x][i] = 1u;", "run-time index"),
         ("} alias Values = vec4f; fn g() { let zero = Values();", "through an alias"),
+        ("if i < 1u { g(); return; } g(); } fn g() { workgroupBarrier();", "between barriers"),
     ],
 )
 def test_the_text_rules_catch_what_they_forbid(body, words):

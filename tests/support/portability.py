@@ -6,6 +6,18 @@ import re
 from unittest import mock
 
 
+def _returns_between_barriers(code):
+    """Once a loop's length has differed by lane, FXC takes a later `return` to differ too, and rejects what follows."""
+    bodies = dict(re.findall(r"\bfn\s+(\w+)(.*?)(?=\bfn\s|\Z)", code, re.DOTALL))
+    waiting, found = set(), {"workgroupBarrier", "storageBarrier", "workgroupUniformLoad"}
+    while found:
+        waiting |= found
+        wait = rf"\b(?:{'|'.join(waiting)})\("
+        found = {name for name, body in bodies.items() if re.search(wait, body)} - waiting
+    stretches = {name: re.split(wait, body)[1:-1] for name, body in bodies.items()}
+    return [name for name, between in stretches.items() if re.search(r"\breturn\s*;", " ".join(between))]
+
+
 def text_faults(code):
     code = re.sub(r"//.*", "", code)
     faults = [f"no initializer: {each}" for each in re.findall(r"\bvar\s+\w+[^=;]*;", code)]
@@ -20,7 +32,7 @@ def text_faults(code):
     structs = re.findall(r"\bstruct\s+(\w+)", code)
     aliases = [name for name, kind in re.findall(r"\balias\s+(\w+)\s*=\s*(\w+)", code) if kind not in structs]
     faults += [f"a zero value through an alias: {name}()" for name in aliases if re.search(rf"\b{name}\(\s*\)", code)]
-    return faults
+    return faults + [f"a return between barriers: in {name}" for name in _returns_between_barriers(code)]
 
 
 @functools.cache
