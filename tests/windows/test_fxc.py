@@ -109,11 +109,11 @@ def test_every_variant_of_the_other_kernels(device, compiling):
 
 @pytest.mark.parametrize("precision", PRECISIONS.values(), ids=PRECISIONS)
 @pytest.mark.parametrize(("rows", "columns", "batches"), SHAPES.values(), ids=SHAPES)
-def test_the_default_schedules(rows, columns, batches, precision, device, compiling):
-    with compiling():
-        for tokens in batches:
-            record(device, ["q4_k"] * 2, tokens, rows, columns, gated=True, **precision)
-            record(device, ["q4_k", "q6_k"], tokens, rows, columns, **precision)
+def test_the_default_schedules(rows, columns, batches, precision, device, watched):
+    for tokens in batches:
+        record(device, ["q4_k"] * 2, tokens, rows, columns, gated=True, **precision)
+        record(device, ["q4_k", "q6_k"], tokens, rows, columns, **precision)
+    assert not watched.refused  # and perhaps none is new: an adapter may serve "fast" with the exact shaders
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
