@@ -49,7 +49,7 @@ def every_shader_is_portable(request):
 
     def checked(self, *arguments):
         code = compose(self, *arguments)
-        if isinstance(self._source, Path) and self._source.is_relative_to(shaders.SHADERS):
+        if isinstance(self._source, Path) and self._source.is_relative_to(SHADERS):
             portability.check(code, tint=not request.config.getoption("--no-tint"))
         return code
 

@@ -7,23 +7,42 @@ import pytest
 import gpuffn as gf
 from gpuffn.bench import ceilings
 from gpuffn.formats.table import FORMATS
-from gpuffn.ops import attention, delta_net, embedding, gate, gather, losses, matmul, rmsnorm, rprop, sampling, threefry
+from gpuffn.ops import (
+    attention,
+    delta_net,
+    embedding,
+    gate,
+    gather,
+    losses,
+    matmul_kernels,
+    rmsnorm,
+    rprop,
+    sampling,
+    threefry,
+)
 from gpuffn.ops.column_sum import COLUMN_SUM
 from gpuffn.ops.rnn import steps
-from gpuffn.runtime import probes, shaders
+from gpuffn.ops.schedules import Schedule
+from gpuffn.runtime import probes
 from gpuffn.runtime.bindings import Layout
+from gpuffn.runtime.paths import SHADERS
 from tests.support import portability
 
 WEIGHTS = [Layout("strided", "f32"), *(Layout("packed", name, format=format) for name, format in FORMATS.items())]
 BOTH = False, True
-GEOMETRIES = [
+SCHEDULES = [
     *(
-        ("software", rows, tokens, subgroups)
+        Schedule("software", 8, rows, tokens, "mantissa", subgroups=subgroups)
         for rows, tokens in [(4, 1), (16, 1), (2, 2), (4, 4), (8, 8), (4, 16)]
         for subgroups in BOTH
     ),
-    *(("vector", 4, tokens, subgroups) for tokens in (1, 2, 4, 8) for subgroups in BOTH),
-    *(("tiled", 8, tokens, False) for tokens in (2, 4, 8)),
+    *(
+        Schedule("vector", 256, rows, tokens, unpacking, 32, subgroups, span=32)
+        for rows, tokens, unpacking in [(4, 1, "convert"), (1, 2, "half"), (2, 4, "mantissa"), (4, 8, "convert")]
+        for subgroups in BOTH
+    ),
+    *(Schedule("tiled", 256, 8, tokens, "convert", lanes) for lanes, tokens in [(8, 4), (16, 8), (32, 2)]),
+    *(Schedule("tiled_int8", 16 * lanes, 8, 4, "convert", lanes) for lanes in (8, 16)),
 ]
 
 
@@ -49,8 +68,8 @@ def compose(kernel, *present, **options):
     assert "@compute" in kernel.compose(*variant(kernel, *present, **options))
 
 
-def compose_product(geometry, weights, slots=1, gated=False, extras=(), **options):
-    names, (shader, rows, tokens, subgroups) = ("w0", "w1", "w2")[: 2 if gated else slots], geometry
+def compose_product(schedule, weights, slots=1, gated=False, extras=(), **options):
+    names = ("w0", "w1", "w2")[: 2 if gated else slots]
     template = {
         "activation": "silu" if gated else None,
         "soft_limit": False,
@@ -58,14 +77,16 @@ def compose_product(geometry, weights, slots=1, gated=False, extras=(), **option
         "aligned": True,
     } | options
     products = (names,) if gated else tuple((name,) for name in names)
-    shape = {"products": products, "gated": gated, "rows": rows, "tokens": tokens, "subgroups": subgroups}
-    compose(matmul.KERNELS[shader], (*names, *extras), weights=weights, **shape, **template)
+    template |= {"products": products, "gated": gated, **schedule.template}
+    ends = () if "partials" in extras else ("output",)
+    compose(matmul_kernels.KERNELS[schedule.shader], (*names, *extras, *ends), weights=weights, **template)
 
 
-@pytest.mark.parametrize("geometry", GEOMETRIES, ids=str)
-def test_each_geometry_with_each_dtype_and_each_option(geometry):
+@pytest.mark.parametrize("schedule", SCHEDULES, ids=str)
+def test_each_schedule_with_each_dtype_and_each_option(schedule):
     for weights in WEIGHTS:
-        compose_product(geometry, weights)
+        if schedule.shader != "tiled_int8" or (weights.format and weights.format.suits_int8):
+            compose_product(schedule, weights)
     options = [
         {"slots": 3, "extras": ["norm_weight", "bias"]},
         {"extras": ["residual"], "accumulate": True, "soft_limit": True},
@@ -77,8 +98,9 @@ def test_each_geometry_with_each_dtype_and_each_option(geometry):
         for norm in norms
         for half in BOTH
     ]
+    options += [{"gated": gated, "extras": ["partials"]} for gated in BOTH if schedule.shader.startswith("tiled")]
     for each in options:
-        compose_product(geometry, WEIGHTS[6], **each)
+        compose_product(schedule, WEIGHTS[6], **each)
 
 
 def recurrent_variants():
@@ -98,6 +120,7 @@ def other_variants():
         ["weight", "output", *more] for more in ([], ["residual"], ["pre_residual"], ["residual", "pre_residual"])
     ]
     heads = {"head_size": [6], "padded_size": [8, 512], "resume": BOTH}
+    ending = {"activation": ["silu"], "soft_limit": [False], "accumulate": [False]}
     draws = [
         ("bits", ["words"]),
         ("bernoulli", ["words"]),
@@ -112,7 +135,11 @@ def other_variants():
         embedding.EMBEDDING: combinations(weights=WEIGHTS[1:], present=[[], ["places"]]),
         attention.ROTATE: combinations(teams=BOTH, interleaved=BOTH, present=[[], ["norm_weights"]]),
         attention.ATTEND["software"]: combinations(**heads, queries=[8], present=[[], ["output"]]),
-        attention.ATTEND["tiled"]: combinations(**heads, queries=[4, 8]),
+        attention.ATTEND["tiled"]: combinations(**heads, queries=[4, 8], present=[[], ["output"]]),
+        matmul_kernels.QUANTIZE: combinations(aligned=BOTH, present=[[], ["norm_weight"]]),
+        matmul_kernels.REDUCE: combinations(
+            **ending, gated=BOTH, present=[["output"], ["output", "inv_rms", "residual"]]
+        ),
         delta_net.CONVOLUTION: combinations(taps=[2, 4, 16]),
         delta_net.RULE: combinations(key_size=[4, 128], tiled_heads=BOTH),
         gate.GATE: combinations(**floats, activation=["silu", "gelu"], present=[[], ["grad_output", "grad_up"]]),
@@ -141,9 +168,9 @@ def test_every_other_kernel():
     variants = [*recurrent_variants(), *other_variants()]
     for kernel, options in variants:
         compose(kernel, **options)
-    covered = {kernel._source for kernel in [*matmul.KERNELS.values(), *(kernel for kernel, _ in variants)]}
-    entry_points = {path for path in shaders.SHADERS.rglob("*.wgsl") if "@compute" in path.read_text(encoding="utf-8")}
-    assert {path.name for path in entry_points - covered} == {"common.wgsl", "step.wgsl"}  # which others include
+    covered = {kernel._source for kernel in [*matmul_kernels.KERNELS.values(), *(kernel for kernel, _ in variants)]}
+    entry_points = {path for path in SHADERS.rglob("*.wgsl") if "@compute" in path.read_text(encoding="utf-8")}
+    assert {path.name for path in entry_points - covered} == {"entry.wgsl", "step.wgsl", "pace.wgsl"}  # no kernels
 
 
 @pytest.mark.parametrize(

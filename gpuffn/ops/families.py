@@ -8,22 +8,21 @@ from gpuffn.runtime.device import Device
 class Family(NamedTuple):
     cooperative: bool = True
     """Invocations share a sum, through barriers. On a CPU a barrier is a switch of coroutines, so each works alone."""
-    byte_unpacking: str = "convert"
+    byte_unpacking: str = "mantissa"
     """See shaders/lib/unpack.wgsl."""
     vector_tokens: int = 4
     """The most tokens whose sums the vector schedule keeps in registers."""
     tile_tokens: int = 64
     """The same for a workgroup of the tiled schedule."""
-    prefetch: int = 0
     busy_workgroups: int = 128
     """A product is cut finer until it has this many."""
 
 
 FAMILIES = {
-    "software": Family(cooperative=False, byte_unpacking="mantissa"),
-    "nvidia": Family(byte_unpacking="half", vector_tokens=8, tile_tokens=128, busy_workgroups=256, prefetch=1),
-    "amd": Family(tile_tokens=128),
-    "intel": Family(),
+    "software": Family(cooperative=False),
+    "nvidia": Family(vector_tokens=8, tile_tokens=128, busy_workgroups=256),
+    "amd": Family(byte_unpacking="convert", tile_tokens=128),
+    "intel": Family(byte_unpacking="convert"),
     "generic": Family(),
 }
 

@@ -69,10 +69,6 @@ class Schedule(NamedTuple):
     """The runs of activations that the vector schedule holds in workgroup memory."""
     splits: int = 1
     """Workgroups of a tiled schedule that share each sum."""
-    prefetch: int = 0
-    rolled: bool = False
-    zorder: bool = False
-    copies: int = 1
 
     def __str__(self) -> str:
         flags = {"subgroups": self.subgroups, "squares": self.sums_squares, "split": self.splits > 1}
@@ -92,8 +88,9 @@ class Schedule(NamedTuple):
         return {"WORKGROUP_SIZE": self.workgroup_size} | ({"LANES": self.lanes} if self.shader == "vector" else {})
 
     @property
-    def template(self) -> dict[str, object]:
-        return self._replace(splits=1, sums_squares=False)._asdict() | {"size": self.workgroup_size}
+    def template(self) -> Mapping[str, object]:
+        geometry = {"size": self.workgroup_size, "lanes": self.lanes, "rows": self.rows, "tokens": self.tokens}
+        return geometry | {"span": self.span, "subgroups": self.subgroups, "byte_unpacking": self.byte_unpacking}
 
 
 def problem_class(problem: Problem) -> str:
@@ -125,7 +122,8 @@ def default_recipe(device: Device, problem: Problem, variant: str | None = None)
     if variant == "tiled":
         return Recipe(variant, 256 if _tile_tokens(problem, 128) >= 64 else 128, 8, family.tile_tokens, unpacking)
     if not variant.startswith("software"):
-        return Recipe(variant, 256, 4, family.vector_tokens, unpacking)
+        rows = 2 if "f32" in problem.dtypes else 4  # one run of those takes 32 registers
+        return Recipe(variant, 256, rows, family.vector_tokens, unpacking)
     if variant == "software_vector":
         # Rows of floats are often a multiple of 4 KiB apart, and so evict one another.
         return Recipe(variant, 8, 4 if FORMATS[problem.dtypes[0]].is_float else 8, 1, unpacking)
@@ -202,21 +200,7 @@ def _vector_schedule(device: Device, problem: Problem, recipe: Recipe) -> Schedu
         lanes *= 2
     lanes = 16 if recipe.variant == "q4k_metal_simd16" else lanes
     subgroups = recipe.variant != "vector"
-    copies = max(1, min(4 // tokens, 8 * span // size))
-    return Schedule(
-        "vector",
-        size,
-        rows,
-        tokens,
-        recipe.byte_unpacking,
-        lanes,
-        subgroups,
-        True,
-        span,
-        prefetch=family.prefetch,
-        copies=copies,
-        rolled=tokens == 8,
-    )
+    return Schedule("vector", size, rows, tokens, recipe.byte_unpacking, lanes, subgroups, sums_squares=True, span=span)
 
 
 def _tile_tokens(problem: Problem, most: int) -> int:
@@ -232,17 +216,8 @@ def _tiled_schedule(device: Device, problem: Problem, recipe: Recipe) -> Schedul
     int8 = int8 and all(FORMATS[dtype].suits_int8 for dtype in problem.dtypes)
     lanes = 8 * size // (128 if roomy else 64)
     tokens = _tile_tokens(problem, min(recipe.tokens, (4 if int8 else 8) * lanes, 128 if roomy else 64))
-    schedule = Schedule(
-        "tiled_int8" if int8 else "tiled",
-        size,
-        8 // (1 + problem.gated),
-        tokens // lanes,
-        recipe.byte_unpacking,
-        lanes,
-        prefetch=family.prefetch,
-        rolled=True,
-        zorder=True,
-    )
+    shader, rows = "tiled_int8" if int8 else "tiled", 8 // (1 + problem.gated)
+    schedule = Schedule(shader, size, rows, tokens // lanes, recipe.byte_unpacking, lanes)
     tiles = max(1, groups(problem.tokens, tokens) * groups(problem.rows, schedule.group_rows))
     most = problem.columns // (RUN * _LEAST_SPLIT_RUNS)
     return schedule._replace(splits=max(1, min(most, groups(family.busy_workgroups, tiles))))

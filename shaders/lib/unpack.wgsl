@@ -15,11 +15,6 @@ const BYTE_UNIT = 16777216.0;
 fn unpack_bytes(word: u32) -> vec4f {
     return vec4f(unpack2x16float(word & 0x00ff00ffu), unpack2x16float((word >> 8u) & 0x00ff00ffu)).xzyw;
 }
-{%- elif byte_unpacking == "unorm" %}
-const BYTE_UNIT = 255.0;
-fn unpack_bytes(word: u32) -> vec4f {
-    return unpack4x8unorm(word);
-}
 {%- else %}
 // The device's own conversion.
 const BYTE_UNIT = 1.0;

@@ -25,16 +25,17 @@ fn main(
     // Neighbouring workgroups share rows, so that the weights are read from memory once.
     let token_tiles = (params.tokens + TOKENS - 1u) / TOKENS;
     let token = index % token_tiles * TOKENS;
-    var row = index / token_tiles * GROUP_ROWS;
-    var column = 0u;
-{%- for weights in products %}
-    if row < params.{{ weights[0] }}_rows {
-        product_{{ loop.index0 }}(Tile(token, row, column, split, {{ "subgroup_size" if subgroups else "1u" }}), local);
-        return;
-    }
-    {%- if not loop.last %}
-    row -= (params.{{ weights[0] }}_rows + GROUP_ROWS - 1u) / GROUP_ROWS * GROUP_ROWS;
-    column += params.{{ weights[0] }}_rows;
-    {%- endif %}
+    let row0 = index / token_tiles * GROUP_ROWS;
+    let column0 = 0u;
+{%- for weights in products[:-1] %}
+    {%- set rows = "params." ~ weights[0] ~ "_rows" %}
+    let row{{ loop.index }} = row{{ loop.index0 }} - ({{ rows }} + GROUP_ROWS - 1u) / GROUP_ROWS * GROUP_ROWS;
+    let column{{ loop.index }} = column{{ loop.index0 }} + {{ rows }};
 {%- endfor %}
+    // No early return: FXC would take the barriers after it to be in divergent flow.
+    {% for weights in products %}{% set n = loop.index0 -%}
+    if row{{ n }} < params.{{ weights[0] }}_rows {
+        product_{{ n }}(Tile(token, row{{ n }}, column{{ n }}, split, {{ "subgroup_size" if subgroups else "1u" }}), local);
+    }{{ " else " if not loop.last }}
+    {%- endfor %}
 }

@@ -2,8 +2,8 @@
 // decodes a tile of the weights and copies a tile of the activations to workgroup memory, and multiplies the two.
 {% import "matmul/tiles.wgsl" as tiles with context %}
 {{ tiles.prelude() }}
-{% set sharers = lanes // 8 %}
-{% set copies = 8 * tokens * lanes // size %}
+{% set sharers = lanes // 8 %}{# invocations that decode parts of one row's run #}
+{% set copies = 8 * tokens * lanes // size %}{# quads of the activations for each invocation #}
 
 // Indexed [quad][row ^ quad]. Neighbours then touch different banks, whether they differ in the row or in the quad.
 var<workgroup> weight_tile: array<array<vec4f, ROWS>, 8>;
@@ -18,23 +18,6 @@ fn multiply_add(columns: mat4x4f, x: vec4f, sums: vec4f) -> vec4f {
     return fma(columns[3], x.wwww, fma(columns[2], x.zzzz, fma(columns[1], x.yyyy, fma(columns[0], x.xxxx, sums))));
 }
 
-{% macro load(weights, run, declare) %}
-    {%- for w in weights %}
-        {%- if declare %}
-        var {{ w }}_packed = {{ w }}_Run();
-        {%- endif %}
-        if tile_row / GROUP_ROWS == {{ loop.index0 }}u {
-            {{ w }}_packed = {{ w }}_load(row, {{ run }});
-        }
-    {%- endfor %}
-{%- endmacro %}
-{% macro load_x(run, declare) %}
-        {{ "var" if declare }} norm = norm_at({{ run }} * 8u + local % 8u);
-    {%- for c in range(copies) %}
-        {{ "var" if declare }} copy{{ c }} = input_at(min(tile.token + local / 8u + {{ c * size // 8 }}u, params.tokens - 1u), {{ run }} * 8u + local % 8u);
-    {%- endfor %}
-{%- endmacro %}
-
 {% for weights in products %}
 fn product_{{ loop.index0 }}(tile: Tile, local: u32) {
     let tile_row = local / {{ sharers }}u;
@@ -42,39 +25,39 @@ fn product_{{ loop.index0 }}(tile: Tile, local: u32) {
     {{- tiles.declare() }}
 
     let runs = tile_runs(tile);
-    {{- load(weights, "runs.x", true) if prefetch }}
-    {{- load_x("runs.x", true) if prefetch > 1 }}
     for (var run = runs.x; run < runs.y; run++) {
-        {{- load(weights, "run", true) if not prefetch }}
-        {{- load_x("run", true) if prefetch < 2 }}
-        workgroupBarrier();
+        // Eight neighbours copy one token's run, so that their loads are contiguous.
+        let copied_quad = local % 8u;
+        let norm = norm_at(run * 8u + copied_quad);
+    {%- for c in range(copies) %}
+        let copied_token{{ c }} = local / 8u + {{ c * size // 8 }}u;
+        let copy{{ c }} = input_at(min(tile.token + copied_token{{ c }}, params.tokens - 1u), run * 8u + copied_quad);
+    {%- endfor %}
     {%- for w in weights %}
         if tile_row / GROUP_ROWS == {{ loop.index0 }}u {
-            let scales = {{ w }}_scales({{ w }}_packed);
+            let packed = {{ w }}_load(row, run);
+            let scales = {{ w }}_scales(packed);
         {%- for q in range(8 // sharers) %}
             let quad{{ q }} = local % {{ sharers }}u * {{ 8 // sharers }}u + {{ q }}u;
-            weight_tile[quad{{ q }}][tile_row ^ quad{{ q }}] = {{ w }}_values({{ w }}_packed, scales, quad{{ q }});
+            weight_tile[quad{{ q }}][tile_row ^ quad{{ q }}] = {{ w }}_values(packed, scales, quad{{ q }});
         {%- endfor %}
         }
     {%- endfor %}
     {%- for c in range(copies) %}
-        input_tile[local % 8u][(local / 8u + {{ c * size // 8 }}u) ^ (local % 8u)] = copy{{ c }} * norm;
+        input_tile[copied_quad][copied_token{{ c }} ^ copied_quad] = copy{{ c }} * norm;
     {%- endfor %}
         workgroupBarrier();
-        {{- load(weights, "min(run + 1u, runs.y - 1u)", false) if prefetch }}
-        {{- load_x("min(run + 1u, runs.y - 1u)", false) if prefetch > 1 }}
 
-    {%- for q in range(1 if rolled else 8) %}
-        {{ "for (var quad = 0u; quad < 8u; quad++) {" if rolled else "{ let quad = " ~ q ~ "u;" }}
+        for (var quad = 0u; quad < 8u; quad++) {
             let low = weight_columns(quad, row_lane(local) ^ quad);
             let high = weight_columns(quad, (row_lane(local) ^ quad) + ROWS / 2u);
-        {%- for t in range(tokens) %}
+    {%- for t in range(tokens) %}
             let x{{ t }} = input_tile[quad][(token_lane(local) ^ quad) + {{ t }}u * TOKEN_LANES];
             low{{ t }} = multiply_add(low, x{{ t }}, low{{ t }});
             high{{ t }} = multiply_add(high, x{{ t }}, high{{ t }});
-        {%- endfor %}
-        }
     {%- endfor %}
+        }
+        workgroupBarrier();
     }
 {{ tiles.store_sums(weights) }}
 }

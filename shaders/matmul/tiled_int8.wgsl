@@ -2,8 +2,7 @@
 // so one instruction multiplies four pairs, and the scales are applied once a run.
 {% import "matmul/tiles.wgsl" as tiles with context %}
 {{ tiles.prelude() }}
-{% set depth = lanes // 8 %}
-const DEPTH = {{ depth }}u;  // runs in a tile: one for each invocation that shares a row
+const DEPTH = TOKEN_LANES / 8u;  // runs in a tile: one for each invocation that shares a row
 const ONES = vec4u(0x01010101u);
 
 // Indexed [run][piece][row]. Pieces 0 and 1 are the bytes of a run's halves, and piece 2 has its scales.
@@ -51,20 +50,6 @@ fn {{ name }}_pieces(run: u32, at: u32) -> Pieces {
 }
 {% endfor %}
 
-{% macro load(weights, first, declare) %}
-    {%- for w in weights %}
-        {%- if declare %}
-        var {{ w }}_packed = {{ w }}_Run();
-        {%- endif %}
-        if tile_row / GROUP_ROWS == {{ loop.index0 }}u {
-            {{ w }}_packed = {{ w }}_load(row, min({{ first }} + local % DEPTH, runs.y - 1u));
-        }
-    {%- endfor %}
-    {%- for piece in range(3) %}
-        {{ "var" if declare }} copy{{ piece }} = input_quad((min({{ first }} + local / TOKENS % DEPTH, runs.y - 1u) * 3u + {{ piece }}u) * params.tokens + token);
-    {%- endfor %}
-{%- endmacro %}
-
 {% for weights in products %}
 fn product_{{ loop.index0 }}(tile: Tile, local: u32) {
     let tile_row = local / DEPTH;
@@ -73,13 +58,14 @@ fn product_{{ loop.index0 }}(tile: Tile, local: u32) {
     {{- tiles.declare() }}
 
     let runs = tile_runs(tile);
-    {{- load(weights, "runs.x", true) if prefetch }}
     for (var first_run = runs.x; first_run < runs.y; first_run += DEPTH) {
-        {{- load(weights, "first_run", true) if not prefetch }}
-        workgroupBarrier();
+        let copied_run = min(first_run + local / TOKENS % DEPTH, runs.y - 1u);
+    {%- for piece in range(3) %}
+        let copy{{ piece }} = input_quad((copied_run * 3u + {{ piece }}u) * params.tokens + token);
+    {%- endfor %}
     {%- for w in weights %}
         if tile_row / GROUP_ROWS == {{ loop.index0 }}u {
-            let pieces = {{ w }}_pieces({{ w }}_packed);
+            let pieces = {{ w }}_pieces({{ w }}_load(row, min(first_run + local % DEPTH, runs.y - 1u)));
             weight_tile[local % DEPTH][0][tile_row] = pieces.first;
             weight_tile[local % DEPTH][1][tile_row] = pieces.second;
             weight_tile[local % DEPTH][2][tile_row] = bitcast<vec4u>(pieces.scales);
@@ -91,7 +77,6 @@ fn product_{{ loop.index0 }}(tile: Tile, local: u32) {
     {%- endfor %}
         }
         workgroupBarrier();
-        {{- load(weights, "first_run + DEPTH", false) if prefetch }}
 
         for (var run = 0u; run < min(DEPTH, runs.y - first_run); run++) {
     {%- for t in range(tokens) %}
@@ -105,6 +90,7 @@ fn product_{{ loop.index0 }}(tile: Tile, local: u32) {
         {%- endfor %}
     {%- endfor %}
         }
+        workgroupBarrier();
     }
 {{ tiles.store_sums(weights) }}
 }

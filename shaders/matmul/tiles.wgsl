@@ -12,11 +12,11 @@ const TOKENS = {{ tokens }}u * TOKEN_LANES;
 
 // Neighbours share a row or a token, which lets workgroup memory serve them with one read.
 fn row_lane(local: u32) -> u32 {
-    return local{{ " / 2u" if zorder }} % ROW_LANES;
+    return local / 2u % ROW_LANES;
 }
 
 fn token_lane(local: u32) -> u32 {
-    return {{ "local / (2u * ROW_LANES) * 2u + local % 2u" if zorder else "local / ROW_LANES" }};
+    return local / (2u * ROW_LANES) * 2u + local % 2u;
 }
 
 // The first run of a workgroup, and the one after its last.

@@ -8,15 +8,15 @@
 override WORKGROUP_SIZE: u32 = 128u;
 override LANES: u32 = 32u;
 override GROUP_ROWS: u32 = WORKGROUP_SIZE / LANES * {{ rows }}u;
-const TOKENS = {{ tokens }}u;
 const SPAN = {{ span }}u;
+{{ registers.prelude() }}
 
 // The activations, and after the last of them the sums that invocations exchange.
 var<workgroup> stage: array<vec4f, {{ [8 * span * tokens, 3 * size] | max }}>;
 
 // A run's quads are permuted, so that eight neighbouring lanes read from different banks.
-fn staged_at(run: u32, quad: u32) -> u32 {
-    return run * 8u + (quad ^ (run % 8u));
+fn staged_at(token: u32, run: u32, quad: u32) -> u32 {
+    return token * SPAN * 8u + (run * 8u + (quad ^ (run % 8u)));
 }
 
 struct Sums {
@@ -63,97 +63,89 @@ fn team_total(own: Sums, local: u32, subgroup_size: u32) -> Sums {
     return sums;
 }
 
+{# Copy `count` runs from `first_run`. Several loads are in flight before the first store waits for one. #}
+{% macro stage_activations() -%}
+{%- set copies = [1, [4 // tokens, 8 * span // size] | min] | max %}
+        for (var first = 0u; first < 8u * count; first += {{ copies }}u * WORKGROUP_SIZE) {
+{%- for c in range(copies) %}
+            let i{{ c }} = first + {{ c }}u * WORKGROUP_SIZE + local;
+            let quad{{ c }} = 8u * first_run + min(i{{ c }}, 8u * count - 1u);
+            let norm{{ c }} = norm_at(quad{{ c }});
+    {%- for t in range(tokens) %}
+            let x{{ c }}_{{ t }} = input_at(token{{ t }}, quad{{ c }});
+    {%- endfor %}
+{%- endfor %}
+{%- for c in range(copies) %}
+            if i{{ c }} < 8u * count {
+    {%- for t in range(tokens) %}
+                stage[staged_at({{ t }}u, i{{ c }} / 8u, i{{ c }} % 8u)] = x{{ c }}_{{ t }} * norm{{ c }};
+                squares{{ t }} += dot(x{{ c }}_{{ t }}, x{{ c }}_{{ t }});
+    {%- endfor %}
+            }
+{%- endfor %}
+        }
+{%- endmacro %}
+
+{# For one token, a scale is applied to the sum of the weights that share it, and not to each. #}
+{% macro multiply_one(weights) -%}
+{%- set quads = ([bindings[weights[0]].scale_size, bindings[weights[-1]].scale_size] | min) // 4 %}
+{%- for part in range(8 // quads) %}
+            {
+    {%- for w in weights %}{% for r in range(rows) %}
+                var {{ w }}_dot{{ r }} = 0.0;
+    {%- endfor %}{% endfor %}
+    {%- for q in range(quads) %}
+                let x{{ q }} = stage[staged_at(0u, run, {{ part * quads + q }}u)];
+        {%- for w in weights %}{% for r in range(rows) %}
+                {{ w }}_dot{{ r }} = add_dot({{ w }}_dot{{ r }}, {{ w }}_quants({{ w }}_run{{ r }}, {{ part * quads + q }}u), x{{ q }});
+        {%- endfor %}{% endfor %}
+    {%- endfor %}
+                let x_sum = dot(x{{ range(quads) | join(" + x") }}, vec4f(1.0));
+    {%- for w in weights %}{% for r in range(rows) %}
+                {{ w }}_sum{{ r }}_0 = fma({{ w }}_scales{{ r }}[{{ part }}], {{ w }}_dot{{ r }}, fma({{ w }}_scales{{ r }}[{{ part + 2 }}], x_sum, {{ w }}_sum{{ r }}_0));
+    {%- endfor %}{% endfor %}
+            }
+{%- endfor %}
+{%- endmacro %}
+
+{# For several, each weight is decoded once. Eight tokens take a run in halves, or their loads would fill the registers. #}
+{% macro multiply_many(weights) -%}
+{%- set quads = 4 if tokens == 8 else 8 %}
+            for (var first = 0u; first < 8u; first += {{ quads }}u) {
+{%- for q in range(quads) %}
+                {
+    {%- for w in weights %}{% for r in range(rows) %}
+                    let {{ w }}_values{{ r }} = {{ w }}_values({{ w }}_run{{ r }}, {{ w }}_scales{{ r }}, {{ "first + " if quads < 8 }}{{ q }}u);
+    {%- endfor %}{% endfor %}
+    {%- for t in range(tokens) %}
+                    let x{{ t }} = stage[staged_at({{ t }}u, run, first + {{ q }}u)];
+        {%- for w in weights %}{% for r in range(rows) %}
+                    {{ w }}_sum{{ r }}_{{ t }} = add_dot({{ w }}_sum{{ r }}_{{ t }}, {{ w }}_values{{ r }}, x{{ t }});
+        {%- endfor %}{% endfor %}
+    {%- endfor %}
+                }
+{%- endfor %}
+            }
+{%- endmacro %}
+
 {% for weights in products %}
-{% set scale_size = [bindings[weights[0]].scale_size, bindings[weights[-1]].scale_size] | min %}
 fn product_{{ loop.index0 }}(tile: Tile, local: u32) {
     let lane = local % LANES;
     let first_row = tile.row + local / LANES * {{ rows }}u;
     {{- registers.declare(weights, "first_row") }}
 
     let runs = (params.columns + 31u) / 32u;
-{%- if prefetch %}
-    {%- for w in weights %}{% for r in range(rows) %}
-    var {{ w }}_next{{ r }} = {{ w }}_load(row{{ r }}, min(lane, runs - 1u));
-    {%- endfor %}{% endfor %}
-{%- endif %}
     for (var first_run = 0u; first_run < runs; first_run += SPAN) {
         let count = min(SPAN, runs - first_run);
         workgroupBarrier();
-        for (var first = 0u; first < 8u * count; first += {{ copies }}u * WORKGROUP_SIZE) {
-        {%- for c in range(copies) %}
-            let i{{ c }} = first + {{ c }}u * WORKGROUP_SIZE + local;
-            let quad{{ c }} = 8u * first_run + min(i{{ c }}, 8u * count - 1u);
-            let norm{{ c }} = norm_at(quad{{ c }});
-            {%- for t in range(tokens) %}
-            let x{{ c }}_{{ t }} = input_at(token{{ t }}, quad{{ c }});
-            {%- endfor %}
-        {%- endfor %}
-        {%- for c in range(copies) %}
-            if i{{ c }} < 8u * count {
-            {%- for t in range(tokens) %}
-                stage[staged_at(i{{ c }} / 8u, i{{ c }} % 8u) + {{ 8 * span * t }}u] = x{{ c }}_{{ t }} * norm{{ c }};
-                squares{{ t }} += dot(x{{ c }}_{{ t }}, x{{ c }}_{{ t }});
-            {%- endfor %}
-            }
-        {%- endfor %}
-        }
+        {{- stage_activations() }}
         workgroupBarrier();
-
         for (var run = lane; run < count; run += LANES) {
     {%- for w in weights %}{% for r in range(rows) %}
-        {%- if prefetch %}
-            let {{ w }}_run{{ r }} = {{ w }}_next{{ r }};
-            {{ w }}_next{{ r }} = {{ w }}_load(row{{ r }}, min(first_run + run + min(LANES, SPAN), runs - 1u));
-        {%- else %}
             let {{ w }}_run{{ r }} = {{ w }}_load(row{{ r }}, first_run + run);
-        {%- endif %}
             let {{ w }}_scales{{ r }} = {{ w }}_scales({{ w }}_run{{ r }});
     {%- endfor %}{% endfor %}
-{%- if tokens == 1 %}
-    {#- Scales are applied to the sums, and not to each weight. #}
-    {%- set quads = scale_size // 4 %}
-    {%- for part in range(8 // quads) %}
-            {
-                var x_sum = vec4f();
-        {%- for w in weights %}{% for r in range(rows) %}
-                var {{ w }}_dot{{ r }} = 0.0;
-        {%- endfor %}{% endfor %}
-        {%- for q in range(part * quads, (part + 1) * quads) %}
-                let x{{ q }} = stage[staged_at(run, {{ q }}u)];
-                x_sum {{ "=" if loop.first else "+=" }} x{{ q }};
-            {%- for w in weights %}{% for r in range(rows) %}
-                {{ w }}_dot{{ r }} = add_dot({{ w }}_dot{{ r }}, {{ w }}_quants({{ w }}_run{{ r }}, {{ q }}u), x{{ q }});
-            {%- endfor %}{% endfor %}
-        {%- endfor %}
-                let total = x_sum.x + x_sum.y + x_sum.z + x_sum.w;
-        {%- for w in weights %}{% for r in range(rows) %}
-                {{ w }}_sum{{ r }}_0 = fma({{ w }}_scales{{ r }}[{{ part }}], {{ w }}_dot{{ r }}, fma({{ w }}_scales{{ r }}[{{ part + 2 }}], total, {{ w }}_sum{{ r }}_0));
-        {%- endfor %}{% endfor %}
-            }
-    {%- endfor %}
-{%- else %}
-    {#- Each weight is decoded once, for all the tokens. #}
-    {%- for q in range(4 if rolled else 8) %}
-        {%- if rolled and loop.first %}
-            for (var half = 0u; half < 2u; half++) {
-        {%- endif %}
-            {
-                let quad = {{ "half * 4u + " if rolled }}{{ q }}u;
-        {%- for w in weights %}{% for r in range(rows) %}
-                let {{ w }}_values{{ r }} = {{ w }}_values({{ w }}_run{{ r }}, {{ w }}_scales{{ r }}, quad);
-        {%- endfor %}{% endfor %}
-        {%- for t in range(tokens) %}
-                let x{{ t }} = stage[staged_at(run, quad) + {{ 8 * span * t }}u];
-            {%- for w in weights %}{% for r in range(rows) %}
-                {{ w }}_sum{{ r }}_{{ t }} = add_dot({{ w }}_sum{{ r }}_{{ t }}, {{ w }}_values{{ r }}, x{{ t }});
-            {%- endfor %}{% endfor %}
-        {%- endfor %}
-            }
-        {%- if rolled and loop.last %}
-            }
-        {%- endif %}
-    {%- endfor %}
-{%- endif %}
+            {{- multiply_one(weights) if tokens == 1 else multiply_many(weights) }}
         }
     }
 
@@ -171,11 +163,6 @@ fn product_{{ loop.index0 }}(tile: Tile, local: u32) {
     }
 }
 {% endfor %}
-
-// sum + dot(a, b) in four operations, where `dot` takes five or more.
-fn add_dot(sum: f32, a: vec4f, b: vec4f) -> f32 {
-    return fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, fma(a.x, b.x, sum))));
-}
 {% include "matmul/input.wgsl" %}
 {% include "matmul/epilogue.wgsl" %}
 {% include "matmul/entry.wgsl" %}

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
 
-from gpuffn.runtime import shaders
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.kernel import Kernel
+from gpuffn.runtime.paths import SHADERS
 from tests.drivers.reports import AmdReport, IntelReport
 
 GPU = os.environ.get("MOCK_GPU")
@@ -63,7 +63,7 @@ def listening():
             log.seek(0)
             report = (IntelReport if IS_INTEL else AmdReport)(log.read())
         is_file = isinstance(kernel._source, Path)
-        shader = kernel._source.relative_to(shaders.SHADERS).as_posix() if is_file else kernel.name
+        shader = kernel._source.relative_to(SHADERS).as_posix() if is_file else kernel.name
         dtypes = {name: layout.dtype for name, layout in layouts.items() if layout}
         compiled.append(
             Compiled(shader, " ".join(map(str, [dtypes, *arguments])), composed.pop(), report, program.pipeline)

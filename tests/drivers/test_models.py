@@ -58,3 +58,10 @@ def test_other_architectures(name, dtype, device, compiled, tmp_path):
     before, model = len(compiled), gf.load(tmp_path, dtype, device=device, progress=False)
     exercise(model, prompts=(1, 33, 200), batches=(3, 8))
     assert_within_bounds(compiled[before:])
+
+
+def test_an_adapter_that_computes_nothing_is_refused(compiled, tmp_path, monkeypatch):
+    monkeypatch.delenv("GPUFFN_VERIFY")
+    tiny_model("llama", tmp_path)
+    with pytest.raises(gf.DeviceError, match="cannot be trusted"):
+        gf.load(tmp_path, device=gf.Device())

@@ -109,17 +109,17 @@ def test_a_cache_that_cannot_be_written_or_read_stops_nothing(tiny, tmp_path, ch
 @pytest.mark.parametrize(
     ("old", "new"),
     [
-        ("(word >> 8u) & 0x00ff00ffu", "0u"),  # as on a driver that flushes subnormal f16
+        ("vec4f(unpack4xU8(word))", "vec4f(unpack4xU8(word).yxzw)"),
         ("low0 = multiply_add(low, x0, low0);", ""),
         ("total0 *= decay0;", "total0 *= 0.5 * decay0; largest0 += 1.0;"),
     ],
     ids=["decoder", "tiled product", "attention"],
 )
 def test_a_wrong_schedule_gives_way_to_a_right_one(old, new, tiny, plant, monkeypatch):
-    folder, quantize = tiny("llama")[0], "q8_0" if "0x00ff" in old else None
+    folder, quantize = tiny("llama")[0], "q8_0" if "unpack4xU8" in old else None
     expected = gf.load(folder, quantize).logits(IDS) if quantize else oracle_logits(tiny("llama")[1], IDS)
     plant(old, new)
-    set_family(monkeypatch, device := gf.Device(), "nvidia")
+    set_family(monkeypatch, device := gf.Device(), "amd")
     with pytest.warns(UserWarning, match="A slower schedule is used .* a wrong result"):
         assert_close(decoded_logits(gf.load(folder, quantize, device=device), IDS, 30), expected[29:], 3e-3)
 

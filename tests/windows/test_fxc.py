@@ -13,7 +13,7 @@ from gpuffn.ops.schedules import VARIANTS
 from gpuffn.runtime.kernel import Kernel
 from gpuffn.runtime.weight import WeightBuffer
 from tests import test_shader_text as shader_text
-from tests.support import llama_cpp, run_cli
+from tests.support import llama_cpp, run_cli, set_family
 from tests.support.saved_models import saved_model
 from tests.support.workloads import exercise
 
@@ -137,11 +137,15 @@ def test_every_dtype(device, compiling):
                 record(device, [dtype], tokens, 256, 512)
 
 
-@pytest.mark.parametrize("software", [False, True], ids=["a GPU's schedules", "WARP's schedules"])
-def test_smollm2(software, device, compiling, monkeypatch):
-    monkeypatch.setattr(device, "software_schedules", software)
+@pytest.mark.parametrize("family", ["hardware", "software"], ids=["a GPU's schedules", "WARP's schedules"])
+def test_smollm2(family, device, compiling, monkeypatch):
+    set_family(monkeypatch, device, family)
     with compiling():
-        exercise(gf.load(llama_cpp.smollm2_gguf(), device=device), prompts=(1, 300), batches=() if software else (4,))
+        exercise(
+            gf.load(llama_cpp.smollm2_gguf(), device=device),
+            prompts=(1, 300),
+            batches=() if family == "software" else (4,),
+        )
 
 
 @pytest.mark.parametrize("name", ["gemma4 edge", "qwen3.5"])
@@ -156,3 +160,9 @@ def test_gpuffn_run():
     assert done.returncode == 0, done.stderr
     assert "via D3D12" in done.stderr
     assert "Decode: " in done.stderr
+
+
+def test_an_adapter_that_computes_nothing_gives_no_answer():
+    done = run_cli("run", saved_model("llama"), "Hello", "--adapter", "d3d12", GPUFFN_VERIFY="1")
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "cannot be trusted" in done.stderr
