@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -49,8 +50,8 @@ class Runner:
         # Steps run one after another and leave nothing in their intermediates, so they all share these.
         self.pool = Pool(device, slack=math.inf)
         self.pool.free += [device.allocate(size) for size in scratch]
-        self._places = zeros((slots, len(Row._fields)), "u32", device=device)
-        self._settings = zeros((slots, SETTINGS_WORDS), "u32", device=device)
+        # A step's rows and then their sampling settings, so that one write serves both.
+        self._inputs = zeros(slots * (len(Row._fields) + SETTINGS_WORDS), "u32", device=device)
         self._logits = zeros((slots, decoder.vocabulary), device=device)
         self._readbacks = [Readback(device, 4 * slots) for _ in range(2)]
         self._graphs: dict[tuple[int, bool, Filters | None], dict[int, Graph]] = {}
@@ -108,13 +109,13 @@ class Runner:
         With None for `sample`, it ends at the logits.
         """
         recorder = self._recorder("decode")
-        places = Places(self._places.span(0, count, 4), count, range(length), range(self.slots))
+        places = Places(self._inputs.span(0, count, 4), count, range(length), range(self.slots))
         logits = row_span(self._logits, 0, count, self.decoder.vocabulary)
         if forward:
             step = Step(recorder, places, self.sampler.tokens, True, self.states, self.decoder.precision)
             self.decoder.head(step, self.decoder(step), logits)
         if sample is not None:
-            self.sampler.record(recorder, logits, places, self._settings.span(0, count, SETTINGS_WORDS), sample)
+            self.sampler.record(recorder, logits, places, self._inputs.span(4 * count, count, SETTINGS_WORDS), sample)
         return recorder
 
     def graph(self, count: int, length: int, forward: bool = True, sample: Filters | None = NO_FILTERS) -> Graph:
@@ -132,18 +133,18 @@ class Runner:
         `hooks` change the logits of some rows on the host, which makes this call wait for them.
         """
         count, length, vocabulary = len(rows), max(rows).position + 1, self.decoder.vocabulary
-        self._places.span(0, count, 4).write(np.array(rows, np.uint32))
-        words = np.array(settings)
-        self._settings.span(0, count, SETTINGS_WORDS).write(words)
-        filters = self.sampler.filters_for(words)
+        words = b"".join([*(struct.pack("<4I", *row) for row in rows), *(each.tobytes() for each in settings)])
+        self.device.upload(self._inputs.memory.storage, 0, np.frombuffer(words, np.uint8))
+        filters = self.sampler.filters_for(settings)
         if filters == NO_FILTERS and not hooks:
-            self.graph(count, length).replay()
+            last = self.graph(count, length)
         else:  # one graph of the model serves hooks and every set of filters
             self.graph(count, length, sample=None).replay()
             for index, hook in hooks.items():
                 logits = self._logits.span(index * vocabulary, vocabulary)
                 logits.write(hook(logits.numpy()))
-            self.graph(count, length, forward=False, sample=filters).replay()
+            last = self.graph(count, length, forward=False, sample=filters)
         self._readbacks.reverse()
-        readback = self.sampler.tokens.start_read(self._readbacks[0])
-        return lambda: self.sampler.tokens.from_bytes(readback.result())
+        tokens = self.sampler.tokens
+        readback = self._readbacks[0].start(tokens.memory.storage, 0, tokens.nbytes, last.replay_then)
+        return lambda: tokens.from_bytes(readback.result())

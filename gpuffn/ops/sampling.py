@@ -1,7 +1,7 @@
 """Choosing each sequence's next token on the GPU."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor, zeros
 
 SETTINGS_WORDS = 8
+_SETTINGS = struct.Struct("<4I4f")
 
 _TURN = 1024
 _SLICE = 2 * _TURN
@@ -71,7 +72,7 @@ class Sampling:
         key = divmod(self.seed % 2**64, 2**32)
         temperature = min(self.temperature, 1e20) if self.temperature > 1e-20 else 0.0  # its products stay finite
         floats = temperature, self.top_p, self.min_p, self.repetition_penalty
-        return np.frombuffer(struct.pack("<4I4f", *key, draw, min(self.top_k, MAX_CLASSES), *floats), "<u4")
+        return np.frombuffer(_SETTINGS.pack(*key, draw, min(self.top_k, MAX_CLASSES), *floats), "<u4")
 
 
 def _slice_size(device: Device, vocabulary: int) -> int:
@@ -98,14 +99,13 @@ class Sampler:
         self._seen.span(slot * self._words, self._words).write(np.packbits(bits, bitorder="little").view("<u4"))
         self.tokens.span(slot, 1).write([tokens[-1]])
 
-    def filters_for(self, settings: Array) -> Filters:
+    def filters_for(self, settings: Iterable[Array]) -> Filters:
         """What `record` needs for these rows of `Sampling.words`. A row in one slice needs no dispatch for a filter."""
         if self._slices == 1:
             return NO_FILTERS
-        words = settings.reshape(-1, SETTINGS_WORDS)
-        top_k, (temperature, top_p) = words[:, 3], words[:, 4:6].view("<f4").T
-        drawn = temperature > 0
-        return Filters(bool(top_k[drawn].any()), bool((top_p[drawn] < 1).any()))
+        rows = (_SETTINGS.unpack(words.tobytes())[3:6] for words in settings)
+        used = [(top_k > 0, top_p < 1) for top_k, temperature, top_p in rows if temperature > 0]
+        return Filters(any(top_k for top_k, _ in used), any(top_p for _, top_p in used))
 
     def record(
         self,

@@ -119,11 +119,12 @@ def default_recipe(device: Device, problem: Problem, variant: str | None = None)
     variant = _default_variant(device, problem) if variant is None else checks.choice("variant", variant, VARIANTS)
     family = family_of(device)
     unpacking = family.byte_unpacking
+    is_f32 = "f32" in problem.dtypes  # one run of those takes 32 registers
     if variant == "tiled":
-        return Recipe(variant, 256 if _tile_tokens(problem, 128) >= 64 else 128, 8, family.tile_tokens, unpacking)
+        tokens = 64 if is_f32 else family.tile_tokens
+        return Recipe(variant, 256 if _tile_tokens(problem, 128) >= 64 else 128, 8, tokens, unpacking)
     if not variant.startswith("software"):
-        rows = 2 if "f32" in problem.dtypes else 4  # one run of those takes 32 registers
-        return Recipe(variant, 256, rows, family.vector_tokens, unpacking)
+        return Recipe(variant, 256, 2 if is_f32 else 4, family.vector_tokens, unpacking)
     if variant == "software_vector":
         # Rows of floats are often a multiple of 4 KiB apart, and so evict one another.
         return Recipe(variant, 8, 4 if FORMATS[problem.dtypes[0]].is_float else 8, 1, unpacking)

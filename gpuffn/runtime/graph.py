@@ -12,7 +12,7 @@ from gpuffn.runtime.device import ALIGNMENT, Device, Storage, Usage
 from gpuffn.runtime.memory import Ticket
 from gpuffn.runtime.native import ComputePass, Launch
 from gpuffn.runtime.profiling import Timer
-from gpuffn.runtime.watch import buffers_of, require_usable
+from gpuffn.runtime.watch import UsableBuffers, buffers_of
 
 PARAMS_BYTES = ALIGNMENT
 """The size of a parameter slot."""
@@ -87,10 +87,15 @@ class BoundCommands:
                 used.update(each.storage.buffer for each in ranges)
         return used
 
-    def command_buffers(self) -> Iterator[Any]:
+    @functools.cached_property
+    def _usable(self) -> UsableBuffers:
+        return UsableBuffers(self.buffers)
+
+    def command_buffers(self, then: Sequence[Copy] = ()) -> Iterator[Any]:
         """Each is encoded when it is asked for, so that the GPU can start on one while the host makes the next."""
-        require_usable(self.buffers)
-        return (encode(self._device.wgpu.create_command_encoder(), steps).finish() for steps in self.submits)
+        self._usable.require()
+        submits = [*self.submits[:-1], [*self.submits[-1], *then]]
+        return (encode(self._device.wgpu.create_command_encoder(), steps).finish() for steps in submits)
 
 
 def encode(encoder: Any, steps: Iterable[ComputePass | Copy]) -> Any:
@@ -123,6 +128,10 @@ class Graph:
     def replay(self) -> None:
         """Submit the recording again, on the same tensors, and return without waiting."""
         self.submit(self._bound.command_buffers)
+
+    def replay_then(self, copy: Copy) -> None:
+        """A replay whose last submit also makes a copy, which is cheaper than a submit for that."""
+        self.submit(lambda: self._bound.command_buffers([copy]))
 
     def submit(self, command_buffers: Callable[[], Iterable[Any]]) -> Milestone:
         for ticket in self._needs:

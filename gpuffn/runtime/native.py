@@ -1,7 +1,7 @@
 """The calls into wgpu-native that wgpu-py lacks, or makes too slowly. They use its private layer, so wgpu is pinned."""
 
+import ctypes
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from gpuffn.runtime.commands import Grid
@@ -13,6 +13,29 @@ def _api() -> Any:
     from wgpu.backends.wgpu_native import _api
 
     return _api
+
+
+@functools.cache
+def _pass_functions() -> list[Any]:
+    """Through ctypes, which costs about half of what cffi does. They keep the GIL, so a busy thread cannot stall a pass."""
+    from wgpu.backends.wgpu_native._ffi import lib_path
+
+    library = ctypes.PyDLL(lib_path)
+    functions = [
+        library[f"wgpuComputePassEncoder{name}"] for name in ("SetPipeline", "SetBindGroup", "DispatchWorkgroups")
+    ]
+    for function in functions:
+        function.restype = None
+    return functions
+
+
+def _handle(wgpu_object: Any) -> object:
+    return ctypes.c_void_p.from_param(int(_api().ffi.cast("uintptr_t", wgpu_object._internal)))
+
+
+@functools.cache
+def _counted(offsets: tuple[int, ...]) -> tuple[object, object]:
+    return ctypes.c_size_t.from_param(len(offsets)), ctypes.byref((ctypes.c_uint32 * len(offsets))(*offsets))
 
 
 class Launch(NamedTuple):
@@ -33,27 +56,24 @@ class ComputePass:
         self.launches, self._timestamps = [first], timestamps
 
     @functools.cached_property
-    def _calls(self) -> list[tuple[Callable[..., None], tuple[Any, ...]]]:
-        lib, ffi, current = _api().lib, _api().ffi, None
-        calls: list[tuple[Callable[..., None], tuple[Any, ...]]] = []
+    def _arguments(self) -> list[tuple[Any, ...]]:
+        current, rows = None, []
         for pipeline, bind_group, offsets, grid, indirect in self.launches:
-            if pipeline is not current:
-                calls.append((lib.wgpuComputePassEncoderSetPipeline, ((current := pipeline)._internal,)))
-            group = 0, bind_group._internal, len(offsets), ffi.new("uint32_t[]", offsets)
-            calls.append((lib.wgpuComputePassEncoderSetBindGroup, group))
-            if grid:
-                calls.append((lib.wgpuComputePassEncoderDispatchWorkgroups, grid))
-            elif indirect:
-                calls.append(
-                    (lib.wgpuComputePassEncoderDispatchWorkgroupsIndirect, (indirect[0]._internal, indirect[1]))
-                )
-        return calls
+            change = None if pipeline is current else _handle(current := pipeline)
+            rows.append((change, _handle(bind_group), *_counted(offsets), *(grid or (0, 0, 0)), indirect))
+        return rows
 
     def encode(self, encoder: Any) -> None:
         compute = encoder.begin_compute_pass(timestamp_writes=self._timestamps)
-        handle = compute._internal
-        for call, arguments in self._calls:
-            call(handle, *arguments)
+        handle, (set_pipeline, set_bind_group, dispatch) = _handle(compute), _pass_functions()
+        for pipeline, bind_group, count, offsets, x, y, z, indirect in self._arguments:
+            if pipeline is not None:
+                set_pipeline(handle, pipeline)
+            set_bind_group(handle, 0, bind_group, count, offsets)
+            if indirect:
+                compute.dispatch_workgroups_indirect(*indirect)
+            else:
+                dispatch(handle, x, y, z)
         compute.end()
 
 

@@ -23,6 +23,7 @@ class _Nothing:
 
     is_destroyed = False
     map_state = "unmapped"
+    usage = 0
 
     def __getattr__(self, name: str) -> "_Nothing":
         return self

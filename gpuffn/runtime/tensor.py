@@ -86,9 +86,9 @@ class Tensor:
         data = values.reshape(-1).view(np.uint8)
         return np.pad(data, (0, 2)) if len(data) % 4 else data
 
-    def start_read(self, readback: Readback | None = None) -> Readback:
+    def start_read(self) -> Readback:
         self.require_values()
-        readback = readback or Readback(self.device, self.nbytes)
+        readback = Readback(self.device, self.nbytes)
         return readback.start(self.memory.storage, self.start * self.itemsize, self.nbytes)
 
     def from_bytes(self, data: memoryview) -> Array:

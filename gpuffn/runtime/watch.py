@@ -5,7 +5,7 @@ So a device's wgpu objects become subclasses that remember what they use and whe
 
 import functools
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import wgpu
@@ -33,9 +33,11 @@ def buffers_of(value: object) -> list[Any]:
 
 class _Destroyable:
     is_destroyed = False
+    destroyed_count = 0
 
     def destroy(self) -> None:
         self.is_destroyed = True
+        _Destroyable.destroyed_count += 1
         super().destroy()  # type: ignore[misc]
 
 
@@ -95,3 +97,17 @@ def require_usable(buffers: Iterable[Any]) -> None:
         if buffer.is_destroyed or buffer.map_state != "unmapped":
             state = "was destroyed" if buffer.is_destroyed else "is mapped"
             raise StateError(f"A buffer of {buffer.size:,} bytes that this work uses {state}")
+
+
+class UsableBuffers:
+    """`require_usable` for many buffers and many times. Few can be mapped, and few are ever destroyed."""
+
+    def __init__(self, buffers: Collection[Any]) -> None:
+        self._buffers, self._destroyed_count = buffers, 0
+        mappable = wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.MAP_WRITE
+        self._doubtful = [buffer for buffer in buffers if buffer.usage & mappable or buffer.map_state != "unmapped"]
+
+    def require(self) -> None:
+        count = _Destroyable.destroyed_count
+        require_usable(self._doubtful if count == self._destroyed_count else self._buffers)
+        self._destroyed_count = count

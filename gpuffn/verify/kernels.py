@@ -145,7 +145,7 @@ def sampling(device: Device, vocabulary: int, options: Sampling | None = None) -
     # No token has been seen, so a penalty changes nothing in the run that is checked.
     sampler, recorder, settings = Sampler(device, 1, vocabulary), CommandRecorder(device), options.words(0)
     operands = tensor(logits, device=device), sequence_places(device, 0, 1), tensor(settings, device=device)
-    sampler.record(recorder, *operands, sampler.filters_for(settings))
+    sampler.record(recorder, *operands, sampler.filters_for([settings]))
     return checked(recorder, [(sampler.tokens, [expected])], 0, nbytes=logits.nbytes)
 
 

@@ -6,6 +6,7 @@ import torch
 
 import gpuffn as gf
 from gpuffn.llm import runner
+from gpuffn.runtime.readback import Readback
 from tests.support import assert_close
 from tests.support.tiny_models import END, START, edit_json, oracle_logits, tiny_model
 
@@ -40,11 +41,9 @@ def test_a_decode_step_is_one_small_graph_that_creates_nothing(model, device, mo
     next(stream)
     for name in ("create_buffer", "_create_buffer", "create_bind_group", "create_compute_pipeline"):
         monkeypatch.setattr(device.wgpu, name, None, raising=False)
-    replay, start_read = gf.Graph.replay, gf.Tensor.start_read
-    monkeypatch.setattr(gf.Graph, "replay", lambda graph: replays.append(graph) or replay(graph))
-    monkeypatch.setattr(
-        gf.Tensor, "start_read", lambda tensor, *to: reads.append(tensor.nbytes) or start_read(tensor, *to)
-    )
+    submit, start = gf.Graph.submit, Readback.start
+    monkeypatch.setattr(gf.Graph, "submit", lambda graph, *given: replays.append(graph) or submit(graph, *given))
+    monkeypatch.setattr(Readback, "start", lambda *given: reads.append(given[3]) or start(*given))
     list(stream)
     assert len(set(replays)) == 1
     assert reads == [4] * len(replays)
