@@ -13,7 +13,7 @@ from benchmarks.report import Report
 from benchmarks.smollm2 import fresh_prompt
 from tests.support import llama_cpp
 
-PROMPT, DECODE, REPEATS, ROUNDS = 64, 128, 5, 7
+PROMPT, DECODE, REPEATS, ROUNDS = 64, 128, 3, 15
 
 
 def ours(model):
