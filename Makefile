@@ -41,7 +41,7 @@ test-drivers: .venv/.test llama.cpp
 test-windows: .venv/.test llama.cpp
 	$(BIN)/python -m tests.support.saved_models
 	GPUFFN_ADAPTER=vulkan scripts/windows-python -m pytest -q --no-tint tests/runtime
-	GPUFFN_ADAPTER=vulkan scripts/windows-python -m pytest -q -m windows --confcutdir tests/windows tests/windows
+	GPUFFN_ADAPTER=vulkan scripts/windows-python -m pytest -q -m windows --durations 8 --confcutdir tests/windows tests/windows
 
 lint: .venv/.test
 	$(BIN)/ruff check .

@@ -8,6 +8,7 @@ from gpuffn.errors import (
     Error,
     FileError,
     MissingFileError,
+    NumericalError,
     OutOfMemoryError,
     ShaderError,
     StateError,
@@ -47,6 +48,7 @@ from gpuffn.ops.rnn.cells import (
 )
 from gpuffn.ops.rprop import record_rprop_step, run_rprop_step
 from gpuffn.ops.threefry import record_threefry2x32, run_threefry2x32
+from gpuffn.runtime.adapter_cache import version as _version
 from gpuffn.runtime.adapters import AdapterInfo, adapters
 from gpuffn.runtime.bindings import Read, Weights, Write
 from gpuffn.runtime.device import Device, default_device
@@ -74,6 +76,7 @@ __all__ = [
     "MemoryEstimate",
     "MissingFileError",
     "Model",
+    "NumericalError",
     "OutOfMemoryError",
     "RMSNormStats",
     "Read",
@@ -134,3 +137,9 @@ __all__ = [
     "weight_from_blocks",
     "zeros",
 ]
+
+
+def __getattr__(name: str) -> str:
+    if name == "__version__":  # reading it takes a search of the installed packages
+        return _version()
+    raise AttributeError(f"module 'gpuffn' has no attribute {name!r}")

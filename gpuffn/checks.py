@@ -72,3 +72,13 @@ def array(name: str, value: object) -> Array:
             f"{name} must be an array of real numbers, got {type(value).__name__} of {result.dtype}"
         )
     return result
+
+
+def text(name: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise ArgumentTypeError(f"{name} must be text, got {type(value).__name__}")
+    try:
+        value.encode()
+    except UnicodeError as error:
+        raise ArgumentError(f"{name} must be valid Unicode, got a lone surrogate at index {error.args[2]}") from None
+    return value

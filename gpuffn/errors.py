@@ -29,6 +29,10 @@ class ShaderError(Error, ValueError):
     """A shader does not compile."""
 
 
+class NumericalError(Error, ArithmeticError):
+    """A model's arithmetic left the range of its numbers, so that it has no answer."""
+
+
 class FileError(Error, ValueError):
     """A model's file is damaged or is not what it claims to be."""
 

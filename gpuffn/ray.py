@@ -1,6 +1,7 @@
 """Generation as a step of a Ray Data pipeline. It needs the ray extra."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
 import numpy as np
@@ -9,10 +10,26 @@ from gpuffn.checks import Array
 from gpuffn.errors import ArgumentError, DeviceError
 from gpuffn.llm.checkpoints.source import Source
 from gpuffn.llm.generation import Completion
-from gpuffn.llm.model import load
+from gpuffn.llm.model import load_for
 from gpuffn.llm.options import Options
 from gpuffn.runtime.adapters import AdapterInfo, adapters
 from gpuffn.runtime.device import Device
+
+_NVIDIA = 0x10DE
+# Ray counts the GPUs of one vendor, the first of these that it finds, and sets that vendor's variable.
+_VENDOR_VARIABLES = {
+    "HIP_VISIBLE_DEVICES": 0x1002,
+    "ROCR_VISIBLE_DEVICES": 0x1002,
+    "ZE_AFFINITY_MASK": 0x8086,
+    "ONEAPI_DEVICE_SELECTOR": 0x8086,
+    "CUDA_VISIBLE_DEVICES": _NVIDIA,
+}
+
+
+def _rays_vendor(ids: Sequence[object]) -> int:
+    listed = ",".join(map(str, ids))
+    named = (vendor for name, vendor in _VENDOR_VARIABLES.items() if os.environ.get(name, "").split(":")[-1] == listed)
+    return next(named, _NVIDIA)
 
 
 def assigned_adapter() -> AdapterInfo | None:
@@ -21,12 +38,13 @@ def assigned_adapter() -> AdapterInfo | None:
 
     if not (ids := ray.get_gpu_ids()):
         return None
-    # One GPU may be listed once for each back end.
     gpus = [info for info in adapters() if not info.is_software]
-    gpus = [info for info in gpus if info.backend == gpus[0].backend]
+    if len({info.vendor_id for info in gpus}) > 1:
+        gpus = [info for info in gpus if info.vendor_id == _rays_vendor(ids)]
+    gpus = [info for info in gpus if info.backend == gpus[0].backend]  # one GPU may be listed once for each back end
     if not str(ids[0]).isdigit() or int(ids[0]) >= len(gpus):
         raise DeviceError(
-            f"Ray gave this actor GPU {ids[0]}, and WebGPU finds {len(gpus)}. Pass adapter= to choose one."
+            f"Ray gave this actor GPU {ids[0]}, and WebGPU finds {len(gpus)} of its vendor. Pass adapter= to choose one."
         )
     return gpus[int(ids[0])]
 
@@ -53,9 +71,11 @@ class Generate:
     ) -> None:
         chosen = assigned_adapter() if adapter is None else adapter
         device = None if chosen is None else Device(chosen)
-        self._model = load(source, quantize, context, device, progress=False, precision=precision)
         self._column, self._chat, self._budget, self._options = column, chat, cache_budget, options
-        self._model.prepare(self._prompt("?"), options)  # a fault in these is the job's, and no row's
+        trial = self._prompt("?")  # a fault in the options is the job's, and no row's
+        self._model = load_for(
+            lambda prompts: prompts.prepare(trial, options), source, quantize, context, device, False, precision
+        )
 
     def _prompt(self, value: Any) -> Any:
         if isinstance(value, np.ndarray):

@@ -66,6 +66,16 @@ def test_each_actor_takes_the_gpu_that_ray_gave_it(device, monkeypatch):
         gpuffn.ray.assigned_adapter()
 
 
+@pytest.mark.parametrize(("variable", "expected"), [("CUDA_VISIBLE_DEVICES", 3), ("HIP_VISIBLE_DEVICES", 2)])
+def test_rays_number_counts_one_vendors_gpus(variable, expected, device, monkeypatch):
+    vendors = [0x1002, 0x10DE, 0x1002, 0x10DE, 0x8086]
+    found = [dataclasses.replace(device.info, kind="discrete", vendor_id=vendor) for vendor in vendors]
+    monkeypatch.setattr(gpuffn.ray, "adapters", lambda: found)
+    monkeypatch.setattr(ray, "get_gpu_ids", lambda: [1])
+    monkeypatch.setenv(variable, "1")
+    assert gpuffn.ray.assigned_adapter() is found[expected]
+
+
 def test_the_demo(folder, tmp_path):
     lines = ['{"prompt": "é"}', "{not json", '{"prompt": 5}', "", '{"prompt": "two\u2028lines"}']
     (tmp_path / "in.jsonl").write_text("\r\n".join(lines), encoding="utf-8-sig")

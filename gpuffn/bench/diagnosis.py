@@ -16,7 +16,7 @@ from gpuffn.llm.runner import PREFILL_TOKENS
 from gpuffn.ops.attention import Heads
 from gpuffn.ops.linear import record_linear
 from gpuffn.ops.schedules import Problem, default_recipe, make_schedule
-from gpuffn.runtime.capabilities import assuming
+from gpuffn.runtime.capabilities import Assuming
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.probes import subgroup_size
 from gpuffn.runtime.recorder import CommandRecorder
@@ -52,7 +52,7 @@ def _subnormal_scale(device: Device) -> Case:
 
 
 def _under(device: Device, software: bool, build: Callable[[], Case]) -> Case:
-    with assuming(device.capabilities.plainest(software)):
+    with Assuming(device.capabilities.plainest(software)):
         return build()
 
 

@@ -86,7 +86,7 @@ class RandomLlama(Checkpoint):
     def tensors(self) -> dict[str, StoredTensor]:
         layers = [f"layers.{index}." for index in range(self.shape.layers)]
         matrices = {layer + name: matrix for layer in layers for name, matrix in self._layer.items()}
-        matrices |= dict.fromkeys(["embed_tokens", "lm_head"], self._table)
+        matrices |= dict.fromkeys(["embed_tokens"] if self.shape.tied else ["embed_tokens", "lm_head"], self._table)
         norms = [
             "norm",
             *(layer + name for layer in layers for name in ("input_layernorm", "post_attention_layernorm")),
@@ -97,6 +97,9 @@ class RandomLlama(Checkpoint):
         return {each.name: each for each in stored}
 
     def fetch(self) -> None:
+        pass
+
+    def require_unchanged(self) -> None:
         pass
 
     def load_tokenizer(self) -> Tokenizer:

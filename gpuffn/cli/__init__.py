@@ -5,18 +5,36 @@ import io
 import os
 import sys
 import warnings
+from typing import Annotated
 
 import typer
 
 from gpuffn.cli import bench, chat, doctor, plan, run, savings, serve, tune
 from gpuffn.cli.common import note
 from gpuffn.errors import Error
+from gpuffn.runtime.adapter_cache import version
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _show_version(is_wanted: bool) -> None:
+    if is_wanted:
+        print(f"gpuffn {version()}")
+        raise typer.Exit
 
 
 @app.callback()
-def _gpuffn() -> None:
+def _gpuffn(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
     """Language models on any vendor's GPU, through WebGPU."""
 
 

@@ -1,28 +1,85 @@
 """gpuffn chat"""
 
-import contextlib
-import sys
+import re
+import signal
+from collections.abc import Callable
 from typing import Any
 
 from gpuffn.cli import common
+from gpuffn.cli.reading import message_reader
 from gpuffn.errors import ArgumentError
-from gpuffn.llm.model import Model
+from gpuffn.llm.model import Model, Stream
+
+_HELP = """\
+/reset   Start over
+/exit    Leave, as Ctrl-D does
+/help    Show this
+Ctrl-C stops an answer and keeps the conversation.
+For several lines, paste them, press Alt-Enter between them, or put \"\"\" before and after them."""
 
 
-def _answer(model: Model, messages: list[dict[str, str]], options: dict[str, Any]) -> str:
-    """What was written of the answer, even if Ctrl-C cut it short."""
-    stream, shown = model.stream(messages, **options), []
-    try:
-        for text in stream:
-            shown.append(text)
+class _Conversation:
+    def __init__(self, model: Model, opening: list[dict[str, str]], options: dict[str, Any]) -> None:
+        self._model, self._opening, self._messages, self._options = model, opening, opening, options
+        self._stream: Stream | None = None
+        self._is_interruptible = self._has_missed_one = False
+
+    def _on_ctrl_c(self, *_: object) -> None:
+        """A second Ctrl-C, while the first is being dealt with, would end the program. So it waits its turn."""
+        self._has_missed_one = not self._is_interruptible
+        if self._is_interruptible:
+            self._is_interruptible = False
+            raise KeyboardInterrupt
+
+    def _answer(self, question: str) -> None:
+        asked, answer = [*self._messages, {"role": "user", "content": question}], {"role": "assistant", "content": ""}
+        self._stream = self._model.stream(asked, **self._options)
+        self._messages = [*asked, answer]
+        for text in self._stream:
+            answer["content"] += text
             common.write_text(text)
         common.write_text("\n")
-        common.note_speed(stream.completion)
-    except KeyboardInterrupt:
-        stream.close()
-        common.write_text("\n")
-        common.note("Stopped.")
-    return "".join(shown)
+        common.note_speed(self._stream.completion, self._model.context)
+
+    def _turn(self, text: str) -> None:
+        match text.strip():
+            case "/exit":
+                raise EOFError
+            case "/reset":
+                self._messages = self._opening
+            case "/help" | "/?":
+                common.note(_HELP)
+            case command if re.fullmatch("/[a-z]+", command):
+                common.note(f"{command} is not a command. /help lists them.")
+            case message if message:
+                self._answer(text)
+
+    def hold(self, read: Callable[[], str]) -> None:
+        signal.signal(signal.SIGINT, self._on_ctrl_c)
+        common.note("/help lists the commands, and Ctrl-D leaves.")
+        was_stopped = False
+        while True:
+            try:
+                try:
+                    self._is_interruptible = True
+                    if was_stopped:
+                        common.note("Stopped.")
+                    was_stopped = False
+                    if self._has_missed_one:
+                        self._on_ctrl_c()
+                    self._turn(read())
+                finally:
+                    self._is_interruptible = False
+            except EOFError:
+                return
+            except KeyboardInterrupt:
+                was_stopped = True
+                if self._stream:
+                    self._stream.close()
+                    common.write_text("\n")
+            except ArgumentError as error:
+                common.note(f"error: {error} That message was left out; /reset starts over.")
+            self._stream = None
 
 
 def chat(
@@ -42,29 +99,11 @@ def chat(
     precision: common.Precision = "exact",
 ) -> None:
     """Hold a conversation."""
-    loaded = common.load_model(model, quantize, context, adapter, precision)
     options = {"max_tokens": max_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
     options |= {"repetition_penalty": repetition_penalty, "seed": seed, "enable_thinking": thinking}
     opening = [{"role": "system", "content": system}] if system is not None else []
-    loaded.prepare([*opening, {"role": "user", "content": "?"}], options)  # a fault in these shows before anyone types
-    with contextlib.suppress(ImportError):  # the Windows console edits lines itself
-        import readline  # noqa: F401 (gives input() editing and history)
-    common.note("Ctrl-C stops an answer, /reset starts over, and Ctrl-D or /exit leaves.")
-
-    messages = opening
-    while True:
-        try:
-            line = input(">>> " if sys.stdin.isatty() and sys.stdout.isatty() else "")
-            if line.strip() == "/exit":
-                return
-            if line.strip() == "/reset":
-                messages = opening
-            elif line.strip():
-                asked = [*messages, {"role": "user", "content": line}]
-                messages = [*asked, {"role": "assistant", "content": _answer(loaded, asked, options)}]
-        except EOFError:
-            return
-        except KeyboardInterrupt:
-            common.note("")
-        except ArgumentError as error:
-            common.note(f"error: {error} That message was left out; /reset starts over.")
+    trial = [*opening, {"role": "user", "content": "?"}]
+    loaded = common.load_model(
+        lambda prompts: prompts.prepare(trial, options), model, quantize, context, adapter, precision
+    )
+    _Conversation(loaded, opening, options).hold(message_reader())

@@ -11,7 +11,9 @@ from rich import filesize
 
 from gpuffn.errors import ArgumentError
 from gpuffn.llm.generation import Completion
-from gpuffn.llm.model import Model, load
+from gpuffn.llm.model import Model, load_for
+from gpuffn.llm.prompts import Prompts
+from gpuffn.llm.text.templates import start_template_worker
 from gpuffn.runtime.device import Device, default_device
 
 ModelArgument = Annotated[str, typer.Argument(help="A GGUF file, a Hugging Face folder, a Hub id, or ID:Q4_K_M.")]
@@ -66,16 +68,24 @@ def open_device(adapter: str | None) -> Device:
     return _announce(default_device() if adapter is None else Device(adapter))
 
 
-def load_model(source: str, quantize: str | None, context: int | None, adapter: str | None, precision: str) -> Model:
+def load_model(
+    check: Callable[[Prompts], object],
+    source: str,
+    quantize: str | None,
+    context: int | None,
+    adapter: str | None,
+    precision: str,
+) -> Model:
+    start_template_worker()  # it gets ready meanwhile
     device = open_device(adapter)
     # With no device, an adapter that fails its checks gives way to the next.
-    model = load(source, quantize, context, None if adapter is None else device, precision=precision)
+    model = load_for(check, source, quantize, context, None if adapter is None else device, True, precision)
     if model.device is not device:
         _announce(model.device)
     return model
 
 
-def note_speed(completion: Completion) -> None:
+def note_speed(completion: Completion, context: int) -> None:
     stats = completion.stats
     fresh = stats.prompt_tokens - stats.cached_tokens
     parts = [
@@ -85,7 +95,12 @@ def note_speed(completion: Completion) -> None:
     rate = f", {stats.decode_steps / stats.decode_seconds:.1f} tokens/s" if stats.decode_seconds else ""
     parts.append(f"Decode: {len(completion.tokens)} tokens{rate}")
     if completion.finish_reason == "length":
-        parts.append("Stopped at --max-tokens or the end of the context")
+        is_full = stats.prompt_tokens + len(completion.tokens) >= context
+        parts.append(
+            f"Stopped at the end of the context, {context} tokens: raise --context"
+            if is_full
+            else "Stopped at --max-tokens"
+        )
     note(". ".join(parts) + ".")
 
 

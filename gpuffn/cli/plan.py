@@ -25,15 +25,16 @@ def plan(
         report |= {"budget": limit, "longest_context": planned.longest_context(limit)}
     if json:
         common.print_json(report)
+    else:
+        parts = {"weights": "weights", "kv_cache": "cache", "scratch": "scratch", "total": "total"}
+        rows = [[label, common.byte_size(report[key])] for key, label in parts.items()]
+        common.print_table([f"With a context of {estimate.context:,}", ""], rows)
+    if limit is None:
         return
-    parts = {"weights": "weights", "kv_cache": "cache", "scratch": "scratch", "total": "total"}
-    rows = [[label, common.byte_size(report[key])] for key, label in parts.items()]
-    common.print_table([f"With a context of {estimate.context:,}", ""], rows)
-    if limit is not None:
-        longest = report["longest_context"]
+    longest = report["longest_context"]
+    if not json:
         own = ", which is the model's own limit" if longest == planned.decoder.max_positions else ""
-        print(
-            f"\nThe longest context in {budget} is {longest:,} tokens{own}."
-            if longest
-            else f"\nIt does not fit in {budget}."
-        )
+        fits = f"The longest context in {budget} is {longest:,} tokens{own}."
+        print(f"\n{fits}" if longest else f"\nIt does not fit in {budget}.")
+    if not longest:
+        raise typer.Exit(1)

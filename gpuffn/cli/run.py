@@ -5,12 +5,14 @@ from typing import Annotated
 import typer
 
 from gpuffn.cli import common
+from gpuffn.cli.reading import piped_text
 from gpuffn.errors import ArgumentError
+from gpuffn.llm.options import Options
 
 
 def run(
     model: common.ModelArgument,
-    prompt: Annotated[str, typer.Argument(help="The user's message.")],
+    prompt: Annotated[str | None, typer.Argument(help="The user's message. Piped input is added to it.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt as plain text, with no template.")] = False,
     system: common.System = None,
     max_tokens: common.MaxTokens = None,
@@ -30,20 +32,28 @@ def run(
     """Answer one prompt."""
     if raw and system is not None:
         raise ArgumentError("--system needs the chat template, got --raw")
+    parts = [part for part in (prompt, piped_text(is_needed=prompt is None)) if part]
+    if not parts and prompt is None:
+        raise ArgumentError("A prompt must follow the model or be piped in, got none")
+    text = "\n\n".join(parts)
     messages = [{"role": "system", "content": system}] if system is not None else []
-    stream = common.load_model(model, quantize, context, adapter, precision).stream(
-        prompt if raw else [*messages, {"role": "user", "content": prompt}],
-        max_tokens=max_tokens,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        min_p=min_p,
-        repetition_penalty=repetition_penalty,
-        seed=seed,
-        stop=stop,
-        enable_thinking=thinking,
+    request = text if raw else [*messages, {"role": "user", "content": text}]
+    options: Options = {
+        "max_tokens": max_tokens,
+        "temperature": temperature,
+        "top_k": top_k,
+        "top_p": top_p,
+        "min_p": min_p,
+        "repetition_penalty": repetition_penalty,
+        "seed": seed,
+        "stop": stop or None,
+        "enable_thinking": thinking,
+    }
+    loaded = common.load_model(
+        lambda prompts: prompts.prepare(request, options, text=True), model, quantize, context, adapter, precision
     )
-    for text in stream:
-        common.write_text(text)
+    stream = loaded.stream(request, **options)
+    for piece in stream:
+        common.write_text(piece)
     common.write_text("\n")
-    common.note_speed(stream.completion)
+    common.note_speed(stream.completion, loaded.context)

@@ -51,8 +51,7 @@ def serve(
     access = Access(host, api_key, allow_host or ())
     budget = None if cache_budget is None else common.parse_bytes("--cache-budget", cache_budget)
     with _bind(host, port) as listener:
-        loaded = common.load_model(model, quantize, context, adapter, precision)
-        loaded.tokenizer  # noqa: B018 (a fault in it shows now)
+        loaded = common.load_model(lambda prompts: prompts.tokenizer, model, quantize, context, adapter, precision)
         name = Path(model).resolve().name if os.path.exists(model) else model  # noqa: PTH110 (a Hub id is no path)
         slots = slot_count(loaded.plan, loaded.context, parallel, budget)
         app = create_app(loaded, name, access, slots, queue)

@@ -83,17 +83,32 @@ class Generation:
             self.stats.decode_seconds, self.stats.decode_steps = elapsed - self.stats.prefill_seconds, len(self.tokens)
         else:
             self.stats.prefill_seconds = elapsed
-        ended = token in self._end_tokens
+        self.finish_reason = self._extend(token, self.tokens, self.pieces)
+
+    def _extend(self, token: int, tokens: list[int], pieces: list[str]) -> str | None:
+        """Returns the reason for which the sequence ends there, if it does."""
+        ended, is_last = token in self._end_tokens, self.prompt_length + len(tokens) + 1 == self.limit
         if not ended:
-            self.tokens.append(token)
+            tokens.append(token)
         if self._text:
             piece = "" if ended else self._text.push(token)
-            if ended or len(self.history) == self.limit:
+            if ended or is_last:
                 piece += self._text.flush()
-            self.pieces += [piece] if piece else []
+            pieces += [piece] if piece else []
             ended |= self._text.stopped
-        if ended or len(self.history) == self.limit:
-            self.finish_reason = "stop" if ended else "length"
+        return "stop" if ended else "length" if is_last else None
+
+    def repair(self) -> None:
+        """Work the text out again from the history, since Ctrl-C may have cut `accept` short."""
+        if self.finish_reason:
+            return
+        if self._text:
+            self._text.restart()
+        tokens, pieces, reason = list[int](), list[str](), None
+        for token in self.history[self.prompt_length :]:
+            reason = self._extend(token, tokens, pieces)
+        self.tokens, self.pieces = tokens, pieces
+        self.finish_reason = self.finish_reason or reason
 
     def cancel(self, error: Exception | None = None) -> None:
         if not self.finish_reason:
@@ -101,6 +116,8 @@ class Generation:
 
     def apply_hooks(self, logits: Array) -> Array:
         """A hook that fails ends this sequence alone; its exception goes to whoever wants the result."""
+        if not np.isfinite(logits.max()):
+            return logits  # the sampler reports it, and no hook can hide it
         try:
             for hook in self.hooks:
                 if (changed := hook(list(self.history), logits)) is not None:

@@ -1,35 +1,29 @@
 """A loaded model."""
 
-import functools
 import threading
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Unpack
 
 from numpy.typing import ArrayLike
 
 from gpuffn import checks
 from gpuffn.checks import Array
-from gpuffn.errors import ArgumentError, ArgumentTypeError, Error, MissingFileError, UnsupportedError
-from gpuffn.llm import options as option_checks
+from gpuffn.errors import ArgumentError, ArgumentTypeError, Error
 from gpuffn.llm.architectures import build_decoder
 from gpuffn.llm.batch import run_all, slot_count
 from gpuffn.llm.checkpoints.checkpoint import Checkpoint
 from gpuffn.llm.checkpoints.source import Source, open_checkpoint
 from gpuffn.llm.generation import Completion, Generation
 from gpuffn.llm.options import Options
-from gpuffn.llm.parts.delta_net import GatedDeltaNet
 from gpuffn.llm.plan import Plan
+from gpuffn.llm.prompts import Prompt, Prompts
 from gpuffn.llm.runner import Runner
-from gpuffn.llm.scheduler import Scheduler, common_prefix
-from gpuffn.llm.schema import SchemaHook
-from gpuffn.llm.text.stream import TextStream
-from gpuffn.llm.text.templates import start_template_worker
-from gpuffn.llm.text.tokenizer import Messages, Tokenizer, token_ids
+from gpuffn.llm.scheduler import Scheduler
+from gpuffn.llm.text.chat import Messages, checked_messages
+from gpuffn.llm.text.tokenizer import Tokenizer
 from gpuffn.runtime.device import Device
 from gpuffn.verify.proof import on_a_sound_device, prove
-
-Prompt = str | ArrayLike
 
 
 class Stream:
@@ -44,18 +38,17 @@ class Stream:
 
     def __next__(self) -> str:
         generation = self._generation
-        generation.read_tokens = None
-        if not self._started:
-            self._started = True
-            self._scheduler.waiting.append(generation)
         try:
+            generation.read_tokens = None
+            if not self._started:
+                self._started = True
+                self._scheduler.waiting.append(generation)
             while self._taken == len(generation.pieces) and not generation.finish_reason:
                 self._scheduler.step()
+            generation.read_tokens = len(generation.tokens)
         except BaseException:
             self.close()
             raise
-        finally:
-            generation.read_tokens = len(generation.tokens)
         if self._taken == len(generation.pieces):
             self._scheduler.settle()
             generation.completion()  # raises what a hook raised
@@ -71,7 +64,9 @@ class Stream:
     def close(self) -> None:
         self._generation.cancel()
 
-    __del__ = close
+    def __del__(self) -> None:
+        if hasattr(self, "_generation"):  # Ctrl-C may have cut `__init__` short
+            self.close()
 
 
 class Model:
@@ -80,26 +75,24 @@ class Model:
     def __init__(self, plan: Plan, context: int, device: Device, progress: bool) -> None:
         self.plan, self.context, self.device = plan, context, device
         self.name = plan.checkpoint.name
-        generation = plan.checkpoint.generation
-        self.default_sampling = option_checks.default_sampling(generation)
-        self._named_end_tokens = frozenset(generation.items("eos_token_id", int))
+        self._prompts = Prompts(plan, context)
         self._decoder = build_decoder(plan.checkpoint, device, plan.quantize, plan.precision, progress)
         self.vocabulary_size = self._decoder.vocabulary
-        self._is_recurrent = any(isinstance(part, GatedDeltaNet) for part in self._decoder.stateful)
         self._scheduler: Scheduler | None = None
         self._lock = threading.Lock()
 
     def __repr__(self) -> str:
         return f"Model({self.name!r}, context={self.context}, device={self.device})"
 
-    @functools.cached_property
+    @property
     def tokenizer(self) -> Tokenizer:
-        return self.plan.checkpoint.load_tokenizer()
+        return self._prompts.tokenizer
 
     def make_scheduler(self, slots: int, context: int) -> Scheduler:
         """A scheduler over these weights, with a cache of its own."""
         with self.plan.fitting(self.device, context, slots, loaded=True):
-            return Scheduler(Runner(self._decoder, slots, context, self.plan.scratch_sizes(context, slots)))
+            scratch = self.plan.scratch_sizes(context, slots)
+            return Scheduler(Runner(self._decoder, slots, context, scratch, self._prompts.config.bans))
 
     @property
     def scheduler(self) -> Scheduler:
@@ -107,65 +100,13 @@ class Model:
             self._scheduler = self._scheduler or self.make_scheduler(1, self.context)
             return self._scheduler
 
-    def _require_room(self, name: str, count: int, reply: int) -> None:
-        if not count:
-            raise ArgumentError(f"{name} must have at least one token, got none")
-        if count + reply > self.context:
-            raise ArgumentError(
-                f"{name} must fit the context of {self.context} tokens{', with room for a reply' * reply}, "
-                f"got {count} tokens. Shorten it, or load the model with a longer context."
-            )
-
     def logits(self, token_ids: ArrayLike) -> Array:
         """float32 [tokens, vocabulary], from an empty context."""
-        ids = self._ids("token_ids", token_ids)
-        self._require_room("token_ids", len(ids), 0)
-        return self.scheduler.logits(ids)
-
-    def _ids(self, name: str, ids: object) -> list[int]:
-        return token_ids(name, ids, self.vocabulary_size)
-
-    def _optional_tokenizer(self) -> Tokenizer | None:
-        try:
-            return self.tokenizer
-        except (MissingFileError, UnsupportedError):
-            return None
+        return self.scheduler.logits(self._prompts.checked_ids("token_ids", token_ids))
 
     def prepare(self, prompt: Prompt | Messages, options: Mapping[str, Any], text: bool = False) -> Generation:
         """Check a request and make the sequence that a scheduler runs. With `text`, it needs a tokenizer."""
-        options = option_checks.given_options(options)
-        sampling = option_checks.checked_sampling(options, self.default_sampling)
-        stop = option_checks.checked_stop(options.get("stop", []))
-        max_tokens = checks.integer("max_tokens", options.get("max_tokens", self.context), 0)
-        variables = option_checks.template_variables(options)
-        messages: Any = prompt if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping) else None
-        if messages:
-            start_template_worker()  # it gets ready while the tokenizer loads
-            prompt = self.tokenizer.encode_chat(messages, **variables)
-        elif variables:
-            raise ArgumentError(f"{', '.join(variables)} needs messages for a chat template, got a plain prompt")
-        ids = self._ids("prompt", self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt)
-        self._require_room("prompt", len(ids), 1)
-        stable = len(ids)
-        if messages and self._is_recurrent:  # the next turn may spell the start of this answer differently
-            stable = common_prefix(ids, self.tokenizer.encode_chat(messages, add_generation_prompt=False, **variables))
-
-        tokenizer = self.tokenizer if text or stop or "schema" in options else self._optional_tokenizer()
-        end_tokens = self._named_end_tokens | (tokenizer.end_ids if tokenizer else frozenset())
-        hooks = [options["logits_hook"]] if "logits_hook" in options else []
-        if "schema" in options:
-            if options.get("ignore_eos"):
-                raise ArgumentError("schema needs the end token to end the text, got ignore_eos")
-            hooks.append(SchemaHook(options["schema"], self.tokenizer, self.vocabulary_size, end_tokens, len(ids)))
-        return Generation(
-            ids,
-            limit=min(len(ids) + max_tokens, self.context),
-            sampling=sampling,
-            end_tokens=() if options.get("ignore_eos") else end_tokens,
-            text=TextStream(tokenizer, [] if messages else ids, stop) if tokenizer else None,
-            hooks=hooks,
-            stable=min(stable, len(ids) - 1),
-        )
+        return self._prompts.prepare(prompt, options, text)
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
         """Continue text or token ids. A model with no usable tokenizer takes ids, and gives an empty `text`."""
@@ -173,14 +114,16 @@ class Model:
 
     def chat(self, messages: Messages, **options: Unpack[Options]) -> Completion:
         """The assistant's next turn, through the model's own template."""
-        if isinstance(messages, str) or not messages or not all(isinstance(each, Mapping) for each in messages):
-            self.tokenizer.encode_chat(messages)  # says what is wrong with them
-        return self._complete(self.prepare(messages, options))
+        return self._complete(self.prepare(checked_messages(messages), options))
 
     def _complete(self, generation: Generation) -> Completion:
         stream = Stream(self.scheduler, generation)
-        for _ in stream:
-            pass
+        try:
+            for _ in stream:
+                pass
+        except BaseException:
+            stream.close()
+            raise
         return stream.completion
 
     def stream(self, prompt: Prompt | Messages, **options: Unpack[Options]) -> Stream:
@@ -249,10 +192,24 @@ def load(
     by default 4096, or the model's own limit if that is less. With `precision="fast"`, a GPU may round the
     activations of a prompt to 8 bits.
     """
+    return load_for(lambda prompts: None, source, quantize, context, device, progress, precision)
+
+
+def load_for(
+    check: Callable[[Prompts], object],
+    source: Source | Checkpoint,
+    quantize: str | None,
+    context: int | None,
+    device: Device | None,
+    progress: bool,
+    precision: str,
+) -> Model:
+    """`load`, where `check` tries what the caller will ask of the model before any weight is downloaded or read."""
     checkpoint = open_checkpoint(source)
 
     def proven_plan(device: Device) -> Plan:
         plan = Plan(checkpoint, quantize, device, precision)
+        check(Prompts(plan, plan.checked_context(context)))
         prove(device, plan.uses(plan.checked_context(context)))
         return plan
 
@@ -263,8 +220,11 @@ def load(
             f"{checkpoint.name} was trained on {plan.decoder.max_positions} tokens, not {context}", stacklevel=2
         )
     with plan.fitting(device, context):
+        checkpoint.has_tokenizer  # noqa: B018 (read now, so that the model needs no file later)
         checkpoint.fetch()
-        return Model(plan, context, device, progress)
+        model = Model(plan, context, device, progress)
+    checkpoint.require_unchanged()
+    return model
 
 
 def load_tokenizer(source: Source) -> Tokenizer:

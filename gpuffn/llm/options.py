@@ -1,4 +1,4 @@
-"""The options of a generation, and their defaults from the checkpoint."""
+"""The options of a generation."""
 
 import secrets
 from collections.abc import Callable, Mapping, Sequence
@@ -9,7 +9,6 @@ from numpy.typing import ArrayLike
 from gpuffn import checks
 from gpuffn.checks import Array
 from gpuffn.errors import ArgumentError, ArgumentTypeError
-from gpuffn.llm.checkpoints.settings import Settings
 from gpuffn.ops.sampling import Sampling
 
 LogitsHook = Callable[[list[int], Array], ArrayLike | None]
@@ -34,6 +33,8 @@ class Options(TypedDict, total=False):
     """Called before each draw with all the ids so far and the logits. It changes them in place, or returns new ones."""
     schema: Mapping[str, Any] | None
     """A JSON schema that the text follows."""
+    continue_final_message: bool | None
+    """The last message is left open, and the model goes on with it."""
     enable_thinking: bool | None
     template_options: Mapping[str, Any] | None
     """More variables for the chat template."""
@@ -45,17 +46,6 @@ def given_options(options: Mapping[str, Any]) -> dict[str, Any]:
     if not callable(options.get("logits_hook") or len):
         raise ArgumentTypeError(f"logits_hook must be callable, got {options['logits_hook']!r}")
     return {name: value for name, value in options.items() if value is not None}
-
-
-def default_sampling(generation: Settings) -> Sampling:
-    """Greedy unless the checkpoint asks for sampling. Its filters also apply to a temperature that the caller gives."""
-    return Sampling(
-        temperature=generation.real("temperature", 1.0, zero=True) if generation.get("do_sample") else 0.0,
-        top_k=max(0, generation.integer("top_k", 0, -1)),
-        top_p=min(1.0, generation.real("top_p", 1.0, zero=True)),
-        min_p=min(1.0, generation.real("min_p", 0.0, zero=True)),
-        repetition_penalty=generation.real("repetition_penalty", 1.0),
-    )
 
 
 def checked_sampling(options: Mapping[str, Any], default: Sampling) -> Sampling:
@@ -87,4 +77,7 @@ def template_variables(options: Mapping[str, Any]) -> dict[str, Any]:
         raise ArgumentTypeError(
             f"template_options must be a mapping of a template's own variables, got {variables!r:.60}"
         )
-    return {**variables, **{key: options[key] for key in ["enable_thinking"] if key in options}}
+    return {
+        **variables,
+        **{key: options[key] for key in ["enable_thinking", "continue_final_message"] if key in options},
+    }

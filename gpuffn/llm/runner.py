@@ -9,9 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuffn.checks import Array
+from gpuffn.errors import NumericalError
 from gpuffn.llm.parts.decoder import Decoder
 from gpuffn.llm.parts.layers import Step
-from gpuffn.ops.attention import SHORT_CONTEXT, Angles
+from gpuffn.ops.attention import SHORT_CONTEXT, Angles, KVCache
 from gpuffn.ops.delta_net import RecurrentState
 from gpuffn.ops.operands import chunks, row_span
 from gpuffn.ops.places import Places
@@ -38,7 +39,14 @@ class Row(NamedTuple):
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, slots: int, capacity: int, scratch: Sequence[int] = ()) -> None:
+    def __init__(
+        self,
+        decoder: Decoder,
+        slots: int,
+        capacity: int,
+        scratch: Sequence[int] = (),
+        bans: Mapping[int, int] | None = None,
+    ) -> None:
         """`scratch` has the sizes of the buffers that the largest steps need, which are then set aside at once."""
         self.decoder, self.slots, self.capacity = decoder, slots, capacity
         self.device = device = decoder.device
@@ -46,10 +54,10 @@ class Runner:
         self.states = {part: part.allocate(device, slots, capacity) for part in decoder.stateful}
         self.recurrent_states = [state for state in self.states.values() if isinstance(state, RecurrentState)]
         with proven(device, SamplingUse(decoder.vocabulary)):
-            self.sampler = Sampler(device, slots, decoder.vocabulary)
+            self.sampler = Sampler(device, slots, decoder.vocabulary, bans)
         # Steps run one after another and leave nothing in their intermediates, so they all share these.
         self.pool = Pool(device, slack=math.inf)
-        self.pool.free += [device.allocate(size) for size in scratch]
+        self.pool.returned += [device.allocate(size) for size in scratch]
         # A step's rows and then their sampling settings, so that one write serves both.
         self._inputs = zeros(slots * (len(Row._fields) + SETTINGS_WORDS), "u32", device=device)
         self._logits = zeros((slots, decoder.vocabulary), device=device)
@@ -87,6 +95,12 @@ class Runner:
             for state in self.recurrent_states:
                 state.record_snapshot(recorder, slot, restore)
 
+    def overflow(self, slot: int, length: int) -> NumericalError | None:
+        """The error for a sequence whose NaN began in the cache."""
+        if any(isinstance(state, KVCache) and state.has_overflowed(slot, length) for state in self.states.values()):
+            return NumericalError("A key or a value of this model is over 65,504, and overflows the f16 cache")
+        return None
+
     def logits(self, tokens: Sequence[int], first: Row) -> Array:
         """Prefill any number of tokens, and return the logits of each."""
         vocabulary = self.decoder.vocabulary
@@ -99,6 +113,8 @@ class Runner:
             ):
                 self.decoder.head(step, x, logits)
             result[start : start + count] = logits.numpy()
+        if np.isnan(result.max()) and (error := self.overflow(first.slot, first.position + len(tokens))):
+            raise error
         return result
 
     def record_decode(
@@ -111,11 +127,13 @@ class Runner:
         recorder = self._recorder("decode")
         places = Places(self._inputs.span(0, count, 4), count, range(length), range(self.slots))
         logits = row_span(self._logits, 0, count, self.decoder.vocabulary)
+        settings = self._inputs.span(4 * count, count, SETTINGS_WORDS)
         if forward:
             step = Step(recorder, places, self.sampler.tokens, True, self.states, self.decoder.precision)
             self.decoder.head(step, self.decoder(step), logits)
+            self.sampler.record_bans(recorder, logits, settings)
         if sample is not None:
-            self.sampler.record(recorder, logits, places, self._inputs.span(4 * count, count, SETTINGS_WORDS), sample)
+            self.sampler.record(recorder, logits, places, settings, sample)
         return recorder
 
     def graph(self, count: int, length: int, forward: bool = True, sample: Filters | None = NO_FILTERS) -> Graph:

@@ -1,14 +1,20 @@
 """Continuous batching: sequences take slots of one cache, and join and leave between steps."""
 
+import contextvars
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from gpuffn.checks import Array
+from gpuffn.errors import NumericalError, StateError
 from gpuffn.llm.generation import Generation
 from gpuffn.llm.runner import Row, Runner
+from gpuffn.ops.sampling import NO_TOKEN
 from gpuffn.runtime.guard import require_first_process
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -45,47 +51,80 @@ class Scheduler:
         self._slots = [_Slot(index) for index in range(runner.slots)]
         self._in_flight: tuple[Callable[[], Array], dict[int, Generation]] | None = None
         self._lock = threading.RLock()
+        self._is_busy = self._is_torn = False
+
+    def _exclusively(self, work: Callable[[], T]) -> T:
+        """Ctrl-C may end `work` anywhere, and any handler too. So it is the next caller who puts things right."""
+        require_first_process()
+        with self._lock:
+            if self._is_busy:
+                raise StateError("A model cannot be used from within one of its own steps, as by a logits_hook")
+            try:
+                self._is_busy = True
+                if self._is_torn:
+                    self._recover()
+                self._is_torn = True
+                result = contextvars.copy_context().run(work)
+                self._is_torn = False
+            finally:
+                self._is_busy = False
+        return result
 
     def step(self) -> None:
         """Queue a chunk of prefill if any is due, and a token for each running sequence. Then read the previous ones."""
-        require_first_process()
-        with self._lock:
-            try:
-                self._admit()
-                self._prefill()
-                self._decode()
-            except BaseException:
-                self._recover()
-                raise
+        self._exclusively(self._step)
+
+    def _step(self) -> None:
+        self._admit()
+        self._prefill()
+        self._decode()
 
     def settle(self) -> None:
         """Read the tokens that are still on their way."""
-        with self._lock:
-            in_flight, self._in_flight = self._in_flight, None
-            if in_flight:
-                tokens = in_flight[0]()
-                for slot, generation in in_flight[1].items():
-                    generation.accept(int(tokens[slot]))
+        self._exclusively(self._settle)
+
+    def _settle(self) -> None:
+        in_flight, self._in_flight = self._in_flight, None
+        if in_flight:
+            tokens = in_flight[0]()
+            for index, generation in in_flight[1].items():
+                if tokens[index] == NO_TOKEN:
+                    self._fail(index, generation)
+                else:
+                    generation.accept(int(tokens[index]))
+
+    def _fail(self, index: int, generation: Generation) -> None:
+        if not generation.finish_reason:
+            cause = self.runner.overflow(index, len(generation.history))
+            generation.cancel(
+                cause or NumericalError("The model's logits are NaN or infinite: its weights may be damaged")
+            )
+        # Attention carries a NaN to earlier positions of the same step, so nothing that it cached may be kept.
+        if self._slots[index].history is generation.history:
+            self._slots[index].history = []
 
     def logits(self, tokens: Sequence[int]) -> Array:
-        require_first_process()
-        with self._lock:
+        def work() -> Array:
             self._evict(self._slots[0])
             self._slots[0] = _Slot(0)
             return self.runner.logits(tokens, Row(0, 0, self._needs_long_rope(len(tokens))))
+
+        return self._exclusively(work)
 
     def _recover(self) -> None:
         """After Ctrl-C or a failure nobody knows how far the queue got. Sequences go on from the tokens that they have."""
         self._in_flight = None
         for slot in self._slots:
             slot.is_certain = False
+            if slot.owner:
+                slot.owner.repair()
             self._evict(slot)
 
     def _evict(self, slot: _Slot) -> None:
-        self.settle()
-        owner, slot.owner = slot.owner, None
-        if owner and not owner.finish_reason and owner not in self.waiting:
-            self.waiting.appendleft(owner)
+        self._settle()
+        if slot.owner and not slot.owner.finish_reason and slot.owner not in self.waiting:
+            self.waiting.appendleft(slot.owner)
+        slot.owner = None
 
     def _needs_long_rope(self, length: int) -> bool:
         long_after = self.runner.decoder.long_after
@@ -146,9 +185,13 @@ class Scheduler:
                 slot.filled += count
                 budget -= count
 
+    def _has_first_token_in_flight(self, slot: _Slot) -> bool:
+        return slot.filled == slot.prefill_to + 1
+
     def _decode(self) -> None:
-        if any(slot.owner and slot.owner.hooks for slot in self._slots):
-            self.settle()  # a hook is shown the latest token
+        # A hook is shown the latest token. And a first token is read at once, so that later steps are timed whole.
+        if any(slot.owner and (slot.owner.hooks or self._has_first_token_in_flight(slot)) for slot in self._slots):
+            self._settle()
         running = [
             (slot, owner)
             for slot in self._slots
@@ -156,7 +199,7 @@ class Scheduler:
             if slot.prefill_to <= slot.filled < owner.limit - 1
         ]
         if not running:
-            self.settle()
+            self._settle()
             self.runner.device.synchronize()  # or a long prompt would all be queued, and could not be interrupted
             return
         result = self.runner.decode(
@@ -166,5 +209,5 @@ class Scheduler:
         )
         for slot, _ in running:
             slot.filled += 1
-        self.settle()
+        self._settle()
         self._in_flight = result, {slot.index: owner for slot, owner in running}

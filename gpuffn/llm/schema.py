@@ -54,8 +54,10 @@ class SchemaHook:
             raise ArgumentError(f"schema must be one that llguidance can follow: {self._matcher.get_error()[:500]}")
 
     def __call__(self, history: list[int], logits: Array) -> None:
-        self._matcher.consume_tokens(history[self._consumed :])
-        self._consumed = len(history)
+        # The count changes along with the matcher, so Ctrl-C cannot make it consume a token twice.
+        matcher = self._matcher.deep_copy()
+        matcher.consume_tokens(history[self._consumed :])
+        self._matcher, self._consumed = matcher, len(history)
         allowed = np.unpackbits(
             np.frombuffer(self._matcher.compute_bitmask(), np.uint8), count=len(logits), bitorder="little"
         )

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,6 +22,7 @@ MAX_HEAD_SIZE = 512
 _FINE_POSITIONS = 128  # as in shaders/attention/rotate.wgsl
 _SPLIT_POSITIONS = 1 << 14  # the most that one invocation walks, well under the drivers' loop cap
 _MAX_SPLITS = 32
+_OVERFLOW = 0x7E01  # as in shaders/attention/rotate.wgsl
 _TURN_POSITIONS = 128  # as in shaders/attention/tiled.wgsl
 SHORT_CONTEXT = 256
 """Up to here decoding does not split the positions."""
@@ -39,7 +40,8 @@ ROTATE = builtin(
         "cache": Write("u32"),
     },
     dict.fromkeys([*_CELLS, "tokens", "heads", "head_size", "padded_size", "stride", "first_value_head"], "u32")
-    | {"pairs": "u32", "long_angles": "u32", "normed_kinds": "u32", "eps": "f32", "scale": "f32"},
+    | {"pairs": "u32", "long_angles": "u32", "normed_kinds": "u32", "eps": "f32", "scale": "f32"}
+    | {"growth_beta": "f32", "growth_period": "u32"},
 )
 ATTEND = {
     shader: builtin(
@@ -77,16 +79,30 @@ class Heads:
         return groups(self.size, 8) * 8
 
 
+class QueryGrowth(NamedTuple):
+    """Llama 4's sharpening of attention: a query is multiplied by 1 + beta · ln(1 + ⌊position / period⌋)."""
+
+    beta: float = 0.0
+    period: int = 1
+
+
 class Angles:
     """RoPE's rotations for `capacity` positions. `frequencies` has one set, or LongRoPE's short and long ones."""
 
     def __init__(
-        self, device: Device, frequencies: Sequence[Array], capacity: int, interleaved: bool, magnitude: float = 1.0
+        self,
+        device: Device,
+        frequencies: Sequence[Array],
+        capacity: int,
+        interleaved: bool,
+        magnitude: float = 1.0,
+        query_growth: QueryGrowth = QueryGrowth(),  # noqa: B008 (immutable)
     ) -> None:
         positions = np.concatenate([np.arange(_FINE_POSITIONS), np.arange(0, capacity, _FINE_POSITIONS)])
         angles = positions[:, None] * np.array(frequencies, np.float64)[:, None]
         turns = np.stack([np.cos(angles), np.sin(angles)], axis=-1)
         turns[:, :_FINE_POSITIONS] *= magnitude
+        self.query_growth = query_growth
         self.table = tensor(turns, device=device)
         self.pairs, self.interleaved = angles.shape[-1], interleaved
         self.long_start = len(positions) * (len(frequencies) - 1)
@@ -115,6 +131,15 @@ class KVCache:
     @property
     def nbytes(self) -> int:
         return sum(part.nbytes for part in self.parts.values())
+
+    def has_overflowed(self, slot: int, length: int) -> bool:
+        """Whether a key or a value of a sequence was too large for f16. It waits, and reads them all."""
+        start = slot * self.capacity
+        for first, part in self.parts.items():
+            cells, words = range(part.shape[0])[max(0, start - first) : max(0, start + length - first)], part.shape[1]
+            if cells and _OVERFLOW in part.span(cells.start * words, len(cells) * words).numpy().view(np.uint16):
+                return True
+        return False
 
     def covering(self, slots: range, positions: range) -> list[dict[str, Any]]:
         """The kernels' arguments for each part that may hold these positions."""
@@ -169,6 +194,8 @@ def record_rotation(
             normed_kinds=3 if norms and norms.values_too else 2,
             eps=norms.eps if norms else 0.0,
             scale=heads.scale,
+            growth_beta=angles.query_growth.beta,
+            growth_period=angles.query_growth.period,
         )
     return queries
 

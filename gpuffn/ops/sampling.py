@@ -1,7 +1,7 @@
 """Choosing each sequence's next token on the GPU."""
 
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from gpuffn.runtime.bindings import Read, Write
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.kernel import builtin
 from gpuffn.runtime.recorder import CommandRecorder
-from gpuffn.runtime.tensor import Tensor, zeros
+from gpuffn.runtime.tensor import Tensor, tensor, zeros
 
 SETTINGS_WORDS = 8
 _SETTINGS = struct.Struct("<4I4f")
@@ -46,6 +46,16 @@ DRAW = builtin(
 FINISH = builtin(
     "sample/finish.wgsl", {"winners": Read("u32"), "places": _QUADS} | _RESULTS, {"vocabulary": "u32", "slices": "u32"}
 )
+
+BAN = builtin(
+    "sample/ban.wgsl",
+    {"bans": Read("u32"), "settings": _QUADS, "logits": Write()},
+    {"count": "u32", "rows": "u32", "vocabulary": "u32", "minus_infinity": "u32"},
+)
+
+NO_TOKEN = 2**32 - 1
+"""What is drawn from logits whose largest is not finite."""
+ALWAYS = 2**32 - 1
 
 
 class Filters(NamedTuple):
@@ -86,7 +96,9 @@ def _slice_size(device: Device, vocabulary: int) -> int:
 class Sampler:
     """For each slot, its latest token and a bit for each token that it has seen."""
 
-    def __init__(self, device: Device, slots: int, vocabulary: int) -> None:
+    def __init__(self, device: Device, slots: int, vocabulary: int, bans: Mapping[int, int] | None = None) -> None:
+        """`bans` has, for some tokens, the number of a sequence's first draws that cannot give them."""
+        self._bans = tensor(list(bans.items()), "u32", device=device) if bans else None
         self._vocabulary, self._words = vocabulary, groups(vocabulary, 32)
         self._slice_size = _slice_size(device, vocabulary)
         self._slices = groups(vocabulary, self._slice_size)
@@ -106,6 +118,23 @@ class Sampler:
         rows = (_SETTINGS.unpack(words.tobytes())[3:6] for words in settings)
         used = [(top_k > 0, top_p < 1) for top_k, temperature, top_p in rows if temperature > 0]
         return Filters(any(top_k for top_k, _ in used), any(top_p for _, top_p in used))
+
+    def record_bans(self, recorder: CommandRecorder, logits: Tensor, settings: Tensor) -> None:
+        if self._bans is None:
+            return
+        count = self._bans.shape[0]
+        for first, rows in row_chunks(recorder.device, settings.shape[0], self._vocabulary):
+            BAN.record(
+                recorder,
+                groups(rows * count, 64),
+                bans=self._bans,
+                settings=row_span(settings, first, rows, SETTINGS_WORDS),
+                logits=row_span(logits, first, rows, self._vocabulary),
+                count=count,
+                rows=rows,
+                vocabulary=self._vocabulary,
+                minus_infinity=0xFF800000,
+            )
 
     def record(
         self,

@@ -17,7 +17,7 @@ from gpuffn.runtime.adapters import AdapterInfo
 
 
 @functools.cache
-def _version() -> str:
+def version() -> str:
     return importlib.metadata.version("gpuffn")
 
 
@@ -30,7 +30,7 @@ class AdapterCache:
 
     def path(self, topic: str) -> Path:
         folder = os.environ.get("GPUFFN_CACHE_DIR") or platformdirs.user_cache_dir("gpuffn", appauthor=False)
-        digest = hashlib.sha256(json.dumps([*self._identity, _version()]).encode()).hexdigest()
+        digest = hashlib.sha256(json.dumps([*self._identity, version()]).encode()).hexdigest()
         return Path(folder, f"{topic}-{digest[:16]}.json")
 
     def read(self, topic: str) -> Mapping[str, object]:

@@ -8,6 +8,7 @@ from typing import Any
 import wgpu
 
 from gpuffn.errors import FileError
+from gpuffn.runtime import native
 from gpuffn.runtime.adapter_cache import AdapterCache
 from gpuffn.runtime.paths import SHADERS
 
@@ -34,7 +35,7 @@ def multiply_add_rate(device: Any) -> float:
         compute.end()
         start = time.perf_counter()
         device.queue.submit([encoder.finish()])
-        device.queue.on_submitted_work_done_sync()
+        native.wait_for(device, device.queue.submits)
         return time.perf_counter() - start
 
     for workgroups in (64, 256, 1024, 4096, 16384, 65536):

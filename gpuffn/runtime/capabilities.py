@@ -1,7 +1,6 @@
 """What a device can do, as far as the choice of a schedule goes."""
 
-import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import NamedTuple
 
@@ -36,11 +35,14 @@ def detect(info: AdapterInfo, features: frozenset[str], limits: Mapping[str, int
 assumed: ContextVar[Capabilities | None] = ContextVar("capabilities", default=None)
 
 
-@contextlib.contextmanager
-def assuming(capabilities: Capabilities) -> Iterator[None]:
-    """Ops that this thread records in the block choose their schedules as if their device had these."""
-    token = assumed.set(capabilities)
-    try:
-        yield
-    finally:
-        assumed.reset(token)
+class Assuming:
+    """Ops that this thread records in the block choose their schedules as if their device had these capabilities."""
+
+    def __init__(self, capabilities: Capabilities) -> None:
+        self._capabilities = capabilities
+
+    def __enter__(self) -> None:
+        self._token = assumed.set(self._capabilities)
+
+    def __exit__(self, *error: object) -> None:
+        assumed.reset(self._token)

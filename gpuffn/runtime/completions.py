@@ -12,6 +12,10 @@ class Milestone:
     def __init__(self) -> None:
         self.tasks: deque[Callable[[], object]] = deque()
         self.reached_at: float | None = None
+        self.statuses: list[int] | None = None
+        """If wgpu was asked to tell of its end, this is no longer empty then."""
+        self.submits = 0
+        """The number of its last submit."""
 
 
 class Completions:
@@ -25,10 +29,12 @@ class Completions:
         self._milestones[-1].tasks.extend(tasks)
         return self._milestones[-1]
 
-    def close(self) -> Milestone:
+    def close(self, submits: int) -> Milestone:
         """Call with the device's lock held, as a wait starts."""
+        milestone = self._milestones[-1]
+        milestone.submits = submits
         self._milestones.append(Milestone())
-        return self._milestones[-2]
+        return milestone
 
     def reach(self, milestone: Milestone) -> None:
         """Run every task up to `milestone`, in order, and then raise the first exception among them."""
@@ -41,7 +47,8 @@ class Completions:
                 while milestone.reached_at is None:
                     oldest = self._milestones[0]
                     if not oldest.tasks:
-                        self._milestones.popleft().reached_at = now
+                        oldest.reached_at = now
+                        self._milestones.popleft()
                         continue
                     try:
                         oldest.tasks.popleft()()

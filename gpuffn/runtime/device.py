@@ -5,7 +5,9 @@ import functools
 import os
 import re
 import threading
+import time
 import warnings
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -14,13 +16,14 @@ import wgpu
 from gpuffn import checks
 from gpuffn.checks import Array
 from gpuffn.errors import ArgumentError, ArgumentTypeError, DeviceError, OutOfMemoryError
-from gpuffn.runtime import budget
+from gpuffn.runtime import budget, native
 from gpuffn.runtime.adapter_cache import AdapterCache
 from gpuffn.runtime.adapters import AdapterInfo, choose_adapter, default_adapters
 from gpuffn.runtime.capabilities import Capabilities, assumed, detect
 from gpuffn.runtime.completions import Completions, Milestone
 from gpuffn.runtime.guard import Guard, is_loss, require_first_process
 from gpuffn.runtime.host import free_host_bytes, spreading_llvmpipe_threads, total_host_bytes
+from gpuffn.runtime.interrupts import keep_interrupts_in_finalizers
 from gpuffn.runtime.watch import watch_device
 
 Usage = wgpu.BufferUsage
@@ -30,19 +33,17 @@ ALIGNMENT = 256
 
 _USED_FEATURES = frozenset({"subgroup", "timestamp-query"})
 _FLUSH_BYTES = 32 << 20
+_SPIN_SECONDS = 0.002  # a sleep may overshoot by a good part of this
 
 
 class Storage:
     """A buffer that counts towards `Device.allocated_bytes` for as long as it is referenced."""
 
-    __slots__ = ("_ledger", "buffer", "nbytes")
+    __slots__ = ("__weakref__", "buffer", "nbytes")
 
-    def __init__(self, buffer: Any, nbytes: int, ledger: dict[int, int]) -> None:
-        self.buffer, self.nbytes, self._ledger = buffer, nbytes, ledger
-        ledger[id(self)] = nbytes
-
-    def __del__(self) -> None:
-        self._ledger.pop(id(self), None)
+    def __init__(self, buffer: Any, nbytes: int, ledger: dict[object, int]) -> None:
+        self.buffer, self.nbytes = buffer, nbytes
+        ledger[weakref.ref(self, ledger.pop)] = nbytes
 
 
 class Device:
@@ -65,6 +66,7 @@ class Device:
         self.info = choose_adapter(adapter)
         self.limits = self.info.limits | _checked_limits(self.info, limits or {})
         self.features = _checked_features(self.info, features)
+        self.can_be_lost = not self.info.is_software
         self.adapter_cache = AdapterCache(self.info, self.features)
         self.own_capabilities = detect(self.info, self.features, self.limits)
         self.checks_every_shader = os.environ.get("GPUFFN_CHECKED_SHADERS", "0") != "0"
@@ -72,12 +74,12 @@ class Device:
         # Old lavapipe may recompile a shader for the values in its uniform buffer, at every dispatch.
         has_room = is_old_llvmpipe and self.limits["max-storage-buffers-per-shader-stage"] > 8
         self.params_space = "storage" if has_room else "uniform"
-        self.guard = Guard()
+        self.lock, self.guard = threading.RLock(), Guard()
         self.completions = Completions()
         self.cache: dict[object, Any] = {}
         """Pipelines, layouts and probe results, which last as long as the device."""
-        self._ledger: dict[int, int] = {}
-        self._staged_bytes = self._unchecked_bytes = 0
+        self._ledger: dict[object, int] = {}
+        self._staged_bytes = self._unchecked_bytes = self._finished_submits = 0
         self.wgpu = self._connect()
         self.work_budget = self._work_budget()
         """The most multiply-adds in one submit."""
@@ -85,6 +87,8 @@ class Device:
     def _connect(self) -> Any:
         is_llvmpipe = self.info.name.startswith("llvmpipe")
         require_first_process()
+        native.report_losses()
+        keep_interrupts_in_finalizers()
         try:
             with spreading_llvmpipe_threads() if is_llvmpipe else contextlib.nullcontext():
                 connection = self.info.wgpu.request_device_sync(
@@ -98,7 +102,7 @@ class Device:
         return connection
 
     def _work_budget(self) -> int:
-        with self.guard:
+        with self.lock, self.guard:
             return budget.work_budget(self.wgpu, self.adapter_cache)
 
     def __repr__(self) -> str:
@@ -140,52 +144,90 @@ class Device:
                     f"{size:,} more bytes do not fit on {self.info.name}, which has room for {free:,}"
                 )
             self._unchecked_bytes = 0
-        with self.guard:
+        with self.lock, self.guard:
             return Storage(self.wgpu.create_buffer(size=size, usage=usage), size, self._ledger)
 
     def upload(self, storage: Storage, offset: int, data: Array) -> None:
         """Write contiguous bytes, a multiple of 4, ahead of the next submit."""
         for start in range(0, len(data), _FLUSH_BYTES):
             piece = data[start : start + _FLUSH_BYTES]
-            with self.guard:
+            with self.lock, self.guard:
                 self.wgpu.queue.write_buffer(storage.buffer, offset + start, piece)
                 self._staged_bytes += len(piece)
                 # wgpu holds a second copy of everything written until a submit has finished with it.
                 if self._staged_bytes >= _FLUSH_BYTES:
                     self.submit([self.wgpu.create_command_encoder().finish()])
-                    self.wgpu.queue.on_submitted_work_done_sync()
+                    self.wait(self.milestone(), run_tasks=False)
 
     def submit(self, command_buffers: Iterable[Any], tasks: Iterable[Callable[[], object]] = ()) -> Milestone:
-        with self.guard:
+        with self.lock, self.guard:
             for command_buffer in command_buffers:
+                self._require_live()
                 self.wgpu.queue.submit([command_buffer])
                 self._staged_bytes = 0
             return self.completions.add(tasks)
 
-    def _work_done(self) -> tuple[Any, Milestone]:
-        with self.guard:
-            return self.wgpu.queue.on_submitted_work_done_async(), self.completions.close()
+    def milestone(self) -> Milestone:
+        """All that has been submitted so far."""
+        with self.lock, self.guard:
+            milestone = self.completions.close(self.wgpu.queue.submits)
+            if self.can_be_lost:
+                self.wgpu.signals = [
+                    *(each for each in self.wgpu.signals if not each.statuses),
+                    done := native.WorkDone(),
+                ]
+                done.follow(self.wgpu.queue)
+                milestone.statuses = done.statuses
+            return milestone
+
+    def _require_live(self) -> None:
+        native.look_for_loss(self.wgpu)
+        self.guard.require_live()
+
+    def _poll(self, statuses: list[int]) -> None:
+        """A GPU is reset while it works, and wgpu's own wait would then abort the process."""
+        start = time.perf_counter()
+        while not statuses:
+            waited = time.perf_counter() - start
+            time.sleep(0 if waited < _SPIN_SECONDS else min(waited / 64, 0.01))
+            with self.lock:
+                self._require_live()
 
     def synchronize(self) -> None:
         """Wait for everything that has been submitted, and run its completion tasks."""
-        self.wait(*self._work_done())
+        self.wait(self.milestone())
 
     async def synchronize_async(self) -> None:
-        await self.wait_async(*self._work_done())
+        await self.wait_async(self.milestone())
 
-    def wait(self, promise: Any, milestone: Milestone) -> None:
-        try:
-            promise.sync_wait()
-        except RuntimeError as error:
-            raise DeviceError(f"The device did not finish the work: {error}") from error
-        self.completions.reach(milestone)
+    def wait(self, milestone: Milestone, run_tasks: bool = True) -> None:
+        """A submit at a time, so that Ctrl-C is heard between them, and without the lock."""
+        with self.guard:
+            if milestone.statuses is not None:
+                self._poll(milestone.statuses)
+            while (number := self._finished_submits + 1) <= milestone.submits:
+                if number < milestone.submits and native.is_idle(self.wgpu):
+                    number = milestone.submits
+                native.wait_for(self.wgpu, number)
+                self._finished_submits = number
+        if run_tasks:
+            self.completions.reach(milestone)
 
-    async def wait_async(self, promise: Any, milestone: Milestone) -> None:
+    async def wait_async(self, milestone: Milestone) -> None:
+        with self.lock, self.guard:
+            self._require_live()
+            promise = self.wgpu.queue.on_submitted_work_done_async()
         try:
             await promise
         except RuntimeError as error:
             raise DeviceError(f"The device did not finish the work: {error}") from error
-        self.completions.reach(milestone)
+        self.wait(milestone)
+
+    def read(self, staging: Storage) -> memoryview:
+        """The bytes of a buffer for mapping that no unfinished work uses."""
+        with self.lock, self.guard:
+            data: memoryview = self.wgpu.mapper.read(self.wgpu, staging.buffer)
+        return data
 
 
 def storage_size(nbytes: int) -> int:

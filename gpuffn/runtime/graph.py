@@ -44,7 +44,7 @@ class BoundCommands:
         self._slots = parameter_arenas(device, commands)
         self._bind_groups: dict[object, Any] = {}
         self.submits: list[list[ComputePass | Copy]] = [[]]
-        work = 0
+        work = self._untimed_passes = 0
         for command in commands:
             cost = max(_LEAST_COST, command.cost if isinstance(command, Dispatch) else 0)
             if work and (work + cost > device.work_budget or len(self.submits[-1]) == MAX_PASSES):
@@ -58,6 +58,21 @@ class BoundCommands:
                 steps[-1].launches.append(self._launch(command))
             else:
                 steps.append(ComputePass(self._launch(command), timer.timestamps(command.label) if timer else None))
+        if timer:
+            self._compile_first()
+
+    def _compile_first(self) -> None:
+        """Some drivers compile a pipeline at its first dispatch. One of no workgroups keeps that out of a profile."""
+        passes = [step for steps in self.submits for step in steps if isinstance(step, ComputePass)]
+        nothing = self._device.allocate(12).buffer, 0  # indirect, or OpenGL would skip it
+        launches = {
+            each.pipeline: each._replace(grid=None, indirect=nothing) for step in passes for each in step.launches
+        }
+        if launches:
+            first, *rest = launches.values()
+            self.submits.insert(0, [untimed := ComputePass(first, None)])
+            self._untimed_passes = 1
+            untimed.launches += rest
 
     def _launch(self, command: Dispatch | RawDispatch) -> Launch:
         if isinstance(command, RawDispatch):
@@ -74,7 +89,7 @@ class BoundCommands:
 
     @property
     def pass_count(self) -> int:
-        return sum(isinstance(step, ComputePass) for steps in self.submits for step in steps)
+        return sum(isinstance(step, ComputePass) for steps in self.submits for step in steps) - self._untimed_passes
 
     @functools.cached_property
     def buffers(self) -> set[Any]:
@@ -136,7 +151,7 @@ class Graph:
     def submit(self, command_buffers: Callable[[], Iterable[Any]]) -> Milestone:
         for ticket in self._needs:
             ticket.require_submitted("An operand")
-        with self.device.guard:
+        with self.device.lock, self.device.guard:
             milestone = self.device.submit(command_buffers(), self._tasks)
         self._ticket.state = "submitted"
         return milestone

@@ -12,12 +12,13 @@ from gpuffn.errors import ArgumentError, ArgumentTypeError, MissingFileError
 from gpuffn.runtime import raw, shaders
 from gpuffn.runtime.bindings import Binding, Bound, Layout, require_binding
 from gpuffn.runtime.commands import Dispatch, Grid
-from gpuffn.runtime.device import Device
+from gpuffn.runtime.device import ALIGNMENT, Device
 from gpuffn.runtime.graph import PARAMS_BYTES
 from gpuffn.runtime.op import device_of, require_recorder
 from gpuffn.runtime.paths import SHADERS
 from gpuffn.runtime.pipelines import compile_pipeline
 from gpuffn.runtime.recorder import CommandRecorder
+from gpuffn.runtime.tensor import Tensor, require_tensor
 
 _BYTE_COST = 8  # moving a byte takes a GPU at least as long as this many multiply-adds
 _RESERVED = {"label", "constants", "template", "cost", "device", "params", "use", "bindings"}
@@ -44,6 +45,17 @@ class _Program(NamedTuple):
     packer: struct.Struct
 
 
+def _variant(name: str, values: Mapping[str, object] | None) -> object:
+    """1, 1.0 and True are equal, and are different text in a shader."""
+    if not values:
+        return None
+    try:
+        hash(items := tuple(values.items()))
+    except TypeError as error:
+        raise ArgumentTypeError(f"{name} must have values that cannot change, such as tuples: {error}") from None
+    return items, repr(items)
+
+
 class Kernel:
     """A WGSL compute shader with named bindings and typed parameters.
 
@@ -52,7 +64,7 @@ class Kernel:
     `group_index(workgroup_id)` numbers them, with a few extra that the shader must ignore.
     """
 
-    _checked = True
+    _checked, _honours_views = True, False
 
     def __init__(
         self,
@@ -108,9 +120,10 @@ class Kernel:
         with require_recorder(recorder).atomically():
             device = recorder.device
             grid = self._grid(device, workgroups)
-            bound = self._bind(recorder, arguments)
+            copies = {} if self._honours_views else self._copies_of_views(recorder, arguments)
+            bound = self._bind(recorder, arguments | copies)
             layouts = tuple(map({name: each.layout for name, each in bound.items()}.get, self.bindings))
-            key = self, layouts, tuple((constants or {}).items()), tuple((template or {}).items())
+            key = self, layouts, _variant("constants", constants), _variant("template", template)
             if (program := device.cache.get(key)) is None:
                 named = dict(zip(self.bindings, layouts, strict=True))
                 program = device.cache[key] = self._compile(device, named, constants or {}, template or {})
@@ -123,6 +136,9 @@ class Kernel:
                 cost = cost or _BYTE_COST * sum(each.size for each in ranges)
                 dispatch = Dispatch(label or self.name, program.pipeline, program.layout, ranges, params, grid, cost)
                 recorder.commands.append(dispatch)
+            for name, copy in copies.items():
+                if bound[name].layout.writes:
+                    recorder.copy(copy, arguments[name])
 
     def run(self, workgroups: int | Sequence[int], /, *, device: Device | None = None, **arguments: Any) -> None:
         """Record one dispatch, submit it, and return without waiting."""
@@ -136,6 +152,16 @@ class Kernel:
         count = checks.integer("workgroups", workgroups, 0, limit * limit)
         height = max(1, -(-count // limit))
         return -(-count // height), height, 1
+
+    def _copies_of_views(self, recorder: CommandRecorder, arguments: Mapping[str, object]) -> dict[str, Tensor]:
+        """A shader may index a binding directly, and a binding can start only at a multiple of 256 bytes."""
+        copies = {}
+        for name in self.bindings:
+            view = arguments.get(name)
+            if isinstance(view, Tensor) and view.start * view.itemsize % ALIGNMENT:
+                copies[name] = recorder.empty(view.shape, view.dtype)
+                recorder.copy(require_tensor(name, view, recorder.device), copies[name])
+        return copies
 
     def _bind(self, recorder: CommandRecorder, arguments: Mapping[str, object]) -> dict[str, Bound]:
         if not self._names.issuperset(arguments):
@@ -202,8 +228,9 @@ def builtin(
 ) -> Kernel:
     """One of gpuffn's own kernels, from shaders/.
 
-    Only one whose indices never come from a user's data may go without wgpu's bounds checks and loop counters.
+    They reach tensors through the accessors alone, which allow for where a view starts. Only one whose indices
+    never come from a user's data may go without wgpu's bounds checks and loop counters.
     """
     kernel = Kernel(SHADERS / file, bindings=bindings, params=params, fold_grid=True)
-    kernel._checked = checked
+    kernel._checked, kernel._honours_views = checked, True
     return kernel

@@ -1,5 +1,7 @@
 """Who owns a tensor's memory, and whether its values exist yet."""
 
+import bisect
+import itertools
 import weakref
 from typing import Literal
 
@@ -32,25 +34,41 @@ class Pool:
 
     def __init__(self, device: Device, slack: float = 2.0) -> None:
         self._device, self._slack = device, slack
-        self.free: list[Storage] = []
+        self.returned: list[Storage] = []
+        """A finalizer may add to this at any moment, so it is sorted only in `take`."""
+        self._by_size: dict[int, list[Storage]] = {}
+        self._sizes: list[int] = []
+
+    @property
+    def free(self) -> list[Storage]:
+        return [*itertools.chain(*self._by_size.values()), *self.returned]
 
     def take(self, nbytes: int) -> Storage:
+        """The smallest that is large enough, or a new one."""
+        while self.returned:
+            storage = self.returned.pop()
+            index = bisect.bisect_left(self._sizes, storage.nbytes)
+            if self._sizes[index : index + 1] != [storage.nbytes]:
+                self._sizes.insert(index, storage.nbytes)
+            self._by_size.setdefault(storage.nbytes, []).append(storage)
         size = storage_size(nbytes)
-        fitting = [storage for storage in self.free if size <= storage.nbytes <= size * self._slack]
-        if not fitting:
-            return self._device.allocate(size)
-        best = min(fitting, key=lambda storage: storage.nbytes)
-        self.free.remove(best)
-        return best
+        index = bisect.bisect_left(self._sizes, size)
+        while index < len(self._sizes) and self._sizes[index] <= size * self._slack:
+            if free := self._by_size.get(self._sizes[index]):
+                return free.pop()
+            del self._sizes[index]
+        return self._device.allocate(size)
 
 
 class Memory:
     """The storage of a tensor and its views. With the last of them it goes back to its pool, if that still exists."""
 
-    __slots__ = ("_pool", "device", "origin", "storage", "writer")
+    __slots__ = ("_pool", "device", "nbytes", "origin", "storage", "writer")
 
-    def __init__(self, device: Device, storage: Storage, origin: Ticket | None = None, pool: Pool | None = None):
-        self.device, self.storage = device, storage
+    def __init__(
+        self, device: Device, storage: Storage, nbytes: int, origin: Ticket | None = None, pool: Pool | None = None
+    ) -> None:
+        self.device, self.storage, self.nbytes = device, storage, nbytes
         self.origin = origin
         """The recording that gives it its first values."""
         self.writer: Ticket | None = None
@@ -58,8 +76,9 @@ class Memory:
         self._pool = weakref.ref(pool) if pool else None
 
     def __del__(self) -> None:
-        if self._pool and (pool := self._pool()):
-            pool.free.append(self.storage)
+        reference = getattr(self, "_pool", None)  # Ctrl-C may have cut `__init__` short
+        if reference and (pool := reference()):
+            pool.returned.append(self.storage)
 
     def withhold(self) -> None:
         """Never reuse this storage: someone outside has its buffer."""

@@ -2,9 +2,20 @@
 
 import ctypes
 import functools
+import threading
+import time
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from gpuffn.runtime.commands import Grid
+from gpuffn.errors import DeviceError
+
+
+class _Reports(threading.local):
+    loss = False
+
+
+reports = _Reports()
+"""`loss` is set when a call of this thread finds its device lost."""
 
 
 @functools.cache
@@ -42,7 +53,7 @@ class Launch(NamedTuple):
     pipeline: Any
     bind_group: Any
     offsets: tuple[int, ...]
-    grid: Grid | None
+    grid: tuple[int, int, int] | None
     indirect: tuple[Any, int] | None
 
 
@@ -86,6 +97,81 @@ def create_unchecked_module(device: Any, label: str, code: str) -> Any:
     descriptor = api.new_struct_p("WGPUShaderModuleDescriptor *", nextInChain=chain, label=api.to_c_string_view(label))
     handle = api.libf.wgpuDeviceCreateShaderModuleTrusted(device._internal, descriptor, 0)
     return api.GPUShaderModule(label, handle, device)
+
+
+@functools.cache
+def report_losses() -> None:
+    """wgpu-py only logs a loss, and lets the call that found it succeed."""
+    handler = _api().error_handler
+    log = handler.log_error
+
+    def log_error(message: str) -> None:
+        reports.loss |= message.startswith("The WGPU device was lost")
+        log(message)
+
+    handler.log_error = log_error
+
+
+def submit(queue: Any, command_buffers: Iterable[Any]) -> int:
+    """Returns the submit's number. They count up from 1."""
+    handles = [each._internal for each in command_buffers]
+    return int(_api().libf.wgpuQueueSubmitForIndex(queue._internal, len(handles), handles))
+
+
+def is_idle(device: Any) -> bool:
+    api = _api()
+    return bool(api.lib.wgpuDevicePoll(device._internal, False, api.ffi.NULL))
+
+
+def wait_for(device: Any, submit_number: int) -> None:
+    _api().lib.wgpuDevicePoll(device._internal, True, [submit_number])
+
+
+def look_for_loss(device: Any) -> None:
+    """A submit or a wait that finds a loss aborts the process. These two calls only note it, and then report it."""
+    api = _api()
+    api.lib.wgpuInstanceProcessEvents(api.get_wgpu_instance())
+    api.lib.wgpuCommandEncoderRelease(api.lib.wgpuDeviceCreateCommandEncoder(device._internal, api.ffi.NULL))
+
+
+class Signal:
+    """A callback for wgpu that is a list's `append`, which no Ctrl-C can interrupt. It must outlast its call."""
+
+    def __init__(self, kind: str) -> None:
+        ffi, lib = _api().ffi, _api().lib
+        self.statuses: list[int] = []
+        self._callback = ffi.callback("void(uint32_t)", self.statuses.append)  # it ignores later arguments
+        self.info = {"mode": lib.WGPUCallbackMode_AllowProcessEvents, "callback": ffi.cast(kind, self._callback)}
+
+
+class WorkDone(Signal):
+    def __init__(self) -> None:
+        super().__init__("WGPUQueueWorkDoneCallback")
+
+    def follow(self, queue: Any) -> None:
+        _api().lib.wgpuQueueOnSubmittedWorkDone(queue._internal, self.info)
+
+
+class Mapper(Signal):
+    """Reads buffers that the GPU has finished with."""
+
+    def __init__(self) -> None:
+        super().__init__("WGPUBufferMapCallback")
+
+    def read(self, device: Any, buffer: Any) -> memoryview:
+        api, handle, size = _api(), buffer._internal, buffer.size
+        is_idle(device)  # delivers the status of a read that was interrupted
+        self.statuses.clear()
+        api.libf.wgpuBufferMapAsync(handle, api.lib.WGPUMapMode_Read, 0, size, self.info)
+        is_idle(device)
+        while not self.statuses:  # another thread's wait has the status
+            time.sleep(0)
+            is_idle(device)
+        if self.statuses[0] != api.lib.WGPUMapAsyncStatus_Success:
+            raise DeviceError("The device did not finish the work: its result cannot be read")
+        data = bytearray(api.ffi.buffer(api.lib.wgpuBufferGetConstMappedRange(handle, 0, size), size))
+        api.libf.wgpuBufferUnmap(handle)
+        return memoryview(data)
 
 
 def tick_ns(device: Any) -> float:

@@ -72,7 +72,7 @@ def compile_pipeline(
     overrides = _OVERRIDE.findall(code)
     if unknown := sorted(set(constants) - set(overrides)):
         raise ArgumentError(f"constants must be among the overrides of {name}, {overrides}, got {unknown}")
-    with device.guard:
+    with device.lock, device.guard:
         group, layout = _layouts(device, tuple(writes))
         try:
             if checked or device.checks_every_shader:

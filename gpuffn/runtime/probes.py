@@ -15,6 +15,6 @@ def subgroup_size(device: Device) -> int | None:
     if "subgroup_size" not in device.cache:
         size = zeros(1, "u32", device=device)
         SUBGROUP_SIZE.run(1, size=size)
-        with device.guard:  # not through `numpy`, which would run the caller's completion tasks while an op is recorded
-            device.cache["subgroup_size"] = device.wgpu.queue.read_buffer(size.buffer).cast("I")[0]
+        # Not through `numpy`, which would run the caller's completion tasks while an op is recorded.
+        device.cache["subgroup_size"] = size.from_bytes(size.start_read().result(run_tasks=False))[0]
     return int(device.cache["subgroup_size"])

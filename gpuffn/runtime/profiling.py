@@ -34,7 +34,7 @@ class Timer:
         device, readbacks = self._device, []
         for queries, labels in self._sets:
             resolved = device.allocate(16 * len(labels), Usage.QUERY_RESOLVE | Usage.COPY_SRC)
-            with device.guard:
+            with device.lock, device.guard:
                 encoder = device.wgpu.create_command_encoder()
                 encoder.resolve_query_set(queries, 0, 2 * len(labels), resolved.buffer, 0)
                 device.submit([encoder.finish()])

@@ -104,8 +104,8 @@ class CommandRecorder:
         self.require_open()
         assert self.pool
         sizes, itemsize = checks.shape("shape", shape), DTYPES[checks.choice("dtype", dtype, DTYPES)].itemsize
-        storage = self.pool.take(math.prod(sizes) * itemsize)
-        return Tensor(Memory(self.device, storage, self._ticket, self.pool), sizes, dtype)
+        nbytes = math.prod(sizes) * itemsize
+        return Tensor(Memory(self.device, self.pool.take(nbytes), nbytes, self._ticket, self.pool), sizes, dtype)
 
     def use(self, name: str, tensor: Tensor, writes: bool) -> None:
         memory = tensor.memory
@@ -130,7 +130,8 @@ class CommandRecorder:
             data = require_tensor("tensor", tensor, self.device).bytes_for(array)
             staging = self.device.allocate(len(data))
             self.device.upload(staging, 0, data)
-            self.commands.append(Copy(Range(staging, 0, len(data)), self._range("tensor", tensor, True)))
+            source = Tensor(Memory(self.device, staging, tensor.nbytes), tensor.shape, tensor.dtype)
+            self._copy(source, tensor, "tensor")
 
     def copy(self, source: Tensor, destination: Tensor) -> None:
         with self.atomically():
@@ -138,11 +139,18 @@ class CommandRecorder:
             require_tensor("destination", destination, self.device, source.dtype)
             checks.same_shape("destination", destination.shape, source.shape)
             if source.memory is not destination.memory:
-                ends = self._range("source", source, False), self._range("destination", destination, True)
-                self.commands.append(Copy(*ends))
+                self._copy(source, destination)
             elif source.start != destination.start:  # WebGPU cannot copy within a buffer
                 self.copy(source, between := self.empty(source.shape, source.dtype))
                 self.copy(between, destination)
+
+    def _copy(self, source: Tensor, destination: Tensor, name: str = "destination") -> None:
+        if source.start * source.itemsize % 4 == 0 and destination.owns_its_words:
+            self.commands.append(Copy(self._range("source", source, False), self._range(name, destination, True)))
+        else:
+            from gpuffn.runtime.halves import record_copy_halves  # kernels import this module
+
+            record_copy_halves(self, source, destination)
 
     # The user's own wgpu objects
 
@@ -162,14 +170,16 @@ class CommandRecorder:
             raw.check_launch(self.device, pipeline, bind_group)
             if isinstance(indirect_buffer, Tensor):
                 self.use("indirect_buffer", require_tensor("indirect_buffer", indirect_buffer, self.device), False)
-                indirect_buffer = indirect_buffer.buffer
+                last, first = indirect_buffer.nbytes - 12, indirect_buffer.start * indirect_buffer.itemsize
+                indirect_offset = first + checks.integer("indirect_offset", indirect_offset, 0, last)
+                indirect_buffer = indirect_buffer.memory.storage.buffer
             indirect = raw.checked_indirect(self.device, indirect_buffer, indirect_offset)
             self.commands.append(RawDispatch(label or "dispatch_indirect", pipeline, bind_group, None, indirect))
 
     def begin_compute_pass(self, label: str | None = None) -> Any:
         """A `GPUComputePassEncoder` at this point of the recording. End it before recording anything else."""
         encoder, label = self._flush().encoder, label or "compute_pass"
-        with self.device.guard:
+        with self.device.lock, self.device.guard:
             timestamps = self._timer.timestamps(label) if self._timer else None
             compute = encoder.begin_compute_pass(label=label, timestamp_writes=timestamps)
         self._raw_passes.append(label)
@@ -183,7 +193,7 @@ class CommandRecorder:
 
     def _flush(self) -> raw.RawEncoder:
         self.require_open()
-        with self.device.guard:
+        with self.device.lock, self.device.guard:
             self._raw = self._raw or raw.RawEncoder(watch_encoder(self.device.wgpu.create_command_encoder()))
             bound = self._bind()
             self._temporaries.append(bound)
@@ -250,7 +260,7 @@ class CommandRecorder:
         self.require_open()
         if self._raw:
             raise StateError("A recording that used begin_compute_pass or get_encoder cannot be captured")
-        with self.device.guard:
+        with self.device.lock, self.device.guard:
             graph = self._graph(self._bind())
         self._ticket.state = "captured"
         self._close()
@@ -261,7 +271,7 @@ class CommandRecorder:
         self.require_open()
         started = time.perf_counter()
         try:
-            with self.device.guard:
+            with self.device.lock, self.device.guard:
                 bound, encoder = self._bind(), self._raw
 
                 def command_buffers() -> Iterable[Any]:

@@ -50,8 +50,16 @@ class Tensor:
         return self.size * self.itemsize
 
     @property
+    def owns_its_words(self) -> bool:
+        """A view of f16 may share its first or last 4 bytes with other values, and WebGPU copies no less."""
+        first = self.start * self.itemsize
+        return first % 4 == 0 and (self.nbytes % 4 == 0 or first + self.nbytes == self.memory.nbytes)
+
+    @property
     def buffer(self) -> Any:
         """The `GPUBuffer`, for bind groups of your own. It may be larger than the tensor."""
+        if self.start:
+            raise ArgumentError(f"A tensor must start where its buffer does, got a view from element {self.start}")
         self.memory.withhold()
         return self.memory.storage.buffer
 
@@ -77,7 +85,13 @@ class Tensor:
     def write(self, array: ArrayLike) -> None:
         """Replace the values, after the work that has been submitted and before any that has not."""
         self.require_values()
-        self.device.upload(self.memory.storage, self.start * self.itemsize, self.bytes_for(array))
+        if self.owns_its_words:
+            self.device.upload(self.memory.storage, self.start * self.itemsize, self.bytes_for(array))
+        else:
+            from gpuffn.runtime.recorder import CommandRecorder  # which imports this module
+
+            with CommandRecorder(self.device, "write") as recorder:
+                recorder.write(self, array)
 
     def bytes_for(self, array: ArrayLike) -> Array:
         """`array` as this tensor would store it, padded to whole words."""
@@ -88,11 +102,11 @@ class Tensor:
 
     def start_read(self) -> Readback:
         self.require_values()
-        readback = Readback(self.device, self.nbytes)
-        return readback.start(self.memory.storage, self.start * self.itemsize, self.nbytes)
+        words, lead = divmod(self.start * self.itemsize, 4)
+        return Readback(self.device, lead + self.nbytes).start(self.memory.storage, 4 * words, lead + self.nbytes)
 
     def from_bytes(self, data: memoryview) -> Array:
-        return np.frombuffer(data, DTYPES[self.dtype], self.size).reshape(self.shape)
+        return np.frombuffer(data, DTYPES[self.dtype], self.size, self.start * self.itemsize % 4).reshape(self.shape)
 
     def numpy(self) -> Array:
         """Wait for the values and copy them to the host."""
@@ -129,7 +143,8 @@ def _natural_dtype(values: Array) -> str:
 def zeros(shape: int | tuple[int, ...], dtype: str = "f32", *, device: Device | None = None) -> Tensor:
     sizes, itemsize = checks.shape("shape", shape), DTYPES[checks.choice("dtype", dtype, DTYPES)].itemsize
     device = resolve_device(device)
-    return Tensor(Memory(device, device.allocate(math.prod(sizes) * itemsize)), sizes, dtype)
+    nbytes = math.prod(sizes) * itemsize
+    return Tensor(Memory(device, device.allocate(nbytes), nbytes), sizes, dtype)
 
 
 def tensor(array: ArrayLike, dtype: str | None = None, *, device: Device | None = None) -> Tensor:

@@ -1,6 +1,7 @@
 """wgpu-native aborts the process when a submit uses a destroyed or mapped buffer, and has no way to ask beforehand.
 
-So a device's wgpu objects become subclasses that remember what they use and whether they were destroyed.
+So a device's wgpu objects become subclasses that remember what they use and whether they were destroyed, and its
+queue one that numbers its submits.
 """
 
 import functools
@@ -11,6 +12,7 @@ from typing import Any
 import wgpu
 
 from gpuffn.errors import StateError
+from gpuffn.runtime import native
 
 
 @functools.cache
@@ -57,6 +59,13 @@ class _Device(_Destroyable):
             super()._release()  # type: ignore[misc]
 
 
+class _Queue:
+    submits = 0
+
+    def submit(self, command_buffers: Iterable[Any]) -> None:
+        self.submits = native.submit(self, command_buffers)
+
+
 def _noting(name: str) -> Callable[..., Any]:
     def method(self: Any, *args: object, **kwargs: object) -> Any:
         self.used_buffers += [buffer for value in (*args, *kwargs.values()) for buffer in buffers_of(value)]
@@ -84,7 +93,9 @@ for _name in (
 
 
 def watch_device(device: Any) -> Any:
-    return _extended(device, _Device, process=os.getpid())
+    _extended(device.queue, _Queue)
+    # The callbacks must last as long as any buffer, and each of those refers to the device.
+    return _extended(device, _Device, process=os.getpid(), mapper=native.Mapper(), signals=[])
 
 
 def watch_encoder(encoder: Any) -> Any:

@@ -122,6 +122,7 @@ class ChatRequest(GenerationRequest):
     messages: list[Message] = Field(min_length=1)
     max_completion_tokens: int | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    continue_final_message: bool | None = None
 
     def prompts(self) -> list[Any]:
         messages = [
@@ -131,7 +132,11 @@ class ChatRequest(GenerationRequest):
 
     def options(self) -> dict[str, Any]:
         limit = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
-        return super().options() | {"max_tokens": limit, "template_options": self.chat_template_kwargs}
+        template = {
+            "template_options": self.chat_template_kwargs,
+            "continue_final_message": self.continue_final_message,
+        }
+        return super().options() | {"max_tokens": limit} | template
 
 
 class CompletionRequest(GenerationRequest):

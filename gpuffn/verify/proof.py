@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from gpuffn.errors import DeviceError, FileError, ShaderError
-from gpuffn.runtime.capabilities import Capabilities, assuming
+from gpuffn.runtime.capabilities import Assuming, Capabilities
 from gpuffn.runtime.device import Device, default_and_later_devices, resolve_device, set_default_device
 from gpuffn.runtime.paths import SHADERS
 from gpuffn.verify.case import WrongResultError
@@ -50,7 +50,7 @@ def _first_right(device: Device, use: Use) -> Capabilities:
     own, faults = device.own_capabilities, []
     is_software = own.family == "software"
     for capabilities in (own, own.plainest(is_software), own.plainest(not is_software)):
-        with assuming(capabilities):
+        with Assuming(capabilities):
             if fault := _fault(device, use):
                 faults.append(f"{use.describe(device)}: {fault}")
                 continue
@@ -73,7 +73,7 @@ def _proven_capabilities(device: Device, use: Use) -> Capabilities:
 
 def proven(device: Device, use: Use) -> contextlib.AbstractContextManager[None]:
     """A block in which the op of `use` takes the best schedule that is right on `device`."""
-    return assuming(_proven_capabilities(device, use))
+    return Assuming(_proven_capabilities(device, use))
 
 
 def prove(device: Device, uses: Iterable[Use]) -> None:

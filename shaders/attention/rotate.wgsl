@@ -60,6 +60,12 @@ fn rotated(head: Head, dimension: u32) -> vec2f {
 {%- endif %}
 }
 
+// A value that f16 cannot hold becomes a NaN of its own, which reaches the logits and which the host can tell apart.
+fn cache_bits(value: f32) -> u32 {
+    let bits = half_bits(value);
+    return select(bits, 0x7e01u, (bits & 0x7fffu) == 0x7c00u);
+}
+
 @compute @workgroup_size(WORKGROUP_SIZE)
 fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index) local: u32) {
     let all_heads = params.heads + 2u * params.kv_heads;
@@ -87,17 +93,17 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     if row >= params.tokens * all_heads || (kind != QUERY && cell >= params.cells) {
         return;
     }
+    let scale = params.scale * (1.0 + params.growth_beta * log(f32(1u + head.place.position / params.growth_period)));
     let words = params.padded_size / 2u;
     for (var word = local % LANES; word < words; word += LANES) {
         let pair = rotated(head, 2u * word);
         if kind == QUERY {
             let at = (token * params.heads + index) * params.padded_size + 2u * word;
-            queries_store(at, pair.x * params.scale);
-            queries_store(at + 1u, pair.y * params.scale);
+            queries_store(at, pair.x * scale);
+            queries_store(at + 1u, pair.y * scale);
         } else {
-            let bounded = clamp(pair, vec2f(-65504.0), vec2f(65504.0));
             let at = ((cell * params.kv_heads + kv_head) * 2u + kind - KEY) * words + word;
-            cache_store(at, half_bits(bounded.x) | (half_bits(bounded.y) << 16u));
+            cache_store(at, cache_bits(pair.x) | (cache_bits(pair.y) << 16u));
         }
     }
 }

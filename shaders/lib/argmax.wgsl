@@ -1,9 +1,9 @@
 // The largest value and its first index, over a workgroup of SIZE. Floats are compared as integers, which orders
-// infinities the same way on every driver.
+// infinities the same way on every driver. A NaN of either sign is the largest.
 
 fn rank_of(value: f32) -> u32 {
     let bits = bitcast<u32>(value);
-    return select(bits | 0x80000000u, ~bits, bits > 0x80000000u);
+    return select(bits | 0x80000000u, ~bits, bits > 0x80000000u && bits <= 0xff800000u);
 }
 
 fn value_of(rank: u32) -> f32 {

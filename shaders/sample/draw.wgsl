@@ -20,7 +20,7 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
         own = better(own, noisy_candidate(row, turn.tokens.{{ i }}, turn.ranks.{{ i }}, floor, largest));
 {%- endfor %}
     }
-    let winner = best_of(own, local);
+    let winner = best_of(select(NO_CANDIDATE, own, is_finite(best.x)), local);
     if local == 0u {
         winners_store(2u * slice.index, winner.x);
         winners_store(2u * slice.index + 1u, winner.y);

@@ -30,6 +30,11 @@ fn penalized(row: Row, token: u32, value: f32) -> f32 {
     return value;
 }
 
+// Of a row's largest logit. With a NaN or an infinity there, no token can be drawn.
+fn is_finite(rank: u32) -> bool {
+    return rank > 0x007fffffu && rank < 0xff800000u;
+}
+
 // The bound keeps a logit of minus infinity, which is how a token is banned, out of the arithmetic.
 fn bounded_value(rank: u32) -> f32 {
     return value_of(max(rank, rank_of(-1e30)));

@@ -95,6 +95,6 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     }
     storageBarrier();
     if local == 0u {
-        accept(index, token);
+        accept(index, select(NO_CANDIDATE.y, token, is_finite(best.x)));
     }
 }

@@ -41,7 +41,7 @@ def test_hardware_schedules(name, tiny, device, monkeypatch):
     assert_close(decoded_logits(gf.load(tiny(name)[0]), IDS, 30), oracle_logits(tiny(name)[1], IDS)[29:], 3e-3)
 
 
-@pytest.mark.parametrize("name", [name for name in MODELS if name != "qwen2 sliding"])
+@pytest.mark.parametrize("name", [name for name in MODELS if name not in ("qwen2 sliding", "ministral")])
 def test_a_gguf_agrees_with_llama_cpp(name, tmp_path):
     # llama.cpp applies no window to these two.
     changes = {"sliding_window": None} if name in ("mistral", "phi3") else {}
@@ -52,6 +52,17 @@ def test_a_gguf_agrees_with_llama_cpp(name, tmp_path):
     their_ids, theirs = llama_cpp.last_logits(path, PROMPT)
     assert ids == their_ids
     assert_close(logits[-1], theirs, 3e-3)
+
+
+def test_a_quantized_file_past_position_512(schedules, tmp_path):
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "max_position_embeddings": 1024}
+    tiny_model("llama", tmp_path, **sizes)
+    llama_cpp.run("llama-quantize", write_gguf(tmp_path, tmp_path / "f32.gguf"), tmp_path / "packed.gguf", "Q4_K_M")
+    oracle = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file="packed.gguf", dtype=torch.float32)
+    model, ids = gf.load(tmp_path / "packed.gguf"), np.random.default_rng(1).integers(0, 256, 645).tolist()
+    expected = oracle_logits(oracle, ids)
+    assert_close(model.logits(ids), expected, 3e-3)
+    assert_close(decoded_logits(model, ids, 637), expected[636:], 3e-3)
 
 
 def test_a_phi3_gguf_keeps_its_window(tiny, tmp_path):
@@ -121,6 +132,8 @@ def test_theta_in_rope_parameters_counts(folder, tiny):
             {"intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32},
         ),
         ("gemma4 edge", "Gemma4", {"intermediate_size": 8, "num_hidden_layers": 1, "position_embedding_size": 4}),
+        ("gemma4 unified", "Gemma4Unified", {"mm_embed_dim": 8, "output_proj_dims": 8, "mm_posemb_size": 4}),
+        ("ministral3", "Mistral3", {"intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}),
         ("qwen3.5", "Qwen3_5", {"intermediate_size": 8, "depth": 1, "num_heads": 1, "out_hidden_size": 64}),
     ],
 )

@@ -1,11 +1,13 @@
 import os
 import re
+import select
 import signal
 import subprocess
 import sys
 
 import pytest
 
+import gpuffn as gf
 from tests.support import ROOT, run_cli
 from tests.support.tiny_models import edit_json, tiny_model
 
@@ -31,6 +33,59 @@ def test_an_error_is_one_line(arguments, words, tiny):
     assert (done.returncode, done.stdout) == (1, "")
     assert re.fullmatch(f"error: .*{words}.*", done.stderr.splitlines()[-1])
     assert "Traceback" not in done.stderr
+
+
+def test_piped_input_follows_the_prompt(tiny, model):
+    def prompt_tokens(*arguments, input):
+        done = run_cli("run", tiny("llama")[0], *arguments, "--max-tokens", 1, input=input)
+        return int(re.search(r"Prefill: (\d+) tokens", done.stderr)[1])
+
+    encode = model.tokenizer.encode_chat
+    assert prompt_tokens("What?", input="\ufeffIt is\r\nfig.\r\n") == len(encode([user("What?\n\nIt is\nfig.")]))
+    assert prompt_tokens(input="fig\n") == len(encode([user("fig")]))
+    assert "A prompt must" in run_cli("run", tiny("llama")[0], input="").stderr
+
+
+@pytest.mark.parametrize(("option", "words"), [("--max-tokens", "at --max-tokens."), ("--context", "raise --context.")])
+def test_the_limit_that_stopped_an_answer_is_named(option, words, tiny):
+    assert run_cli("run", tiny("llama")[0], "Hi", "--raw", option, 4).stderr.strip().endswith(words)
+
+
+def test_version_and_help():
+    assert run_cli("--version").stdout == f"gpuffn {gf.__version__}\n"
+    assert "--temperature" in run_cli("run", "-h").stdout
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs a pseudo-terminal")
+def test_several_lines_are_one_turn(tiny, model):
+    import pty
+
+    terminal, theirs = pty.openpty()
+    command = [sys.executable, "-m", "gpuffn", "chat", tiny("llama")[0], "--max-tokens", "1"]
+    process = subprocess.Popen(
+        command, cwd=ROOT, stdin=theirs, stdout=theirs, stderr=theirs, env=os.environ | {"TERM": "xterm"}
+    )
+
+    def typed(keys, until):
+        """What is shown up to the prompt that follows `until`."""
+        os.write(terminal, keys)
+        shown = b""
+        while b">>>" not in shown.partition(until)[2]:
+            assert select.select([terminal], [], [], 60)[0], shown
+            shown += os.read(terminal, 4096)
+        return shown
+
+    try:
+        typed(b"", b"leaves.")
+        for keys in (b"1a\rb\rc\r", b"\x1b[200~2a\rb\rc\x1b[201~\r", b"3a\x1b\rb\x1b\rc\r", b'"""4a\rb\rc"""\r'):
+            counts = re.findall(rb"Prefill: (\d+) tokens", typed(keys, b"Prefill"))
+            whole = len(model.tokenizer.encode_chat([user("1a\nb\nc")]))
+            assert list(map(int, counts)) in ([whole], [whole - 6])  # the start of the turn may be cached
+            typed(b"/reset\r", b"\x1b[?2004l")
+        assert b"Alt-Enter" in typed(b"/help\r", b"Start over")
+    finally:
+        process.kill()
+        process.wait()
 
 
 def test_chat_keeps_history(tiny):

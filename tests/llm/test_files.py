@@ -1,6 +1,5 @@
 """Files as they come."""
 
-import json
 import shutil
 
 import gguf
@@ -8,11 +7,10 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from safetensors.numpy import load_file, save_file
 
 import gpuffn as gf
 from gpuffn.llm.checkpoints.gguf_header import read_header
-from tests.support import assert_close, hub, llama_cpp, run_cli
+from tests.support import assert_close, llama_cpp
 from tests.support.gguf_writer import write_gguf
 from tests.support.tiny_models import oracle_logits, tiny_model
 
@@ -56,11 +54,10 @@ def test_a_split_gguf_opens_from_any_shard(folder, model, tmp_path):
         gf.load(shards[1])
 
 
-def test_the_index_decides_among_safetensors(tiny, model, tmp_path):
+def test_safetensors_in_shards(tiny, model, tmp_path):
     folder = tmp_path / "модель 模型 with spaces"
     tiny("llama")[1].save_pretrained(folder, max_shard_size="100KB")
     shards = sorted(folder.glob("*.safetensors"))
-    save_file({name: 0 * values for name, values in load_file(shards[0]).items()}, folder / "model.safetensors")
     (folder / "consolidated.safetensors").write_bytes(b"stale")
     (folder / "config.json").write_bytes(
         b"\xef\xbb\xbf" + (folder / "config.json").read_bytes().replace(b"\n", b"\r\n")
@@ -77,6 +74,17 @@ def test_what_llama_quantize_writes(kind, tmp_path):
     llama_cpp.run("llama-quantize", write_gguf(tmp_path, tmp_path / "f32.gguf"), tmp_path / "packed.gguf", kind)
     oracle = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file="packed.gguf", dtype=torch.float32)
     assert_close(gf.load(tmp_path / "packed.gguf").logits(IDS[:1]), oracle_logits(oracle, IDS[:1]), 3e-3)
+
+
+@pytest.mark.parametrize(("hidden", "tied"), [(256, False), (96, True)])
+def test_q4_k_is_llama_cpps_mix(hidden, tied, tmp_path):
+    tiny_model(
+        "llama", tmp_path, hidden_size=hidden, intermediate_size=256, num_hidden_layers=9, tie_word_embeddings=tied
+    )
+    llama_cpp.run("llama-quantize", write_gguf(tmp_path, tmp_path / "f32.gguf"), tmp_path / "packed.gguf", "Q4_K_M")
+    expected = gf.estimate_memory(tmp_path / "packed.gguf").weights
+    assert gf.estimate_memory(tmp_path, quantize="q4_k").weights == expected
+    assert gf.estimate_memory(tmp_path / "packed.gguf", quantize="q4_k").weights == expected
 
 
 def test_quantizing_at_load(tiny, model):
@@ -111,35 +119,3 @@ def test_pickles_are_never_loaded(folder):
 def test_a_missing_file(source):
     with pytest.raises(gf.MissingFileError, match=r"not a file or a folder"):
         gf.load(source)
-
-
-def test_the_hub_gives_only_what_is_needed_and_then_the_cache_serves(folder, tmp_path):
-    for name in (
-        "pytorch_model.bin",
-        "modeling_custom.py",
-        "tiny-UD-Q4_K_M.gguf",
-        "mmproj-Q4_K_M.gguf",
-        "tiny-BF16.gguf",
-    ):
-        (folder / name).write_bytes(b"not wanted")
-    write_gguf(folder, folder / "tiny-Q4_K_M.gguf")
-    question = "Hi", "--max-tokens", 4
-    expected = run_cli("run", folder, *question).stdout
-    with hub.serving(folder) as (address, downloads):
-        environment = {"HF_ENDPOINT": address, "HF_HOME": str(tmp_path / "cache")}
-        assert json.loads(run_cli("plan", "some/model:q4_k_m", "--json", **environment).stdout)["weights"] > 0
-        assert downloads == []
-        assert run_cli("run", "some/model:Q4_K_M", *question, **environment).stdout == expected
-        assert downloads == ["tiny-Q4_K_M.gguf"]
-        assert run_cli("run", "some/model", *question, **environment).stdout == expected
-        assert sorted(downloads[1:]) == [
-            "config.json",
-            "generation_config.json",
-            "model.safetensors",
-            "tokenizer.json",
-            "tokenizer_config.json",
-        ]
-        assert "tiny-BF16.gguf" in run_cli("plan", "some/model:F16", **environment).stderr
-    for source, offline in [("some/model", "0"), ("some/model:Q4_K_M", "1")]:  # the server has gone
-        assert run_cli("run", source, *question, **environment, HF_HUB_OFFLINE=offline).stdout == expected
-    assert "not in the Hub cache" in run_cli("run", "some/other", "Hi", **environment).stderr

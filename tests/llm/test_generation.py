@@ -1,22 +1,17 @@
 import threading
+import types
 
 import numpy as np
 import pytest
 import torch
 
 import gpuffn as gf
-from gpuffn.llm import runner
+from gpuffn.llm import generation, runner
 from gpuffn.runtime.readback import Readback
-from tests.support import assert_close
+from tests.support import assert_close, forcing
 from tests.support.tiny_models import END, START, edit_json, oracle_logits, tiny_model
 
 PROMPT = [5, 6, 7, 8]
-
-
-def forcing(tokens):
-    """A hook under which the model says `tokens`, and then token 0."""
-    remaining = iter(tokens)
-    return lambda history, logits: np.where(np.arange(len(logits)) == next(remaining, 0), 0, -np.inf)
 
 
 @pytest.mark.parametrize(("name", "penalty"), [("llama", 1.0), ("llama", 1.5), ("qwen3.5", 1.0)])
@@ -58,8 +53,29 @@ def test_the_next_token_is_queued_before_this_one_is_read(model, monkeypatch):
         return lambda: events.append("read") or result()
 
     monkeypatch.setattr(runner.Runner, "decode", logged)
-    model.generate(PROMPT, max_tokens=3, ignore_eos=True)
-    assert events == ["queue", "queue", "read", "queue", "read", "read"]
+    model.generate(PROMPT, max_tokens=4, ignore_eos=True)
+    assert events == ["queue", "read", "queue", "queue", "read", "queue", "read", "read"]
+
+
+@pytest.mark.parametrize("count", [2, 3, 9])
+def test_the_decode_rate_is_that_of_whole_steps(count, model, monkeypatch):
+    """On a clock that advances a second as each step is queued."""
+    steps, decode = [], runner.Runner.decode
+    monkeypatch.setattr(runner.Runner, "decode", lambda *given: steps.append(1) or decode(*given))
+    monkeypatch.setattr(generation, "time", types.SimpleNamespace(perf_counter=steps.__len__))
+    stats = model.generate(PROMPT, max_tokens=count, ignore_eos=True).stats
+    assert (stats.prefill_seconds, stats.decode_seconds, stats.decode_steps) == (1, count - 1, count - 1)
+
+
+@pytest.mark.parametrize("call", ["logits", "generate"])
+def test_a_hook_cannot_use_its_own_model(call, model):
+    expected = model.generate(PROMPT, max_tokens=5)
+
+    def hook(ids, logits):
+        with pytest.raises(gf.StateError, match="logits_hook"):
+            getattr(model, call)([1, 2, 3])
+
+    assert model.generate(PROMPT, max_tokens=5, logits_hook=hook) == expected
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma4 edge", "qwen3.5"])

@@ -44,5 +44,6 @@ def test_a_hub_id_needs_no_weights_and_no_adapter(tmp_path):
 def test_the_report_as_text(tiny):
     folder = tiny("llama")[0]
     assert "256 tokens, which is the model's own limit" in run_cli("plan", folder, "--budget", "8GB").stdout
-    assert "does not fit" in run_cli("plan", folder, "--budget", "1 KiB").stdout
+    done = run_cli("plan", folder, "--budget", "1 KiB")
+    assert ("does not fit" in done.stdout, done.returncode) == (True, 1)
     assert "--budget must be a size" in run_cli("plan", folder, "--budget", "lots").stderr

@@ -11,6 +11,26 @@ from tests.support import SMOLLM2, assert_close, llama_cpp, run_cli, set_family
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 STORY = [{"role": "user", "content": "Write two sentences about the sea in winter."}]
 SEA = "In winter the sea turns grey and heavy, and the wind throws spray over the harbour wall. Few boats go out."
+ESSAY = f"""{SEA} The crews stay ashore and mend their nets, and the talk in the village turns to prices and to next year.
+
+A lighthouse works by gathering the light of one lamp into a narrow beam. Early ones burned wood or coal in an open grate,
+and could be seen for only a few miles. Lenses made of rings of glass changed that in the nineteenth century, because they
+bend almost all of the light towards the horizon. Each station flashes in its own rhythm, so a sailor can tell where he is.
+
+To find the average of a list of numbers in Python, add them up and divide by how many there are:
+
+def average(numbers):
+    if not numbers:
+        raise ValueError("the list is empty")
+    return sum(numbers) / len(numbers)
+
+"Did you remember the bread?" she asked. He looked at the bag in his hand, which held milk, six eggs and a newspaper, and
+admitted that he had not. It was raining again by the time he reached the corner, and the shop had closed for lunch."""
+
+
+def mean_kl(*logits):
+    expected, got = (torch.tensor(each).double().log_softmax(-1) for each in logits)
+    return (expected.exp() * (expected - got)).sum(-1).mean().item()
 
 
 @pytest.mark.parametrize("kind", ["safetensors", "gguf"])
@@ -41,10 +61,20 @@ def test_the_gpu_schedules_answer_and_fast_stays_close_to_exact(device, monkeypa
     exact, fast = (gf.load(llama_cpp.smollm2_gguf(), context=256, precision=each) for each in ("exact", "fast"))
     assert "Paris" in exact.chat(QUESTION, max_tokens=8).text
     ids = exact.tokenizer.encode_chat([*STORY, {"role": "assistant", "content": SEA}])[:64]
-    expected, got = (torch.tensor(model.logits(ids)).double().log_softmax(-1) for model in (exact, fast))
-    divergence = (expected.exp() * (expected - got)).sum(-1).mean().item()
+    divergence = mean_kl(exact.logits(ids), fast.logits(ids))
     print(f"mean KL over {len(ids)} tokens: {divergence:.5f}")
     assert 0 < divergence < 0.005
+
+
+def test_quantizing_to_q4_k_is_as_good_as_llama_cpps_file():
+    sources = [(SMOLLM2, None), (llama_cpp.smollm2_gguf(), None), (SMOLLM2, "q4_k")]
+    _, theirs, ours = (gf.estimate_memory(source, quantize=quantize).weights for source, quantize in sources)
+    assert ours == pytest.approx(theirs, rel=0.03)
+    ids = gf.load_tokenizer(SMOLLM2).encode(ESSAY)
+    exact, *rounded = (gf.load(source, quantize, len(ids)).logits(ids) for source, quantize in sources)
+    their_loss, our_loss = (mean_kl(exact, each) for each in rounded)
+    print(f"over {len(ids)} tokens: mean KL {our_loss:.4f} against {their_loss:.4f}, {ours:,} bytes against {theirs:,}")
+    assert our_loss <= 1.1 * their_loss
 
 
 def test_quantized_at_load_from_the_command_line(device):

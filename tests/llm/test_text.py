@@ -7,7 +7,7 @@ import gguf
 import pytest
 import tokenizers
 import transformers
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import gpuffn as gf
@@ -26,14 +26,72 @@ HELLO = [{"role": "user", "content": "Hello"}]
 
 
 @needs_cases
-def test_llama_cpps_sentencepiece_cases():
-    tokenizer = gf.load_tokenizer(CASES)
-    texts = CASES.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
-    expected = [list(map(int, line.split())) for line in CASES.with_suffix(".gguf.out").read_text().splitlines()]
-    assert len(texts) == len(expected) == 46
+@pytest.mark.parametrize(
+    "name", [CASES.name, *(f"vocabularies/{each}.gguf" for each in ("deepseek-coder", "starcoder", "refact"))]
+)
+def test_llama_cpps_cases(name):
+    tokenizer = gf.load_tokenizer(path := CASES.parent / name)
+    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    expected = [list(map(int, line.split())) for line in path.with_suffix(".gguf.out").read_text().splitlines()]
+    assert len(texts) == len(expected) >= 46
     for text, ids in zip(texts, expected, strict=True):
-        assert tokenizer.encode(text) == [1, *ids]
+        assert tokenizer.encode(text, add_bos=False) == ids
         assert tokenizer.decode(ids) == text
+
+
+def sentencepiece_file(path, *controls, architecture="llama"):
+    pieces = ["▁", "H", "i", "▁H", "▁Hi", "Hi"]
+    writer = gguf.GGUFWriter(path, architecture)
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(["<unk>", "<s>", "</s>", *controls, *(f"<0x{byte:02X}>" for byte in range(256)), *pieces])
+    writer.add_token_types([2, 3, 3] + [3] * len(controls) + [6] * 256 + [1] * len(pieces))
+    writer.add_token_scores([0.0] * (259 + len(controls)) + [-9.0, -9.0, -9.0, -1.0, -2.0, -3.0])
+    if architecture == "gemma4":
+        writer.add_token_merges(["H i", "▁ Hi"])
+        writer.add_bos_token_id(1)
+        writer.add_add_bos_token(False)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    return gf.load_tokenizer(path)
+
+
+@pytest.mark.parametrize(
+    ("marker", "text", "expected"),
+    [
+        ("[INST]", "[INST] Hi", "[INST] ▁Hi"),
+        ("[INST]", "Hi[INST]Hi", "▁Hi [INST] Hi"),
+        ("[INST]", " Hi", "▁ ▁Hi"),
+        ("<|x|>", "<|x|> Hi", "<|x|> ▁Hi"),
+        ("<|x|>", "<|x|>Hi", "<|x|> ▁Hi"),
+    ],
+)
+def test_a_space_is_not_added_twice(marker, text, expected, tmp_path):
+    tokenizer = sentencepiece_file(tmp_path / "vocabulary.gguf", marker)
+    assert " ".join(map(tokenizer.core.id_to_token, tokenizer.encode(text))) == f"<s> {expected}"
+
+
+def test_ollamas_gemma4_vocabulary_is_not_sentencepiece(tmp_path):
+    tokenizer = sentencepiece_file(tmp_path / "vocabulary.gguf", "<|tool_response>", architecture="gemma4")
+    assert list(map(tokenizer.core.id_to_token, tokenizer.encode("Hi Hi"))) == ["<s>", "Hi", "▁Hi"]
+    assert tokenizer.end_ids == {3}
+
+
+def test_a_bad_byte_spoils_only_itself(tmp_path):
+    tokenizer = sentencepiece_file(tmp_path / "vocabulary.gguf")
+
+    @settings(max_examples=200)
+    @example("Birds\n🦩🦩".encode()[:-1])
+    @given(
+        st.lists(st.sampled_from([b"\n", "🦩".encode(), "é".encode(), b"\xf0\x9f", b"\x80", b"\xff"]), max_size=6).map(
+            b"".join
+        )
+    )
+    def check(data):
+        ids, stream = [3 + byte for byte in data], TextStream(tokenizer, [], [])
+        assert tokenizer.decode(ids) == "".join(map(stream.push, ids)) + stream.flush() == data.decode(errors="replace")
+
+    check()
 
 
 @needs_cases
@@ -98,12 +156,16 @@ def vocabulary_file(path, pre, model="gpt2"):
         ("tekken", ["3"] * 4),
         ("gpt-4o", ["333", "3"]),
         ("dbrx", ["333", "3"]),
+        ("deepseek-llm", ["3333"]),
+        ("deepseek-coder", ["3"] * 4),
+        ("starcoder", ["3"] * 4),
+        ("refact", ["3"] * 4),
     ],
 )
 def test_each_family_splits_as_llama_cpp_does(pre, digits, tmp_path):
     tokenizer = gf.load_tokenizer(path := vocabulary_file(tmp_path / "vocabulary.gguf", pre))
     assert [tokenizer.decode([each]) for each in tokenizer.encode("3333", add_bos=False)] == digits
-    text = "I'VE got  3333 CamelCase items;\n\n\tit's a/b...\r\n   नमस्ते 日本語 😀 "
+    text = "I'VE got  3333 CamelCase items;\n\n\tit's a/b...\r\n   नमस्ते 日本語 😀 Բարեւ é（a） "
     (tmp_path / "text").write_bytes(text.encode())
     assert tokenizer.encode(text) == json.loads(
         llama_cpp.run("llama-tokenize", "-m", path, "-f", tmp_path / "text", "--ids", "--log-disable")
@@ -137,11 +199,12 @@ def test_gemma4s_vocabulary(tmp_path):
     writer.add_token_types([3] * 4 + [6] * 256 + [1] * 7)
     writer.add_token_merges(["▁ a", "▁a b", "\n \n"])
     writer.add_bos_token_id(2)
-    writer.add_add_bos_token(True)
+    writer.add_add_bos_token(False)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.close()
     tokenizer, text = gf.load_tokenizer(path), "ab ab\n\né a"
+    assert tokenizer.encode(text)[0] == 2
     assert tokenizer.encode(text) == json.loads(
         llama_cpp.run("llama-tokenize", "-m", path, "-p", text, "--ids", "--log-disable")
     )

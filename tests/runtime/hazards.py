@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -103,6 +104,27 @@ def a_lost_device_that_is_first_read():
     gf.default_device().wgpu.destroy()
     with pytest.raises(gf.DeviceError, match="lost"):
         x.numpy()
+    still_works()
+
+
+def a_device_that_the_driver_loses():
+    """Under losing_driver.c."""
+    for name in ("replay", "run", "read", "wait", "result"):
+        device = gf.default_device()
+        device.can_be_lost = True
+        x, recorder = gf.tensor(np.ones(4)), gf.CommandRecorder()
+        gf.record_rmsnorm(recorder, x, x)
+        graph = recorder.capture()
+        still_works()
+        reading = slow_work(count=1).start_read()
+        os.environ["LOSE_DEVICE"] = "1"
+        calls = {"replay": graph.replay, "run": partial(gf.run_rmsnorm, x, x), "read": x.numpy}
+        calls |= {"write": partial(x.write, np.ones(4)), "wait": device.synchronize, "result": reading.result}
+        for call in (calls[name], *calls.values()):
+            with pytest.raises(gf.DeviceError, match="lost"):
+                call()
+        del os.environ["LOSE_DEVICE"]
+        assert gf.default_device() is not device
     still_works()
 
 

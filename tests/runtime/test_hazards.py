@@ -1,5 +1,9 @@
 import gc
+import json
 import os
+import shutil
+import subprocess
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -25,6 +29,19 @@ HAZARDS += ["threads", "leaving_with_work_in_flight", *["fork", "ctrl_c_in_a_wai
 @pytest.mark.parametrize("name", HAZARDS)
 def test_the_process_survives(name):
     done = run_python("-m", "tests.runtime.hazards", name, timeout=120)
+    assert done.returncode == 0, done.stderr[-2000:]
+
+
+def test_a_device_that_the_driver_loses(tmp_path):
+    manifests = list(Path("/usr/share/vulkan/icd.d").glob("lvp_icd*.json"))
+    if os.name != "posix" or not manifests or not shutil.which("cc"):
+        pytest.skip("it needs lavapipe and a C compiler")
+    library, manifest = tmp_path / "losing.so", json.loads(manifests[0].read_text())
+    subprocess.run(["cc", "-shared", "-fPIC", Path(__file__).with_name("losing_driver.c"), "-o", library], check=True)
+    real, manifest["ICD"]["library_path"] = manifest["ICD"]["library_path"], str(library)
+    (tmp_path / "losing.json").write_text(json.dumps(manifest))
+    environment = {"VK_ICD_FILENAMES": str(tmp_path / "losing.json"), "REAL_DRIVER": real, "GPUFFN_ADAPTER": "vulkan"}
+    done = run_python("-m", "tests.runtime.hazards", "a_device_that_the_driver_loses", **environment)
     assert done.returncode == 0, done.stderr[-2000:]
 
 

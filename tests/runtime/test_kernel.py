@@ -87,3 +87,14 @@ def test_errors():
     ]:
         with pytest.raises(gf.Error, match=words):
             gf.Kernel(source, **DECLARATION | options).run(1, **right)
+
+
+def test_equal_template_values_are_different_shaders():
+    kernel = gf.Kernel(
+        "@compute @workgroup_size(1) fn main() { y[0] = f32({{ n[0] }} / 2); }", bindings={"y": gf.Write()}
+    )
+    for value, expected in [(1, 0), (1.0, 0.5)]:
+        kernel.run(1, y=(y := gf.zeros(1)), template={"n": (value,)})
+        assert y.numpy()[0] == expected
+    with pytest.raises(gf.ArgumentTypeError, match="tuples"):
+        kernel.run(1, y=y, template={"n": [1]})

@@ -1,5 +1,6 @@
 import asyncio
 import gc
+import sys
 
 import numpy as np
 import pytest
@@ -314,3 +315,23 @@ def test_profile():
         gf.CommandRecorder().resolve_profile_timings()
     with pytest.raises(gf.DeviceError, match="timestamp-query"):
         gf.create_profiling_recorder(gf.Device(features=()))
+
+
+def test_reusing_results_costs_the_same_however_many_there_are():
+    def lines_run(count):
+        recorder, lines = gf.CommandRecorder(), []
+        held = [recorder.empty(4 * (1 + index % 50)) for index in range(count)]
+        del held
+        allocated = recorder.device.allocated_bytes
+
+        def trace(*_):
+            lines.append(1)
+            return trace
+
+        sys.settrace(trace)
+        held = [recorder.empty(4 * (1 + index % 50)) for index in range(count)]
+        sys.settrace(None)
+        assert recorder.device.allocated_bytes <= allocated
+        return len(lines) / len(held)
+
+    assert lines_run(1000) < 1.1 * lines_run(100)

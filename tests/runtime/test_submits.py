@@ -26,6 +26,18 @@ def test_a_command_buffer_is_submitted_before_the_next_is_encoded(device, events
     assert x.numpy().tolist() == [3]
 
 
+def test_a_profile_dispatches_each_pipeline_once_before_it_is_timed(device, monkeypatch):
+    if "timestamp-query" not in device.features:
+        pytest.skip("the device has no timestamps")
+    passes, encode, x = [], native.ComputePass.encode, gf.zeros(1, "u32")
+    monkeypatch.setattr(native.ComputePass, "encode", lambda *given: passes.append(given[0]) or encode(*given))
+    with gf.CommandRecorder(profile=True) as recorder:
+        for _ in range(2):
+            ADD_ONE.record(recorder, 1, x=x)
+    assert [(len(each.launches), each._timestamps is None) for each in passes] == [(1, True), (1, False), (1, False)]
+    assert x.numpy().tolist() == [2]
+
+
 def test_the_passes_of_one_submit_are_capped(device, events, monkeypatch):
     monkeypatch.setattr(device, "work_budget", budget.MOST)
     x, y = gf.zeros(1, "u32"), gf.zeros(1, "u32")

@@ -52,3 +52,9 @@ def run_python(*arguments, input=None, timeout=300, **environment):
 
 def run_cli(*arguments, **options):
     return run_python("-m", "gpuffn", *arguments, **options)
+
+
+def forcing(tokens):
+    """A hook under which the model says `tokens`, and then token 0."""
+    remaining = iter(tokens)
+    return lambda history, logits: np.where(np.arange(len(logits)) == next(remaining, 0), 0, -np.inf)

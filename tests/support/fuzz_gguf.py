@@ -17,8 +17,8 @@ from pathlib import Path
 import psutil
 
 import gpuffn as gf
+from gpuffn.llm.checkpoints.generation_config import read_generation_config
 from gpuffn.llm.checkpoints.gguf_header import read_header
-from gpuffn.llm.options import default_sampling
 from gpuffn.llm.plan import Plan
 
 EDGES = [
@@ -77,7 +77,7 @@ def main(path, rounds, seed=0):
             try:
                 plan = Plan(copy.name)
                 plan.estimate()
-                default_sampling(plan.checkpoint.generation)
+                read_generation_config(plan.checkpoint.generation, plan.decoder.vocabulary)
                 plan.checkpoint.load_tokenizer().encode("Some text")
                 outcomes["accepted"] += 1
             except gf.Error:

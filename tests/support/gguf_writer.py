@@ -9,6 +9,7 @@ import transformers
 from safetensors.numpy import load_file
 
 ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3", "gemma4_text": "gemma4", "qwen3_5_text": "qwen35"}
+ARCHITECTURES |= {"ministral": "llama", "ministral3": "mistral3", "gemma4_unified_text": "gemma4"}
 
 
 def _vocabulary(writer, folder, config, pre):
@@ -40,6 +41,10 @@ def _rope(writer, config, rope, head_size):
         writer.add_rope_scaling_factor(rope["factor"])
     if kind in ("yarn", "longrope"):
         writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
+    if "llama_4_scaling_beta" in rope:
+        writer.add_attn_temperature_scale(rope["llama_4_scaling_beta"])
+        writer.add_rope_scaling_yarn_beta_fast(rope["beta_fast"])
+        writer.add_rope_scaling_yarn_log_mul(rope["mscale_all_dim"])
     functions = transformers.modeling_rope_utils.ROPE_INIT_FUNCTIONS
     if kind == "longrope":
         writer.add_rope_scaling_attn_factors(functions[kind](config)[1])
@@ -75,7 +80,7 @@ def _settings(writer, config, architecture):
         widths = [widths * (1 + double) for double in doubled]
         writer.add_sliding_window_pattern([kind == "sliding_attention" for kind in config.layer_types])
         writer.add_shared_kv_layers(config.num_kv_shared_layers)
-        writer.add_embedding_length_per_layer_input(config.hidden_size_per_layer_input)
+        writer.add_embedding_length_per_layer_input(getattr(config, "hidden_size_per_layer_input", 0))
         writer.add_key_length_swa(layers[0].head_dim)
         writer.add_value_length_swa(layers[0].head_dim)
         writer.add_rope_dimension_count_swa(layers[0].head_dim)
@@ -110,7 +115,7 @@ def _delta_net(config, name, values):
 
 
 def _converted(config, architecture, name, values):
-    if architecture == "llama" and (kind := name.split(".")[-2]) in ("q_proj", "k_proj"):
+    if architecture in ("llama", "mistral3") and (kind := name.split(".")[-2]) in ("q_proj", "k_proj"):
         heads = config.num_attention_heads if kind == "q_proj" else config.num_key_value_heads
         halves = np.arange(len(values)).reshape(heads, 2, -1)
         return values[halves.transpose(0, 2, 1).ravel()]

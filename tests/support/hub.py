@@ -1,4 +1,4 @@
-"""A stand-in for the Hugging Face Hub on loopback, which serves one folder as every repository."""
+"""A stand-in for the Hugging Face Hub on loopback, which serves the same commits as every repository."""
 
 import contextlib
 import hashlib
@@ -7,48 +7,58 @@ import json
 import threading
 import urllib.parse
 
-COMMIT = "a" * 40
+
+class Hub:
+    def __init__(self):
+        self.commits, self.downloads = {}, []
+        self.before = lambda method, path: None  # a status that it returns is the answer
+
+    def commit(self, folder):
+        self.commits[f"{len(self.commits) + 1:040x}"] = folder
+
+    def answer(self, method, path, wanted_range):
+        if status := self.before(method, path):
+            return status, {"Retry-After": 0}, b""
+        latest = list(self.commits)[-1]
+        if path.startswith("/api/"):
+            folder = self.commits[latest]
+            files = [{"rfilename": each.relative_to(folder).as_posix()} for each in folder.rglob("*") if each.is_file()]
+            return 200, {}, json.dumps({"id": "some/model", "sha": latest, "siblings": files}).encode()
+        revision, name = path.split("/", 5)[4:]
+        commit = latest if revision == "main" else revision
+        body = (self.commits[commit] / name).read_bytes()
+        headers = {"ETag": hashlib.sha1(body).hexdigest(), "X-Repo-Commit": commit}
+        if wanted_range:
+            first, last = map(int, wanted_range.removeprefix("bytes=").split("-"))
+            return 206, headers, body[first : last + 1]
+        self.downloads += [name] * (method == "GET")
+        return 200, headers, body
 
 
 @contextlib.contextmanager
 def serving(folder):
-    """Yields its address, and the list of the files that have been downloaded whole."""
-    downloads = []
+    hub = Hub()
+    hub.commit(folder)
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def log_message(self, *arguments):
             pass
 
         def do_GET(self):
-            path, status, headers = urllib.parse.unquote(self.path.partition("?")[0]), 200, {}
-            files = {each.relative_to(folder).as_posix(): each for each in folder.rglob("*") if each.is_file()}
-            if path.startswith("/api/"):
-                entries = [
-                    {"type": "file", "path": name, "size": file.stat().st_size, "oid": COMMIT}
-                    for name, file in files.items()
-                ]
-                info = {"id": "some/model", "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
-                body = json.dumps(entries if "/tree/" in path or "paths-info" in path else info).encode()
-            else:
-                name = path.split("/", 5)[5]
-                body = files[name].read_bytes()
-                headers = {"ETag": hashlib.sha1(body).hexdigest(), "X-Repo-Commit": COMMIT}
-                if wanted := self.headers.get("Range"):
-                    first, last = map(int, wanted.removeprefix("bytes=").split("-"))
-                    status, body = 206, body[first : last + 1]
-                elif self.command == "GET":
-                    downloads.append(name)
+            path = urllib.parse.unquote(self.path.partition("?")[0])
+            status, headers, body = hub.answer(self.command, path, self.headers.get("Range"))
             self.send_response(status)
             for key, value in (headers | {"Content-Length": len(body)}).items():
                 self.send_header(key, value)
             self.end_headers()
             self.wfile.write(b"" if self.command == "HEAD" else body)
 
-        do_HEAD = do_POST = do_GET
+        do_HEAD = do_GET
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+        hub.address = f"http://127.0.0.1:{server.server_port}"
         try:
-            yield f"http://127.0.0.1:{server.server_port}", downloads
+            yield hub
         finally:
             server.shutdown()

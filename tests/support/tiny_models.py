@@ -47,6 +47,24 @@ MODELS = {
         },
     ),
     "mistral": ("MistralConfig", {"sliding_window": 7, "head_dim": 24}),
+    "ministral": (
+        "MinistralConfig",
+        {"sliding_window": 7, "head_dim": 24, "layer_types": ["full_attention", "sliding_attention"]},
+    ),
+    "ministral3": (
+        "Ministral3Config",
+        {
+            "head_dim": 24,
+            "rope_parameters": {
+                "rope_type": "yarn",
+                **_SCALED,
+                "beta_fast": 4.0,
+                "mscale": 1.0,
+                "mscale_all_dim": 0.7,
+                "llama_4_scaling_beta": 0.3,
+            },
+        },
+    ),
     "qwen2": ("Qwen2Config", {"rope_parameters": {"rope_type": "yarn", **_SCALED}}),
     "qwen2 sliding": ("Qwen2Config", {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}),
     "qwen3": ("Qwen3Config", {"head_dim": 24}),
@@ -83,6 +101,11 @@ MODELS = {
     "gemma4 edge": (
         "Gemma4TextConfig",
         _GEMMA4 | {"hidden_size_per_layer_input": 32, "num_kv_shared_layers": 2, "use_double_wide_mlp": True},
+    ),
+    "gemma4 unified": (
+        "Gemma4UnifiedTextConfig",
+        {key: value for key, value in _GEMMA4.items() if "per_layer" not in key}
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
     ),
     "qwen3.5": (
         "Qwen3_5TextConfig",

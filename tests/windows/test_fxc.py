@@ -11,6 +11,7 @@ from gpuffn.formats.table import FORMATS, get_format
 from gpuffn.ops.matmul import Epilogue, Norm, record_product
 from gpuffn.ops.schedules import VARIANTS
 from gpuffn.runtime.kernel import Kernel
+from gpuffn.runtime.native import ComputePass
 from gpuffn.runtime.weight import WeightBuffer
 from tests import test_shader_text as shader_text
 from tests.support import llama_cpp, run_cli, set_family
@@ -47,6 +48,7 @@ def watched(monkeypatch):
         return program
 
     monkeypatch.setattr(Kernel, "_compile", watch)
+    monkeypatch.setattr(ComputePass, "encode", lambda *_: None)  # Wine would take minutes over computing nothing
     return seen
 
 
@@ -155,7 +157,7 @@ def test_other_architectures(name, device, compiling):
 
 
 def test_gpuffn_run():
-    arguments = llama_cpp.smollm2_gguf(), "What is the capital of France?", "--max-tokens", 4, "--adapter", "d3d12"
+    arguments = saved_model("llama"), "What is the capital of France?", "--max-tokens", 4, "--adapter", "d3d12"
     done = run_cli("run", *arguments, GPUFFN_VERIFY="0")
     assert done.returncode == 0, done.stderr
     assert "via D3D12" in done.stderr

@@ -14,11 +14,14 @@ from gpuffn.runtime.device import Device
 ARCHITECTURES: dict[str, Callable[[Loader, Settings], Decoder]] = {
     "llama": llama.llama,
     "mistral": llama.mistral,
+    "ministral": llama.mistral,
+    "ministral3": llama.ministral3,
     "qwen2": qwen.qwen2,
     "qwen3": qwen.qwen3,
     "phi3": phi3.phi3,
     "gemma3_text": gemma3.gemma3,
     "gemma4_text": gemma4.gemma4,
+    "gemma4_unified_text": gemma4.gemma4_unified,
     "qwen3_5_text": qwen3_5.qwen3_5,
 }
 

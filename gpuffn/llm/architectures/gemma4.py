@@ -116,3 +116,9 @@ def gemma4(root: Loader, config: Settings) -> Decoder:
         latest[kind] = shares or mixer
         blocks.append(Gemma4Block(layer, config, norms, mixer, input_size))
     return Gemma4(root, config, norms, blocks, input_size)
+
+
+def gemma4_unified(root: Loader, config: Settings) -> Decoder:
+    """The 12B model, which has no embedding for each layer."""
+    config = config.with_defaults(sliding_window=1024, max_position_embeddings=262144)
+    return gemma4(root, config.updated({"hidden_size_per_layer_input": 0}))

@@ -1,12 +1,28 @@
 """What the two checkpoint formats have in common. Settings and tensors go by transformers' names."""
 
+import functools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
 
 from gpuffn.checks import Array
+from gpuffn.errors import FileError, UnsupportedError
+from gpuffn.formats.table import FORMATS
+from gpuffn.llm.checkpoints.files import DownloadError, Folder
 from gpuffn.llm.checkpoints.settings import Settings
 from gpuffn.llm.text.tokenizer import Tokenizer
+
+
+class TensorEntry(NamedTuple):
+    shape: tuple[int, ...]
+    """Outermost axis first, as in NumPy."""
+    dtype: str
+    offset: int
+    """From the start of the file."""
 
 
 @dataclass(frozen=True)
@@ -18,10 +34,26 @@ class StoredTensor:
     """A weight dtype, or the file's name for one that gpuffn lacks."""
     read: Callable[[int, int], Array]
     """Entries [start, stop) of the first axis, as ggml's bytes."""
+    role: str = ""
+    """Its name within the model."""
 
     def rows(self, first: int, count: int) -> "StoredTensor":
         shape = (count, *self.shape[1:])
         return replace(self, shape=shape, read=lambda start, stop: self.read(first + start, first + stop))
+
+
+def stored_tensor(folder: Folder, file: str, name: str, entry: TensorEntry) -> StoredTensor:
+    def read(start: int, stop: int) -> Array:
+        format = FORMATS[entry.dtype]
+        size = math.prod(entry.shape[1:]) * format.fields.itemsize
+        data = np.empty((stop - start) * size // format.block_size, np.uint8)
+        with folder.open(file) as stream:
+            stream.seek(entry.offset + start * size // format.block_size)
+            if stream.readinto(data.data) < len(data):  # type: ignore[attr-defined]
+                raise FileError(f"{folder.describe(file)} was truncated while it was being read")
+        return data
+
+    return StoredTensor(name, entry.shape, entry.dtype, read)
 
 
 class Checkpoint(ABC):
@@ -49,7 +81,31 @@ class Checkpoint(ABC):
 
     @abstractmethod
     def fetch(self) -> None:
-        """Download whatever of the weights and the tokenizer is not on this machine."""
+        """Download whatever of the weights is not on this machine."""
+
+    @abstractmethod
+    def require_unchanged(self) -> None:
+        """Raise if a file has changed since it was first read."""
 
     @abstractmethod
     def load_tokenizer(self) -> Tokenizer: ...
+
+    @functools.cached_property
+    def _tokenizer_or_fault(self) -> Tokenizer | FileError | UnsupportedError:
+        try:
+            return self.load_tokenizer()
+        except (FileError, UnsupportedError) as fault:
+            if isinstance(fault, DownloadError):
+                raise
+            return type(fault)(str(fault))
+
+    @property
+    def has_tokenizer(self) -> bool:
+        """The files are read once. A fault in them is kept for whoever needs text, since token ids do not."""
+        return isinstance(self._tokenizer_or_fault, Tokenizer)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if isinstance(found := self._tokenizer_or_fault, Tokenizer):
+            return found
+        raise type(found)(str(found))

@@ -1,18 +1,14 @@
 """A GGUF checkpoint, in one file or several."""
 
 import functools
-import math
 import re
 
-import numpy as np
-
-from gpuffn.checks import Array
-from gpuffn.errors import FileError
-from gpuffn.formats.table import FORMATS
+from gpuffn.errors import FileError, UnsupportedError
 from gpuffn.llm.checkpoints import gguf_names
-from gpuffn.llm.checkpoints.checkpoint import Checkpoint, StoredTensor
+from gpuffn.llm.checkpoints.checkpoint import Checkpoint, StoredTensor, TensorEntry, stored_tensor
 from gpuffn.llm.checkpoints.files import Folder
-from gpuffn.llm.checkpoints.gguf_header import Header, TensorEntry, read_header
+from gpuffn.llm.checkpoints.gguf_header import Header, read_header
+from gpuffn.llm.checkpoints.gguf_repairs import OTHER_MODELS, repaired
 from gpuffn.llm.checkpoints.gguf_tokenizer import build_tokenizer, named_end_tokens
 from gpuffn.llm.checkpoints.settings import Settings
 from gpuffn.llm.text.tokenizer import Tokenizer
@@ -38,7 +34,9 @@ class GGUFCheckpoint(Checkpoint):
             folder.require(name)
         self.name = folder.describe(self._files[0])
         self._first = self._header(self._files[0])
-        self._metadata = Settings(self.name, self._first.metadata)
+        self._metadata = repaired(Settings(self.name, self._first.metadata), self._first.tensors)
+        if (kind := self._metadata.get("general.type")) in ("adapter", "imatrix", "mmproj"):
+            raise UnsupportedError(f"{self.name} is not a model: its general.type is {kind!r}")
         if (count := self._metadata.integer("split.count", 1, 0)) > 1 and count != len(self._files):
             raise FileError(
                 f"{self.name} is one of {count} shards, which must be named NAME-00001-of-{count:05}.gguf and so on"
@@ -65,30 +63,23 @@ class GGUFCheckpoint(Checkpoint):
     def generation(self) -> Settings:
         values = {new: self._metadata.get(f"general.sampling.{old}") for old, new in _SAMPLING.items()}
         samples = any(values[key] is not None for key in ("temperature", "top_k", "top_p", "min_p"))
+        values["suppress_tokens"] = self._metadata.get("tokenizer.ggml.suppress_tokens")
         return Settings(self.name, values | {"do_sample": samples, "eos_token_id": named_end_tokens(self._metadata)})
 
     @functools.cached_property
     def tensors(self) -> dict[str, StoredTensor]:
         architecture, layers = self._metadata.text("general.architecture"), self.settings.integer("num_hidden_layers")
         return {
-            translated: StoredTensor(name, entry.shape, entry.dtype, functools.partial(self._read, file, entry))
+            translated: stored_tensor(self._folder, file, name, entry)
             for name, (file, entry) in self._entries.items()
-            if (translated := gguf_names.tensor_name(architecture, name, layers))
+            if not name.startswith(OTHER_MODELS) and (translated := gguf_names.tensor_name(architecture, name, layers))
         }
 
-    def _read(self, file: str, entry: TensorEntry, start: int, stop: int) -> Array:
-        format = FORMATS[entry.dtype]
-        size = math.prod(entry.shape[1:]) * format.fields.itemsize
-        first, count = start * size // format.block_size, (stop - start) * size // format.block_size
-        with self._folder.reading(file):
-            data = np.fromfile(self._folder.path(file), np.uint8, count, offset=entry.offset + first)
-        if len(data) < count:
-            raise FileError(f"{self._folder.describe(file)} was truncated while it was being read")
-        return data
-
     def fetch(self) -> None:
-        for name in self._files:
-            self._folder.path(name)
+        self._folder.fetch(self._files)
+
+    def require_unchanged(self) -> None:
+        self._folder.require_unchanged()
 
     def load_tokenizer(self) -> Tokenizer:
         return build_tokenizer(self._metadata)

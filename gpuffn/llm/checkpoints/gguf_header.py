@@ -4,12 +4,13 @@ import math
 import os
 import struct
 from dataclasses import dataclass
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from gpuffn.errors import FileError, UnsupportedError
 from gpuffn.formats.table import FORMATS
+from gpuffn.llm.checkpoints.checkpoint import TensorEntry
 from gpuffn.llm.checkpoints.files import refuse_pointer
 
 # Real models have under 10 MiB, a few thousand tensors, a hundred keys, a million items and no nesting.
@@ -26,14 +27,6 @@ _OTHER_DTYPES = {
     **{24: "i8", 25: "i16", 26: "i32", 27: "i64", 28: "f64", 29: "iq1_m", 34: "tq1_0", 35: "tq2_0", 39: "mxfp4"},
     **{40: "nvfp4", 41: "q1_0"},
 }
-
-
-class TensorEntry(NamedTuple):
-    shape: tuple[int, ...]
-    """Outermost axis first, as in NumPy."""
-    dtype: str
-    offset: int
-    """From the start of the file."""
 
 
 @dataclass(frozen=True)

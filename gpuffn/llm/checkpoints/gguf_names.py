@@ -1,14 +1,16 @@
 """llama.cpp's names for settings and tensors, in transformers' terms."""
 
+import math
 import re
 from collections.abc import Collection
 from typing import Any
 
+from gpuffn.errors import UnsupportedError
 from gpuffn.llm.checkpoints.settings import Settings
 
 MAX_LAYERS = 1024
 
-_MODEL_TYPES = {"gemma3": "gemma3_text", "gemma4": "gemma4_text", "qwen35": "qwen3_5_text"}
+_MODEL_TYPES = {"gemma3": "gemma3_text", "gemma4": "gemma4_text", "qwen35": "qwen3_5_text", "mistral3": "ministral3"}
 _SETTINGS = {
     "embedding_length": "hidden_size",
     "context_length": "max_position_embeddings",
@@ -30,9 +32,16 @@ _ROPE = {
     "rope.scale_linear": "factor",
     "rope.scaling.factor": "factor",
     "rope.scaling.original_context_length": "original_max_position_embeddings",
-    "rope.scaling.attn_factor": "magnitude",
+    "rope.scaling.attn_factor": "attn_factor",
     "rope.scaling.yarn_beta_fast": "beta_fast",
     "rope.scaling.yarn_beta_slow": "beta_slow",
+    "rope.scaling.yarn_log_multiplier": "mscale_all_dim",
+    "rope.scaling.mscale": "mscale",
+    "attention.temperature_scale": "llama_4_scaling_beta",
+}
+_OTHER_ROPE = {
+    *("rope.scaling.type", "rope.scaling.yarn_attn_factor", "rope.freq_base_swa", "rope.dimension_count_swa"),
+    *("rope.scaling.finetuned", "rope.dimension_sections", "rope.mrope_section", "rope.mrope_interleaved"),
 }
 # Settings that change the maths, with the only values that are implemented.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
@@ -46,9 +55,8 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "embedding_scale": (0, 1),
     "residual_scale": (0, 1),
     "rope.scaling.alpha": (0,),
-    "rope.scaling.yarn_log_multiplier": (0,),
     "rope.scaling.yarn_ext_factor": (1, -1),
-    "rope.scaling.yarn_attn_factor": (1,),
+    "ssm.v_head_reordered": (True,),
 }
 _TENSORS = {
     "token_embd": "embed_tokens",
@@ -84,6 +92,7 @@ _LAYER_TENSORS = {
     "ssm_norm": "linear_attn.norm",
     "ssm_out": "linear_attn.out_proj",
     "ssm_dt.bias": "linear_attn.dt_bias",
+    "ssm_dt": "linear_attn.dt_bias",
     "ssm_a": "linear_attn.A",  # −exp(A_log)
 }
 _OWN_LAYER_TENSORS = {
@@ -110,13 +119,26 @@ def _renamed(own: Settings, table: dict[str, str]) -> dict[str, Any]:
     return {new: own.values[old] for old, new in table.items() if old in own.values}
 
 
+def _yarn_multiplier(own: Settings) -> float:
+    """The converter writes two settings under this key: transformers' whole magnitude, and vLLM's multiplier of it."""
+    value = own.real(key := "rope.scaling.yarn_attn_factor", 1.0)
+    if value <= 1:  # no magnitude is less
+        return value
+    if not math.isclose(value, 1 + 0.1 * math.log(own.real("rope.scaling.factor")), rel_tol=1e-3):
+        raise UnsupportedError(f"{own.origin}: {key} = {value:g} may be RoPE's magnitude or a multiplier of it")
+    return 1.0
+
+
 def _rope(own: Settings, tensors: Collection[str]) -> dict[str, Any]:
-    rope = _renamed(own, _ROPE)
+    own.require_known({*_ROPE, *_OTHER_ROPE, *_NEUTRAL, *(key for key in own.values if not key.startswith("rope."))})
+    rope = {"mscale": 1.0} | _renamed(own, _ROPE)
     kind = own.get("rope.scaling.type", "linear")
     if "rope_factors_long.weight" in tensors:
         kind, rope["attention_factor"] = "longrope", 1.0  # the file's attn_factor is all of it
     elif kind == "none" or (kind == "linear" and not rope.get("factor")):
         kind = "default"
+    elif kind == "yarn":
+        rope["attn_factor"] = own.real("rope.scaling.attn_factor", 1.0) * _yarn_multiplier(own)
     return rope | {"rope_type": kind}
 
 
@@ -170,7 +192,7 @@ def translate_settings(metadata: Settings, tensors: Collection[str]) -> Settings
         "tie_word_embeddings": "output.weight" not in tensors,
         "rope_parameters": _rope(own, tensors),
         # The converter reorders the rows of a llama's Q and K, so that RoPE turns neighbouring dimensions.
-        "rope_interleaved": architecture == "llama",
+        "rope_interleaved": architecture in ("llama", "mistral3"),
     }
     values.setdefault("head_dim", per_head)
     values.setdefault("num_key_value_heads", values["num_attention_heads"])

@@ -14,6 +14,13 @@ _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_EAST_ASIAN = "[\u0800-\u9fa5\uac00-\ud7ff]+"
+_PUNCTUATION = "[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]"
+# Letters that have a case, less those that DeepSeek's list of them leaves out.
+_OLD_CASED = (
+    "[\\p{Lu}\\p{Ll}\\p{Lt}&&[^\u0560-\u0588\u10c7-\u10ff\u1c80-\u1c8f\u2d00-\u2d2d\ua790-\ua7ff\uab30-\uab68"
+    "\U00010570-\U000105bc\U00016e40-\U00016e7f\U0001d400-\U0001dfff]]"
+)
 
 
 def _words(digits: str, marks: str = "") -> str:
@@ -31,7 +38,9 @@ _PATTERNS = {
     **dict.fromkeys(["qwen2", "deepseek-r1-qwen"], (_words(""),)),
     "qwen35": (_words("", r"\p{M}"),),
     "gpt-2": (_GPT2,),
-    "smollm": (r"\p{N}", _GPT2),
+    **dict.fromkeys(["smollm", "starcoder", "refact"], (r"\p{N}", _GPT2)),
+    "deepseek-coder": (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _EAST_ASIAN, r"\p{N}"),
+    "deepseek-llm": (r"[\r\n]", rf"\s?{_OLD_CASED}+", rf"\s?{_PUNCTUATION}+", r"\s+\z", _EAST_ASIAN, r"\p{N}+"),
     "tekken": (_cased_words(""),),
     "gpt-4o": (_cased_words("{1,3}", f"{_CONTRACTION}?"),),
 }
@@ -40,12 +49,15 @@ _WITH_BOS = _WHOLE_WORDS_FIRST
 _COMPOSED = {"qwen2", "deepseek-r1-qwen", "qwen35"}
 # A GGUF has room for few end tokens, so converters leave the rest to be known by their spelling.
 _END_SPELLINGS = {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>"}
-_END_SPELLINGS |= {"<end_of_turn>", "<turn|>", "<eos>"}
+_END_SPELLINGS |= {"<end_of_turn>", "<turn|>", "<eos>", "<|tool_response>", "<｜end▁of▁sentence｜>", "<|EOT|>"}
+# These end a text only where the file marks them as control tokens. In Gemma, "</s>" is an HTML tag.
+_WEAK_END_SPELLINGS = {"</s>", "<|fim_pad|>", "<fim_pad>", "<|repo_name|>", "<reponame>", "<|file_sep|>"}
 
 
 def named_end_tokens(metadata: Settings) -> list[int]:
     keys = [f"tokenizer.ggml.{kind}_token_id" for kind in ("eos", "eot", "eom")]
-    return [metadata.integer(key, minimum=-1, maximum=2**32) for key in keys if key in metadata.values]
+    named = [metadata.integer(key, minimum=-1, maximum=2**32) for key in keys if key in metadata.values]
+    return named + metadata.listed("tokenizer.ggml.eos_token_ids", int)
 
 
 def _stored_merges(metadata: Settings) -> list[tuple[str, str]]:
@@ -88,11 +100,18 @@ def _sentencepiece(vocabulary: dict[str, int], merges: list[tuple[str, str]], sp
 
     unknown = "<unk>" if "<unk>" in vocabulary else None
     core = lib.Tokenizer(lib.models.BPE(vocabulary, merges, unk_token=unknown, byte_fallback=True, fuse_unk=True))
-    normalizers = [lib.normalizers.Prepend("▁")] * space_prefix + [lib.normalizers.Replace(" ", "▁")]
     decoders = [lib.decoders.Replace("▁", " "), lib.decoders.ByteFallback(), lib.decoders.Fuse()]
-    core.normalizer = lib.normalizers.Sequence(normalizers)
+    core.normalizer = lib.normalizers.Replace(" ", "▁")
+    if space_prefix:
+        # Text after a special token gets a space if it has none. Mistral's vocabularies with [INST] never add that one.
+        scheme = "first" if "[INST]" in vocabulary else "always"
+        core.pre_tokenizer = lib.pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
     core.decoder = lib.decoders.Sequence(decoders + [lib.decoders.Strip(" ", left=1)] * space_prefix)
     return core
+
+
+def _adds_space(metadata: Settings, model: str) -> bool:
+    return model == "llama" and bool(metadata.get("tokenizer.ggml.add_space_prefix", True))
 
 
 def _core(metadata: Settings, model: str, tokens: list[str], types: list[int]) -> Any:
@@ -103,9 +122,7 @@ def _core(metadata: Settings, model: str, tokens: list[str], types: list[int]) -
         core = _byte_level(metadata, vocabulary)
     elif model in ("llama", "gemma4"):
         merges = _derived_merges(metadata, tokens, types) if model == "llama" else _stored_merges(metadata)
-        core = _sentencepiece(
-            vocabulary, merges, bool(metadata.get("tokenizer.ggml.add_space_prefix", model == "llama"))
-        )
+        core = _sentencepiece(vocabulary, merges, _adds_space(metadata, model))
     else:
         raise UnsupportedError(f"{metadata.origin}: tokenizer.ggml.model = {model!r} is not implemented")
     # Phi-3's markers swallow the white space after them, which a GGUF cannot record.
@@ -156,5 +173,8 @@ def build_tokenizer(metadata: Settings) -> Tokenizer:
         named,
         add_bos=bool(metadata.get("tokenizer.ggml.add_bos_token", usually_bos)),
         template=metadata.text("tokenizer.chat_template", ""),
-        end_spellings=_END_SPELLINGS,
+        end_spellings=_END_SPELLINGS
+        if "<start_of_turn>" in tokens or model == "gemma4"
+        else _END_SPELLINGS | _WEAK_END_SPELLINGS,
+        adds_space=_adds_space(metadata, model),
     )

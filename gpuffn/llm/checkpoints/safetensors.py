@@ -1,25 +1,20 @@
 """A Hugging Face checkpoint: config.json, safetensors and tokenizer.json."""
 
 import functools
-from typing import Any
+import re
 
-import numpy as np
-
-from gpuffn.checks import Array
-from gpuffn.errors import FileError, MissingFileError, UnsupportedError
-from gpuffn.llm.checkpoints.checkpoint import Checkpoint, StoredTensor
-from gpuffn.llm.checkpoints.files import Folder, Repository, refuse_pointer
+from gpuffn.errors import FileError, UnsupportedError
+from gpuffn.llm.checkpoints.checkpoint import Checkpoint, StoredTensor, TensorEntry, stored_tensor
+from gpuffn.llm.checkpoints.files import Folder
+from gpuffn.llm.checkpoints.generation_config import FOLLOWED, REFUSED, REFUSED_IN_SAMPLING
+from gpuffn.llm.checkpoints.hf_tokenizer import build_tokenizer
+from gpuffn.llm.checkpoints.safetensors_header import read_header
 from gpuffn.llm.checkpoints.settings import Settings
 from gpuffn.llm.text.tokenizer import Tokenizer
 
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_TOKENIZER_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-)
+WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json")
+"""In the order in which transformers looks for them."""
+_SHARD = re.compile(r"(.*?)(\.safetensors)?-[0-9]{5}-of-[0-9]{5}\.safetensors")
 _TEXT_PREFIXES = ("model.language_model.", "language_model.model.", "model.", "")
 _HEADS = ("lm_head.", "language_model.lm_head.")
 
@@ -27,12 +22,23 @@ _HEADS = ("lm_head.", "language_model.lm_head.")
 class SafetensorsCheckpoint(Checkpoint):
     is_gguf = False
 
-    def __init__(self, folder: Folder) -> None:
-        self._folder, self.name = folder, str(folder)
+    def __init__(self, folder: Folder, named: str = "") -> None:
+        """`named` is the file that the user named, if any: weights, an index of them, or a config."""
+        self._folder, self._headers = folder, dict[str, dict[str, TensorEntry]]()
+        self._named_weights = named if named.endswith((".safetensors", ".index.json")) else None
+        is_config = named and not self._named_weights and "model_type" in folder.settings(named).values
+        self._config_file = named if is_config else "config.json"
+        self.name = folder.describe(named) if self._named_weights else str(folder)
 
     @functools.cached_property
     def _config(self) -> Settings:
-        return self._folder.settings("config.json")
+        is_base = self._named_weights and not self._named_weights.startswith("adapter_model")
+        if self._folder.has("adapter_config.json") and not is_base:
+            raise UnsupportedError(
+                f"{self._folder} has a LoRA, in adapter_config.json, and applying one is not implemented. "
+                "Merge it into its base, or name the base's own safetensors file to load that alone."
+            )
+        return self._folder.settings(self._config_file)
 
     @property
     def model_type(self) -> str:
@@ -49,54 +55,42 @@ class SafetensorsCheckpoint(Checkpoint):
 
     @functools.cached_property
     def generation(self) -> Settings:
-        generation = self._folder.settings("generation_config.json", optional=True)
-        ends = []
-        for settings in (generation, self._config, self.settings):
-            if isinstance(settings.get("eos_token_id"), int):
-                ends.append(settings.get("eos_token_id"))
-            elif settings.get("eos_token_id") is not None:
-                ends += settings.items("eos_token_id", int)
+        if self._folder.has("generation_config.json"):
+            generation = self._folder.settings("generation_config.json")
+        else:  # older checkpoints have these in their config
+            keys = {*FOLLOWED, *REFUSED, *REFUSED_IN_SAMPLING}
+            generation = Settings(self._config.origin, {key: self._config.get(key) for key in keys})
+        ends = [end for each in (generation, self._config, self.settings) for end in each.listed("eos_token_id", int)]
         return generation.updated({"eos_token_id": ends})
 
-    @functools.cached_property
-    def _locations(self) -> dict[str, str]:
-        """The file of each tensor. An index decides, whatever else lies in the folder."""
+    def _weights_file(self) -> str:
         folder = self._folder
-        if folder.has(_INDEX):
-            shards = folder.settings(_INDEX).section("weight_map")
-            return {name: shards.text(name) for name in shards.values}
-        if not folder.has(_SINGLE) and any(name.endswith((".bin", ".pt", ".pth")) for name in folder.names()):
+        if name := self._named_weights or self._config.text("transformers_weights", ""):
+            return f"{shard[1]}.safetensors.index.json" if (shard := _SHARD.fullmatch(name)) else name
+        if not any(map(folder.has, WEIGHT_FILES)) and any(
+            name.endswith((".bin", ".pt", ".pth")) for name in folder.names()
+        ):
             raise UnsupportedError(
                 f"{folder} has only pickled weights, which can run code: convert them to safetensors"
             )
-        return dict.fromkeys(self._header(_SINGLE), _SINGLE)
+        return next(filter(folder.has, WEIGHT_FILES), WEIGHT_FILES[0])
 
-    def _open(self, file: str) -> Any:
-        import safetensors
+    @functools.cached_property
+    def _locations(self) -> dict[str, str]:
+        """The file of each tensor."""
+        if (file := self._weights_file()).endswith(".safetensors"):
+            return dict.fromkeys(self._header(file), file)
+        shards = self._folder.settings(file).section("weight_map")
+        locations = {name: shards.text(name) for name in shards.values}
+        if self._named_weights not in (None, file, *locations.values()):
+            raise FileError(f"{self.name} is not among the shards that {file} lists")
+        return locations
 
-        with self._folder.open(file) as stream:
-            refuse_pointer(self._folder.describe(file), stream.read(32))
-        try:
-            with self._folder.reading(file):
-                return safetensors.safe_open(self._folder.path(file), "numpy")
-        except safetensors.SafetensorError as error:
-            raise FileError(f"{self._folder.describe(file)} is truncated or damaged: {error}") from error
-
-    def _header(self, file: str) -> dict[str, tuple[tuple[int, ...], str]]:
-        folder = self._folder
-        folder.require(file)
-        if isinstance(folder, Repository) and not folder.is_local(file):
-            from huggingface_hub import errors, parse_safetensors_file_metadata
-
-            try:
-                with folder.reading(file):
-                    remote = parse_safetensors_file_metadata(folder.repo_id, file).tensors
-            except errors.SafetensorsParsingError as error:
-                raise FileError(f"{folder.describe(file)} is damaged: {error}") from error
-            return {name: (tuple(info.shape), info.dtype) for name, info in remote.items()}
-        opened = self._open(file)
-        slices = {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118 (not a mapping)
-        return {name: (tuple(part.get_shape()), part.get_dtype()) for name, part in slices.items()}
+    def _header(self, file: str) -> dict[str, TensorEntry]:
+        if file not in self._headers:
+            with self._folder.open(file) as stream:
+                self._headers[file] = read_header(stream, self._folder.describe(file))
+        return self._headers[file]
 
     @functools.cached_property
     def _text_names(self) -> dict[str, str]:
@@ -110,60 +104,19 @@ class SafetensorsCheckpoint(Checkpoint):
 
     @functools.cached_property
     def tensors(self) -> dict[str, StoredTensor]:
-        header = functools.cache(self._header)
         tensors = {}
         for short, name in self._text_names.items():
             file = self._locations[name]
-            if name not in header(file):
-                raise FileError(f"{self._folder.describe(file)} lacks {name}, which {_INDEX} says that it has")
-            shape, dtype = header(file)[name]
-            tensors[short] = StoredTensor(name, shape, dtype.lower(), functools.partial(self._read, file, name))
+            if name not in self._header(file):
+                raise FileError(f"{self._folder.describe(file)} lacks {name}, which the index says that it has")
+            tensors[short] = stored_tensor(self._folder, file, name, self._header(file)[name])
         return tensors
 
-    def _read(self, file: str, name: str, start: int, stop: int) -> Array:
-        import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16)
-
-        # Opened for each slice: pages that were read then leave the process along with the mapping.
-        values: Array = np.ascontiguousarray(self._open(file).get_slice(name)[start:stop])
-        return values.view(np.uint8)
-
     def fetch(self) -> None:
-        weights = {self._locations[name] for name in self._text_names.values()}
-        for name in [*filter(self._folder.has, _TOKENIZER_FILES), *sorted(weights)]:
-            self._folder.path(name)
+        self._folder.fetch(sorted({self._locations[name] for name in self._text_names.values()}))
 
-    def _template(self, config: Settings) -> str:
-        if self._folder.has("chat_template.jinja"):
-            return self._folder.text("chat_template.jinja")
-        if isinstance(config.get("chat_template"), list):
-            named = {entry.get("name") == "default": entry for entry in config.items("chat_template", dict)}
-            return Settings(config.origin, named.get(True, {})).text("template", "")
-        older = self._folder.settings("chat_template.json", optional=True)
-        return config.text("chat_template", older.text("chat_template", ""))
+    def require_unchanged(self) -> None:
+        self._folder.require_unchanged()
 
     def load_tokenizer(self) -> Tokenizer:
-        import tokenizers
-
-        folder = self._folder
-        if not folder.has("tokenizer.json"):
-            raise MissingFileError(f"{folder.describe('tokenizer.json')} is missing, so the model takes token ids only")
-        text = folder.text("tokenizer.json")
-        try:
-            core = tokenizers.Tokenizer.from_str(text)
-        except Exception as error:  # the library raises plain Exception
-            raise FileError(f"{folder.describe('tokenizer.json')} is damaged: {error}") from error
-        core.no_truncation()
-        core.no_padding()
-
-        config = folder.settings("tokenizer_config.json", optional=True)
-        older = folder.settings("special_tokens_map.json", optional=True)
-        named = {}
-        for key, value in [*older.values.items(), *config.values.items()]:
-            spelling = value.get("content") if isinstance(value, dict) else value
-            if key.endswith("_token") and isinstance(spelling, str):
-                named[key] = spelling
-        probe = core.encode("a")
-        marked = probe.special_tokens_mask[:1] == [1]
-        if marked:
-            named.setdefault("bos_token", probe.tokens[0])
-        return Tokenizer(core, str(folder), named, bool(config.get("add_bos_token", marked)), self._template(config))
+        return build_tokenizer(self._folder)

@@ -1,7 +1,7 @@
 """A checkpoint's settings, read by type. A fault names the file and the key."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from gpuffn.errors import FileError, UnsupportedError
@@ -48,6 +48,11 @@ class Settings:
             raise self._fault(key, "a list of another type")
         return values
 
+    def listed(self, key: str, kind: type) -> list[Any]:
+        """For a setting that may be absent, one value, or a list."""
+        value = self.get(key, [])
+        return self.updated({key: value if isinstance(value, list) else [value]}).items(key, kind)
+
     def section(self, key: str) -> "Settings":
         return Settings(f"{self.origin}: {key}", self.get(key, {}))
 
@@ -56,6 +61,11 @@ class Settings:
 
     def updated(self, values: Mapping[str, object]) -> "Settings":
         return Settings(self.origin, {**self.values, **values})
+
+    def require_known(self, known: Collection[str]) -> None:
+        """For a section in which any setting may change the maths."""
+        for key in self.values.keys() - known:
+            self.require(key)
 
     def require(self, key: str, *implemented: object) -> None:
         """Refuse a setting that would change the maths. One that is absent changes nothing."""

@@ -27,16 +27,18 @@ class Decoder:
         self.max_positions = config.integer("max_position_embeddings")
         self.long_after = next((part.long_after for part in self.stateful if isinstance(part, Rope)), None)
 
-        self._embedding = head = root.matrix("embed_tokens", None, norms.hidden_size, is_table=True)
+        # A stored head outranks the flag, unless it is a copy.
+        is_tied = config.get("tie_word_embeddings") and (
+            not root.has("lm_head.weight") or root.are_equal("embed_tokens.weight", "lm_head.weight")
+        )
+        self._embedding = head = root.matrix("embed_tokens", None, norms.hidden_size, is_table=True, is_head=is_tied)
         self.vocabulary = head.shape[0]
         if self.vocabulary > (limit := min(MAX_CLASSES, self.device.span_bytes // 4)):
             raise UnsupportedError(
                 f"{config.origin}: a vocabulary of {self.vocabulary:,} is over the limit of {limit:,}"
             )
-        if config.get("tie_word_embeddings"):
-            root.ignore("lm_head.weight")
-        else:
-            head = root.matrix("lm_head", *head.shape, is_table=True)
+        if not is_tied:
+            head = root.matrix("lm_head", *head.shape, is_table=True, is_head=True)
         softcap = config.real("final_logit_softcapping", 0, zero=True)
         self.head = Projection("head", [head], norms(root, "norm"), Epilogue(limit=softcap, soft_limit=bool(softcap)))
 

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import numpy as np
@@ -14,11 +14,14 @@ from gpuffn.formats import convert
 from gpuffn.formats.format import Format
 from gpuffn.formats.table import FORMATS
 from gpuffn.llm.checkpoints.checkpoint import Checkpoint, StoredTensor
-from gpuffn.ops.operands import MAX_COLUMNS
+from gpuffn.llm.parts.mix import target_format
+from gpuffn.ops.operands import MAX_COLUMNS, chunks
 from gpuffn.progress import progress_bar
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.tensor import Tensor, tensor
 from gpuffn.runtime.weight import WeightBuffer
+
+_COMPARED_WEIGHTS = 1 << 19
 
 
 class Stateful(Protocol):
@@ -109,7 +112,7 @@ class Loader:
                 f"{origin}: {found.name} has rows of {needed[-1]:,}, over the limit of {MAX_COLUMNS:,}"
             )
         self.ignore(name)
-        return found
+        return replace(found, role=self._prefix + name)
 
     def values(self, name: str, *shape: int) -> Array:
         """A small tensor as float32. A plan reads no data, and gets ones."""
@@ -119,13 +122,29 @@ class Loader:
         data = found.read(0, shape[0]).reshape(1, -1)
         return convert.decode_rows(data, FORMATS[found.dtype], math.prod(shape)).reshape(shape)
 
+    def are_equal(self, *names: str) -> bool:
+        """Of two matrices. A plan goes by their last rows alone, which is where a fine-tune's new tokens are."""
+        first = self.stored(names[0], None, None)
+        pair, (rows, columns) = (first, self.stored(names[1], *first.shape)), first.shape
+        step = min(rows, max(1, _COMPARED_WEIGHTS // columns))
+        for start, count in [(rows - step, step)] if self.loading.device.plans_only else chunks(rows, step):
+            ours, theirs = (
+                convert.decode_rows(each.read(start, start + count).reshape(count, -1), FORMATS[each.dtype], columns)
+                for each in pair
+            )
+            if not np.array_equal(ours, theirs):
+                return False
+        return True
+
     def tensor(self, values: Array) -> Tensor:
         return tensor(values, "f32", device=self.loading.device)
 
-    def matrices(self, sources: Sequence[StoredTensor], is_table: bool = False) -> list[WeightBuffer]:
+    def matrices(
+        self, sources: Sequence[StoredTensor], is_table: bool = False, is_head: bool = False
+    ) -> list[WeightBuffer]:
         """Matrices whose outputs lie side by side. Neighbours of one dtype become one matrix."""
         weights = []
-        for target, group in itertools.groupby(sources, lambda source: self._target(source, is_table)):
+        for target, group in itertools.groupby(sources, lambda source: self._target(source, is_head)):
             members = list(group)
             shape = sum(member.shape[0] for member in members), members[0].shape[1]
             weights.append(WeightBuffer(self.loading.device, target, shape))
@@ -133,13 +152,12 @@ class Loader:
             self.loading.widest = max(self.loading.widest, shape[1], 0 if is_table else shape[0])
         return weights
 
-    def matrix(self, name: str, rows: int | None, columns: int, is_table: bool = False) -> WeightBuffer:
-        return self.matrices([self.stored(f"{name}.weight", rows, columns)], is_table)[0]
+    def matrix(
+        self, name: str, rows: int | None, columns: int, is_table: bool = False, is_head: bool = False
+    ) -> WeightBuffer:
+        return self.matrices([self.stored(f"{name}.weight", rows, columns)], is_table, is_head)[0]
 
-    def _target(self, source: StoredTensor, is_table: bool) -> Format:
+    def _target(self, source: StoredTensor, is_head: bool) -> Format:
         stored, wanted = FORMATS[source.dtype], self.loading.quantize
-        if wanted is None:
-            return stored
-        if is_table and not wanted.is_float:  # the vocabulary's tables are the matrices that suffer most
-            return FORMATS["q8_0"] if stored.is_float else stored
-        return wanted
+        layers = self.loading.checkpoint.settings.integer("num_hidden_layers", 32)
+        return target_format(wanted, stored, source.role, source.shape[1], layers, is_head) if wanted else stored

@@ -9,8 +9,17 @@ from gpuffn.checks import Array
 from gpuffn.errors import FileError, UnsupportedError
 from gpuffn.llm.checkpoints.settings import Settings
 from gpuffn.llm.parts.loader import Loader
-from gpuffn.ops.attention import Angles
+from gpuffn.ops.attention import Angles, QueryGrowth
 from gpuffn.runtime.device import Device
+
+_SETTINGS = {
+    *("rope_type", "type", "rope_theta", "factor", "partial_rotary_factor", "rotary_size", "original", "longest"),
+    *("original_max_position_embeddings", "low_freq_factor", "high_freq_factor", "short_factor", "long_factor"),
+    *("attention_factor", "attn_factor", "beta_fast", "beta_slow", "truncate", "mscale", "mscale_all_dim"),
+    *("llama_4_scaling_beta", "extrapolation_factor"),
+    # These change nothing for text.
+    *("max_position_embeddings", "finetuned", "mrope_section", "mrope_interleaved"),
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,15 +29,17 @@ class Rope:
     magnitude: float = 1.0
     long_after: int | None = None
     """The sequence length above which the second set of frequencies applies, to all of the sequence."""
+    query_growth: QueryGrowth = QueryGrowth()  # noqa: RUF009 (immutable)
 
     def allocate(self, device: Device, slots: int, capacity: int) -> Angles:
-        return Angles(device, self.frequencies, capacity, self.interleaved, self.magnitude)
+        return Angles(device, self.frequencies, capacity, self.interleaved, self.magnitude, self.query_growth)
 
 
 def rope_settings(config: Settings, layer_type: str | None = None) -> Settings:
     """Old configs have rope_theta and rope_scaling at the top; new ones have rope_parameters, perhaps by layer type."""
     parameters = config.section("rope_parameters")
     if layer_type:
+        parameters.require_known(("full_attention", "sliding_attention"))
         parameters = parameters.section(layer_type)
     if layer_type == "sliding_attention":
         values = {"rope_theta": config.get("rope_local_base_freq"), **parameters.values}
@@ -54,8 +65,7 @@ def _stretch(rope: Settings) -> float:
 
 
 def _yarn(frequencies: Array, rope: Settings, theta: float) -> tuple[Array, float]:
-    for key in ("mscale", "mscale_all_dim", "llama_4_scaling_beta"):
-        rope.require(key)
+    rope.require("extrapolation_factor", 1)
     pairs, factor = len(frequencies), _stretch(rope)
     low, high = (
         pairs * math.log(rope.integer("original") / (turns * 2 * math.pi)) / max(math.log(theta), 1e-9)
@@ -65,7 +75,10 @@ def _yarn(frequencies: Array, rope: Settings, theta: float) -> tuple[Array, floa
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, 2 * pairs - 1)
     stretched = np.clip((np.arange(pairs) - low) / (high - low or 0.001), 0, 1)
-    return frequencies * (1 - stretched + stretched / factor), 1 + 0.1 * math.log(max(factor, 1))
+    growth = 0.1 * math.log(max(factor, 1))
+    rotated, whole = (rope.real(key, 0, zero=True) for key in ("mscale", "mscale_all_dim"))
+    magnitude = (1 + rotated * growth) / (1 + whole * growth) if rotated and whole else 1 + growth
+    return frequencies * (1 - stretched + stretched / factor), magnitude
 
 
 def _long_factors(root: Loader, rope: Settings, length: str, pairs: int) -> Array:
@@ -76,6 +89,7 @@ def _long_factors(root: Loader, rope: Settings, length: str, pairs: int) -> Arra
 
 def read_rope(root: Loader, rope: Settings, head_size: int, default_theta: float = 1e4, scaled: bool = True) -> Rope:
     """`scaled` is False for layers that a GGUF's table of frequency divisors is not meant for."""
+    rope.require_known(_SETTINGS)
     kind, theta = rope.text("rope_type"), rope.real("rope_theta", default_theta)
     share = rope.real("partial_rotary_factor", 1.0)
     size = head_size if kind == "proportional" else rope.integer("rotary_size", int(head_size * share))
@@ -108,6 +122,7 @@ def read_rope(root: Loader, rope: Settings, head_size: int, default_theta: float
     if not np.isfinite(sets).all():
         raise FileError(f"{rope.origin}: RoPE's scaling factors must not be 0 or NaN")
     interleaved = root.is_gguf and root.loading.checkpoint.settings.get("rope_interleaved")
-    result = Rope(sets, interleaved, magnitude * rope.real("magnitude", 1.0), long_after)
+    growth = QueryGrowth(rope.real("llama_4_scaling_beta", 0, zero=True), rope.integer("original"))
+    result = Rope(sets, interleaved, magnitude * rope.real("attn_factor", 1.0), long_after, growth)
     root.loading.stateful.append(result)
     return result

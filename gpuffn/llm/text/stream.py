@@ -9,41 +9,61 @@ _MAX_UNFINISHED_TOKENS = 32  # far more than any character needs; what is still 
 
 
 class TextStream:
-    """Releases text only once it is final: no part of a character, and nothing that may begin a stop string."""
+    """Releases text only once it is final: no part of a character, and nothing that may begin a stop string.
+
+    Special tokens are not in the text, but a stop string may have their spellings in it.
+    """
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stop: Sequence[str]) -> None:
-        self._decode, self._stop = tokenizer.core.decode, stop
+        self._decode, self._specials, self._stop = tokenizer.text_of, tokenizer.special_spellings, tuple(stop)
         # A decoder drops the space at the start of a text, so new tokens are decoded after some earlier ones.
         endings = (list(prompt[-count:]) for count in range(1, _CONTEXT_TOKENS + 1) if prompt)
-        self._context = next((ids for ids in endings if "\ufffd" not in self._decode(ids)), [])
+        self._opening = next((ids for ids in endings if "\ufffd" not in self._decode(ids)), [])
+        self.restart()
+
+    def restart(self) -> None:
+        self._context = self._opening
         self._pending: list[int] = []
-        self._held = ""
+        self._held: list[tuple[str, str]] = []
+        """Characters and special tokens, each as it is shown and as it is spelled."""
         self.stopped = False
 
-    def _decoded(self, final: bool) -> str:
-        text: str = self._decode(self._context + self._pending)
+    def _hold_decoded(self, final: bool) -> None:
+        text = self._decode(self._context + self._pending)
         if text.endswith("\ufffd") and not final and len(self._pending) < _MAX_UNFINISHED_TOKENS:
-            return ""
+            return
         known = self._decode(self._context)
-        new = text[len(known) :] if text.startswith(known) else str(self._decode(self._pending))
+        new = text[len(known) :] if text.startswith(known) else self._decode(self._pending)
         if new:
             self._context = self._pending
         self._pending = []
-        return new
+        self._held += [(character, character) for character in new]
 
     def push(self, token: int) -> str:
-        self._pending.append(token)
-        return self._release(self._held + self._decoded(final=False), final=False)
+        if token in self._specials:
+            self._hold_decoded(final=True)
+            self._held.append(("", self._specials[token]))
+        else:
+            self._pending.append(token)
+            self._hold_decoded(final=False)
+        return self._release(final=False)
 
     def flush(self) -> str:
-        return "" if self.stopped else self._release(self._held + self._decoded(final=True), final=True)
+        if self.stopped:
+            return ""
+        self._hold_decoded(final=True)
+        return self._release(final=True)
 
-    def _release(self, text: str, final: bool) -> str:
-        if found := [index for stop in self._stop if (index := text.find(stop)) >= 0]:
-            self.stopped = True
-            return text[: min(found)]
-        earliest = len(text) if final else max(0, len(text) - max(map(len, self._stop), default=0))
-        starts = (i for i in range(earliest, len(text)) if any(stop.startswith(text[i:]) for stop in self._stop))
-        cut = next(starts, len(text))
-        self._held = text[cut:]
-        return text[:cut]
+    def _release(self, final: bool) -> str:
+        cut, shown, spelled = len(self._held), "", ""
+        for index in reversed(range(len(self._held) if self._stop else 0)):
+            shown, spelled = self._held[index][0] + shown, self._held[index][1] + spelled
+            endings = (shown, spelled) if self._held[index][0] else (spelled,)
+            if any(ending.startswith(self._stop) for ending in endings):
+                cut, self.stopped = index, True
+            elif not (final or self.stopped) and any(
+                stop.startswith(ending) for stop in self._stop for ending in endings
+            ):
+                cut = index
+        released, self._held = self._held[:cut], self._held[cut:]
+        return "".join(shown for shown, _ in released)

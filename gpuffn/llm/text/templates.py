@@ -19,11 +19,11 @@ class _Worker:
 
     def forget(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
-        self._lock = threading.RLock()
+        self._lock, self._owes_reply = threading.RLock(), False
 
     def start(self) -> subprocess.Popen[bytes]:
         with self._lock:
-            if self._process is None or self._process.poll() is not None:
+            if self._process is None:
                 command = [sys.executable, "-I", "-S", template_worker.__file__, json.dumps(list(map(str, sys.path)))]
                 pipe = subprocess.PIPE
                 self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
@@ -32,18 +32,23 @@ class _Worker:
     def ask(self, request: bytes) -> bytes:
         """The reply, or nothing if the worker ran out of time or died."""
         with self._lock:
-            process = self.start()
-            assert process.stdin and process.stdout
-            reply = b""
+            if self._owes_reply:  # after Ctrl-C, to an earlier caller
+                self.stop()
+            self._owes_reply = True
             try:
-                with contextlib.suppress(OSError):
-                    process.stdin.write(request + b"\n")
-                    process.stdin.flush()
-                    reply = process.stdout.readline()
-            finally:
-                if not reply.endswith(b"\n"):  # after Ctrl-C too, or the next caller would read this one's reply
-                    self.stop()
-            return reply if reply.endswith(b"\n") else b""
+                reply = self._exchange(request)
+            except OSError:  # it had died before. `poll` would tell, but Ctrl-C can leave its lock held for ever.
+                self.stop()
+                reply = self._exchange(request)
+            self._owes_reply = not reply.endswith(b"\n")
+            return b"" if self._owes_reply else reply
+
+    def _exchange(self, request: bytes) -> bytes:
+        process = self.start()
+        assert process.stdin and process.stdout
+        process.stdin.write(request + b"\n")
+        process.stdin.flush()
+        return process.stdout.readline()
 
     def stop(self) -> None:
         process, self._process = self._process, None
