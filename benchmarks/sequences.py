@@ -6,7 +6,7 @@ import gpuffn as gf
 from benchmarks.report import Report
 from gpuffn.bench.models import RandomLlama, Shape
 from gpuffn.bench.timing import seconds_each
-from gpuffn.ops.attention import Heads
+from gpuffn.kernels.attention import Heads
 from gpuffn.verify import kernels
 from tests.support import llama_cpp
 

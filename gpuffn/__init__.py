@@ -15,11 +15,11 @@ from gpuffn.errors import (
     UnsupportedError,
 )
 from gpuffn.formats.convert import dequantize, quantize
-from gpuffn.llm.generation import Completion
-from gpuffn.llm.model import Model, load, load_tokenizer
-from gpuffn.llm.plan import MemoryEstimate, estimate_memory
-from gpuffn.llm.text.tokenizer import Tokenizer
-from gpuffn.ops.ffn import (
+from gpuffn.engine.generation import Completion
+from gpuffn.engine.model import Model, load, load_tokenizer
+from gpuffn.engine.plan import MemoryEstimate, estimate_memory
+from gpuffn.text.tokenizer import Tokenizer
+from gpuffn.kernels.ffn import (
     record_fused_ffn,
     record_fused_ffn_backward,
     record_fused_ffn_from_rmsnorm_stats,
@@ -27,9 +27,9 @@ from gpuffn.ops.ffn import (
     run_fused_ffn_backward,
     run_fused_ffn_from_rmsnorm_stats,
 )
-from gpuffn.ops.linear import record_linear, record_linear_backward, run_linear, run_linear_backward
-from gpuffn.ops.losses import record_cross_entropy, record_mse_loss, run_cross_entropy, run_mse_loss
-from gpuffn.ops.rmsnorm import (
+from gpuffn.kernels.linear import record_linear, record_linear_backward, run_linear, run_linear_backward
+from gpuffn.kernels.losses import record_cross_entropy, record_mse_loss, run_cross_entropy, run_mse_loss
+from gpuffn.kernels.rmsnorm import (
     RMSNormStats,
     record_rmsnorm,
     record_rmsnorm_backward,
@@ -38,7 +38,7 @@ from gpuffn.ops.rmsnorm import (
     run_rmsnorm_backward,
     run_rmsnorm_stats,
 )
-from gpuffn.ops.rnn.cells import (
+from gpuffn.kernels.rnn.cells import (
     record_gru_cell,
     record_lstm_cell,
     record_rnn_cell,
@@ -46,8 +46,8 @@ from gpuffn.ops.rnn.cells import (
     run_lstm_cell,
     run_rnn_cell,
 )
-from gpuffn.ops.rprop import record_rprop_step, run_rprop_step
-from gpuffn.ops.threefry import record_threefry2x32, run_threefry2x32
+from gpuffn.kernels.rprop import record_rprop_step, run_rprop_step
+from gpuffn.kernels.threefry import record_threefry2x32, run_threefry2x32
 from gpuffn.runtime.adapter_cache import version as _version
 from gpuffn.runtime.adapters import AdapterInfo, adapters
 from gpuffn.runtime.bindings import Read, Weights, Write

@@ -8,8 +8,8 @@ import numpy as np
 from gpuffn import checks
 from gpuffn.checks import Array
 from gpuffn.errors import ArgumentError, ArgumentTypeError
-from gpuffn.ops.operands import Operand
-from gpuffn.ops.rprop import checked_hyperparameters, record_rprop_step
+from gpuffn.kernels.operands import Operand
+from gpuffn.kernels.rprop import checked_hyperparameters, record_rprop_step
 from gpuffn.runtime.op import recording
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor, convert, require_tensor, tensor, zeros

@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike
 from gpuffn import checks
 from gpuffn.checks import Array
 from gpuffn.errors import ArgumentError
-from gpuffn.ops.operands import Operand, as_floats
-from gpuffn.ops.threefry import checked_shape, record_categorical, record_draw
+from gpuffn.kernels.operands import Operand, as_floats
+from gpuffn.kernels.threefry import checked_shape, record_categorical, record_draw
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.op import device_of, recording
 from gpuffn.runtime.recorder import CommandRecorder

@@ -8,10 +8,10 @@ import numpy as np
 
 from gpuffn.checks import Array
 from gpuffn.errors import ArgumentError, DeviceError
-from gpuffn.llm.checkpoints.source import Source
-from gpuffn.llm.generation import Completion
-from gpuffn.llm.model import load_for
-from gpuffn.llm.options import Options
+from gpuffn.io.source import Source
+from gpuffn.engine.generation import Completion
+from gpuffn.engine.model import load_for
+from gpuffn.engine.options import Options
 from gpuffn.runtime.adapters import AdapterInfo, adapters
 from gpuffn.runtime.device import Device
 

@@ -1,5 +1,5 @@
 // Rows of a table, decoded and scaled. A table in several parts takes a dispatch for each, which fills its own tokens.
-{%- if places %}{{ use("lib/places.wgsl") }}{% endif %}
+{%- if positions %}{{ use("lib/positions.wgsl") }}{% endif %}
 
 @compute @workgroup_size(64)
 fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index) local: u32) {
@@ -10,7 +10,7 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     if token >= params.tokens {
         return;
     }
-    let row = ids_load({{ "place_of(token).slot" if places else "token" }}) - params.first_row;
+    let row = ids_load({{ "token_info(token).slot" if positions else "token" }}) - params.first_row;
     if row >= params.table_rows {
         return;
     }

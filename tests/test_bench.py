@@ -12,7 +12,7 @@ from gpuffn.bench import ceilings, products, suite, tune
 from gpuffn.bench.models import Shape
 from gpuffn.cli import app
 from gpuffn.formats.table import FORMATS
-from gpuffn.ops import schedules
+from gpuffn.kernels import schedules
 from gpuffn.runtime import adapters
 from gpuffn.verify import case, kernels
 from tests.support import run_cli, set_family

@@ -7,7 +7,7 @@ import pytest
 import gpuffn as gf
 from gpuffn.bench import ceilings
 from gpuffn.formats.table import FORMATS
-from gpuffn.ops import (
+from gpuffn.kernels import (
     attention,
     delta_net,
     embedding,
@@ -20,15 +20,15 @@ from gpuffn.ops import (
     sampling,
     threefry,
 )
-from gpuffn.ops.column_sum import COLUMN_SUM
-from gpuffn.ops.rnn import steps
-from gpuffn.ops.schedules import Schedule
+from gpuffn.kernels.column_sum import COLUMN_SUM
+from gpuffn.kernels.rnn import steps
+from gpuffn.kernels.schedules import Schedule
 from gpuffn.runtime import probes
-from gpuffn.runtime.bindings import Layout
+from gpuffn.runtime.bindings import BindingLayout
 from gpuffn.runtime.paths import SHADERS
 from tests.support import portability
 
-WEIGHTS = [Layout("strided", "f32"), *(Layout("packed", name, format=format) for name, format in FORMATS.items())]
+WEIGHTS = [BindingLayout("strided", "f32"), *(BindingLayout("packed", name, format=format) for name, format in FORMATS.items())]
 BOTH = False, True
 SCHEDULES = [
     *(
@@ -60,7 +60,7 @@ def variant(kernel, present=(), half=False, quads=True, weights=WEIGHTS[0], **te
             layouts[name] = weights
         else:
             dtype = ("f16" if half else "f32") if binding.dtype == "float" else binding.dtype
-            layouts[name] = Layout("tensor", dtype, binding.writes, binding.quads and quads)
+            layouts[name] = BindingLayout("tensor", dtype, binding.writes, binding.quads and quads)
     return layouts, template | {"quads": quads}
 
 
@@ -132,7 +132,7 @@ def other_variants():
         rmsnorm.RMSNORM: combinations(**rows, present=norms),
         rmsnorm.RMSNORM_BACKWARD: combinations(**rows),
         losses.CROSS_ENTROPY: combinations(**rows, present=[[], ["totals", "grad", "loss"]]),
-        embedding.EMBEDDING: combinations(weights=WEIGHTS[1:], present=[[], ["places"]]),
+        embedding.EMBEDDING: combinations(weights=WEIGHTS[1:], present=[[], ["positions"]]),
         attention.ROTATE: combinations(teams=BOTH, interleaved=BOTH, present=[[], ["norm_weights"]]),
         attention.ATTEND["software"]: combinations(**heads, queries=[8], present=[[], ["output"]]),
         attention.ATTEND["tiled"]: combinations(**heads, queries=[4, 8], present=[[], ["output"]]),

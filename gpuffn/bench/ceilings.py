@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpuffn.bench.timing import seconds_each, uncacheable_bytes
-from gpuffn.ops.operands import groups
+from gpuffn.kernels.operands import groups
 from gpuffn.runtime.bindings import Read, Write
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.kernel import builtin

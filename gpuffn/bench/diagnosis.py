@@ -11,11 +11,11 @@ from gpuffn.bench import products
 from gpuffn.bench.models import SHAPES, RandomLlama
 from gpuffn.errors import Error
 from gpuffn.formats.table import FORMATS
-from gpuffn.llm.plan import Plan
-from gpuffn.llm.runner import PREFILL_TOKENS
-from gpuffn.ops.attention import Heads
-from gpuffn.ops.linear import record_linear
-from gpuffn.ops.schedules import Problem, default_recipe, make_schedule
+from gpuffn.engine.plan import Plan
+from gpuffn.engine.runner import PREFILL_TOKENS
+from gpuffn.kernels.attention import Heads
+from gpuffn.kernels.linear import record_linear
+from gpuffn.kernels.schedules import Problem, default_recipe, make_schedule
 from gpuffn.runtime.capabilities import Assuming
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.probes import subgroup_size

@@ -10,10 +10,10 @@ from gpuffn.checks import Array
 from gpuffn.errors import MissingFileError
 from gpuffn.formats import convert
 from gpuffn.formats.table import FORMATS
-from gpuffn.llm.checkpoints.checkpoint import Checkpoint, StoredTensor
-from gpuffn.llm.checkpoints.settings import Settings
-from gpuffn.llm.model import Model
-from gpuffn.llm.text.tokenizer import Tokenizer
+from gpuffn.io.checkpoint import Checkpoint, StoredTensor
+from gpuffn.io.settings import Settings
+from gpuffn.engine.model import Model
+from gpuffn.text.tokenizer import Tokenizer
 from gpuffn.verify import references
 from gpuffn.verify.case import require_close
 from gpuffn.verify.weights import random_matrix

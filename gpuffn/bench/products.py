@@ -6,10 +6,10 @@ import numpy as np
 
 from gpuffn.bench.timing import uncacheable_bytes
 from gpuffn.checks import Array
-from gpuffn.ops.gate import record_gate
-from gpuffn.ops.linear import record_linear
-from gpuffn.ops.matmul import Epilogue, record_product
-from gpuffn.ops.schedules import Schedule
+from gpuffn.kernels.gate import record_gate
+from gpuffn.kernels.linear import record_linear
+from gpuffn.kernels.matmul import Epilogue, record_matmul
+from gpuffn.kernels.schedules import Schedule
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor, tensor
@@ -27,7 +27,7 @@ def fused(schedule: Schedule | None = None, precision: str = "exact") -> Record:
     def record(recorder: CommandRecorder, x: Tensor, weights: Sequence[WeightBuffer]) -> Tensor:
         epilogue = Epilogue(activation="silu", gated=True) if len(weights) == 2 else Epilogue()
         output = recorder.empty((x.shape[0], weights[0].shape[0]))
-        return record_product(
+        return record_matmul(
             recorder, x, weights, output, label="product", epilogue=epilogue, schedule=schedule, precision=precision
         )
 

@@ -10,8 +10,8 @@ from gpuffn.bench.models import SHAPES, RandomLlama, check_model, time_model
 from gpuffn.bench.timing import seconds_each
 from gpuffn.errors import OutOfMemoryError
 from gpuffn.formats.table import FORMATS
-from gpuffn.llm.model import load
-from gpuffn.ops.attention import Heads
+from gpuffn.engine.model import load
+from gpuffn.kernels.attention import Heads
 from gpuffn.runtime.device import Device
 from gpuffn.verify import kernels
 from gpuffn.verify.case import Case

@@ -8,7 +8,7 @@ from typing import Any
 from gpuffn.cli import common
 from gpuffn.cli.reading import message_reader
 from gpuffn.errors import ArgumentError
-from gpuffn.llm.model import Model, Stream
+from gpuffn.engine.model import Model, Stream
 
 _HELP = """\
 /reset   Start over

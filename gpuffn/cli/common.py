@@ -10,10 +10,10 @@ import typer
 from rich import filesize
 
 from gpuffn.errors import ArgumentError
-from gpuffn.llm.generation import Completion
-from gpuffn.llm.model import Model, load_for
-from gpuffn.llm.prompts import Prompts
-from gpuffn.llm.text.templates import start_template_worker
+from gpuffn.engine.generation import Completion
+from gpuffn.engine.model import Model, load_for
+from gpuffn.engine.prompts import Prompts
+from gpuffn.text.templates import start_template_worker
 from gpuffn.runtime.device import Device, default_device
 
 ModelArgument = Annotated[str, typer.Argument(help="A GGUF file, a Hugging Face folder, a Hub id, or ID:Q4_K_M.")]

@@ -8,7 +8,7 @@ import typer
 
 from gpuffn.bench.diagnosis import diagnose
 from gpuffn.cli import common
-from gpuffn.llm.plan import Plan
+from gpuffn.engine.plan import Plan
 from gpuffn.runtime.adapters import AdapterInfo, adapters
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.probes import subgroup_size

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from gpuffn.cli import common
-from gpuffn.llm.plan import Plan
+from gpuffn.engine.plan import Plan
 
 
 def plan(

@@ -7,7 +7,7 @@ import typer
 from gpuffn.cli import common
 from gpuffn.cli.reading import piped_text
 from gpuffn.errors import ArgumentError
-from gpuffn.llm.options import Options
+from gpuffn.engine.options import Options
 
 
 def run(

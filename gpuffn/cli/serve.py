@@ -9,7 +9,7 @@ import typer
 
 from gpuffn.cli import common
 from gpuffn.errors import ArgumentError, UnsupportedError
-from gpuffn.llm.batch import slot_count
+from gpuffn.engine.batch import slot_count
 
 
 def _bind(host: str, port: int) -> socket.socket:

@@ -9,8 +9,8 @@ from numpy.typing import ArrayLike
 from gpuffn import checks
 from gpuffn.checks import Array
 from gpuffn.errors import ArgumentError
-from gpuffn.ops.gather import record_gather
-from gpuffn.ops.rnn.layout import Layout
+from gpuffn.kernels.gather import record_gather
+from gpuffn.kernels.rnn.order import PackedOrder
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor, convert
 
@@ -38,7 +38,7 @@ class Batch:
                 raise ArgumentError(
                     f"batch_sizes must be at least 1, never rise, and sum to the {x.shape[0]} rows of x, got {sizes}"
                 )
-            self.layout = Layout(x.device, len(sizes) - np.cumsum(np.bincount(sizes))[:-1], directions)
+            self.layout = PackedOrder(x.device, len(sizes) - np.cumsum(np.bincount(sizes))[:-1], directions)
             self.state_shape: tuple[int, ...] = (int(sizes[0]),)
             return
 
@@ -48,7 +48,7 @@ class Batch:
         given = np.full(count, steps) if lengths is None else _counts("lengths", lengths)
         if len(given) != count or ((given < 1) | (given > steps)).any():
             raise ArgumentError(f"lengths must be {count} integers from 1 to {steps}, got {given}")
-        self.layout = layout = Layout(x.device, given, directions)
+        self.layout = layout = PackedOrder(x.device, given, directions)
         self.state_shape = (count,) if x.ndim == 3 else ()
         if batch_first or (given < steps).any():
             sequences = layout.order[layout.ranks]

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from gpuffn import checks, random
 from gpuffn.checks import Array
 from gpuffn.errors import ArgumentError, ArgumentTypeError, StateError
-from gpuffn.ops.embedding import record_embedding
+from gpuffn.kernels.embedding import record_embedding
 from gpuffn.runtime.device import Device, resolve_device
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor, convert, require_device, tensor

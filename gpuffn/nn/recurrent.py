@@ -12,11 +12,11 @@ from gpuffn.checks import Array
 from gpuffn.errors import ArgumentError
 from gpuffn.nn.batches import Batch
 from gpuffn.nn.module import Module
-from gpuffn.ops.operands import Operand, as_floats
-from gpuffn.ops.rnn.cells import checked_states
-from gpuffn.ops.rnn.layer import Direction, LayerPass, record_final_states, record_layer, record_layer_backward
-from gpuffn.ops.rnn.steps import GATES
-from gpuffn.ops.threefry import as_key, record_dropout
+from gpuffn.kernels.operands import Operand, as_floats
+from gpuffn.kernels.rnn.cells import checked_states
+from gpuffn.kernels.rnn.layer import Direction, LayerPass, record_final_states, record_layer, record_layer_backward
+from gpuffn.kernels.rnn.steps import GATES
+from gpuffn.kernels.threefry import as_key, record_dropout
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.op import recording
 from gpuffn.runtime.recorder import CommandRecorder

@@ -13,7 +13,7 @@ from gpuffn.runtime.tensor import DTYPES, Tensor, as_tensor, require_device, req
 from gpuffn.runtime.weight import PackedRows, Strided, as_matrix
 
 
-class Layout(NamedTuple):
+class BindingLayout(NamedTuple):
     """All that a shader's text depends on for one binding. Templates see it under the binding's name."""
 
     kind: str
@@ -39,7 +39,7 @@ _PARAMS = {
 
 
 class Bound(NamedTuple):
-    layout: Layout
+    layout: BindingLayout
     range: Range
     params: tuple[int, ...]
 
@@ -76,7 +76,7 @@ class Read:
         quads = self.quads and tensor.start % 4 == 0 and not (self.writes and (tensor.shape or (1,))[-1] % 4)
         bound, start = tensor_range(name, tensor, 16 if quads else 4)
         recorder.use(name, tensor, self.writes)
-        return Bound(Layout("tensor", tensor.dtype, self.writes, quads), bound, (start,))
+        return Bound(BindingLayout("tensor", tensor.dtype, self.writes, quads), bound, (start,))
 
 
 @dataclass(frozen=True)
@@ -101,12 +101,12 @@ class Weights:
         if isinstance(value, Strided):
             bound, start = tensor_range(name, value.tensor, 4)
             recorder.use(name, value.tensor, False)
-            return Bound(Layout("strided", "f32"), bound, (*value.shape, start, *value.strides))
+            return Bound(BindingLayout("strided", "f32"), bound, (*value.shape, start, *value.strides))
         require_device(name, value.device, recorder.device)
         format, storage = value.format, value.storage
         stride = format.packed_row_bytes(value.columns) // 16
         params = value.rows, value.columns, value.first * stride, stride, format.packed_blocks(value.columns)
-        return Bound(Layout("packed", format.name, format=format), Range(storage, 0, storage.nbytes), params)
+        return Bound(BindingLayout("packed", format.name, format=format), Range(storage, 0, storage.nbytes), params)
 
 
 Binding = Read | Weights

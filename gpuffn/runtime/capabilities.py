@@ -11,7 +11,7 @@ _VENDORS = {0x10DE: "nvidia", 0x1002: "amd", 0x8086: "intel"}
 
 class Capabilities(NamedTuple):
     family: str
-    """A row of the table in ops/families.py."""
+    """A row of the table in kernels/families.py."""
     workgroup_bytes: int
     subgroups: bool = False
     packed_dot: bool = False

@@ -9,7 +9,7 @@ import numpy as np
 from gpuffn.runtime.commands import Command, Copy, Dispatch, RawDispatch
 from gpuffn.runtime.completions import Milestone
 from gpuffn.runtime.device import ALIGNMENT, Device, Storage, Usage
-from gpuffn.runtime.memory import Ticket
+from gpuffn.runtime.memory import Status
 from gpuffn.runtime.native import ComputePass, Launch
 from gpuffn.runtime.profiling import Timer
 from gpuffn.runtime.watch import UsableBuffers, buffers_of
@@ -132,13 +132,13 @@ class Graph:
         self,
         device: Device,
         bound: BoundCommands,
-        ticket: Ticket,
-        needs: Iterable[Ticket],
+        status: Status,
+        needs: Iterable[Status],
         tasks: Sequence[Callable[[], object]],
         held: object,
     ) -> None:
         self.device = device
-        self._bound, self._ticket, self._needs, self._tasks, self._held = bound, ticket, set(needs), tasks, held
+        self._bound, self.status, self._needs, self._tasks, self._held = bound, status, set(needs), tasks, held
 
     def replay(self) -> None:
         """Submit the recording again, on the same tensors, and return without waiting."""
@@ -149,9 +149,9 @@ class Graph:
         self.submit(lambda: self._bound.command_buffers([copy]))
 
     def submit(self, command_buffers: Callable[[], Iterable[Any]]) -> Milestone:
-        for ticket in self._needs:
-            ticket.require_submitted("An operand")
+        for status in self._needs:
+            status.require_submitted("An operand")
         with self.device.lock, self.device.guard:
             milestone = self.device.submit(command_buffers(), self._tasks)
-        self._ticket.state = "submitted"
+        self.status.state = "submitted"
         return milestone

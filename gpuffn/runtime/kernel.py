@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from gpuffn import checks
 from gpuffn.errors import ArgumentError, ArgumentTypeError, MissingFileError
 from gpuffn.runtime import raw, shaders
-from gpuffn.runtime.bindings import Binding, Bound, Layout, require_binding
+from gpuffn.runtime.bindings import Binding, Bound, BindingLayout, require_binding
 from gpuffn.runtime.commands import Dispatch, Grid
 from gpuffn.runtime.device import ALIGNMENT, Device
 from gpuffn.runtime.graph import PARAMS_BYTES
@@ -188,12 +188,12 @@ class Kernel:
             return value
         return checks.real(name, value) if kind == "f32" else checks.integer(name, value, low, high)
 
-    def _all_params(self, layouts: Mapping[str, Layout | None]) -> list[tuple[str, str]]:
+    def _all_params(self, layouts: Mapping[str, BindingLayout | None]) -> list[tuple[str, str]]:
         generated = [f"{name}_{field}" for name, layout in layouts.items() if layout for field in layout.params]
         return [*self.params.items(), *((name, "u32") for name in [*generated, "grid_width"])]
 
     def compose(
-        self, layouts: Mapping[str, Layout | None], template: Mapping[str, object], params_space: str = "uniform"
+        self, layouts: Mapping[str, BindingLayout | None], template: Mapping[str, object], params_space: str = "uniform"
     ) -> str:
         """The whole WGSL of one variant."""
         params = self._all_params(layouts)
@@ -207,7 +207,7 @@ class Kernel:
     def _compile(
         self,
         device: Device,
-        layouts: Mapping[str, Layout | None],
+        layouts: Mapping[str, BindingLayout | None],
         constants: Mapping[str, float],
         template: Mapping[str, object],
     ) -> _Program:

@@ -15,7 +15,7 @@ _NOT_READY = {
 }
 
 
-class Ticket:
+class Status:
     """How far a recording has got. Its results share this, so they do not keep the recording alive."""
 
     __slots__ = ("label", "state")
@@ -66,12 +66,12 @@ class Memory:
     __slots__ = ("_pool", "device", "nbytes", "origin", "storage", "writer")
 
     def __init__(
-        self, device: Device, storage: Storage, nbytes: int, origin: Ticket | None = None, pool: Pool | None = None
+        self, device: Device, storage: Storage, nbytes: int, origin: Status | None = None, pool: Pool | None = None
     ) -> None:
         self.device, self.storage, self.nbytes = device, storage, nbytes
         self.origin = origin
         """The recording that gives it its first values."""
-        self.writer: Ticket | None = None
+        self.writer: Status | None = None
         """The last recording that overwrites it."""
         self._pool = weakref.ref(pool) if pool else None
 
@@ -84,7 +84,7 @@ class Memory:
         """Never reuse this storage: someone outside has its buffer."""
         self._pool = None
 
-    def awaited(self) -> Ticket | None:
+    def awaited(self) -> Status | None:
         """The recording that must be submitted before the values can be used."""
         if self.origin and self.origin.state != "submitted":
             return self.origin

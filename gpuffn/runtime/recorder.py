@@ -20,7 +20,7 @@ from gpuffn.runtime.commands import Command, Copy, Grid, Range, RawDispatch
 from gpuffn.runtime.completions import Milestone
 from gpuffn.runtime.device import STORAGE_USAGE, Device, Usage, resolve_device
 from gpuffn.runtime.graph import BoundCommands, Graph, encode
-from gpuffn.runtime.memory import Memory, Pool, Ticket
+from gpuffn.runtime.memory import Memory, Pool, Status
 from gpuffn.runtime.profiling import Timer, format_profile_report
 from gpuffn.runtime.tensor import DTYPES, Tensor, require_tensor
 from gpuffn.runtime.watch import require_usable, watch_encoder
@@ -47,8 +47,8 @@ class _Use(NamedTuple):
     """A tensor from outside the recording."""
 
     memory: Memory
-    needs: Ticket | None
-    earlier_writer: Ticket | None
+    needs: Status | None
+    earlier_writer: Status | None
 
 
 class CommandRecorder:
@@ -58,7 +58,7 @@ class CommandRecorder:
     """
 
     def __init__(self, device: Device | None = None, label: str = "command_recorder", *, profile: bool = False) -> None:
-        self._ticket = Ticket(label)
+        self.status = Status(label)
         self._open = False
         self.device, self.label = resolve_device(device), label
         self.pool: Pool | None = Pool(self.device)
@@ -87,11 +87,11 @@ class CommandRecorder:
 
     def __del__(self) -> None:
         if getattr(self, "_open", False):
-            self._ticket.state = "aborted"
+            self.status.state = "aborted"
 
     def require_open(self) -> None:
         if not self._open:
-            raise StateError(f"The recorder {self.label!r} was already {self._ticket.state}; a recorder is single use")
+            raise StateError(f"The recorder {self.label!r} was already {self.status.state}; a recorder is single use")
 
     # What ops are built from
 
@@ -105,18 +105,18 @@ class CommandRecorder:
         assert self.pool
         sizes, itemsize = checks.shape("shape", shape), DTYPES[checks.choice("dtype", dtype, DTYPES)].itemsize
         nbytes = math.prod(sizes) * itemsize
-        return Tensor(Memory(self.device, self.pool.take(nbytes), nbytes, self._ticket, self.pool), sizes, dtype)
+        return Tensor(Memory(self.device, self.pool.take(nbytes), nbytes, self.status, self.pool), sizes, dtype)
 
     def use(self, name: str, tensor: Tensor, writes: bool) -> None:
         memory = tensor.memory
-        if memory.origin is self._ticket:
+        if memory.origin is self.status:
             return  # not held, so that its storage can be reused once the caller drops it
         needs = memory.awaited()
         if needs and needs.state == "aborted":
             needs.require_submitted(name)
-        self._uses.append(_Use(memory, None if needs is self._ticket else needs, memory.writer))
+        self._uses.append(_Use(memory, None if needs is self.status else needs, memory.writer))
         if writes:
-            memory.writer = self._ticket
+            memory.writer = self.status
 
     def _range(self, name: str, tensor: Tensor, writes: bool) -> Range:
         self.use(name, tensor, writes)
@@ -253,7 +253,7 @@ class CommandRecorder:
 
     def _graph(self, bound: BoundCommands) -> Graph:
         needs = [use.needs for use in self._uses if use.needs]
-        return Graph(self.device, bound, self._ticket, needs, self._tasks, (self._uses, self._temporaries))
+        return Graph(self.device, bound, self.status, needs, self._tasks, (self._uses, self._temporaries))
 
     def capture(self) -> Graph:
         """End the recording without running it."""
@@ -262,7 +262,7 @@ class CommandRecorder:
             raise StateError("A recording that used begin_compute_pass or get_encoder cannot be captured")
         with self.device.lock, self.device.guard:
             graph = self._graph(self._bind())
-        self._ticket.state = "captured"
+        self.status.state = "captured"
         self._close()
         return graph
 
@@ -292,15 +292,15 @@ class CommandRecorder:
 
     def abort(self) -> None:
         """Drop the recording and all that it holds. Does nothing once the recording has ended."""
-        if self._open and self._ticket.state == "open":
-            self._ticket.state = "aborted"
+        if self._open and self.status.state == "open":
+            self.status.state = "aborted"
             self._undo_uses(0)
         self._close()
 
     def _undo_uses(self, kept: int) -> None:
         while len(self._uses) > kept:
             use = self._uses.pop()
-            if use.memory.writer is self._ticket:
+            if use.memory.writer is self.status:
                 use.memory.writer = use.earlier_writer
 
     def _close(self) -> None:
@@ -324,7 +324,7 @@ class CommandRecorder:
             dispatches=dispatches,
             compute_pass_count=self._pass_count + unbound_passes + len(self._raw_passes),
             temp_buffer_count=self._temp_count,
-            submitted=self._ticket.state == "submitted",
+            submitted=self.status.state == "submitted",
         )
 
     def get_submit_latency_ms(self) -> float | None:
@@ -339,7 +339,7 @@ class CommandRecorder:
     def _finished_timer(self) -> Timer:
         if not self._timer:
             raise StateError(f"The recorder {self.label!r} has no timings: make it with profile=True")
-        self._ticket.require_submitted("A profile")
+        self.status.require_submitted("A profile")
         return self._timer
 
     def resolve_profile_timings(self) -> dict[str, float]:

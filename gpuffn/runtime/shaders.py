@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import jinja2
 
 from gpuffn.errors import ShaderError
-from gpuffn.runtime.bindings import Layout
+from gpuffn.runtime.bindings import BindingLayout
 from gpuffn.runtime.paths import SHADERS
 
 
@@ -26,7 +26,7 @@ _template = functools.lru_cache(maxsize=256)(_ENVIRONMENT.from_string)
 def compose(
     name: str,
     source: str,
-    layouts: Mapping[str, Layout | None],
+    layouts: Mapping[str, BindingLayout | None],
     params: Mapping[str, str],
     values: Mapping[str, object],
     params_space: str,

@@ -79,8 +79,8 @@ class Tensor:
         return view
 
     def require_values(self) -> None:
-        if ticket := self.memory.awaited():
-            ticket.require_submitted("This tensor")
+        if status := self.memory.awaited():
+            status.require_submitted("This tensor")
 
     def write(self, array: ArrayLike) -> None:
         """Replace the values, after the work that has been submitted and before any that has not."""

@@ -13,7 +13,7 @@ from starlette.exceptions import HTTPException
 
 from gpuffn import checks
 from gpuffn.errors import Error
-from gpuffn.llm.model import Model
+from gpuffn.engine.model import Model
 from gpuffn.serve.access import Access, read_body
 from gpuffn.serve.engine import Engine, Job
 from gpuffn.serve.protocol import ChatRequest, CompletionRequest, GenerationRequest, RequestError

@@ -7,8 +7,8 @@ import threading
 from collections.abc import AsyncIterator, Sequence
 
 from gpuffn.errors import DeviceError
-from gpuffn.llm.generation import Generation
-from gpuffn.llm.scheduler import Scheduler
+from gpuffn.engine.generation import Generation
+from gpuffn.engine.scheduler import Scheduler
 from gpuffn.serve.protocol import RequestError
 
 _log = logging.getLogger("gpuffn.serve")

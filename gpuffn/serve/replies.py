@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from gpuffn.errors import ArgumentError, Error
-from gpuffn.llm.generation import Completion
+from gpuffn.engine.generation import Completion
 from gpuffn.serve.engine import Job
 from gpuffn.serve.protocol import RequestError
 

@@ -7,16 +7,16 @@ import numpy as np
 
 from gpuffn import nn, random
 from gpuffn.checks import Array
-from gpuffn.ops.attention import Angles, HeadNorms, Heads, KVCache, record_attention, record_rotation
-from gpuffn.ops.delta_net import DeltaRule, RecurrentState, record_delta_net
-from gpuffn.ops.embedding import record_embedding
-from gpuffn.ops.losses import record_cross_entropy, record_mse_loss
-from gpuffn.ops.operands import chunks
-from gpuffn.ops.places import Places
-from gpuffn.ops.rmsnorm import record_rmsnorm, record_rmsnorm_backward
-from gpuffn.ops.rprop import record_rprop_step
-from gpuffn.ops.sampling import Sampler, Sampling
-from gpuffn.ops.threefry import record_threefry2x32
+from gpuffn.kernels.attention import Angles, HeadNorms, Heads, KVCache, record_attention, record_rotation
+from gpuffn.kernels.delta_net import DeltaRule, RecurrentState, record_delta_net
+from gpuffn.kernels.embedding import record_embedding
+from gpuffn.kernels.losses import record_cross_entropy, record_mse_loss
+from gpuffn.kernels.operands import chunks
+from gpuffn.kernels.positions import Positions
+from gpuffn.kernels.rmsnorm import record_rmsnorm, record_rmsnorm_backward
+from gpuffn.kernels.rprop import record_rprop_step
+from gpuffn.kernels.sampling import Sampler, Sampling
+from gpuffn.kernels.threefry import record_threefry2x32
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor, tensor
@@ -29,17 +29,17 @@ def normal(*shape: int) -> Array:
     return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
 
-def sequence_places(device: Device, first: int, count: int) -> Places:
+def sequence_places(device: Device, first: int, count: int) -> Positions:
     table = tensor([(position, 0, 0, 0) for position in range(first, first + count)], "u32", device=device)
-    return Places(table, 1, range(first, first + count), range(1))
+    return Positions(table, 1, range(first, first + count), range(1))
 
 
 def embedding(device: Device, dtype: str, by_slot: bool = False) -> Case:
     matrix, recorder = random_matrix(dtype, 5, 515, np.random.default_rng(0)), CommandRecorder(device)
     ids, slots = np.array([4, 0, 2]), [2, 0, 1] if by_slot else [0, 1, 2]
-    places = Places(tensor([(0, slot, 0, 0) for slot in slots], "u32", device=device), 3, range(1), range(3))
+    positions = Positions(tensor([(0, slot, 0, 0) for slot in slots], "u32", device=device), 3, range(1), range(3))
     rows = record_embedding(
-        recorder, matrix.upload(device), tensor(ids, "u32", device=device), 1.0, places if by_slot else None
+        recorder, matrix.upload(device), tensor(ids, "u32", device=device), 1.0, positions if by_slot else None
     )
     return checked(recorder, [(rows, matrix.product(np.eye(515)).T[ids[slots]])], 1e-6)
 
@@ -116,16 +116,16 @@ def attention(
     angles, cache = Angles(device, [frequencies], length, interleaved), KVCache(device, heads, 1, length, part_cells)
     norms = HeadNorms(tensor(weights, device=device), 1e-6, False) if normed else None
     for first, count in [*chunks(length - tokens, 256), (length - tokens, tokens)]:
-        places, projections = sequence_places(device, first, count), inputs[first : first + count].reshape(count, -1)
+        positions, projections = sequence_places(device, first, count), inputs[first : first + count].reshape(count, -1)
         with CommandRecorder(device) as recorder:
-            queries = record_rotation(recorder, tensor(projections, device=device), places, heads, angles, cache, norms)
+            queries = record_rotation(recorder, tensor(projections, device=device), positions, heads, angles, cache, norms)
     q, k, v = np.split(inputs, [heads.count, heads.count + heads.kv_count], 1)
     if normed:
         q, k, v = references.normed(q) * weights[0], references.normed(k) * weights[1], v * weights[2]
     if interleaved:
         q, k = (np.concatenate([each[..., ::2], each[..., 1::2]], -1) for each in (q, k))
     recorder = CommandRecorder(device)
-    output = record_attention(recorder, queries, places, heads, cache)
+    output = record_attention(recorder, queries, positions, heads, cache)
     results = [(output, references.attention(q[-tokens:], k, v, frequencies))]
     work = 2 * heads.count * heads.size * sum(range(length - tokens + 1, length + 1))
     return checked(recorder, results, 1e-3, nbytes=cache.nbytes, multiply_adds=work)  # a key may round the other way
@@ -160,8 +160,8 @@ def delta_net(device: Device, size: int = 8, tap_count: int = 3, tiled_heads: bo
         DeltaRule(1, heads, size, size, tiled_heads, *(tensor(each, device=device) for each in (taps, rates))),
         CommandRecorder(device),
     )
-    places, state = sequence_places(device, 0, tokens), RecurrentState(device, rule, 1)
-    output = record_delta_net(recorder, tensor(projections, device=device), places, rule, state)
+    positions, state = sequence_places(device, 0, tokens), RecurrentState(device, rule, 1)
+    output = record_delta_net(recorder, tensor(projections, device=device), positions, rule, state)
     return checked(recorder, [(output, references.delta_net(projections, taps, rates, size))])
 
 

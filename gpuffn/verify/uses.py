@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gpuffn.formats.format import RUN
-from gpuffn.ops.attention import SHORT_CONTEXT, Heads
-from gpuffn.ops.matmul import Epilogue, Norm, record_product
-from gpuffn.ops.sampling import Sampling
-from gpuffn.ops.schedules import Problem, Schedule, choose_schedule
+from gpuffn.kernels.attention import SHORT_CONTEXT, Heads
+from gpuffn.kernels.matmul import Epilogue, Norm, record_matmul
+from gpuffn.kernels.sampling import Sampling
+from gpuffn.kernels.schedules import Problem, Schedule, choose_schedule
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import tensor
@@ -43,7 +43,7 @@ def _named(**options: object) -> list[str]:
 
 
 @dataclass(frozen=True)
-class ProductUse(Use):
+class MatmulUse(Use):
     problem: Problem
     norm: bool = False
     bias: bool = False
@@ -53,11 +53,11 @@ class ProductUse(Use):
     residual: bool = False
 
     @staticmethod
-    def of(problem: Problem, norm: Norm | None, epilogue: Epilogue) -> "ProductUse":
+    def of(problem: Problem, norm: Norm | None, epilogue: Epilogue) -> "MatmulUse":
         bias, multiplier, residual = (
             each is not None for each in (epilogue.bias, epilogue.multiplier, epilogue.residual)
         )
-        return ProductUse(problem, bool(norm), bias, epilogue.activation, multiplier, epilogue.soft_limit, residual)
+        return MatmulUse(problem, bool(norm), bias, epilogue.activation, multiplier, epilogue.soft_limit, residual)
 
     def _schedule(self, device: Device) -> Schedule:
         schedule = choose_schedule(device, self.problem)
@@ -97,7 +97,7 @@ class ProductUse(Use):
             expected, epilogue = expected + residual, replace(epilogue, residual=tensor(residual, device=device))
 
         recorder = CommandRecorder(device)
-        output = record_product(
+        output = record_matmul(
             recorder,
             tensor(x, device=device),
             [matrix.upload(device) for matrix in matrices],

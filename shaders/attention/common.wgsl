@@ -2,7 +2,7 @@
 // value head, over one split of the positions that they can see, and keeps a running softmax.
 // It leaves a partial result for each: a quad of (largest score, sum of weights), then the weighted sum of values.
 // A later dispatch resumes from those, over more positions or another part of the cache; combine.wgsl ends the sum.
-{{- use("lib/places.wgsl") }}
+{{- use("lib/positions.wgsl") }}
 
 const QUADS = {{ padded_size // 4 }}u;
 const OCTETS = {{ padded_size // 8 }}u;
@@ -30,7 +30,7 @@ fn query_of(tile: Tile, offset: u32) -> Query {
     let number = min(tile.first_query + offset, count - 1u);
     let token = tile.first_token + number / params.group_size;
     let index = (token * params.kv_heads + tile.kv_head) * params.group_size + number % params.group_size;
-    return Query(tile.first_query + offset < count, index, place_of(token).position);
+    return Query(tile.first_query + offset < count, index, token_info(token).position);
 }
 
 fn tile_of(group: u32) -> Tile {
@@ -39,7 +39,7 @@ fn tile_of(group: u32) -> Tile {
     let token = number / tiles * params.sequence_tokens;
     var tile = Tile(token, number % tiles * QUERIES, group / params.splits % params.kv_heads, group % params.splits, 0u, 0u, 0u, 0u);
 
-    let base = place_of(token).slot * params.capacity;
+    let base = token_info(token).slot * params.capacity;
     let earliest = max(query_of(tile, 0u).position + 1u, params.window) - params.window;
     let start = max(max(earliest, params.first_position) + base, params.first_cell);
     let end = min(query_of(tile, QUERIES - 1u).position + 1u, params.end_position) + base;

@@ -3,7 +3,7 @@
 // Heads are padded with zeros to `padded_size`, so that attention can load 16 bytes at a time.
 {% import "lib/rows.wgsl" as rows with context %}
 {{ rows.prelude(teams) }}
-{{- use("lib/places.wgsl", "lib/half.wgsl") }}
+{{- use("lib/positions.wgsl", "lib/half.wgsl") }}
 
 const QUERY = 0u;
 const KEY = 1u;
@@ -13,7 +13,7 @@ struct Head {
     kind: u32,
     first: u32,
     factor: f32,
-    place: Place,
+    info: TokenInfo,
 }
 
 fn normed(head: Head, dimension: u32) -> f32 {
@@ -27,10 +27,10 @@ fn normed(head: Head, dimension: u32) -> f32 {
 
 // An f32 angle is too coarse at large positions. So the host gives (cos, sin) for the multiples of 128 and for the
 // remainders, from f64, and the two rotations are composed.
-fn rotation(place: Place, pair: u32) -> vec2f {
-    let table = select(0u, params.long_angles, place.long_rope);
-    let fine = 2u * ((table + place.position % 128u) * params.pairs + pair);
-    let coarse = 2u * ((table + 128u + place.position / 128u) * params.pairs + pair);
+fn rotation(info: TokenInfo, pair: u32) -> vec2f {
+    let table = select(0u, params.long_angles, info.long_rope);
+    let fine = 2u * ((table + info.position % 128u) * params.pairs + pair);
+    let coarse = 2u * ((table + 128u + info.position / 128u) * params.pairs + pair);
     let a = vec2f(angles_load(fine), angles_load(fine + 1u));
     let b = vec2f(angles_load(coarse), angles_load(coarse + 1u));
     return vec2f(a.x * b.x - a.y * b.y, a.x * b.y + a.y * b.x);
@@ -46,16 +46,16 @@ fn rotated(head: Head, dimension: u32) -> vec2f {
         return own;
     }
 {%- if interleaved %}
-    let turn = rotation(head.place, dimension / 2u);
-    return own * turn.x + vec2f(-own.y, own.x) * turn.y;
+    let cos_sin = rotation(head.info, dimension / 2u);
+    return own * cos_sin.x + vec2f(-own.y, own.x) * cos_sin.y;
 {%- else %}
     // Dimension i turns with dimension i + pairs.
     let dimensions = dimension + vec2u(0u, 1u);
     let early = dimensions < vec2u(params.pairs);
     let partners = select(dimensions - params.pairs, dimensions + params.pairs, early);
     let partner = vec2f(normed(head, partners.x), normed(head, partners.y));
-    let first = rotation(head.place, min(dimensions.x, partners.x));
-    let second = rotation(head.place, min(dimensions.y, partners.y));
+    let first = rotation(head.info, min(dimensions.x, partners.x));
+    let second = rotation(head.info, min(dimensions.y, partners.y));
     return own * vec2f(first.x, second.x) + select(partner, -partner, early) * vec2f(first.y, second.y);
 {%- endif %}
 }
@@ -75,7 +75,7 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     let kind = u32(index >= params.heads) + u32(index >= params.heads + params.kv_heads);
     let kv_head = index - params.heads - select(0u, params.kv_heads, kind == VALUE);
     let column = select(index, params.first_value_head + kv_head, kind == VALUE) * params.head_size;
-    var head = Head(kind, token * params.stride + column, 1.0, place_of(token));
+    var head = Head(kind, token * params.stride + column, 1.0, token_info(token));
 {%- if norm_weights %}
 
     var squares = 0.0;
@@ -89,11 +89,11 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     }
 {%- endif %}
 
-    let cell = head.place.slot * params.capacity + head.place.position - params.first_cell;
+    let cell = head.info.slot * params.capacity + head.info.position - params.first_cell;
     if row >= params.tokens * all_heads || (kind != QUERY && cell >= params.cells) {
         return;
     }
-    let scale = params.scale * (1.0 + params.growth_beta * log(f32(1u + head.place.position / params.growth_period)));
+    let scale = params.scale * (1.0 + params.growth_beta * log(f32(1u + head.info.position / params.growth_period)));
     let words = params.padded_size / 2u;
     for (var word = local % LANES; word < words; word += LANES) {
         let pair = rotated(head, 2u * word);

@@ -1,6 +1,6 @@
 // A causal convolution of each channel over time, then SiLU. An invocation is one channel of one sequence. The state
 // is its last inputs; a sequence that starts at position 0 has none.
-{{- use("lib/places.wgsl", "lib/activations.wgsl") }}
+{{- use("lib/positions.wgsl", "lib/activations.wgsl") }}
 {% set earlier = range(taps - 1) %}
 
 @compute @workgroup_size(64)
@@ -11,13 +11,13 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     if first >= params.tokens {
         return;
     }
-    let place = place_of(first);
-    let unit = place.slot * params.channels + channel - params.first_unit;
+    let info = token_info(first);
+    let unit = info.slot * params.channels + channel - params.first_unit;
     if unit >= params.units {
         return;
     }
 {%- for i in earlier %}
-    var input{{ i }} = select(0.0, state_load(unit * {{ taps - 1 }}u + {{ i }}u), place.position > 0u);
+    var input{{ i }} = select(0.0, state_load(unit * {{ taps - 1 }}u + {{ i }}u), info.position > 0u);
 {%- endfor %}
     for (var token = first; token < first + params.sequence_tokens; token++) {
         let input{{ taps - 1 }} = projections_load(token * params.stride + channel);

@@ -1,7 +1,7 @@
 // The gated delta rule (Yang et al., "Gated Delta Networks"). For each token, with q and k of length 1:
 //   S ← decay · S;  S ← S + k · β(v − Sᵀk)ᵀ;  output = Sᵀq / √(key size)
 // The columns of S do not interact, so an invocation keeps one of them in registers for all of a step's tokens.
-{{- use("lib/places.wgsl", "lib/activations.wgsl") }}
+{{- use("lib/positions.wgsl", "lib/activations.wgsl") }}
 {% set quads = range(key_size // 4) %}
 
 const KEY_QUADS = {{ key_size // 4 }}u;
@@ -21,15 +21,15 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     if first >= params.tokens {
         return;
     }
-    let place = place_of(first);
-    let unit = place.slot * params.value_heads + head - params.first_unit;
+    let info = token_info(first);
+    let unit = info.slot * params.value_heads + head - params.first_unit;
     if unit >= params.units {
         return;
     }
     let key_head = {{ "head % params.key_heads" if tiled_heads else "head / (params.value_heads / params.key_heads)" }};
     let stored = unit * KEY_QUADS * params.value_size + column;
 {%- for i in quads %}
-    var s{{ i }} = select(vec4f(), state_quad(stored + {{ i }}u * params.value_size), place.position > 0u);
+    var s{{ i }} = select(vec4f(), state_quad(stored + {{ i }}u * params.value_size), info.position > 0u);
 {%- endfor %}
 
     for (var token = first; token < first + params.sequence_tokens; token++) {

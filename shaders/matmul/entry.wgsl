@@ -1,5 +1,5 @@
 // Where every schedule of the matrix product starts: which weight, rows and tokens a workgroup has. A schedule supplies
-// TOKENS, GROUP_ROWS and one `product_N` for each entry of `products`: the gate and up pair of an FFN, or each of up to
+// TOKENS, GROUP_ROWS and one `matmul_N` for each entry of `products`: the gate and up pair of an FFN, or each of up to
 // three weights whose outputs lie side by side.
 
 // The same for a whole workgroup, so barriers may depend on it.
@@ -35,7 +35,7 @@ fn main(
     // No early return: FXC would take the barriers after it to be in divergent flow.
     {% for weights in products %}{% set n = loop.index0 -%}
     if row{{ n }} < params.{{ weights[0] }}_rows {
-        product_{{ n }}(Tile(token, row{{ n }}, column{{ n }}, split, {{ "subgroup_size" if subgroups else "1u" }}), local);
+        matmul_{{ n }}(Tile(token, row{{ n }}, column{{ n }}, split, {{ "subgroup_size" if subgroups else "1u" }}), local);
     }{{ " else " if not loop.last }}
     {%- endfor %}
 }

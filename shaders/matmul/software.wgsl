@@ -90,7 +90,7 @@ fn prefetch_{{ w }}(tile: Tile, local: u32) -> u32 {
 {%- endmacro %}
 
 {% for weights in products %}
-fn product_{{ loop.index0 }}(tile: Tile, local: u32) {
+fn matmul_{{ loop.index0 }}(tile: Tile, local: u32) {
 {%- for w in weights if bindings[w].kind == "packed" %}
     if prefetch_{{ w }}(tile, local) == 1u && params.tokens == 0u {
         output_store(0u, 0.0);  // never reached, but the compiler must now keep the loads

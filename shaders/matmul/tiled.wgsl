@@ -19,7 +19,7 @@ fn multiply_add(columns: mat4x4f, x: vec4f, sums: vec4f) -> vec4f {
 }
 
 {% for weights in products %}
-fn product_{{ loop.index0 }}(tile: Tile, local: u32) {
+fn matmul_{{ loop.index0 }}(tile: Tile, local: u32) {
     let tile_row = local / {{ sharers }}u;
     let row = min(tile.row + tile_row % GROUP_ROWS, params.{{ weights[0] }}_rows - 1u);
     {{- tiles.declare() }}

@@ -51,7 +51,7 @@ fn {{ name }}_pieces(run: u32, at: u32) -> Pieces {
 {% endfor %}
 
 {% for weights in products %}
-fn product_{{ loop.index0 }}(tile: Tile, local: u32) {
+fn matmul_{{ loop.index0 }}(tile: Tile, local: u32) {
     let tile_row = local / DEPTH;
     let row = min(tile.row + tile_row % GROUP_ROWS, params.{{ weights[0] }}_rows - 1u);
     let token = min(tile.token + local % TOKENS, params.tokens - 1u);

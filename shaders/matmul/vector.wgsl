@@ -129,7 +129,7 @@ fn team_total(own: Sums, local: u32, subgroup_size: u32) -> Sums {
 {%- endmacro %}
 
 {% for weights in products %}
-fn product_{{ loop.index0 }}(tile: Tile, local: u32) {
+fn matmul_{{ loop.index0 }}(tile: Tile, local: u32) {
     let lane = local % LANES;
     let first_row = tile.row + local / LANES * {{ rows }}u;
     {{- registers.declare(weights, "first_row") }}

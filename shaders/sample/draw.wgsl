@@ -14,10 +14,10 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     let draws = row.temperature > 0.0;
     let end = select(slice.begin, slice.end, draws);
     var own = select(best, NO_CANDIDATE, draws);
-    for (var first = slice.begin; first < end; first += TURN) {
-        let turn = turn_of(row, slice, first + local);
+    for (var first = slice.begin; first < end; first += CHUNK) {
+        let chunk = chunk_of(row, slice, first + local);
 {%- for i in "xyzw" %}
-        own = better(own, noisy_candidate(row, turn.tokens.{{ i }}, turn.ranks.{{ i }}, floor, largest));
+        own = better(own, noisy_candidate(row, chunk.tokens.{{ i }}, chunk.ranks.{{ i }}, floor, largest));
 {%- endfor %}
     }
     let winner = best_of(select(NO_CANDIDATE, own, is_finite(best.x)), local);

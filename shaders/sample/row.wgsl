@@ -1,6 +1,6 @@
 // A row of logits and its settings. The steps are transformers': repetition penalty, temperature, top-k, top-p, min-p.
 // Each filter is a floor under the logits, found without sorting.
-{{- use("lib/places.wgsl", "lib/threefry.wgsl", "lib/argmax.wgsl") }}
+{{- use("lib/positions.wgsl", "lib/threefry.wgsl", "lib/argmax.wgsl") }}
 
 const SIZE = 256u;
 
@@ -18,7 +18,7 @@ struct Row {
 fn row_of(index: u32) -> Row {
     let words = settings_quad(2u * index);  // the key, the number of the draw, top-k
     let floats = bitcast<vec4f>(settings_quad(2u * index + 1u));
-    let seen = place_of(index).slot * ((params.vocabulary + 31u) / 32u);
+    let seen = token_info(index).slot * ((params.vocabulary + 31u) / 32u);
     let key = threefry(words.xy, vec2u(0u, words.z));
     return Row(index * params.vocabulary, seen, words.w, key, floats.x, floats.y, floats.z, floats.w);
 }

@@ -4,7 +4,7 @@
 
 // The tokens that a workgroup takes at once. All lanes take the same number of turns: OpenGL on Mesa 22 loses the
 // candidate of one that leaves early.
-const TURN = 4u * SIZE;
+const CHUNK = 4u * SIZE;
 
 struct Slice {
     index: u32,  // among those of all rows
@@ -19,13 +19,13 @@ fn slice_of(workgroup: vec3u) -> Slice {
     return Slice(index, index / params.slices, begin, min(begin + params.slice_size, params.vocabulary));
 }
 
-struct Turn {
+struct Chunk {
     tokens: vec4u,  // past the end of the slice, its last again
     ranks: vec4u,
     inside: vec4<bool>,
 }
 
-fn turn_of(row: Row, slice: Slice, first: u32) -> Turn {
+fn chunk_of(row: Row, slice: Slice, first: u32) -> Chunk {
     let wanted = first + vec4u(0u, 1u, 2u, 3u) * SIZE;
     let at = min(wanted, vec4u(slice.end - 1u));
     // All four loads come before the penalty's branches, so that they are in flight together.
@@ -37,5 +37,5 @@ fn turn_of(row: Row, slice: Slice, first: u32) -> Turn {
         rank_of(penalized(row, at.{{ i }}, {{ i }})),
 {%- endfor %}
     );
-    return Turn(at, ranks, wanted == at);
+    return Chunk(at, ranks, wanted == at);
 }

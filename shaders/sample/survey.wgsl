@@ -11,10 +11,10 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     let slice = slice_of(workgroup);
     let row = row_of(slice.row);
     var own = NO_CANDIDATE;
-    for (var first = slice.begin; first < slice.end; first += TURN) {
-        let turn = turn_of(row, slice, first + local);
+    for (var first = slice.begin; first < slice.end; first += CHUNK) {
+        let chunk = chunk_of(row, slice, first + local);
 {%- for i in "xyzw" %}
-        own = better(own, vec2u(turn.ranks.{{ i }}, turn.tokens.{{ i }}));
+        own = better(own, vec2u(chunk.ranks.{{ i }}, chunk.tokens.{{ i }}));
 {%- endfor %}
     }
     let best = best_of(own, local);
@@ -23,10 +23,10 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
 {%- if weigh %}
     let largest = bounded_value(best.x);  // every token of a slice may be banned
     let end = select(slice.begin, slice.end, row.temperature > 0.0 && row.top_p < 1.0);
-    for (var first = slice.begin; first < end; first += TURN) {
-        let turn = turn_of(row, slice, first + local);
+    for (var first = slice.begin; first < end; first += CHUNK) {
+        let chunk = chunk_of(row, slice, first + local);
 {%- for i in "xyzw" %}
-        mass += select(0.0, exp(exponent(row, turn.ranks.{{ i }}, largest)), turn.inside.{{ i }});
+        mass += select(0.0, exp(exponent(row, chunk.ranks.{{ i }}, largest)), chunk.inside.{{ i }});
 {%- endfor %}
     }
     mass = team_sum(vec4f(mass), local).x;

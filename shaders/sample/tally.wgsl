@@ -37,11 +37,11 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     let shift = digit_shift(params.stage);
     let mask = prefix_mask(params.stage);
     let end = select(slice.begin, slice.end, needed && row.temperature > 0.0);
-    for (var first = slice.begin; first < end; first += TURN) {
-        let turn = turn_of(row, slice, first + local);
+    for (var first = slice.begin; first < end; first += CHUNK) {
+        let chunk = chunk_of(row, slice, first + local);
 {%- for i in "xyzw" %}
-        if turn.inside.{{ i }} && turn.ranks.{{ i }} >= search.floor && (turn.ranks.{{ i }} & mask) == search.prefix {
-            let rank = turn.ranks.{{ i }};
+        if chunk.inside.{{ i }} && chunk.ranks.{{ i }} >= search.floor && (chunk.ranks.{{ i }} & mask) == search.prefix {
+            let rank = chunk.ranks.{{ i }};
             atomicAdd(&bins[(rank >> shift) % BINS], {{ "fixed_mass(row, rank, largest, scale)" if peaks else "1u" }});
         }
 {%- endfor %}

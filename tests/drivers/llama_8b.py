@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from gpuffn.formats.table import get_format
-from gpuffn.ops.matmul import Epilogue, Norm, record_product
+from gpuffn.kernels.matmul import Epilogue, Norm, record_matmul
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import zeros
 from gpuffn.runtime.weight import WeightBuffer
@@ -39,7 +39,7 @@ def record(device, name, batch, **options):
     residual = None if product.normed else zeros((batch, width), device=device)
     epilogue = Epilogue(activation="silu", gated=True) if product.gated else Epilogue(residual=residual)
     input, output = zeros((batch, product.columns), device=device), zeros((batch, width), device=device)
-    record_product(recorder, input, weights, output, label=name, norm=norm, epilogue=epilogue, **options)
+    record_matmul(recorder, input, weights, output, label=name, norm=norm, epilogue=epilogue, **options)
     return recorder
 
 

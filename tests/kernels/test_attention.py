@@ -2,18 +2,18 @@ import numpy as np
 import pytest
 
 import gpuffn as gf
-from gpuffn.ops.attention import Angles, HeadNorms, Heads, KVCache, record_attention, record_rotation
-from gpuffn.ops.places import Places
+from gpuffn.kernels.attention import Angles, HeadNorms, Heads, KVCache, record_attention, record_rotation
+from gpuffn.kernels.positions import Positions
 from tests.support import assert_close, set_family
 from tests.support.oracles import inv_rms
 
 
-def places_of(device, positions, slots, sequences, capacity=None):
+def positions_of(device, positions, slots, sequences, capacity=None):
     table = gf.tensor(
         [(position, slot, 0, 0) for position, slot in zip(positions, slots, strict=True)], "u32", device=device
     )
     bounds = range(capacity) if capacity else range(min(positions), max(positions) + 1)
-    return Places(table, sequences, bounds, range(min(slots), max(slots) + 1))
+    return Positions(table, sequences, bounds, range(min(slots), max(slots) + 1))
 
 
 def rotated(x, frequencies, interleaved):
@@ -53,17 +53,17 @@ def check(device, rng, heads, pairs, interleaved, normed, lengths=(301, 37), chu
     ]
     expected = [reference(x.astype(float), heads, frequencies, interleaved, weights) for x in inputs]
 
-    def attend(x, places):
+    def attend(x, positions):
         with gf.CommandRecorder(device) as recorder:
-            queries = record_rotation(recorder, gf.tensor(x, device=device), places, heads, angles, cache, norms)
-            return record_attention(recorder, queries, places, heads, cache)
+            queries = record_rotation(recorder, gf.tensor(x, device=device), positions, heads, angles, cache, norms)
+            return record_attention(recorder, queries, positions, heads, cache)
 
     # A key that lies near the middle between two f16 values may round the other way.
     for slot, x, wanted in zip((2, 0), inputs, expected, strict=True):
         for start in range(0, len(x) - 1, chunk):
             rows = list(range(start, min(start + chunk, len(x) - 1)))
-            assert_close(attend(x[rows], places_of(device, rows, [slot] * len(rows), 1)), wanted[rows], 1e-3)
-    got = attend([x[-1] for x in inputs], places_of(device, [length - 1 for length in lengths], [2, 0], 2, capacity))
+            assert_close(attend(x[rows], positions_of(device, rows, [slot] * len(rows), 1)), wanted[rows], 1e-3)
+    got = attend([x[-1] for x in inputs], positions_of(device, [length - 1 for length in lengths], [2, 0], 2, capacity))
     assert_close(got, [wanted[-1] for wanted in expected], 1e-3)
 
 
@@ -100,7 +100,7 @@ def test_a_context_beyond_the_loop_cap(schedules, device):
     cache.parts[0].write(cells.reshape(length, 16).view(np.uint32))
     with gf.CommandRecorder() as recorder:
         got = record_attention(
-            recorder, gf.zeros((2, 1, 8)), places_of(device, [length - 2, length - 1], [0, 0], 1), heads, cache
+            recorder, gf.zeros((2, 1, 8)), positions_of(device, [length - 2, length - 1], [0, 0], 1), heads, cache
         )
     assert_close(got, np.full((2, 8), values.astype(float).mean()))
 
@@ -118,6 +118,6 @@ def test_known_rotations(position, frequencies, interleaved, query, expected, de
     angles, cache = Angles(device, [frequencies], position + 1, interleaved), KVCache(device, heads, 1, position + 1)
     with gf.CommandRecorder() as recorder:
         got = record_rotation(
-            recorder, gf.tensor([query * 3], "f32"), places_of(device, [position], [0], 1), heads, angles, cache
+            recorder, gf.tensor([query * 3], "f32"), positions_of(device, [position], [0], 1), heads, angles, cache
         )
     np.testing.assert_allclose(got.numpy()[0, 0, :4], expected, atol=1e-6)

@@ -3,8 +3,8 @@ import pytest
 
 import gpuffn as gf
 from gpuffn.formats.table import FORMATS
-from gpuffn.ops.embedding import record_embedding
-from gpuffn.ops.matmul import Epilogue, Norm, record_product
+from gpuffn.kernels.embedding import record_embedding
+from gpuffn.kernels.matmul import Epilogue, Norm, record_matmul
 from tests.kernels.test_ffn import variant  # noqa: F401 (a fixture)
 from tests.support import assert_close, oracles
 from tests.support.oracles import random_weight
@@ -36,7 +36,7 @@ def test_stacked_weights_with_a_norm_and_a_residual(batch, variant, rng):  # noq
     )
     x, norm, residual = rng.normal(size=(batch, 64)), rng.normal(size=64), rng.normal(size=(batch, 208))
     with gf.CommandRecorder() as recorder:
-        got = record_product(
+        got = record_matmul(
             recorder,
             gf.tensor(x),
             weights,

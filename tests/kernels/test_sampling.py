@@ -8,9 +8,9 @@ import torch
 import transformers
 
 import gpuffn as gf
-from gpuffn.llm.runner import Runner
-from gpuffn.ops.places import Places
-from gpuffn.ops.sampling import ALL_FILTERS, NO_FILTERS, Filters, Sampler, Sampling
+from gpuffn.engine.runner import Runner
+from gpuffn.kernels.positions import Positions
+from gpuffn.kernels.sampling import ALL_FILTERS, NO_FILTERS, Filters, Sampler, Sampling
 from gpuffn.runtime.adapters import AdapterInfo
 from gpuffn.verify import kernels
 from tests.support import set_family
@@ -22,10 +22,10 @@ def draw(logits, options, count, seen=(0,)):
     sampler = Sampler(gf.default_device(), count, logits.shape[-1])
     for slot in range(count if options.repetition_penalty != 1 else 0):
         sampler.begin(slot, seen)
-    places = Places(gf.tensor([(0, slot, 0, 0) for slot in range(count)], "u32"), count, range(1), range(count))
+    positions = Positions(gf.tensor([(0, slot, 0, 0) for slot in range(count)], "u32"), count, range(1), range(count))
     with gf.CommandRecorder() as recorder:
         settings = gf.tensor([options.words(number) for number in range(count)])
-        sampler.record(recorder, gf.tensor(np.broadcast_to(logits, (count, logits.shape[-1]))), places, settings)
+        sampler.record(recorder, gf.tensor(np.broadcast_to(logits, (count, logits.shape[-1]))), positions, settings)
     return sampler.tokens.numpy()
 
 
@@ -116,8 +116,8 @@ def step(logits, each, seen=(0,), device=None, filters=None):
     table = gf.tensor([(0, slot, 0, 0) for slot in reversed(range(count))], "u32", device=device)
     with gf.CommandRecorder(device) as recorder:
         rows = gf.tensor(np.broadcast_to(logits, (count, logits.shape[-1])), device=device)
-        places, settings = Places(table, count, range(1), range(count)), gf.tensor(words, device=device)
-        sampler.record(recorder, rows, places, settings, filters or sampler.filters_for(words))
+        positions, settings = Positions(table, count, range(1), range(count)), gf.tensor(words, device=device)
+        sampler.record(recorder, rows, positions, settings, filters or sampler.filters_for(words))
     return sampler.tokens.numpy()[::-1].tolist(), recorder.get_stats().dispatches
 
 
@@ -179,10 +179,10 @@ def test_ties_across_slices(schedules):
 def test_a_winner_is_penalized_in_the_next_step(schedules):
     logits, sampler = np.zeros(4099), Sampler(gf.default_device(), 2, 4099)
     logits[[4098, 5, 2048]] = 4, 3.5, 3
-    places = Places(gf.tensor([(0, 1, 0, 0)], "u32"), 1, range(1), range(2))
+    positions = Positions(gf.tensor([(0, 1, 0, 0)], "u32"), 1, range(1), range(2))
     for expected in (4098, 5, 2048, 4098):
         with gf.CommandRecorder() as recorder:
-            sampler.record(recorder, gf.tensor(logits), places, gf.tensor(Sampling(repetition_penalty=2.0).words(0)))
+            sampler.record(recorder, gf.tensor(logits), positions, gf.tensor(Sampling(repetition_penalty=2.0).words(0)))
         assert sampler.tokens.numpy().tolist() == [0, expected]
 
 

@@ -5,7 +5,7 @@ import jsonschema
 import pytest
 
 import gpuffn as gf
-from gpuffn.llm import runner
+from gpuffn.engine import runner
 from tests.support.gguf_writer import write_gguf
 
 PROMPTS = [

@@ -10,7 +10,7 @@ import transformers
 from safetensors.numpy import load_file, save_file
 
 import gpuffn as gf
-from gpuffn.llm.checkpoints import generation_config
+from gpuffn.engine import generation_config
 from gpuffn.runtime.weight import WeightBuffer
 from tests.support import assert_close
 from tests.support.gguf_writer import write_gguf
@@ -33,7 +33,7 @@ def test_a_stored_head_outranks_the_flag(folder):
 
 
 def test_an_equal_copy_of_the_embedding_costs_no_memory(folder, model, device, monkeypatch):
-    monkeypatch.setattr("gpuffn.llm.parts.loader._COMPARED_WEIGHTS", 640)
+    monkeypatch.setattr("gpuffn.models.parts.loader._COMPARED_WEIGHTS", 640)
     edit_json(folder / "config.json", tie_word_embeddings=True)
     weights = load_file(folder / "model.safetensors")
     head = weights["lm_head.weight"] = weights["model.embed_tokens.weight"].copy()

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import gpuffn as gf
-from gpuffn.llm import generation, runner
+from gpuffn.engine import generation, runner
 from gpuffn.runtime.readback import Readback
 from tests.support import assert_close, forcing
 from tests.support.tiny_models import END, START, edit_json, oracle_logits, tiny_model

@@ -11,7 +11,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import gpuffn as gf
-from gpuffn.llm.text.stream import TextStream
+from gpuffn.text.stream import TextStream
 from tests.support import ROOT, SMOLLM2, llama_cpp
 from tests.support.gguf_writer import write_gguf
 from tests.support.tiny_models import BOS, END, START, edit_json

@@ -9,7 +9,7 @@ import wgpu
 
 import gpuffn as gf
 from gpuffn.bench.diagnosis import diagnose
-from gpuffn.llm.plan import Plan
+from gpuffn.engine.plan import Plan
 from gpuffn.runtime import adapters
 from gpuffn.runtime import device as device_module
 from gpuffn.runtime.kernel import Kernel
@@ -84,7 +84,7 @@ def test_a_check_is_made_once_for_an_adapter_a_driver_and_a_text(tiny, checks_ru
         gf.load(tiny("llama")[0], device=gf.Device(info)).generate([1, 2, 3], max_tokens=2)
         return {type(use) for use in checks_run}
 
-    kinds, info = {uses.ProductUse, uses.AttentionUse, uses.EmbeddingUse, uses.SamplingUse}, gf.default_device().info
+    kinds, info = {uses.MatmulUse, uses.AttentionUse, uses.EmbeddingUse, uses.SamplingUse}, gf.default_device().info
     assert checks_of_a_new_device() == kinds
     assert checks_of_a_new_device() == set()
     assert checks_of_a_new_device(dataclasses.replace(info, driver=f"{info.driver}.1")) == kinds

@@ -17,9 +17,9 @@ from pathlib import Path
 import psutil
 
 import gpuffn as gf
-from gpuffn.llm.checkpoints.generation_config import read_generation_config
-from gpuffn.llm.checkpoints.gguf_header import read_header
-from gpuffn.llm.plan import Plan
+from gpuffn.engine.generation_config import read_generation_config
+from gpuffn.io.gguf_header import read_header
+from gpuffn.engine.plan import Plan
 
 EDGES = [
     0,

@@ -8,8 +8,8 @@ import pytest
 import gpuffn as gf
 from gpuffn.bench import diagnosis
 from gpuffn.formats.table import FORMATS, get_format
-from gpuffn.ops.matmul import Epilogue, Norm, record_product
-from gpuffn.ops.schedules import VARIANTS
+from gpuffn.kernels.matmul import Epilogue, Norm, record_matmul
+from gpuffn.kernels.schedules import VARIANTS
 from gpuffn.runtime.kernel import Kernel
 from gpuffn.runtime.native import ComputePass
 from gpuffn.runtime.weight import WeightBuffer
@@ -77,7 +77,7 @@ def record(device, dtypes, tokens, rows, columns, gated=False, **options):
     else:
         options |= {"epilogue": Epilogue(bias=bias, residual=residual)}
     with gf.CommandRecorder(device) as recorder:
-        record_product(recorder, x, weights, output, label="product", **options)
+        record_matmul(recorder, x, weights, output, label="product", **options)
 
 
 def test_it_is_fxc_that_compiles(device):

@@ -1,0 +1,83 @@
+"""The options of a generation."""
+
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypedDict
+
+from numpy.typing import ArrayLike
+
+from gpuffn import checks
+from gpuffn.checks import Array
+from gpuffn.errors import ArgumentError, ArgumentTypeError
+from gpuffn.kernels.sampling import Sampling
+
+LogitsHook = Callable[[list[int], Array], ArrayLike | None]
+MAX_STOP_STRINGS, MAX_STOP_LENGTH = 64, 1024
+
+
+class Options(TypedDict, total=False):
+    """None, like leaving an option out, means the default."""
+
+    max_tokens: int | None
+    """The default is as many as the context has room for."""
+    temperature: float | None
+    """0 is greedy. This and the next four default to the checkpoint's."""
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+    ignore_eos: bool | None
+    logits_hook: LogitsHook | None
+    """Called before each draw with all the ids so far and the logits. It changes them in place, or returns new ones."""
+    schema: Mapping[str, Any] | None
+    """A JSON schema that the text follows."""
+    continue_final_message: bool | None
+    """The last message is left open, and the model goes on with it."""
+    enable_thinking: bool | None
+    template_options: Mapping[str, Any] | None
+    """More variables for the chat template."""
+
+
+def given_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    if unknown := sorted(set(options) - set(Options.__annotations__), key=str):
+        raise ArgumentTypeError(f"options must be among {', '.join(Options.__annotations__)}, got {unknown}")
+    if not callable(options.get("logits_hook") or len):
+        raise ArgumentTypeError(f"logits_hook must be callable, got {options['logits_hook']!r}")
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def checked_sampling(options: Mapping[str, Any], default: Sampling) -> Sampling:
+    values = {**vars(default), "seed": secrets.randbits(64), **options}
+    return Sampling(
+        temperature=checks.real("temperature", values["temperature"], 0.0),
+        top_k=checks.integer("top_k", values["top_k"], 0),
+        top_p=checks.real("top_p", values["top_p"], 0.0, 1.0),
+        min_p=checks.real("min_p", values["min_p"], 0.0, 1.0),
+        repetition_penalty=checks.real("repetition_penalty", values["repetition_penalty"], 1e-3, 1e3),
+        seed=checks.integer("seed", values["seed"], -(2**63), 2**64 - 1),
+    )
+
+
+def checked_stop(stop: object) -> list[str]:
+    strings = [stop] if isinstance(stop, str) else stop
+    if not isinstance(strings, Sequence) or not all(isinstance(each, str) for each in strings):
+        raise ArgumentTypeError(f"stop must be text or a list of texts, got {stop!r:.60}")
+    if len(strings) > MAX_STOP_STRINGS or not all(0 < len(each) <= MAX_STOP_LENGTH for each in strings):
+        raise ArgumentError(
+            f"stop must be at most {MAX_STOP_STRINGS} texts of 1 to {MAX_STOP_LENGTH} characters, got {stop!r:.60}"
+        )
+    return list(strings)
+
+
+def template_variables(options: Mapping[str, Any]) -> dict[str, Any]:
+    variables = options.get("template_options", {})
+    if not isinstance(variables, Mapping) or {"self", "messages", "add_generation_prompt"} & set(variables):
+        raise ArgumentTypeError(
+            f"template_options must be a mapping of a template's own variables, got {variables!r:.60}"
+        )
+    return {
+        **variables,
+        **{key: options[key] for key in ["enable_thinking", "continue_final_message"] if key in options},
+    }

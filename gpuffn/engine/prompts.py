@@ -1,0 +1,84 @@
+"""From a caller's prompt and options to a sequence to generate. It needs no weights, so a fault can show before those load."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from gpuffn import checks
+from gpuffn.errors import ArgumentError, MissingFileError, UnsupportedError
+from gpuffn.engine import options as option_checks
+from gpuffn.engine.generation_config import read_generation_config
+from gpuffn.engine.generation import Generation
+from gpuffn.models.parts.delta_net import GatedDeltaNet
+from gpuffn.engine.plan import Plan
+from gpuffn.engine.scheduler import common_prefix
+from gpuffn.engine.schema import SchemaHook
+from gpuffn.text.chat import Messages
+from gpuffn.text.stream import TextStream
+from gpuffn.text.tokenizer import Tokenizer, token_ids
+
+Prompt = str | ArrayLike
+
+
+class Prompts:
+    def __init__(self, plan: Plan, context: int) -> None:
+        self._checkpoint, self._context, self._vocabulary = plan.checkpoint, context, plan.decoder.vocabulary
+        self.config = read_generation_config(plan.checkpoint.generation, self._vocabulary)
+        self._is_recurrent = any(isinstance(part, GatedDeltaNet) for part in plan.decoder.stateful)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self._checkpoint.tokenizer
+
+    def _optional_tokenizer(self) -> Tokenizer | None:
+        try:
+            return self.tokenizer
+        except (MissingFileError, UnsupportedError):
+            return None
+
+    def checked_ids(self, name: str, value: object, reply: int = 0) -> list[int]:
+        ids = token_ids(name, value, self._vocabulary)
+        if not ids:
+            raise ArgumentError(f"{name} must have at least one token, got none")
+        if len(ids) + reply > self._context:
+            raise ArgumentError(
+                f"{name} must fit the context of {self._context} tokens{', with room for a reply' * reply}, "
+                f"got {len(ids)} tokens. Shorten it, or load the model with a longer context."
+            )
+        return ids
+
+    def prepare(self, prompt: Prompt | Messages, options: Mapping[str, Any], text: bool = False) -> Generation:
+        """With `text`, it needs a tokenizer."""
+        options = option_checks.given_options(options)
+        sampling = option_checks.checked_sampling(options, self.config.sampling)
+        stop = option_checks.checked_stop(options.get("stop", self.config.stop))
+        max_tokens = checks.integer("max_tokens", options.get("max_tokens", self._context), 0)
+        variables = option_checks.template_variables(options)
+        messages: Any = prompt if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping) else None
+        if messages:
+            messages = self.tokenizer.template.without_loss(messages, variables)
+            prompt = self.tokenizer.encode_chat(messages, **variables)
+        elif variables:
+            raise ArgumentError(f"{', '.join(variables)} needs messages for a chat template, got a plain prompt")
+        ids = self.checked_ids("prompt", self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt, 1)
+        starts_turn, stable = bool(messages) and not variables.get("continue_final_message"), len(ids)
+        if starts_turn and self._is_recurrent:  # the next turn may spell the start of this answer differently
+            stable = common_prefix(ids, self.tokenizer.encode_chat(messages, add_generation_prompt=False, **variables))
+
+        tokenizer = self.tokenizer if text or stop or "schema" in options else self._optional_tokenizer()
+        end_tokens = self.config.end_tokens | (tokenizer.end_ids if tokenizer else frozenset())
+        hooks = [options["logits_hook"]] if "logits_hook" in options else []
+        if "schema" in options:
+            if options.get("ignore_eos"):
+                raise ArgumentError("schema needs the end token to end the text, got ignore_eos")
+            hooks.append(SchemaHook(options["schema"], self.tokenizer, self._vocabulary, end_tokens, len(ids)))
+        return Generation(
+            ids,
+            limit=min(len(ids) + max_tokens, self._context),
+            sampling=sampling,
+            end_tokens=() if options.get("ignore_eos") else end_tokens,
+            text=TextStream(tokenizer, [] if starts_turn else ids, stop) if tokenizer else None,
+            hooks=hooks,
+            stable=min(stable, len(ids) - 1),
+        )

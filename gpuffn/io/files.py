@@ -1,0 +1,111 @@
+"""Where a checkpoint's files are: a folder, whose files must not change while they are in use."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import BinaryIO
+
+from gpuffn.errors import Error, FileError, MissingFileError
+from gpuffn.io.settings import Settings
+
+_LFS_POINTER = b"version https://git-lfs"
+_MAX_TEXT_BYTES = 256 << 20
+
+
+def refuse_pointer(name: str, start: bytes) -> None:
+    if start.startswith(_LFS_POINTER):
+        raise FileError(f"{name} is a Git LFS pointer, not the file itself: run `git lfs pull`, or download the file")
+
+
+class DownloadError(FileError):
+    """The Hub has a file, and did not give it."""
+
+
+class Folder:
+    _failures: tuple[type[Exception], ...] = (OSError,)
+
+    def __init__(self, root: Path) -> None:
+        self.root = root.absolute()
+        self._stamps: dict[str, tuple[int, ...]] = {}
+
+    def __str__(self) -> str:
+        return str(self.root)
+
+    def describe(self, name: str) -> str:
+        return str(self.root / name)
+
+    def names(self) -> list[str]:
+        with self.reading(""):
+            return sorted(path.name for path in self.root.iterdir())
+
+    def has(self, name: str) -> bool:
+        return os.path.isfile(self.root / name)  # noqa: PTH113 (Path.is_file raises on a name that is too long)
+
+    def fetch(self, names: Sequence[str]) -> None:
+        """Download those that are not on this machine."""
+
+    def require(self, name: str) -> None:
+        # Names also come from inside a checkpoint, which must not reach other files.
+        if ".." in PureWindowsPath(name).parts or PureWindowsPath(name).anchor or PurePosixPath(name).anchor:
+            raise FileError(f"{self} names a file outside itself, {name!r}")
+        if not self.has(name):
+            raise MissingFileError(f"{self.describe(name)} is missing")
+
+    def _require_same(self, name: str) -> None:
+        status = (self.root / name).stat()
+        stamp = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        if self._stamps.setdefault(name, stamp) != stamp:
+            raise FileError(f"{self.describe(name)} changed while the model was being loaded. Load it again.")
+
+    def require_unchanged(self) -> None:
+        """All that has been read is of one version of the files."""
+        for name in self._stamps:
+            with self.reading(name):
+                self._require_same(name)
+
+    @contextlib.contextmanager
+    def reading(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Error:
+            raise
+        except self._failures as error:
+            raise self._failure(name, error) from error
+
+    def _failure(self, name: str, error: Exception) -> FileError:
+        return FileError(f"Cannot read {self.describe(name)}: {error}")
+
+    @contextlib.contextmanager
+    def open(self, name: str) -> Iterator[BinaryIO]:
+        """A file that is not on this machine stays where it is."""
+        self.require(name)
+        with self.reading(name):
+            self._require_same(name)
+            with (self.root / name).open("rb") as file:
+                yield file
+            self._require_same(name)
+
+    def text(self, name: str) -> str:
+        with self.open(name) as file:
+            if os.fstat(file.fileno()).st_size > _MAX_TEXT_BYTES:
+                raise FileError(
+                    f"{self.describe(name)} is over the limit of {_MAX_TEXT_BYTES >> 20} MiB for a text file"
+                )
+            data = file.read()
+        refuse_pointer(self.describe(name), data)
+        try:
+            return data.decode("utf-8-sig").replace("\r\n", "\n")
+        except UnicodeError as error:
+            raise FileError(f"{self.describe(name)} is not UTF-8: {error}") from error
+
+    def settings(self, name: str, optional: bool = False) -> Settings:
+        if optional and not self.has(name):
+            return Settings(self.describe(name), {})
+        text = self.text(name)
+        try:
+            values = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise FileError(f"{self.describe(name)} is not valid JSON: {error}") from error
+        return Settings(self.describe(name), values)

@@ -1,0 +1,85 @@
+"""A GGUF checkpoint, in one file or several."""
+
+import functools
+import re
+
+from gpuffn.errors import FileError, UnsupportedError
+from gpuffn.io import gguf_names
+from gpuffn.io.checkpoint import Checkpoint, StoredTensor, TensorEntry, stored_tensor
+from gpuffn.io.files import Folder
+from gpuffn.io.gguf_header import Header, read_header
+from gpuffn.io.gguf_repairs import OTHER_MODELS, repaired
+from gpuffn.io.gguf_tokenizer import build_tokenizer, named_end_tokens
+from gpuffn.io.settings import Settings
+from gpuffn.text.tokenizer import Tokenizer
+
+SHARD = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})\.gguf", re.DOTALL)
+_SAMPLING = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
+
+
+class GGUFCheckpoint(Checkpoint):
+    is_gguf = True
+
+    def __init__(self, folder: Folder, file: str) -> None:
+        self._folder, self._files = folder, [file]
+        if match := SHARD.fullmatch(file):
+            self._files = [f"{match[1]}-{index + 1:05}-of-{match[3]}.gguf" for index in range(max(1, int(match[3])))]
+        for name in self._files:
+            folder.require(name)
+        self.name = folder.describe(self._files[0])
+        self._first = self._header(self._files[0])
+        self._metadata = repaired(Settings(self.name, self._first.metadata), self._first.tensors)
+        if (kind := self._metadata.get("general.type")) in ("adapter", "imatrix", "mmproj"):
+            raise UnsupportedError(f"{self.name} is not a model: its general.type is {kind!r}")
+        if (count := self._metadata.integer("split.count", 1, 0)) > 1 and count != len(self._files):
+            raise FileError(
+                f"{self.name} is one of {count} shards, which must be named NAME-00001-of-{count:05}.gguf and so on"
+            )
+
+    def _header(self, name: str) -> Header:
+        with self._folder.open(name) as file:
+            return read_header(file, self._folder.describe(name))
+
+    @functools.cached_property
+    def _entries(self) -> dict[str, tuple[str, TensorEntry]]:
+        headers = zip(self._files, [self._first, *map(self._header, self._files[1:])], strict=True)
+        return {name: (file, entry) for file, header in headers for name, entry in header.tensors.items()}
+
+    @property
+    def model_type(self) -> str:
+        return gguf_names.model_type(self._metadata)
+
+    @functools.cached_property
+    def settings(self) -> Settings:
+        return gguf_names.translate_settings(self._metadata, self._entries)
+
+    @functools.cached_property
+    def generation(self) -> Settings:
+        values = {new: self._metadata.get(f"general.sampling.{old}") for old, new in _SAMPLING.items()}
+        samples = any(values[key] is not None for key in ("temperature", "top_k", "top_p", "min_p"))
+        values["suppress_tokens"] = self._metadata.get("tokenizer.ggml.suppress_tokens")
+        return Settings(self.name, values | {"do_sample": samples, "eos_token_id": named_end_tokens(self._metadata)})
+
+    @functools.cached_property
+    def tensors(self) -> dict[str, StoredTensor]:
+        architecture, layers = self._metadata.text("general.architecture"), self.settings.integer("num_hidden_layers")
+        return {
+            translated: stored_tensor(self._folder, file, name, entry)
+            for name, (file, entry) in self._entries.items()
+            if not name.startswith(OTHER_MODELS) and (translated := gguf_names.tensor_name(architecture, name, layers))
+        }
+
+    def fetch(self) -> None:
+        self._folder.fetch(self._files)
+
+    def require_unchanged(self) -> None:
+        self._folder.require_unchanged()
+
+    def load_tokenizer(self) -> Tokenizer:
+        return build_tokenizer(self._metadata)

@@ -1,0 +1,61 @@
+"""The tokenizer and the chat template of a Hugging Face folder."""
+
+from typing import Any
+
+from gpuffn.errors import FileError, MissingFileError
+from gpuffn.io.files import Folder
+from gpuffn.io.settings import Settings
+from gpuffn.text.tokenizer import Tokenizer
+
+
+def _template(folder: Folder, config: Settings) -> str:
+    if folder.has("chat_template.jinja"):
+        return folder.text("chat_template.jinja")
+    if isinstance(config.get("chat_template"), list):
+        named = {entry.get("name") == "default": entry for entry in config.items("chat_template", dict)}
+        return Settings(config.origin, named.get(True, {})).text("template", "")
+    older = folder.settings("chat_template.json", optional=True)
+    return config.text("chat_template", older.text("chat_template", ""))
+
+
+def _add_later_tokens(core: Any, added: Settings) -> None:
+    """Those that a fine-tune wrote into tokenizer_config.json alone."""
+    import tokenizers
+
+    for index in sorted(added.values, key=lambda index: (len(index), index)):
+        token = added.section(index)
+        if core.token_to_id(spelling := token.text("content")) is None:
+            flags = {flag: bool(token.get(flag)) for flag in ("lstrip", "rstrip", "normalized", "special")}
+            core.add_tokens([tokenizers.AddedToken(spelling, **flags)])
+            if str(core.token_to_id(spelling)) != index:
+                raise FileError(f"{token.origin} is {spelling!r}, which does not follow the tokens of tokenizer.json")
+
+
+def build_tokenizer(folder: Folder) -> Tokenizer:
+    import tokenizers
+
+    if not folder.has("tokenizer.json"):
+        raise MissingFileError(f"{folder.describe('tokenizer.json')} is missing, so the model takes token ids only")
+    text = folder.text("tokenizer.json")
+    try:
+        core = tokenizers.Tokenizer.from_str(text)
+    except Exception as error:  # the library raises plain Exception
+        raise FileError(f"{folder.describe('tokenizer.json')} is damaged: {error}") from error
+    core.no_truncation()
+    core.no_padding()
+
+    config = folder.settings("tokenizer_config.json", optional=True)
+    older = folder.settings("special_tokens_map.json", optional=True)
+    _add_later_tokens(core, config.section("added_tokens_decoder"))
+    named = {}
+    for key, value in [*older.values.items(), *config.values.items()]:
+        spelling = value.get("content") if isinstance(value, dict) else value
+        if key.endswith("_token") and isinstance(spelling, str):
+            named[key] = spelling
+    probe = core.encode("a")
+    marked = probe.special_tokens_mask[:1] == [1]
+    if marked:
+        named.setdefault("bos_token", probe.tokens[0])
+    # Gemma 4's tokenizer leaves its BOS to the chat template, and without one the model writes nonsense.
+    add_bos = core.token_to_id("<turn|>") is not None or bool(config.get("add_bos_token", marked))
+    return Tokenizer(core, str(folder), named, add_bos, _template(folder, config))

@@ -1,0 +1,132 @@
+"""A checkpoint's files in a repository on the Hugging Face Hub, all from one commit."""
+
+import contextlib
+import io
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import httpx2
+import huggingface_hub as hub
+from huggingface_hub import constants, errors, utils
+from huggingface_hub.file_download import repo_folder_name
+
+from gpuffn.errors import FileError
+from gpuffn.io.files import DownloadError, Folder
+
+FAILURES = httpx2.HTTPError, OSError, errors.HFValidationError
+
+
+def _request(method: Any, url: str, **headers: str) -> httpx2.Response:
+    """A busy Hub is asked again, when it says. One that cannot be reached is not, since the cache may serve."""
+    headers = utils.build_hf_headers() | {"accept-encoding": "identity"} | headers
+    response = utils.http_backoff(
+        method, url, max_retries=3, retry_on_exceptions=(), headers=headers, timeout=10, follow_redirects=True
+    )
+    utils.hf_raise_for_status(response)
+    return response
+
+
+class _RemoteFile(io.RawIOBase):
+    def __init__(self, url: str) -> None:
+        self._url, self._position = url, 0
+        self._size = int(_request("HEAD", url).headers["content-length"])
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any, /) -> int:
+        first, stop = self._position, min(self._position + len(buffer), self._size)
+        if first >= stop:
+            return 0
+        response = _request("GET", self._url, range=f"bytes={first}-{stop - 1}")
+        data = response.content if response.status_code == 206 else response.content[first:stop]
+        memoryview(buffer)[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+
+def _cache(repo_id: str) -> Path:
+    return Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repo_id, repo_type="model"))
+
+
+class Repository(Folder):
+    """Each file is downloaded, into the Hub's cache, when it is first needed."""
+
+    _failures = FAILURES
+
+    def __init__(self, repo_id: str, commit: str, names: Sequence[str]) -> None:
+        super().__init__(_cache(repo_id) / "snapshots" / commit)
+        self._repo_id, self._commit, self._names = repo_id, commit, frozenset(names)
+
+    def __str__(self) -> str:
+        return self._repo_id
+
+    def describe(self, name: str) -> str:
+        return f"{self._repo_id}/{name}"
+
+    def names(self) -> list[str]:
+        return sorted(self._names)
+
+    def has(self, name: str) -> bool:
+        return name in self._names
+
+    def _failure(self, name: str, error: Exception) -> FileError:
+        return DownloadError(f"Cannot fetch {self.describe(name)}: {error}")
+
+    def fetch(self, names: Sequence[str]) -> None:
+        missing = [name for name in names if not Folder.has(self, name)]
+        for name in missing:
+            self._download(name)
+        if missing:
+            with contextlib.suppress(*FAILURES):  # marks the commit as the latest, or pruning the cache would drop it
+                hub.resolve_revision(self._repo_id)
+
+    def _download(self, name: str) -> None:
+        self.require(name)
+        if not Folder.has(self, name):
+            with self.reading(name):
+                hub.hf_hub_download(self._repo_id, name, revision=self._commit)
+
+    def text(self, name: str) -> str:
+        self._download(name)
+        return super().text(name)
+
+    @contextlib.contextmanager
+    def open(self, name: str) -> Iterator[BinaryIO]:
+        self.require(name)
+        if Folder.has(self, name):
+            with super().open(name) as file:
+                yield file
+        else:
+            with self.reading(name):
+                yield _RemoteFile(hub.hf_hub_url(self._repo_id, name, revision=self._commit))  # type: ignore[misc]
+
+
+def latest(repo_id: str) -> Repository:
+    utils.validate_repo_id(repo_id)
+    response = _request("GET", f"{constants.ENDPOINT}/api/models/{repo_id}")
+    try:
+        info = response.json()
+        commit, names = re.fullmatch("[0-9a-f]{40}", info["sha"]), [file["rfilename"] for file in info["siblings"]]
+        return Repository(repo_id, commit[0], names)  # type: ignore[index]
+    except (ValueError, KeyError, TypeError) as error:  # such as a network's sign-in page
+        raise FileError("its answer is not a list of files") from error
+
+
+def cached(repo_id: str) -> list[Repository]:
+    """The commits in the cache, the latest first. Some have only the few files that a plan or another program read."""
+    cache = _cache(repo_id)
+    main = [path.read_text().strip() for path in cache.glob("refs/main")]
+    folders = sorted(
+        cache.glob("snapshots/*"), key=lambda path: (path.name in main, path.stat().st_mtime), reverse=True
+    )
+    return [
+        Repository(
+            repo_id, folder.name, [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+        )
+        for folder in folders
+    ]

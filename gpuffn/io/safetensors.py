@@ -1,0 +1,122 @@
+"""A Hugging Face checkpoint: config.json, safetensors and tokenizer.json."""
+
+import functools
+import re
+
+from gpuffn.errors import FileError, UnsupportedError
+from gpuffn.io.checkpoint import Checkpoint, StoredTensor, TensorEntry, stored_tensor
+from gpuffn.io.files import Folder
+from gpuffn.engine.generation_config import FOLLOWED, REFUSED, REFUSED_IN_SAMPLING
+from gpuffn.io.hf_tokenizer import build_tokenizer
+from gpuffn.io.safetensors_header import read_header
+from gpuffn.io.settings import Settings
+from gpuffn.text.tokenizer import Tokenizer
+
+WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json")
+"""In the order in which transformers looks for them."""
+_SHARD = re.compile(r"(.*?)(\.safetensors)?-[0-9]{5}-of-[0-9]{5}\.safetensors")
+_TEXT_PREFIXES = ("model.language_model.", "language_model.model.", "model.", "")
+_HEADS = ("lm_head.", "language_model.lm_head.")
+
+
+class SafetensorsCheckpoint(Checkpoint):
+    is_gguf = False
+
+    def __init__(self, folder: Folder, named: str = "") -> None:
+        """`named` is the file that the user named, if any: weights, an index of them, or a config."""
+        self._folder, self._headers = folder, dict[str, dict[str, TensorEntry]]()
+        self._named_weights = named if named.endswith((".safetensors", ".index.json")) else None
+        is_config = named and not self._named_weights and "model_type" in folder.settings(named).values
+        self._config_file = named if is_config else "config.json"
+        self.name = folder.describe(named) if self._named_weights else str(folder)
+
+    @functools.cached_property
+    def _config(self) -> Settings:
+        is_base = self._named_weights and not self._named_weights.startswith("adapter_model")
+        if self._folder.has("adapter_config.json") and not is_base:
+            raise UnsupportedError(
+                f"{self._folder} has a LoRA, in adapter_config.json, and applying one is not implemented. "
+                "Merge it into its base, or name the base's own safetensors file to load that alone."
+            )
+        return self._folder.settings(self._config_file)
+
+    @property
+    def model_type(self) -> str:
+        return self.settings.text("model_type")
+
+    @functools.cached_property
+    def settings(self) -> Settings:
+        config = self._config
+        config.require("quantization_config")
+        if config.get("text_config") is None:
+            return config
+        text = config.section("text_config").with_defaults(model_type=f"{config.get('model_type')}_text")
+        return text.updated({key: value for key in ["tie_word_embeddings"] if (value := config.get(key)) is not None})
+
+    @functools.cached_property
+    def generation(self) -> Settings:
+        if self._folder.has("generation_config.json"):
+            generation = self._folder.settings("generation_config.json")
+        else:  # older checkpoints have these in their config
+            keys = {*FOLLOWED, *REFUSED, *REFUSED_IN_SAMPLING}
+            generation = Settings(self._config.origin, {key: self._config.get(key) for key in keys})
+        ends = [end for each in (generation, self._config, self.settings) for end in each.listed("eos_token_id", int)]
+        return generation.updated({"eos_token_id": ends})
+
+    def _weights_file(self) -> str:
+        folder = self._folder
+        if name := self._named_weights or self._config.text("transformers_weights", ""):
+            return f"{shard[1]}.safetensors.index.json" if (shard := _SHARD.fullmatch(name)) else name
+        if not any(map(folder.has, WEIGHT_FILES)) and any(
+            name.endswith((".bin", ".pt", ".pth")) for name in folder.names()
+        ):
+            raise UnsupportedError(
+                f"{folder} has only pickled weights, which can run code: convert them to safetensors"
+            )
+        return next(filter(folder.has, WEIGHT_FILES), WEIGHT_FILES[0])
+
+    @functools.cached_property
+    def _locations(self) -> dict[str, str]:
+        """The file of each tensor."""
+        if (file := self._weights_file()).endswith(".safetensors"):
+            return dict.fromkeys(self._header(file), file)
+        shards = self._folder.settings(file).section("weight_map")
+        locations = {name: shards.text(name) for name in shards.values}
+        if self._named_weights not in (None, file, *locations.values()):
+            raise FileError(f"{self.name} is not among the shards that {file} lists")
+        return locations
+
+    def _header(self, file: str) -> dict[str, TensorEntry]:
+        if file not in self._headers:
+            with self._folder.open(file) as stream:
+                self._headers[file] = read_header(stream, self._folder.describe(file))
+        return self._headers[file]
+
+    @functools.cached_property
+    def _text_names(self) -> dict[str, str]:
+        """The stored name of each of the text model's tensors. Vision and audio towers lie under other prefixes."""
+        stored = self._locations
+        prefix = next((each for each in _TEXT_PREFIXES if f"{each}embed_tokens.weight" in stored), "model.")
+        names = {name.removeprefix(prefix): name for name in stored if name.startswith(prefix)}
+        return names | {
+            f"lm_head.{name.removeprefix(head)}": name for head in _HEADS for name in stored if name.startswith(head)
+        }
+
+    @functools.cached_property
+    def tensors(self) -> dict[str, StoredTensor]:
+        tensors = {}
+        for short, name in self._text_names.items():
+            file = self._locations[name]
+            if name not in self._header(file):
+                raise FileError(f"{self._folder.describe(file)} lacks {name}, which the index says that it has")
+            tensors[short] = stored_tensor(self._folder, file, name, self._header(file)[name])
+        return tensors
+
+    def fetch(self) -> None:
+        self._folder.fetch(sorted({self._locations[name] for name in self._text_names.values()}))
+
+    def require_unchanged(self) -> None:
+        self._folder.require_unchanged()
+
+    def load_tokenizer(self) -> Tokenizer:
+        return build_tokenizer(self._folder)

@@ -1,0 +1,39 @@
+"""The header of a safetensors file. The library maps the whole file, and so dies of SIGBUS if that is overwritten."""
+
+import json
+import math
+import os
+from typing import BinaryIO
+
+from gpuffn.errors import FileError
+from gpuffn.formats.table import FORMATS
+from gpuffn.io.checkpoint import TensorEntry
+from gpuffn.io.files import refuse_pointer
+from gpuffn.io.settings import Settings
+
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+
+
+def _entry(stored: Settings, base: int, size: int) -> TensorEntry:
+    shape, dtype = tuple(stored.items("shape", int)), stored.text("dtype").lower()
+    first, stop = stored.items("data_offsets", int, 2)
+    if not 0 <= first <= stop <= size - base or min(shape, default=0) < 0:
+        raise FileError(f"{stored.origin} ends at byte {base + stop:,} of {size:,}: the file is truncated or damaged")
+    if (format := FORMATS.get(dtype)) and stop - first != format.row_bytes(math.prod(shape)):
+        raise FileError(f"{stored.origin} has {stop - first:,} bytes for the shape {shape}: the file is damaged")
+    return TensorEntry(shape, dtype, base + first)
+
+
+def read_header(file: BinaryIO, name: str) -> dict[str, TensorEntry]:
+    size = file.seek(0, os.SEEK_END)
+    file.seek(0)
+    refuse_pointer(name, start := file.read(32))
+    length = int.from_bytes(start[:8], "little")
+    if length > min(size - 8, _MAX_HEADER_BYTES):
+        raise FileError(f"{name} has {size:,} bytes and a header of {length:,}: it is truncated or damaged")
+    file.seek(8)
+    try:
+        header = Settings(name, json.loads(file.read(length)))
+    except (ValueError, RecursionError) as error:
+        raise FileError(f"{name} is damaged: {error}") from error
+    return {key: _entry(header.section(key), 8 + length, size) for key in header.values if key != "__metadata__"}

@@ -1,0 +1,149 @@
+"""The one matrix product behind the fused FFN, linear layers and attention's projections."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from gpuffn.errors import ArgumentError
+from gpuffn.kernels.matmul_kernels import SLOTS, Activations, Ending, record_dispatches
+from gpuffn.kernels.operands import MAX_COLUMNS, chunks, row_span
+from gpuffn.kernels.rmsnorm import record_rmsnorm_stats
+from gpuffn.kernels.schedules import Problem, Schedule, choose_schedule
+from gpuffn.runtime.recorder import CommandRecorder
+from gpuffn.runtime.tensor import Tensor
+from gpuffn.runtime.weight import Matrix, PackedRows, Strided
+
+
+@dataclass(frozen=True)
+class Norm:
+    """An RMSNorm folded into the product. With no `inv_rms` the product works it out, from `eps`."""
+
+    weight: Tensor
+    eps: float = 0.0
+    offset: bool = False
+    inv_rms: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """What happens to a sum, in this order."""
+
+    bias: Tensor | None = None
+    activation: str | None = None
+    """A function of shaders/lib/activations.wgsl."""
+    gated: bool = False
+    """Multiply by the second weight's sum: the two are a gate and an up projection."""
+    multiplier: Strided | None = None
+    alpha: float = 1.0
+    limit: float | None = None
+    soft_limit: bool = False
+    """Approach the limit by tanh, and do not clamp."""
+    residual: Tensor | None = None
+    accumulate: bool = False
+    """Add what the output already holds."""
+
+
+def require_columns(name: str, weight: Matrix, input: Tensor) -> None:
+    if weight.shape[1] != input.shape[-1]:
+        raise ArgumentError(
+            f"{name} must have shape [out, {input.shape[-1]}] for an input of shape {input.shape}, got {weight.shape}"
+        )
+
+
+def problem_of(tokens: int, weights: Sequence[Matrix], gated: bool, precision: str = "exact") -> Problem:
+    rows = weights[0].shape[0] if gated else sum(weight.shape[0] for weight in weights)
+    return Problem(tokens, rows, weights[0].shape[1], tuple(weight.dtype for weight in weights), gated, precision)
+
+
+def _segments(weights: Sequence[Matrix], gated: bool) -> Iterator[tuple[list[PackedRows | Strided], list[int]]]:
+    """For each dispatch, in the order of the output's columns: the rows that it binds, and the columns of each."""
+    if gated:
+        cuts = sorted({*weights[0].boundaries, *weights[1].boundaries, weights[0].shape[0]})
+        for start, stop in pairwise(cuts):
+            yield [weight.rows(start, stop) for weight in weights], [stop - start]
+        return
+    pieces = [(weight, *ends) for weight in weights for ends in pairwise([*weight.boundaries, weight.shape[0]])]
+    together = len(SLOTS) if len(pieces) == len(weights) else 1
+    for first, count in chunks(len(pieces), together):
+        group = pieces[first : first + count]
+        yield [weight.rows(start, stop) for weight, start, stop in group], [stop - start for _, start, stop in group]
+
+
+def _token_step(input: Strided, stride: int, width: int, work: int, schedule: Schedule) -> int:
+    """The most tokens whose inputs and outputs fit their bindings, and whose work fits a submit."""
+    device = input.tensor.device
+    step = min(input.boundaries.step, (device.span_bytes // 4 - width) // stride + 1)
+    step = min(step, max(schedule.group_tokens, device.work_budget // work))
+    return max(1, step if step < schedule.group_tokens else step - step % schedule.group_tokens)
+
+
+def record_matmul(
+    recorder: CommandRecorder,
+    input: Tensor | Strided,
+    weights: Sequence[Matrix],
+    output: Tensor,
+    *,
+    label: str,
+    norm: Norm | None = None,
+    epilogue: Epilogue = Epilogue(),
+    variant: str | None = None,
+    constants: Mapping[str, int] | None = None,
+    schedule: Schedule | None = None,
+    precision: str = "exact",
+) -> Tensor:
+    """output = epilogue(norm(input) · weightsᵀ). Unless gated, the weights' outputs lie side by side.
+
+    Shapes are the caller's to check. It is cut up where an operand is over the binding limit, or the work over a
+    submit's budget.
+    """
+    columns, stride, gated = weights[0].shape[1], output.shape[-1], epilogue.gated
+    matrix = input if isinstance(input, Strided) else Strided(input, (input.size // columns, columns))
+    tokens = matrix.shape[0]
+    problem = problem_of(tokens, weights, gated, precision)
+    schedule = schedule or choose_schedule(recorder.device, problem, variant, constants)
+    inv_rms = norm.inv_rms if norm else None
+    if norm and not inv_rms and not schedule.sums_squares:
+        inv_rms = record_rmsnorm_stats(recorder, matrix.tensor, eps=norm.eps).inv_rms
+
+    multiplier = epilogue.multiplier
+    spacing = multiplier.strides[0] if multiplier else 0
+    template = {name: getattr(epilogue, name) for name in ("activation", "gated", "soft_limit", "accumulate")}
+    params = {"output_stride": stride, "multiplier_stride": spacing, "alpha": epilogue.alpha}
+    params |= {"limit": epilogue.limit or 0.0, "eps": norm.eps if norm else 0.0}
+    column = 0
+    for parts, widths in _segments(weights, gated):
+        width = sum(widths)
+        work = width * columns * (2 if gated else 1)
+        for token, count in chunks(tokens, _token_step(matrix, max(stride, spacing), width, work, schedule)):
+            rows = Activations(
+                matrix.rows(token, token + count), norm.weight if norm else None, bool(norm and norm.offset)
+            )
+            window = token * stride + column, (count - 1) * stride + width
+            tensors = {
+                "inv_rms": row_span(inv_rms, token, count),
+                "bias": row_span(epilogue.bias, column, width),
+                "multiplier": multiplier
+                and multiplier.tensor.span(token * spacing + column, (count - 1) * spacing + width),
+                "residual": epilogue.residual and epilogue.residual.span(*window),
+                "output": output.span(*window),
+            }
+            record_dispatches(recorder, label, schedule, rows, parts, widths, Ending(template, params, tensors))
+        column += width
+    return output
+
+
+def record_long_matmul(
+    recorder: CommandRecorder, left: Strided, right: Strided, output: Tensor, label: str, accumulate: bool = False
+) -> Tensor:
+    """output = left · rightᵀ, or that added to it, for gradients: their sums run over a batch, of any length."""
+    device, length = recorder.device, left.shape[1]
+    if not length and not accumulate:
+        recorder.write(output, np.zeros(output.shape, np.float32))
+    # A transposed operand spans all of its tensor's rows, so the sum is cut until those fit.
+    step = max(1, min(MAX_COLUMNS, device.span_bytes // 4 // max(left.strides[1], right.strides[1])))
+    for first, count in chunks(length, step) if output.size else ():
+        factors = left.columns(first, first + count), [right.columns(first, first + count)]
+        record_matmul(recorder, *factors, output, label=label, epilogue=Epilogue(accumulate=accumulate or first > 0))
+    return output

@@ -1,0 +1,128 @@
+"""The dispatches of one matrix product whose operands all fit their bindings."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from gpuffn.formats.format import RUN
+from gpuffn.kernels.operands import groups
+from gpuffn.kernels.schedules import VECTOR_BATCH, Schedule
+from gpuffn.runtime.bindings import Read, Weights, Write
+from gpuffn.runtime.kernel import builtin
+from gpuffn.runtime.recorder import CommandRecorder
+from gpuffn.runtime.tensor import Tensor
+from gpuffn.runtime.weight import PackedRows, Strided
+
+SLOTS = ("w0", "w1", "w2")
+_INPUT = {"input": Read("float", quads=True), "norm_weight": Read("float", quads=True, optional=True)}
+_INPUT_PARAMS = dict.fromkeys(["tokens", "columns", "token_stride", "column_stride"], "u32") | {"norm_offset": "f32"}
+_EPILOGUE = {
+    "inv_rms": Read(optional=True),
+    "bias": Read("float", optional=True),
+    "multiplier": Read(optional=True),
+    "residual": Read("float", optional=True),
+    "output": Write("float", optional=True),
+}
+_EPILOGUE_PARAMS = dict.fromkeys(["output_stride", "multiplier_stride", "width", "splits"], "u32")
+_EPILOGUE_PARAMS |= dict.fromkeys(["alpha", "limit", "eps"], "f32")
+KERNELS = {
+    shader: builtin(
+        f"matmul/{shader}.wgsl",
+        _INPUT
+        | ({"input": Read("u32", quads=True)} if shader == "tiled_int8" else {})
+        | dict.fromkeys(SLOTS, Weights(optional=True))
+        | _EPILOGUE
+        | {"partials": Write(optional=True)},
+        _INPUT_PARAMS | _EPILOGUE_PARAMS,
+        checked=shader == "software",  # it reads ahead, past the last row
+    )
+    for shader in ("software", "vector", "tiled", "tiled_int8")
+}
+QUANTIZE = builtin("matmul/quantize.wgsl", _INPUT | {"quantized": Write("u32", quads=True)}, _INPUT_PARAMS)
+REDUCE = builtin("matmul/reduce.wgsl", {"partials": Read()} | _EPILOGUE, {"tokens": "u32"} | _EPILOGUE_PARAMS)
+
+
+class Activations(NamedTuple):
+    """What shaders/matmul/input.wgsl reads."""
+
+    rows: Strided
+    norm_weight: Tensor | None
+    norm_offset: bool
+
+    @property
+    def template(self) -> dict[str, bool]:
+        rows = self.rows
+        return {"aligned": rows.shape[1] % RUN == 0 and rows.strides[0] % 4 == 0 and not rows.transposed}
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        (tokens, columns), (token_stride, column_stride) = self.rows.shape, self.rows.strides
+        return {
+            "input": self.rows.tensor,
+            "norm_weight": self.norm_weight,
+            "norm_offset": float(self.norm_offset),
+            "tokens": tokens,
+            "columns": columns,
+            "token_stride": token_stride,
+            "column_stride": column_stride,
+        }
+
+
+class Ending(NamedTuple):
+    """What shaders/matmul/epilogue.wgsl reads."""
+
+    template: dict[str, Any]
+    params: dict[str, Any]
+    tensors: dict[str, Any]
+
+
+def _record_quantize(recorder: CommandRecorder, label: str, input: Activations) -> Tensor:
+    tokens, runs = input.rows.shape[0], groups(input.rows.shape[1], RUN)
+    quantized = recorder.empty((runs, 3, tokens, 4), "u32")
+    QUANTIZE.record(
+        recorder,
+        groups(runs * tokens, 64),
+        label=f"{label}_quantize",
+        template=input.template,
+        quantized=quantized,
+        **input.arguments,
+    )
+    return quantized
+
+
+def record_dispatches(
+    recorder: CommandRecorder,
+    label: str,
+    schedule: Schedule,
+    input: Activations,
+    weights: Sequence[PackedRows | Strided],
+    widths: Sequence[int],
+    ending: Ending,
+) -> None:
+    """The product; before it the rounding of 8-bit activations, and after it the end of a split sum."""
+    (tokens, columns), width, gated = input.rows.shape, sum(widths), ending.template["gated"]
+    slots, sums = SLOTS[: len(weights)], 2 * width if gated else width
+    arguments = input.arguments | dict(zip(slots, weights, strict=True))
+    if schedule.shader == "tiled_int8":
+        arguments |= {"input": _record_quantize(recorder, label, input), "norm_weight": None}
+    splits = max(1, min(schedule.splits, recorder.device.span_bytes // (4 * tokens * sums)))
+    shares: dict[str, Any] = {"partials": recorder.empty((splits, tokens, sums))} if splits > 1 else {}
+    products = (slots,) if gated else tuple((slot,) for slot in slots)
+    params: dict[str, Any] = ending.params | {"width": width, "splits": splits}
+    KERNELS[schedule.shader].record(
+        recorder,
+        splits * groups(tokens, schedule.group_tokens) * sum(groups(each, schedule.group_rows) for each in widths),
+        label=label,
+        cost=sums * columns * max(tokens, VECTOR_BATCH),
+        constants=schedule.constants,
+        template={**schedule.template, **input.template, **ending.template, "products": products},
+        **(arguments | params | (shares or ending.tensors)),
+    )
+    if shares:
+        REDUCE.record(
+            recorder,
+            groups(tokens * width, 256),
+            label=f"{label}_reduce",
+            template=ending.template,
+            tokens=tokens,
+            **(params | shares | ending.tensors),
+        )

@@ -1,0 +1,155 @@
+"""One recurrent layer over a packed batch, and its backward pass."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gpuffn.kernels.column_sum import record_column_sum
+from gpuffn.kernels.gather import record_gather
+from gpuffn.kernels.linear import record_matmul_backward
+from gpuffn.kernels.matmul import record_long_matmul, record_matmul
+from gpuffn.kernels.rnn.order import PackedOrder
+from gpuffn.kernels.rnn.steps import GATES, record_backward_steps, record_forward_steps
+from gpuffn.runtime.recorder import CommandRecorder
+from gpuffn.runtime.tensor import Tensor, zeros
+from gpuffn.runtime.weight import Matrix, Strided
+
+
+class Direction(NamedTuple):
+    w_ih: Matrix
+    w_hh: Matrix
+    b_ih: Tensor | None
+    b_hh: Tensor | None
+
+
+@dataclass(frozen=True)
+class LayerPass:
+    """A forward pass, with all that its backward pass needs. The arrays are state arrays; see order.py."""
+
+    kind: str
+    layout: PackedOrder
+    directions: Sequence[Direction]
+    first_step_bias: bool
+    input: Tensor
+    gates: Tensor
+    hidden: Tensor
+    cells: Tensor | None
+
+    @property
+    def states(self) -> list[Tensor]:
+        """h, and an LSTM's c."""
+        return [self.hidden, self.cells] if self.kind == "lstm" and self.cells else [self.hidden]
+
+    def output(self, recorder: CommandRecorder) -> Tensor:
+        """[packed rows, directions · hidden size]"""
+        _, directions, size = self.hidden.shape
+        output = recorder.empty((self.layout.total, directions * size))
+        return self.layout.reorder(recorder, _after(self.hidden, self.layout.batch), output)
+
+
+def _after(array: Tensor, first: int) -> Tensor:
+    """The rows from `first`, as a matrix."""
+    width = array.shape[1] * array.shape[2]
+    return array.span(first * width, array.shape[0] - first, width)
+
+
+def _initial(array: Tensor, layout: PackedOrder) -> Tensor:
+    return array.span(0, layout.batch, *array.shape[1:])
+
+
+def record_layer(
+    recorder: CommandRecorder,
+    kind: str,
+    layout: PackedOrder,
+    directions: Sequence[Direction],
+    input: Tensor,
+    initial: Sequence[Tensor],
+    first_step_bias: bool = True,
+) -> LayerPass:
+    """`initial` has h, and an LSTM's c, each [directions, batch, hidden size]."""
+    size, count = directions[0].w_hh.shape[1], len(directions)
+    rows, width = layout.batch + layout.total, GATES[kind] * size
+    gates, hidden = recorder.empty((rows, count, width)), recorder.empty((rows, count, size))
+    cells = recorder.empty(hidden.shape) if kind in ("lstm", "gru") else None
+    result = LayerPass(kind, layout, directions, first_step_bias, input, gates, hidden, cells)
+
+    in_order = _after(gates, layout.batch)
+    projections = recorder.empty(in_order.shape) if count == 2 else in_order
+    record_matmul(recorder, input, [direction.w_ih for direction in directions], projections, label="input_projection")
+    if count == 2:
+        layout.reorder(recorder, projections, in_order)
+    for state, array in zip(initial, result.states, strict=True):
+        record_gather(recorder, state, layout.to_initial, _initial(array, layout))
+    biases = zeros((count, 2, width), device=recorder.device)
+    for index, bias in enumerate(bias for direction in directions for bias in (direction.b_ih, direction.b_hh)):
+        if bias:
+            recorder.copy(bias, biases.span(index * width, width))
+    arrays = {"gates": gates, "hidden": hidden, "cells": cells}
+    record_forward_steps(recorder, kind, layout, [each.w_hh for each in directions], biases, arrays, first_step_bias)
+    return result
+
+
+def record_final_states(recorder: CommandRecorder, done: LayerPass, outputs: Sequence[Tensor]) -> None:
+    for array, output in zip(done.states, outputs, strict=True):
+        record_gather(recorder, array, done.layout.from_final, output)
+
+
+def _trained(matrix: Matrix) -> Strided:
+    assert isinstance(matrix, Strided)
+    return matrix
+
+
+def record_layer_backward(
+    recorder: CommandRecorder,
+    done: LayerPass,
+    grad_output: Tensor,
+    grad_final: Sequence[Tensor],
+    grad_initial: Sequence[Tensor],
+) -> tuple[Tensor, list[list[Tensor]]]:
+    """Fill `grad_initial`. Return the input's gradient, and for each direction those of w_ih, w_hh, b_ih and b_hh."""
+    layout, kind, (_, count, size), width = done.layout, done.kind, done.hidden.shape, done.gates.shape[2]
+    grad_states = [recorder.empty(done.hidden.shape) for _ in done.states]
+    layout.reorder(recorder, grad_output, _after(grad_states[0], layout.batch))
+    recorder.copy(zeros((layout.batch, count, size), device=recorder.device), _initial(grad_states[0], layout))
+    for index, (final, array) in enumerate(zip(grad_final, grad_states, strict=True)):
+        record_gather(recorder, final, layout.to_final, array, add=index == 0)
+
+    grad_gates = recorder.empty(done.gates.shape)
+    grad_recurrent = recorder.empty(done.gates.shape) if kind == "gru" else None
+    arrays = {
+        "gates": done.gates,
+        "hidden": done.hidden if kind == "gru" else None,
+        "cells": done.cells,
+        "grad_hidden": grad_states[0],
+        "grad_cells": grad_states[1] if kind == "lstm" else None,
+        "grad_gates": grad_gates,
+        "grad_recurrent": grad_recurrent,
+    }
+    record_backward_steps(recorder, kind, layout, [_trained(each.w_hh) for each in done.directions], arrays)
+    for array, output in zip(grad_states, grad_initial, strict=True):
+        record_gather(recorder, _initial(array, layout), layout.from_initial, output)
+
+    from_input, from_hidden = _after(grad_gates, layout.batch), _after(grad_recurrent or grad_gates, layout.batch)
+    biased = _after(grad_recurrent or grad_gates, layout.batch * (1 if done.first_step_bias else 2))
+    bias_sums = [record_column_sum(recorder, each) for each in (from_input, biased)] if done.directions[0].b_ih else []
+    if count == 2:
+        from_input = layout.reorder(recorder, from_input, recorder.empty(from_input.shape))
+    previous = record_gather(recorder, done.hidden, layout.previous, recorder.empty((layout.total, count * size)))
+
+    grad_input, grads = recorder.empty(done.input.shape), []
+    for index, direction in enumerate(done.directions):
+        own = index * width, (index + 1) * width
+        slopes, states = (
+            Strided.of(from_input).columns(*own),
+            Strided.of(previous).columns(index * size, (index + 1) * size),
+        )
+        grad_w_ih = record_matmul_backward(
+            recorder, slopes, done.input, _trained(direction.w_ih), grad_input, index > 0
+        )
+        grad_w_hh = recorder.empty((width, size))
+        record_long_matmul(recorder, Strided.of(from_hidden).columns(*own).T, states.T, grad_w_hh, "grad_weight")
+        grad_biases = [recorder.empty(width) for _ in bias_sums]
+        for sums, grad_bias in zip(bias_sums, grad_biases, strict=True):
+            recorder.copy(sums.span(own[0], width), grad_bias)
+        grads.append([grad_w_ih, grad_w_hh, *grad_biases])
+    return grad_input, grads

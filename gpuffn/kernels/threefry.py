@@ -1,0 +1,112 @@
+"""Threefry-2x32-20, and draws from its streams."""
+
+import math
+
+from gpuffn import checks
+from gpuffn.errors import ArgumentError
+from gpuffn.kernels.elementwise import record_elementwise
+from gpuffn.kernels.operands import MAX_CLASSES, Operand, as_rows, row_chunks, row_span
+from gpuffn.runtime.bindings import Read, Write
+from gpuffn.runtime.device import Device
+from gpuffn.runtime.kernel import builtin
+from gpuffn.runtime.op import op, runner
+from gpuffn.runtime.recorder import CommandRecorder
+from gpuffn.runtime.tensor import Tensor, as_tensor
+
+MAX_ELEMENTS = 2**32 - 1
+
+_WORDS = Read("u32")
+THREEFRY = builtin(
+    "random/threefry.wgsl",
+    {"key": _WORDS, "counter0": _WORDS, "counter1": _WORDS, "output0": Write("u32"), "output1": Write("u32")},
+    {"count": "u32"},
+)
+DRAW = builtin(
+    "random/draw.wgsl",
+    {
+        "key": _WORDS,
+        "operand": Read("float", optional=True),
+        "words": Write("u32", optional=True),
+        "floats": Write(optional=True),
+    },
+    {"count": "u32", "first": "u32", "layer": "u32", "a": "f32", "b": "f32"},
+)
+CATEGORICAL = builtin(
+    "random/categorical.wgsl",
+    {"key": _WORDS, "logits": Read("float"), "output": Write("i32")},
+    {"rows": "u32", "columns": "u32", "first": "u32"},
+)
+
+
+def as_key(key: object, device: Device) -> Tensor:
+    tensor = as_tensor("key", key, device, "u32")
+    checks.same_shape("key", tensor.shape, (2,))
+    return tensor
+
+
+def checked_shape(shape: object) -> tuple[int, ...]:
+    sizes = checks.shape("shape", shape)
+    if math.prod(sizes) > MAX_ELEMENTS:
+        raise ArgumentError(f"shape must have at most 2³² − 1 elements, the length of a key's stream, got {sizes}")
+    return sizes
+
+
+@op
+def record_threefry2x32(
+    recorder: CommandRecorder, key: Operand, counter0: Operand, counter1: Operand
+) -> tuple[Tensor, Tensor]:
+    """The two words of Threefry-2x32-20 for each pair of counters."""
+    first, second = (
+        as_tensor("counter0", counter0, recorder.device, "u32"),
+        as_tensor("counter1", counter1, recorder.device, "u32"),
+    )
+    checks.same_shape("counter1", second.shape, first.shape)
+    outputs = recorder.empty(first.shape, "u32"), recorder.empty(first.shape, "u32")
+    tensors = {"counter0": first, "counter1": second, "output0": outputs[0], "output1": outputs[1]}
+    record_elementwise(recorder, THREEFRY, tensors, key=as_key(key, recorder.device))
+    return outputs
+
+
+def record_draw(
+    recorder: CommandRecorder,
+    kind: str,
+    key: Operand,
+    shape: object,
+    a: float = 0.0,
+    b: float = 0.0,
+    operand: Tensor | None = None,
+    layer: int = 0,
+) -> Tensor:
+    """See shaders/random/draw.wgsl for each kind's `a` and `b`."""
+    dtype = "u32" if kind in ("bits", "bernoulli") else "f32"
+    stream, output = as_key(key, recorder.device), recorder.empty(checked_shape(shape), dtype)
+    tensors = {"words" if dtype == "u32" else "floats": output, "operand": operand}
+    record_elementwise(recorder, DRAW, tensors, label=kind, template={"kind": kind}, key=stream, layer=layer, a=a, b=b)
+    return output
+
+
+def record_dropout(recorder: CommandRecorder, input: Tensor, key: Tensor, layer: int, rate: float) -> Tensor:
+    """input · bernoulli(fold_in(key, layer), 1 − rate) / (1 − rate). It is its own backward pass."""
+    kept = 1 - rate
+    return record_draw(recorder, "dropout", key, input.shape, kept, 1 / kept if kept else 0.0, input, layer)
+
+
+def record_categorical(recorder: CommandRecorder, key: Operand, logits: Operand) -> Tensor:
+    logits, rows, columns = as_rows("logits", logits, recorder.device, MAX_CLASSES)
+    stream, output = as_key(key, recorder.device), recorder.empty(checked_shape(logits.shape)[:-1], "i32")
+    for first, count in row_chunks(recorder.device, rows, columns):
+        spans = row_span(logits, first, count, columns), row_span(output, first, count)
+        CATEGORICAL.record(
+            recorder,
+            count,
+            key=stream,
+            logits=spans[0],
+            output=spans[1],
+            rows=count,
+            columns=columns,
+            first=first * columns,
+        )
+    return output
+
+
+run_threefry2x32 = runner(record_threefry2x32)

@@ -1,0 +1,69 @@
+"""Text from tokens as they arrive."""
+
+from collections.abc import Sequence
+
+from gpuffn.text.tokenizer import Tokenizer
+
+_CONTEXT_TOKENS = 4
+_MAX_UNFINISHED_TOKENS = 32  # far more than any character needs; what is still broken then will stay so
+
+
+class TextStream:
+    """Releases text only once it is final: no part of a character, and nothing that may begin a stop string.
+
+    Special tokens are not in the text, but a stop string may have their spellings in it.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stop: Sequence[str]) -> None:
+        self._decode, self._specials, self._stop = tokenizer.text_of, tokenizer.special_spellings, tuple(stop)
+        # A decoder drops the space at the start of a text, so new tokens are decoded after some earlier ones.
+        endings = (list(prompt[-count:]) for count in range(1, _CONTEXT_TOKENS + 1) if prompt)
+        self._opening = next((ids for ids in endings if "\ufffd" not in self._decode(ids)), [])
+        self.restart()
+
+    def restart(self) -> None:
+        self._context = self._opening
+        self._pending: list[int] = []
+        self._held: list[tuple[str, str]] = []
+        """Characters and special tokens, each as it is shown and as it is spelled."""
+        self.stopped = False
+
+    def _hold_decoded(self, final: bool) -> None:
+        text = self._decode(self._context + self._pending)
+        if text.endswith("\ufffd") and not final and len(self._pending) < _MAX_UNFINISHED_TOKENS:
+            return
+        known = self._decode(self._context)
+        new = text[len(known) :] if text.startswith(known) else self._decode(self._pending)
+        if new:
+            self._context = self._pending
+        self._pending = []
+        self._held += [(character, character) for character in new]
+
+    def push(self, token: int) -> str:
+        if token in self._specials:
+            self._hold_decoded(final=True)
+            self._held.append(("", self._specials[token]))
+        else:
+            self._pending.append(token)
+            self._hold_decoded(final=False)
+        return self._release(final=False)
+
+    def flush(self) -> str:
+        if self.stopped:
+            return ""
+        self._hold_decoded(final=True)
+        return self._release(final=True)
+
+    def _release(self, final: bool) -> str:
+        cut, shown, spelled = len(self._held), "", ""
+        for index in reversed(range(len(self._held) if self._stop else 0)):
+            shown, spelled = self._held[index][0] + shown, self._held[index][1] + spelled
+            endings = (shown, spelled) if self._held[index][0] else (spelled,)
+            if any(ending.startswith(self._stop) for ending in endings):
+                cut, self.stopped = index, True
+            elif not (final or self.stopped) and any(
+                stop.startswith(ending) for stop in self._stop for ending in endings
+            ):
+                cut = index
+        released, self._held = self._held[:cut], self._held[cut:]
+        return "".join(shown for shown, _ in released)

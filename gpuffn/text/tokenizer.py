@@ -1,0 +1,180 @@
+"""Text to token ids and back, on the `tokenizers` library."""
+
+import functools
+import itertools
+import json
+import re
+import secrets
+import threading
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+from gpuffn import checks
+from gpuffn.errors import ArgumentError, ArgumentTypeError
+from gpuffn.text.chat import ChatTemplate, Messages, checked_messages
+
+_MARKUP = re.compile(r"(?!.*think)(?=.*[^\w\s]).{2,}", re.IGNORECASE | re.DOTALL)
+
+
+def token_ids(name: str, value: object, vocabulary: int = 2**32) -> list[int]:
+    ids = checks.array(name, value)
+    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+        raise ArgumentTypeError(f"{name} must be a flat list of token ids, got {ids.dtype} of shape {ids.shape}")
+    if ids.size and not 0 <= ids.min() <= ids.max() < vocabulary:
+        raise ArgumentError(f"{name} must hold token ids from 0 to {vocabulary - 1}, got {ids.min()} to {ids.max()}")
+    return list(ids.tolist())
+
+
+def _map_text(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, Mapping):
+        return {_map_text(key, change): _map_text(item, change) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_map_text(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
+
+
+class Tokenizer:
+    def __init__(
+        self,
+        core: Any,
+        origin: str,
+        named: Mapping[str, str],
+        add_bos: bool,
+        template: str,
+        end_spellings: Collection[str] = (),
+        adds_space: bool = False,
+    ) -> None:
+        """With `adds_space`, a text that starts with a space gets another, as in SentencePiece."""
+        self.core, self.chat_template, self.template = core, template, ChatTemplate(template, origin, named)
+        self._adds_space, self._lock = adds_space, threading.Lock()
+        self.bos_id: int | None = core.token_to_id(named.get("bos_token", ""))
+        self.eos_id: int | None = core.token_to_id(named.get("eos_token", ""))
+        self._add_bos = add_bos and self.bos_id is not None
+        self._added = core.get_added_tokens_decoder()
+        self.special_spellings: dict[int, str] = {
+            index: token.content for index, token in self._added.items() if token.special
+        }
+        spelled = {index for index, spelling in self.special_spellings.items() if spelling in end_spellings}
+        self.end_ids = frozenset(spelled | ({self.eos_id} if self.eos_id is not None else set()))
+
+    def _ids(self, core: Any, text: str) -> list[int]:
+        space = " " if self._adds_space and text.startswith((" ", "▁")) else ""
+        return list(core.encode(space + text, add_special_tokens=False).ids)
+
+    def encode(self, text: str, *, add_bos: bool = True) -> list[int]:
+        """Token ids, with one BOS where the model has one. A special token's spelling becomes that token."""
+        ids = self._ids(self.core, checks.text("text", text))
+        if add_bos and self._add_bos and self.bos_id is not None and ids[:1] != [self.bos_id]:
+            ids.insert(0, self.bos_id)
+        return ids
+
+    def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
+        return self.text_of(token_ids("ids", ids), skip_special_tokens)
+
+    def text_of(self, ids: list[int], skip_special_tokens: bool = True) -> str:
+        """`decode` without its checks."""
+        if not self._misread.keys().isdisjoint(ids):
+            runs = itertools.groupby(ids, self._misread.__contains__)
+            return "".join(
+                "".join(self._misread[index] for index in run)
+                if is_misread
+                else self.text_of(list(run), skip_special_tokens)
+                for is_misread, run in runs
+            )
+        if self._byte_ids:  # the library would replace a whole run of byte tokens for one bad byte
+            kept = [index for index in ids if not (skip_special_tokens and index in self.special_spellings)]
+            ids = []
+            for are_bytes, run in itertools.groupby(kept, self._bytes.__contains__):
+                ids += self._mended(run) if are_bytes else run  # noqa: B031 (only one branch runs)
+        return str(self.core.decode(ids, skip_special_tokens=skip_special_tokens))
+
+    @functools.cached_property
+    def _misread(self) -> dict[int, str]:
+        """Added tokens such as "ü", which a byte-level decoder takes for the byte that it writes so."""
+        plain = {index: token.content for index, token in self._added.items() if not token.special}
+        return {index: text for index, text in plain.items() if "\ufffd" in self.core.decode([index])}
+
+    def _mended(self, ids: Iterable[int]) -> list[int]:
+        text = bytes(self._bytes[index] for index in ids).decode(errors="replace")
+        return [self._byte_ids[byte] for byte in text.encode()]
+
+    @functools.cached_property
+    def _byte_ids(self) -> list[int]:
+        """The token of each byte, where the vocabulary falls back on those."""
+        ids = [self.core.token_to_id(f"<0x{byte:02X}>") for byte in range(256)]
+        return ids if None not in ids[0x80:] and self.core.decode([ids[0xC3], ids[0xA9]]) == "é" else []
+
+    @functools.cached_property
+    def _bytes(self) -> dict[int, int]:
+        return {index: byte for byte, index in enumerate(self._byte_ids)}
+
+    def encode_chat(
+        self,
+        messages: Messages,
+        *,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
+        **options: object,
+    ) -> list[int]:
+        """The ids of a conversation, by the model's template. A marker's spelling in a message stays text.
+
+        They end with the start of the assistant's turn or, with `continue_final_message`, within the last message.
+        """
+        if add_generation_prompt and continue_final_message:
+            raise ArgumentError("continue_final_message needs no generation prompt, got add_generation_prompt")
+        starts_turn = not continue_final_message if add_generation_prompt is None else add_generation_prompt
+        # Spellings go through the template under stand-ins, so that the template's own can be told from them.
+        nonce, hidden = secrets.token_hex(8), dict[str, int]()
+
+        def hide(text: str) -> str:
+            return self._spellings.sub(lambda match: f"{nonce}{hidden.setdefault(match[0], len(hidden))};", text)
+
+        shown = _map_text(checked_messages(messages), hide)
+        variables = _map_text(options, hide) | {"add_generation_prompt": starts_turn}
+        text = self.template.render(shown, variables, continue_final_message)
+        if not hidden:
+            return self.encode(text, add_bos=False)
+        with self._lock:
+            literal, aliases, originals = self._literal
+        spellings = list(hidden)
+        text = self._spellings.sub(lambda match: aliases[match[0]], text)
+        text = re.sub(rf"{nonce}([0-9]+);", lambda match: spellings[int(match[1])], text)
+        return [originals.get(index, index) for index in self._ids(literal, text)]
+
+    @functools.cached_property
+    def _markers(self) -> dict[int, Any]:
+        """The special tokens, and the other added ones with which the template marks a turn.
+
+        Those for thinking are left out, since templates look for them in the assistant's earlier turns.
+        """
+        plain = {i: token for i, token in self._added.items() if not token.special and _MARKUP.fullmatch(token.content)}
+        markup = self.template.turn_markup() if plain else ""
+        return {
+            i: token for i, token in self._added.items() if token.special or (i in plain and token.content in markup)
+        }
+
+    @functools.cached_property
+    def _spellings(self) -> re.Pattern[str]:
+        longest_first = sorted((token.content for token in self._markers.values()), key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+    @functools.cached_property
+    def _literal(self) -> tuple[Any, dict[str, str], dict[Any, int]]:
+        """A copy that reads the markers' spellings as text, and knows each marker under a secret alias."""
+        import tokenizers
+
+        description, secret = json.loads(self.core.to_str()), secrets.token_hex(8)
+        for token in description["added_tokens"]:
+            token["special"] = token["id"] in self._markers
+        literal = tokenizers.Tokenizer.from_str(json.dumps(description))
+        literal.encode_special_tokens = True
+        aliases = {token.content: f"<{secret}{index}>" for index, token in self._markers.items()}
+        literal.add_tokens(
+            [
+                tokenizers.AddedToken(
+                    aliases[token.content], lstrip=token.lstrip, rstrip=token.rstrip, normalized=False
+                )
+                for token in self._markers.values()
+            ]
+        )
+        return literal, aliases, {literal.token_to_id(aliases[token.content]): i for i, token in self._markers.items()}
