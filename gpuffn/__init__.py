@@ -1,12 +1,16 @@
 """A WebGPU compute runtime: language models on any vendor's GPU, in WGSL that you can read."""
 
 from gpuffn import nn, optim, random
+from gpuffn.engine.generation import Completion
+from gpuffn.engine.model import Model, load, load_tokenizer
+from gpuffn.engine.plan import MemoryEstimate, estimate_memory
 from gpuffn.errors import (
     ArgumentError,
     ArgumentTypeError,
     DeviceError,
     Error,
     FileError,
+    IndexingError,
     MissingFileError,
     NumericalError,
     OutOfMemoryError,
@@ -15,39 +19,64 @@ from gpuffn.errors import (
     UnsupportedError,
 )
 from gpuffn.formats.convert import dequantize, quantize
-from gpuffn.engine.generation import Completion
-from gpuffn.engine.model import Model, load, load_tokenizer
-from gpuffn.engine.plan import MemoryEstimate, estimate_memory
-from gpuffn.text.tokenizer import Tokenizer
-from gpuffn.kernels.ffn import (
+from gpuffn.kernels.rmsnorm import RMSNormStats
+from gpuffn.ops.elementwise import (
+    abs,
+    clip,
+    cos,
+    exp,
+    gelu,
+    log,
+    maximum,
+    minimum,
+    relu,
+    sigmoid,
+    silu,
+    sin,
+    sqrt,
+    tanh,
+    where,
+)
+from gpuffn.ops.explicit import (
+    record_cross_entropy,
     record_fused_ffn,
     record_fused_ffn_backward,
     record_fused_ffn_from_rmsnorm_stats,
-    run_fused_ffn,
-    run_fused_ffn_backward,
-    run_fused_ffn_from_rmsnorm_stats,
-)
-from gpuffn.kernels.linear import record_linear, record_linear_backward, run_linear, run_linear_backward
-from gpuffn.kernels.losses import record_cross_entropy, record_mse_loss, run_cross_entropy, run_mse_loss
-from gpuffn.kernels.rmsnorm import (
-    RMSNormStats,
+    record_gru_cell,
+    record_linear,
+    record_linear_backward,
+    record_lstm_cell,
+    record_mse_loss,
     record_rmsnorm,
     record_rmsnorm_backward,
     record_rmsnorm_stats,
+    record_rnn_cell,
+    record_rprop_step,
+    record_threefry2x32,
+    run_cross_entropy,
+    run_fused_ffn,
+    run_fused_ffn_backward,
+    run_fused_ffn_from_rmsnorm_stats,
+    run_gru_cell,
+    run_linear,
+    run_linear_backward,
+    run_lstm_cell,
+    run_mse_loss,
     run_rmsnorm,
     run_rmsnorm_backward,
     run_rmsnorm_stats,
-)
-from gpuffn.kernels.rnn.cells import (
-    record_gru_cell,
-    record_lstm_cell,
-    record_rnn_cell,
-    run_gru_cell,
-    run_lstm_cell,
     run_rnn_cell,
+    run_rprop_step,
+    run_threefry2x32,
 )
-from gpuffn.kernels.rprop import record_rprop_step, run_rprop_step
-from gpuffn.kernels.threefry import record_threefry2x32, run_threefry2x32
+from gpuffn.ops.gradients import value_and_grad
+from gpuffn.ops.indexing import embedding
+from gpuffn.ops.linear import fused_ffn, linear
+from gpuffn.ops.losses import cross_entropy
+from gpuffn.ops.matmul import matmul
+from gpuffn.ops.norms import layer_norm, log_softmax, rms_norm, softmax
+from gpuffn.ops.reductions import argmax, max, mean, min, sum, topk
+from gpuffn.ops.shapes import arange, concat, ones, stack
 from gpuffn.runtime.adapter_cache import version as _version
 from gpuffn.runtime.adapters import AdapterInfo, adapters
 from gpuffn.runtime.bindings import Read, Weights, Write
@@ -59,6 +88,7 @@ from gpuffn.runtime.recorder import CommandRecorder, create_command_recorder, cr
 from gpuffn.runtime.tensor import Tensor, tensor, zeros
 from gpuffn.runtime.weight import WeightBuffer, weight, weight_from_blocks
 from gpuffn.savings import FusedFFNSavings, calculate_fused_ffn_savings
+from gpuffn.text.tokenizer import Tokenizer
 
 __all__ = [
     "AdapterInfo",
@@ -72,6 +102,7 @@ __all__ = [
     "FileError",
     "FusedFFNSavings",
     "Graph",
+    "IndexingError",
     "Kernel",
     "MemoryEstimate",
     "MissingFileError",
@@ -88,17 +119,39 @@ __all__ = [
     "WeightBuffer",
     "Weights",
     "Write",
+    "abs",
     "adapters",
+    "arange",
+    "argmax",
     "calculate_fused_ffn_savings",
+    "clip",
+    "concat",
+    "cos",
     "create_command_recorder",
     "create_profiling_recorder",
+    "cross_entropy",
     "default_device",
     "dequantize",
+    "embedding",
     "estimate_memory",
+    "exp",
     "format_profile_report",
+    "fused_ffn",
+    "gelu",
+    "layer_norm",
+    "linear",
     "load",
     "load_tokenizer",
+    "log",
+    "log_softmax",
+    "matmul",
+    "max",
+    "maximum",
+    "mean",
+    "min",
+    "minimum",
     "nn",
+    "ones",
     "optim",
     "quantize",
     "random",
@@ -117,6 +170,8 @@ __all__ = [
     "record_rnn_cell",
     "record_rprop_step",
     "record_threefry2x32",
+    "relu",
+    "rms_norm",
     "run_cross_entropy",
     "run_fused_ffn",
     "run_fused_ffn_backward",
@@ -132,9 +187,20 @@ __all__ = [
     "run_rnn_cell",
     "run_rprop_step",
     "run_threefry2x32",
+    "sigmoid",
+    "silu",
+    "sin",
+    "softmax",
+    "sqrt",
+    "stack",
+    "sum",
+    "tanh",
     "tensor",
+    "topk",
+    "value_and_grad",
     "weight",
     "weight_from_blocks",
+    "where",
     "zeros",
 ]
 

@@ -59,10 +59,29 @@ def same_shape(name: str, got: tuple[int, ...], needed: tuple[int, ...]) -> None
         raise ArgumentError(f"{name} must have shape {needed}, got {got}")
 
 
+def dtype(name: str, value: object, options: Collection[str]) -> str:
+    """In any letter case, in full as "float32", or as NumPy's or PyTorch's own."""
+    if isinstance(value, str) and value in options:
+        return value
+    text = np.dtype(value).name if isinstance(value, type) and issubclass(value, np.generic) else str(value)
+    spelled = text.lower().removeprefix("torch.").replace("float", "f").replace("uint", "u").replace("int", "i")
+    return choice(name, spelled if spelled in options else value, options)
+
+
+def _from_torch(tensor: Any) -> Any:
+    """NumPy cannot read one that needs a gradient, is on a GPU, or is bf16."""
+    plain = tensor.detach().cpu()
+    if str(plain.dtype) != "torch.bfloat16":
+        return plain
+    import ml_dtypes
+
+    return plain.float().numpy().astype(ml_dtypes.bfloat16)
+
+
 def array(name: str, value: object) -> Array:
     """`value` as a NumPy array of real numbers."""
     try:
-        result = np.asarray(value)
+        result = np.asarray(_from_torch(value) if hasattr(value, "requires_grad") else value)
     except Error:
         raise
     except (ValueError, TypeError, RuntimeError) as error:

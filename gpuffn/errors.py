@@ -13,6 +13,10 @@ class ArgumentTypeError(Error, TypeError):
     """An argument has the wrong type or dtype."""
 
 
+class IndexingError(ArgumentError, IndexError):
+    """An index is out of range."""
+
+
 class StateError(Error, RuntimeError):
     """An object was used at the wrong point in its life, such as a recorder after `submit`."""
 

@@ -61,8 +61,9 @@ def _draw(
     a: float = 0.0,
     b: float = 0.0,
 ) -> Tensor:
-    with recording(recorder, device or device_of([key]), kind) as active:
-        return record_draw(active, kind, key, shape, a, b)
+    return recording(
+        recorder, device or device_of([key]), kind, lambda active: record_draw(active, kind, key, shape, a, b)
+    )
 
 
 def bits(
@@ -111,13 +112,20 @@ def bernoulli(
             chances = np.broadcast_to(chances, sizes)
         except ValueError:
             raise ArgumentError(f"p must broadcast to {sizes}, got shape {chances.shape}") from None
-    with recording(recorder, device or device_of([key, p]), "bernoulli") as active:
+
+    def draw(active: CommandRecorder) -> Tensor:
         return record_draw(active, "bernoulli", key, sizes, operand=as_floats("p", chances, active.device, sizes))
+
+    return recording(recorder, device or device_of([key, p]), "bernoulli", draw)
 
 
 def categorical(
     key: Operand, logits: Operand, *, recorder: CommandRecorder | None = None, device: Device | None = None
 ) -> Tensor:
     """i32 draws from the softmax over the last axis."""
-    with recording(recorder, device or device_of([key, logits]), "categorical") as active:
-        return record_categorical(active, key, logits)
+    return recording(
+        recorder,
+        device or device_of([key, logits]),
+        "categorical",
+        lambda active: record_categorical(active, key, logits),
+    )

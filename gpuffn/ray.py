@@ -7,11 +7,11 @@ from typing import Any, Unpack
 import numpy as np
 
 from gpuffn.checks import Array
-from gpuffn.errors import ArgumentError, DeviceError
-from gpuffn.io.source import Source
 from gpuffn.engine.generation import Completion
 from gpuffn.engine.model import load_for
 from gpuffn.engine.options import Options
+from gpuffn.errors import ArgumentError, DeviceError
+from gpuffn.io.source import Source
 from gpuffn.runtime.adapters import AdapterInfo, adapters
 from gpuffn.runtime.device import Device
 

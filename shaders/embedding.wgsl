@@ -1,4 +1,6 @@
 // Rows of a table, decoded and scaled. A table in several parts takes a dispatch for each, which fills its own tokens.
+// The first also fills the others with NaN, which is what is left of an id that is out of range.
+{{- use("lib/math.wgsl") }}
 {%- if positions %}{{ use("lib/positions.wgsl") }}{% endif %}
 
 @compute @workgroup_size(64)
@@ -11,10 +13,10 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
         return;
     }
     let row = ids_load({{ "token_info(token).slot" if positions else "token" }}) - params.first_row;
-    if row >= params.table_rows {
+    if row >= params.table_rows && params.first_row > 0u {
         return;
     }
-    let values = table_quad(row, index % quads) * params.scale;
+    let values = select(vec4f(nan()), table_quad(min(row, params.table_rows - 1u), index % quads) * params.scale, row < params.table_rows);
     let column = index % quads * 4u;
 {%- for i in range(4) %}
     if column + {{ i }}u < columns {

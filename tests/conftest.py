@@ -1,4 +1,5 @@
 import os
+import sys
 import tempfile
 from pathlib import Path
 
@@ -55,6 +56,20 @@ def every_shader_is_portable(request):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(kernel.Kernel, "compose", checked)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def gpuffn_never_tests_a_tensors_truth():
+    """It would wait for the GPU, where `is None` was meant."""
+    truth = gf.Tensor.__bool__
+
+    def checked(self):
+        assert not sys._getframe(1).f_globals["__name__"].startswith("gpuffn")
+        return truth(self)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(gf.Tensor, "__bool__", checked)
         yield
 
 

@@ -3,6 +3,7 @@
 import itertools
 
 import pytest
+from gpuffn.kernels.column_sum import COLUMN_SUM
 
 import gpuffn as gf
 from gpuffn.bench import ceilings
@@ -20,7 +21,6 @@ from gpuffn.kernels import (
     sampling,
     threefry,
 )
-from gpuffn.kernels.column_sum import COLUMN_SUM
 from gpuffn.kernels.rnn import steps
 from gpuffn.kernels.schedules import Schedule
 from gpuffn.runtime import probes
@@ -28,7 +28,10 @@ from gpuffn.runtime.bindings import BindingLayout
 from gpuffn.runtime.paths import SHADERS
 from tests.support import portability
 
-WEIGHTS = [BindingLayout("strided", "f32"), *(BindingLayout("packed", name, format=format) for name, format in FORMATS.items())]
+WEIGHTS = [
+    BindingLayout("strided", "f32"),
+    *(BindingLayout("packed", name, format=format) for name, format in FORMATS.items()),
+]
 BOTH = False, True
 SCHEDULES = [
     *(

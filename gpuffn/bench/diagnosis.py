@@ -9,10 +9,10 @@ import numpy as np
 
 from gpuffn.bench import products
 from gpuffn.bench.models import SHAPES, RandomLlama
-from gpuffn.errors import Error
-from gpuffn.formats.table import FORMATS
 from gpuffn.engine.plan import Plan
 from gpuffn.engine.runner import PREFILL_TOKENS
+from gpuffn.errors import Error
+from gpuffn.formats.table import FORMATS
 from gpuffn.kernels.attention import Heads
 from gpuffn.kernels.linear import record_linear
 from gpuffn.kernels.schedules import Problem, default_recipe, make_schedule

@@ -8,9 +8,9 @@ from gpuffn.bench import products
 from gpuffn.bench.ceilings import Ceilings
 from gpuffn.bench.models import SHAPES, RandomLlama, check_model, time_model
 from gpuffn.bench.timing import seconds_each
+from gpuffn.engine.model import load
 from gpuffn.errors import OutOfMemoryError
 from gpuffn.formats.table import FORMATS
-from gpuffn.engine.model import load
 from gpuffn.kernels.attention import Heads
 from gpuffn.runtime.device import Device
 from gpuffn.verify import kernels

@@ -7,8 +7,8 @@ from typing import Any
 
 from gpuffn.cli import common
 from gpuffn.cli.reading import message_reader
-from gpuffn.errors import ArgumentError
 from gpuffn.engine.model import Model, Stream
+from gpuffn.errors import ArgumentError
 
 _HELP = """\
 /reset   Start over

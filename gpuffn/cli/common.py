@@ -9,12 +9,12 @@ from typing import Annotated
 import typer
 from rich import filesize
 
-from gpuffn.errors import ArgumentError
 from gpuffn.engine.generation import Completion
 from gpuffn.engine.model import Model, load_for
 from gpuffn.engine.prompts import Prompts
-from gpuffn.text.templates import start_template_worker
+from gpuffn.errors import ArgumentError
 from gpuffn.runtime.device import Device, default_device
+from gpuffn.text.templates import start_template_worker
 
 ModelArgument = Annotated[str, typer.Argument(help="A GGUF file, a Hugging Face folder, a Hub id, or ID:Q4_K_M.")]
 Adapter = Annotated[str | None, typer.Option(help="An adapter's index or part of its name. Default: the best.")]

@@ -6,8 +6,8 @@ import typer
 
 from gpuffn.cli import common
 from gpuffn.cli.reading import piped_text
-from gpuffn.errors import ArgumentError
 from gpuffn.engine.options import Options
+from gpuffn.errors import ArgumentError
 
 
 def run(

@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 from gpuffn.cli import common
-from gpuffn.errors import ArgumentError, UnsupportedError
 from gpuffn.engine.batch import slot_count
+from gpuffn.errors import ArgumentError, UnsupportedError
 
 
 def _bind(host: str, port: int) -> socket.socket:

@@ -4,10 +4,10 @@ from collections import deque
 from collections.abc import Sequence
 
 from gpuffn import checks
-from gpuffn.errors import ArgumentError
 from gpuffn.engine.generation import Generation
 from gpuffn.engine.plan import Plan
 from gpuffn.engine.scheduler import Scheduler
+from gpuffn.errors import ArgumentError
 from gpuffn.progress import progress_bar
 
 DEFAULT_CACHE_BUDGET = 1 << 30

@@ -8,10 +8,10 @@ import numpy as np
 
 from gpuffn import checks
 from gpuffn.checks import Array
-from gpuffn.errors import ArgumentError
 from gpuffn.engine.options import LogitsHook
-from gpuffn.text.stream import TextStream
+from gpuffn.errors import ArgumentError
 from gpuffn.kernels.sampling import Sampling
+from gpuffn.text.stream import TextStream
 
 _UNREAD_TOKENS = 16
 

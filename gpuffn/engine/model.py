@@ -9,20 +9,20 @@ from numpy.typing import ArrayLike
 
 from gpuffn import checks
 from gpuffn.checks import Array
-from gpuffn.errors import ArgumentError, ArgumentTypeError, Error
-from gpuffn.models import build_decoder
 from gpuffn.engine.batch import run_all, slot_count
-from gpuffn.io.checkpoint import Checkpoint
-from gpuffn.io.source import Source, open_checkpoint
 from gpuffn.engine.generation import Completion, Generation
 from gpuffn.engine.options import Options
 from gpuffn.engine.plan import Plan
 from gpuffn.engine.prompts import Prompt, Prompts
 from gpuffn.engine.runner import Runner
 from gpuffn.engine.scheduler import Scheduler
+from gpuffn.errors import ArgumentError, ArgumentTypeError, Error
+from gpuffn.io.checkpoint import Checkpoint
+from gpuffn.io.source import Source, open_checkpoint
+from gpuffn.models import build_decoder
+from gpuffn.runtime.device import Device
 from gpuffn.text.chat import Messages, checked_messages
 from gpuffn.text.tokenizer import Tokenizer
-from gpuffn.runtime.device import Device
 from gpuffn.verify.proof import on_a_sound_device, prove
 
 

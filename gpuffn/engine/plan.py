@@ -6,14 +6,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from gpuffn import checks
+from gpuffn.engine.runner import Row, Runner
 from gpuffn.errors import OutOfMemoryError
 from gpuffn.formats import convert
-from gpuffn.models import build_decoder
 from gpuffn.io.checkpoint import Checkpoint
 from gpuffn.io.source import Source, open_checkpoint
-from gpuffn.engine.runner import Row, Runner
 from gpuffn.kernels.sampling import ALL_FILTERS
 from gpuffn.kernels.schedules import PRECISIONS
+from gpuffn.models import build_decoder
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.planning import PlanningDevice
 from gpuffn.verify.proof import uses_on

@@ -6,14 +6,14 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from gpuffn import checks
-from gpuffn.errors import ArgumentError, MissingFileError, UnsupportedError
 from gpuffn.engine import options as option_checks
-from gpuffn.engine.generation_config import read_generation_config
 from gpuffn.engine.generation import Generation
-from gpuffn.models.parts.delta_net import GatedDeltaNet
+from gpuffn.engine.generation_config import read_generation_config
 from gpuffn.engine.plan import Plan
 from gpuffn.engine.scheduler import common_prefix
 from gpuffn.engine.schema import SchemaHook
+from gpuffn.errors import ArgumentError, MissingFileError, UnsupportedError
+from gpuffn.models.parts.delta_net import GatedDeltaNet
 from gpuffn.text.chat import Messages
 from gpuffn.text.stream import TextStream
 from gpuffn.text.tokenizer import Tokenizer, token_ids

@@ -10,13 +10,13 @@ import numpy as np
 
 from gpuffn.checks import Array
 from gpuffn.errors import NumericalError
-from gpuffn.models.parts.decoder import Decoder
-from gpuffn.models.parts.layers import Step
 from gpuffn.kernels.attention import SHORT_CONTEXT, Angles, KVCache
 from gpuffn.kernels.delta_net import RecurrentState
 from gpuffn.kernels.operands import chunks, row_span
 from gpuffn.kernels.positions import Positions
 from gpuffn.kernels.sampling import NO_FILTERS, SETTINGS_WORDS, Filters, Sampler
+from gpuffn.models.parts.decoder import Decoder
+from gpuffn.models.parts.layers import Step
 from gpuffn.runtime.graph import Graph
 from gpuffn.runtime.memory import Pool
 from gpuffn.runtime.readback import Readback
@@ -80,7 +80,12 @@ class Runner:
         positions = Positions(table, 1, bounds, range(first.slot, first.slot + 1))
         with self._recorder("prefill") as recorder:
             step = Step(
-                recorder, positions, tensor(tokens, "u32", device=self.device), False, self.states, self.decoder.precision
+                recorder,
+                positions,
+                tensor(tokens, "u32", device=self.device),
+                False,
+                self.states,
+                self.decoder.precision,
             )
             yield step, self.decoder(step)
 

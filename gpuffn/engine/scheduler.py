@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from gpuffn.checks import Array
-from gpuffn.errors import NumericalError, StateError
 from gpuffn.engine.generation import Generation
 from gpuffn.engine.runner import Row, Runner
+from gpuffn.errors import NumericalError, StateError
 from gpuffn.kernels.sampling import NO_TOKEN
 from gpuffn.runtime.guard import require_first_process
 

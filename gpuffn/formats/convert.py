@@ -42,7 +42,7 @@ def matrix(name: str, array: object) -> Array:
 
 
 def encoder(dtype: object, argument: str = "dtype") -> Format:
-    return FORMATS[checks.choice(argument, dtype, ENCODABLE)]
+    return FORMATS[checks.dtype(argument, dtype, ENCODABLE)]
 
 
 def encode_rows(values: Array, target: Format, name: str = "array") -> Array:

@@ -53,4 +53,4 @@ ENCODABLE = tuple(name for name, entry in FORMATS.items() if entry.encode)
 
 
 def get_format(dtype: object, argument: str = "dtype") -> Format:
-    return FORMATS[checks.choice(argument, dtype, FORMATS)]
+    return FORMATS[checks.dtype(argument, dtype, FORMATS)]

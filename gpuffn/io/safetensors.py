@@ -3,10 +3,10 @@
 import functools
 import re
 
+from gpuffn.engine.generation_config import FOLLOWED, REFUSED, REFUSED_IN_SAMPLING
 from gpuffn.errors import FileError, UnsupportedError
 from gpuffn.io.checkpoint import Checkpoint, StoredTensor, TensorEntry, stored_tensor
 from gpuffn.io.files import Folder
-from gpuffn.engine.generation_config import FOLLOWED, REFUSED, REFUSED_IN_SAMPLING
 from gpuffn.io.hf_tokenizer import build_tokenizer
 from gpuffn.io.safetensors_header import read_header
 from gpuffn.io.settings import Settings

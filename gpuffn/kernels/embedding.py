@@ -2,7 +2,7 @@
 
 from itertools import pairwise
 
-from gpuffn.kernels.operands import groups
+from gpuffn.kernels.operands import groups, row_chunks, row_span
 from gpuffn.kernels.positions import Positions
 from gpuffn.runtime.bindings import Read, Weights, Write
 from gpuffn.runtime.kernel import builtin
@@ -23,17 +23,18 @@ def record_embedding(
     """table[ids] · scale. With `by_slot`, `ids` has one id a slot, and each token takes its own slot's."""
     tokens, columns = by_slot.tokens if by_slot else ids.size, table.shape[1]
     output = recorder.empty((tokens, columns))
-    for start, stop in pairwise([*table.boundaries, table.shape[0]]):
-        EMBEDDING.record(
-            recorder,
-            groups(tokens * groups(columns, 4), 64),
-            cost=tokens * columns,
-            table=table.rows(start, stop),
-            ids=ids,
-            positions=by_slot and by_slot.table,
-            output=output,
-            tokens=tokens,
-            first_row=start,
-            scale=scale,
-        )
+    for first, count in row_chunks(recorder.device, tokens, columns):
+        for start, stop in pairwise([*table.boundaries, table.shape[0]]):
+            EMBEDDING.record(
+                recorder,
+                groups(count * groups(columns, 4), 64),
+                cost=count * columns,
+                table=table.rows(start, stop),
+                ids=ids if by_slot else row_span(ids, first, count),
+                positions=by_slot and row_span(by_slot.table, first, count, 4),
+                output=row_span(output, first, count, columns),
+                tokens=count,
+                first_row=start,
+                scale=scale,
+            )
     return output

@@ -1,6 +1,6 @@
 """The fused FFN: gate, up, activation and product in one dispatch."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from gpuffn import checks
@@ -9,27 +9,28 @@ from gpuffn.kernels.gate import record_gate_backward
 from gpuffn.kernels.linear import record_linear, record_matmul_backward
 from gpuffn.kernels.matmul import Epilogue, Norm, record_matmul, require_columns
 from gpuffn.kernels.operands import Operand, WeightOperand, as_floats, as_rows, output_tensor, trainable
-from gpuffn.runtime.op import op, runner
+from gpuffn.runtime.op import op
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor, as_tensor
-from gpuffn.runtime.weight import Strided, as_matrix
+from gpuffn.runtime.weight import Matrix, Strided, as_matrix
 
 ACTIVATIONS = ("silu", "gelu")
 
 
-def _record(
+def record_gated(
     recorder: CommandRecorder,
     input: Tensor,
     norm: Norm | None,
-    w_gate: WeightOperand,
-    w_up: WeightOperand,
-    sizes: tuple[int | None, int | None, int | None],
+    gate: Matrix,
+    up: Matrix,
+    sizes: Sequence[int | None],
     activation: str,
     alpha: float,
     swiglu_limit: float | None,
     output_buffer: Tensor | None,
     pipeline_constants: Mapping[str, int] | None,
     variant: str | None,
+    precision: str = "exact",
 ) -> Tensor:
     checks.choice("activation", activation, ACTIVATIONS)
     if swiglu_limit is not None:
@@ -38,7 +39,6 @@ def _record(
             raise ArgumentError(f"swiglu_limit needs the activation 'silu', got {activation!r}")
     epilogue = Epilogue(activation=activation, gated=True, alpha=checks.real("alpha", alpha), limit=swiglu_limit)
 
-    gate, up = as_matrix("w_gate", w_gate, recorder.device), as_matrix("w_up", w_up, recorder.device)
     require_columns("w_gate", gate, input)
     checks.same_shape("w_up", up.shape, gate.shape)
     intermediate, hidden = gate.shape
@@ -61,6 +61,7 @@ def _record(
         epilogue=epilogue,
         variant=variant,
         constants=pipeline_constants,
+        precision=precision,
     )
 
 
@@ -88,7 +89,8 @@ def record_fused_ffn(
     """
     input, _, _ = as_rows("input", input, recorder.device)
     options = activation, alpha, swiglu_limit, output_buffer, pipeline_constants, variant
-    return _record(recorder, input, None, w_gate, w_up, (batch_size, hidden_size, intermediate_size), *options)
+    matrices = as_matrix("w_gate", w_gate, recorder.device), as_matrix("w_up", w_up, recorder.device)
+    return record_gated(recorder, input, None, *matrices, (batch_size, hidden_size, intermediate_size), *options)
 
 
 @op
@@ -119,7 +121,8 @@ def record_fused_ffn_from_rmsnorm_stats(
     weight = as_floats("norm_weight", norm_weight, recorder.device, (columns,))
     norm = Norm(weight, offset=rmsnorm_weight_offset, inv_rms=inv_rms)
     options = activation, alpha, swiglu_limit, output_buffer, pipeline_constants, variant
-    return _record(recorder, input, norm, w_gate, w_up, (batch_size, hidden_size, intermediate_size), *options)
+    matrices = as_matrix("w_gate", w_gate, recorder.device), as_matrix("w_up", w_up, recorder.device)
+    return record_gated(recorder, input, norm, *matrices, (batch_size, hidden_size, intermediate_size), *options)
 
 
 class FFNGrads(NamedTuple):
@@ -152,8 +155,3 @@ def record_fused_ffn_backward(
     return FFNGrads(
         grad_input, grad_gate, record_matmul_backward(recorder, Strided.of(grads[1]), input, up, grad_input, True)
     )
-
-
-run_fused_ffn_backward = runner(record_fused_ffn_backward)
-run_fused_ffn = runner(record_fused_ffn)
-run_fused_ffn_from_rmsnorm_stats = runner(record_fused_ffn_from_rmsnorm_stats)

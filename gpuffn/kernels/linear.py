@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from gpuffn.kernels.column_sum import record_column_sum
 from gpuffn.kernels.matmul import Epilogue, record_long_matmul, record_matmul, require_columns
 from gpuffn.kernels.operands import Operand, WeightOperand, as_floats, as_rows, optional_floats, trainable
-from gpuffn.runtime.op import op, runner
+from gpuffn.kernels.reduce import record_column_sum
+from gpuffn.runtime.op import op
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor, as_tensor
 from gpuffn.runtime.weight import Strided, as_matrix
@@ -56,9 +56,7 @@ def record_matmul_backward(
 ) -> Tensor:
     """Write the gradient of input · weightᵀ for the input, or add it, and return the one for the weight."""
     record_long_matmul(recorder, grad_output, weight.T, grad_input, "grad_input", accumulate)
-    return record_long_matmul(
-        recorder, grad_output.T, Strided.of(input).T, recorder.empty(weight.shape), "grad_weight"
-    )
+    return record_long_matmul(recorder, grad_output.T, Strided.of(input).T, recorder.empty(weight.shape), "grad_weight")
 
 
 @op
@@ -72,7 +70,3 @@ def record_linear_backward(
     grad_input = recorder.empty(input.shape)
     grad_weight = record_matmul_backward(recorder, Strided.of(grad_output), input, matrix, grad_input)
     return LinearGrads(grad_input, grad_weight, record_column_sum(recorder, grad_output))
-
-
-run_linear = runner(record_linear)
-run_linear_backward = runner(record_linear_backward)

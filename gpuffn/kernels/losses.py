@@ -6,13 +6,13 @@ import numpy as np
 
 from gpuffn import checks
 from gpuffn.errors import ArgumentError
-from gpuffn.kernels.column_sum import record_column_sum
-from gpuffn.kernels.elementwise import record_elementwise
+from gpuffn.kernels.flat import record_flat
 from gpuffn.kernels.operands import MAX_CLASSES, Operand, as_floats, as_rows, row_chunks, row_span
+from gpuffn.kernels.reduce import record_column_sum
 from gpuffn.kernels.rows import row_launch
 from gpuffn.runtime.bindings import Read, Write
 from gpuffn.runtime.kernel import builtin
-from gpuffn.runtime.op import op, runner
+from gpuffn.runtime.op import op
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor, as_tensor, convert
 
@@ -53,8 +53,8 @@ def record_mse_loss(recorder: CommandRecorder, input: Operand, target: Operand) 
     _require_values("input", input)
     shares, grad = recorder.empty((input.size, 1)), recorder.empty(input.shape)
     tensors = {"input": input, "wanted": as_floats("target", target, recorder.device, input.shape)}
-    record_elementwise(recorder, SQUARED_ERROR, {**tensors, "shares": shares, "grad": grad}, scale=1 / input.size)
-    return Loss(record_column_sum(recorder, shares).reshape(()), grad)
+    record_flat(recorder, SQUARED_ERROR, {**tensors, "shares": shares, "grad": grad}, scale=1 / input.size)
+    return Loss(record_column_sum(recorder, shares).span(0), grad)
 
 
 @op
@@ -78,7 +78,9 @@ def record_cross_entropy(recorder: CommandRecorder, logits: Operand, target: Ope
     def stage(totals: Tensor | None) -> None:
         for first, count in row_chunks(device, rows, max(columns, 4)):
             workgroups, options = row_launch(device, count, columns)
-            results: dict[str, Any] = {"grad": row_span(grad, first, count, columns), "loss": loss} if totals else {}
+            results: dict[str, Any] = (
+                {"grad": row_span(grad, first, count, columns), "loss": loss} if totals is not None else {}
+            )
             CROSS_ENTROPY.record(
                 recorder,
                 workgroups,
@@ -96,7 +98,3 @@ def record_cross_entropy(recorder: CommandRecorder, logits: Operand, target: Ope
     stage(None)
     stage(record_column_sum(recorder, row_stats))
     return Loss(loss, grad)
-
-
-run_mse_loss = runner(record_mse_loss)
-run_cross_entropy = runner(record_cross_entropy)

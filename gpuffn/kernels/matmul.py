@@ -104,7 +104,7 @@ def record_matmul(
     problem = problem_of(tokens, weights, gated, precision)
     schedule = schedule or choose_schedule(recorder.device, problem, variant, constants)
     inv_rms = norm.inv_rms if norm else None
-    if norm and not inv_rms and not schedule.sums_squares:
+    if norm and inv_rms is None and not schedule.sums_squares:
         inv_rms = record_rmsnorm_stats(recorder, matrix.tensor, eps=norm.eps).inv_rms
 
     multiplier = epilogue.multiplier
@@ -126,7 +126,7 @@ def record_matmul(
                 "bias": row_span(epilogue.bias, column, width),
                 "multiplier": multiplier
                 and multiplier.tensor.span(token * spacing + column, (count - 1) * spacing + width),
-                "residual": epilogue.residual and epilogue.residual.span(*window),
+                "residual": None if epilogue.residual is None else epilogue.residual.span(*window),
                 "output": output.span(*window),
             }
             record_dispatches(recorder, label, schedule, rows, parts, widths, Ending(template, params, tensors))

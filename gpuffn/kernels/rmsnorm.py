@@ -3,13 +3,22 @@
 from typing import NamedTuple
 
 from gpuffn import checks
-from gpuffn.kernels.column_sum import record_column_sum
 from gpuffn.kernels.families import family_of
-from gpuffn.kernels.operands import Operand, as_floats, as_rows, groups, optional_floats, power_of_two, row_chunks, row_span
+from gpuffn.kernels.operands import (
+    Operand,
+    as_floats,
+    as_rows,
+    groups,
+    optional_floats,
+    power_of_two,
+    row_chunks,
+    row_span,
+)
+from gpuffn.kernels.reduce import record_column_sum
 from gpuffn.kernels.rows import row_launch
 from gpuffn.runtime.bindings import Read, Write
 from gpuffn.runtime.kernel import builtin
-from gpuffn.runtime.op import op, runner
+from gpuffn.runtime.op import op
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor
 
@@ -85,11 +94,11 @@ def record_rmsnorm_stats(
     """s = input + residual, and inv_rms = 1 / √(mean(s²) + eps) for each row."""
     input, rows, columns = as_rows("input", input, recorder.device)
     residual = optional_floats("residual", residual, recorder.device, input.shape)
-    total = recorder.empty(input.shape) if residual else None
+    total = recorder.empty(input.shape) if residual is not None else None
     inv_rms = recorder.empty(input.shape[:-1])
     matrices = {"input": input, "pre_residual": residual, "output": total}
     _record(recorder, "rmsnorm_stats", rows, columns, eps, matrices, inv_rms)
-    return RMSNormStats(total or input, inv_rms)
+    return RMSNormStats(input if total is None else total, inv_rms)
 
 
 @op
@@ -160,8 +169,3 @@ def record_rmsnorm_backward(
         )
         done += workgroups
     return RMSNormGrads(grad_input, record_column_sum(recorder, partial_sums))
-
-
-run_rmsnorm_backward = runner(record_rmsnorm_backward)
-run_rmsnorm_stats = runner(record_rmsnorm_stats)
-run_rmsnorm = runner(record_rmsnorm)

@@ -2,11 +2,11 @@
 
 from gpuffn import checks
 from gpuffn.errors import ArgumentError
-from gpuffn.kernels.elementwise import record_elementwise
+from gpuffn.kernels.flat import record_flat
 from gpuffn.kernels.operands import Operand, as_floats
 from gpuffn.runtime.bindings import Read, Write
 from gpuffn.runtime.kernel import builtin
-from gpuffn.runtime.op import op, runner
+from gpuffn.runtime.op import op
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor, require_tensor
 
@@ -48,7 +48,4 @@ def record_rprop_step(
     if len({id(tensor.memory) for tensor in (params, grad, prev_grad, step_size)}) < 4:
         raise ArgumentError("params, grad, prev_grad and step_size must be four tensors, got one of them twice")
     tensors = {"values": params, "grad": grad, "prev_grad": prev_grad, "step_size": step_size}
-    record_elementwise(recorder, RPROP, tensors, each=4, **hyperparameters)
-
-
-run_rprop_step = runner(record_rprop_step)
+    record_flat(recorder, RPROP, tensors, each=4, **hyperparameters)

@@ -44,13 +44,15 @@ DRAW = builtin(
     _SLICING | {"earlier_stage": "u32"},
 )
 FINISH = builtin(
-    "sample/finish.wgsl", {"winners": Read("u32"), "positions": _QUADS} | _RESULTS, {"vocabulary": "u32", "slices": "u32"}
+    "sample/finish.wgsl",
+    {"winners": Read("u32"), "positions": _QUADS} | _RESULTS,
+    {"vocabulary": "u32", "slices": "u32"},
 )
 
 BAN = builtin(
     "sample/ban.wgsl",
     {"bans": Read("u32"), "settings": _QUADS, "logits": Write()},
-    {"count": "u32", "rows": "u32", "vocabulary": "u32", "minus_infinity": "u32"},
+    {"count": "u32", "rows": "u32", "vocabulary": "u32"},
 )
 
 NO_TOKEN = 2**32 - 1
@@ -133,7 +135,6 @@ class Sampler:
                 count=count,
                 rows=rows,
                 vocabulary=self._vocabulary,
-                minus_infinity=0xFF800000,
             )
 
     def record(

@@ -4,12 +4,12 @@ import math
 
 from gpuffn import checks
 from gpuffn.errors import ArgumentError
-from gpuffn.kernels.elementwise import record_elementwise
+from gpuffn.kernels.flat import record_flat
 from gpuffn.kernels.operands import MAX_CLASSES, Operand, as_rows, row_chunks, row_span
 from gpuffn.runtime.bindings import Read, Write
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.kernel import builtin
-from gpuffn.runtime.op import op, runner
+from gpuffn.runtime.op import op
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor, as_tensor
 
@@ -63,7 +63,7 @@ def record_threefry2x32(
     checks.same_shape("counter1", second.shape, first.shape)
     outputs = recorder.empty(first.shape, "u32"), recorder.empty(first.shape, "u32")
     tensors = {"counter0": first, "counter1": second, "output0": outputs[0], "output1": outputs[1]}
-    record_elementwise(recorder, THREEFRY, tensors, key=as_key(key, recorder.device))
+    record_flat(recorder, THREEFRY, tensors, key=as_key(key, recorder.device))
     return outputs
 
 
@@ -81,7 +81,7 @@ def record_draw(
     dtype = "u32" if kind in ("bits", "bernoulli") else "f32"
     stream, output = as_key(key, recorder.device), recorder.empty(checked_shape(shape), dtype)
     tensors = {"words" if dtype == "u32" else "floats": output, "operand": operand}
-    record_elementwise(recorder, DRAW, tensors, label=kind, template={"kind": kind}, key=stream, layer=layer, a=a, b=b)
+    record_flat(recorder, DRAW, tensors, label=kind, template={"kind": kind}, key=stream, layer=layer, a=a, b=b)
     return output
 
 
@@ -107,6 +107,3 @@ def record_categorical(recorder: CommandRecorder, key: Operand, logits: Operand)
             first=first * columns,
         )
     return output
-
-
-run_threefry2x32 = runner(record_threefry2x32)

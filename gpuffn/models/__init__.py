@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from gpuffn.errors import UnsupportedError
 from gpuffn.formats.format import Format
-from gpuffn.models import gemma3, gemma4, llama, phi3, qwen, qwen3_5
 from gpuffn.io.checkpoint import Checkpoint
 from gpuffn.io.settings import Settings
+from gpuffn.models import gemma3, gemma4, llama, phi3, qwen, qwen3_5
 from gpuffn.models.parts.decoder import Decoder
 from gpuffn.models.parts.loader import Loader, Loading
 from gpuffn.runtime.device import Device

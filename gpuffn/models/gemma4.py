@@ -2,8 +2,10 @@
 read earlier layers' caches, and a small embedding for each layer."""
 
 from gpuffn.errors import FileError
-from gpuffn.models.gemma3 import DEFAULTS, SandwichBlock, read_ropes
 from gpuffn.io.settings import Settings
+from gpuffn.kernels.attention import Heads
+from gpuffn.kernels.matmul import Epilogue
+from gpuffn.models.gemma3 import DEFAULTS, SandwichBlock, read_ropes
 from gpuffn.models.parts.attention import (
     Attention,
     every,
@@ -16,8 +18,6 @@ from gpuffn.models.parts.attention import (
 from gpuffn.models.parts.decoder import Decoder
 from gpuffn.models.parts.layers import Norms, Projection, Step, projection
 from gpuffn.models.parts.loader import Loader
-from gpuffn.kernels.attention import Heads
-from gpuffn.kernels.matmul import Epilogue
 from gpuffn.runtime.tensor import Tensor
 from gpuffn.runtime.weight import Strided
 

@@ -1,13 +1,13 @@
 """Qwen3.5, dense: three Gated DeltaNet layers to each layer of attention, whose output has a sigmoid gate."""
 
 from gpuffn.io.settings import Settings
+from gpuffn.kernels.matmul import Epilogue, Norm
 from gpuffn.models.parts.attention import Attention, every, head_norms, layer_count, layer_types, read_heads
 from gpuffn.models.parts.decoder import Decoder
 from gpuffn.models.parts.delta_net import GatedDeltaNet
 from gpuffn.models.parts.layers import MLP, Block, Norms, Projection, activation
 from gpuffn.models.parts.loader import Loader
 from gpuffn.models.parts.rope import read_rope, rope_settings
-from gpuffn.kernels.matmul import Epilogue, Norm
 
 
 def qwen3_5(root: Loader, config: Settings) -> Decoder:

@@ -1,7 +1,5 @@
-"""Layers with PyTorch's constructors, parameter names and results, and explicit backward passes."""
+"""Modules, with PyTorch's constructors, parameter names and results."""
 
-from gpuffn.nn.layers import FFN, Linear, RMSNorm
-from gpuffn.nn.module import Module
-from gpuffn.nn.recurrent import GRU, LSTM, RNN
+from gpuffn.nn.module import Module, Parameter
 
-__all__ = ["FFN", "GRU", "LSTM", "RNN", "Linear", "Module", "RMSNorm"]
+__all__ = ["Module", "Parameter"]

@@ -7,11 +7,11 @@ from numpy.typing import ArrayLike
 
 from gpuffn import checks
 from gpuffn.errors import ArgumentError
-from gpuffn.nn.module import Module
 from gpuffn.kernels.ffn import ACTIVATIONS, record_fused_ffn, record_fused_ffn_backward
 from gpuffn.kernels.linear import record_linear, record_linear_backward
 from gpuffn.kernels.operands import Operand
 from gpuffn.kernels.rmsnorm import record_rmsnorm, record_rmsnorm_backward
+from gpuffn.nn.module import Module
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.op import recording
 from gpuffn.runtime.recorder import CommandRecorder

@@ -1,105 +1,187 @@
-"""What all layers have: named parameters, a state dict and gradients."""
+"""The tree of modules: named parameters, and a state dict."""
 
-import secrets
-from collections.abc import Mapping
-from typing import Any, Self
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gpuffn import checks, random
+from gpuffn import checks
 from gpuffn.checks import Array
-from gpuffn.errors import ArgumentError, ArgumentTypeError, StateError
-from gpuffn.kernels.embedding import record_embedding
-from gpuffn.runtime.device import Device, resolve_device
-from gpuffn.runtime.recorder import CommandRecorder
+from gpuffn.errors import ArgumentError, ArgumentTypeError
+from gpuffn.kernels.operands import chunks
+from gpuffn.ops.indexing import unpacked
+from gpuffn.runtime.device import Device
+from gpuffn.runtime.op import submitted
 from gpuffn.runtime.tensor import Tensor, convert, require_device, tensor
 from gpuffn.runtime.weight import WeightBuffer, weight
 
 
-def _unpacked(packed: WeightBuffer) -> Array:
-    rows, columns = packed.shape
-    step, pieces = max(1, packed.device.span_bytes // 4 // columns), []
-    for ids in np.split(np.arange(rows), range(step, rows, step)):
-        with CommandRecorder(packed.device) as recorder:
-            values = record_embedding(recorder, packed, tensor(ids, "u32", device=packed.device))
-        pieces.append(values.numpy())
-    return np.concatenate(pieces)
+class Parameter(Tensor):
+    """An f32 tensor that a module counts among its parameters. It starts as a copy of `array`."""
+
+    __slots__ = ("is_attached",)
+
+    def __init__(self, array: ArrayLike, *, device: Device | None = None) -> None:
+        values = tensor(array, "f32", device=device)
+        super().__init__(values.memory, values.shape, "f32")
+        self.is_attached = False
+
+    def __repr__(self) -> str:
+        return f"Parameter(shape={self.shape})"
+
+    @classmethod
+    def of(cls, values: Tensor) -> "Parameter":
+        """The tensor's own memory, with no copy."""
+        parameter = cls.__new__(cls)
+        Tensor.__init__(parameter, values.memory, values.shape, "f32")
+        parameter.is_attached = False
+        return parameter
+
+
+Weight = Parameter | WeightBuffer
+
+
+def _values(held: Weight) -> Array:
+    if isinstance(held, Tensor):
+        return held.numpy()
+    pieces = chunks(held.shape[0], max(1, held.device.span_bytes // 4 // held.shape[1]))
+    rows = [range(first, first + count) for first, count in pieces]
+    return np.concatenate(
+        [submitted(held.device, "unpack", lambda _, each=each: unpacked(held, each)).numpy() for each in rows]
+    )  # type: ignore[misc]
+
+
+def _members(name: str, value: object) -> Iterator[tuple[str, object]]:
+    if isinstance(value, list | tuple | dict):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _members(f"{name}.{key}", item)
+    else:
+        yield name, value
 
 
 class Module:
-    """Parameters start as PyTorch's do, drawn by Threefry from `key`; with none, from a new random key."""
+    """A node of a model. A subclass sets its attributes, and writes `__call__`.
 
-    def __init__(self, key: ArrayLike | None, device: Device | None) -> None:
-        self._parameters: dict[str, Tensor | WeightBuffer] = {}
-        self.device = resolve_device(device)
-        self._key = random.key(secrets.randbits(64)) if key is None else key
-        self._saved: Any = None
-        self.grads: dict[str, Tensor] = {}
-        """After `backward`, in the order of `parameters`."""
+    Attributes that are parameters, packed weights or modules, or lists or dicts of those, are its children. They go by
+    PyTorch's dotted names, such as "layers.0.mlp.up_proj.weight".
+    """
 
-    def __getattr__(self, name: str) -> Any:
-        if name in vars(self).get("_parameters", ()):
-            return self._parameters[name]
-        raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
+    training = True
 
-    def _add_uniform(self, name: str, shape: tuple[int, ...], fan_in: int) -> None:
-        key, bound = random.fold_in(self._key, len(self._parameters)), fan_in**-0.5
-        self._parameters[name] = random.uniform(key, shape, -bound, bound, device=self.device)
+    if TYPE_CHECKING:
 
-    def _last_call(self) -> Any:
-        if self._saved is None:
-            raise StateError(f"{type(self).__name__}.backward needs a forward call first")
-        self.parameters()
-        return self._saved
+        def __getattr__(self, name: str) -> Any: ...
 
-    def _trainable(self, name: str) -> Tensor:
-        if isinstance(value := self._parameters[name], WeightBuffer):
-            raise StateError(f"{name} is packed as {value.dtype}, and only f32 parameters can be trained")
-        return value
+    def __setattr__(self, name: str, value: Any) -> None:
+        """New values for a parameter go into its memory, since optimizers and graphs hold that."""
+        held = vars(self).get(name)
+        if isinstance(held, Weight) and value is not held:
+            value = _replacement(name, held, value)
+        if isinstance(value, Parameter):
+            value.is_attached = True
+        super().__setattr__(name, value)
 
-    def parameters(self) -> list[Tensor]:
-        return [self._trainable(name) for name in self._parameters]
+    def _children(self) -> Iterator[tuple[str, object]]:
+        for name, value in vars(self).items():
+            yield from _members(name, value)
 
-    def state_dict(self) -> dict[str, Array]:
+    def named_modules(self, prefix: str = "") -> Iterator[tuple[str, "Module"]]:
+        """This module and all below it. One that occurs twice has two names."""
+        yield prefix, self
+        for name, child in self._children():
+            if isinstance(child, Module):
+                yield from child.named_modules(f"{prefix}.{name}".lstrip("."))
+
+    def _weights(self) -> dict[str, tuple["Module", str, Weight]]:
         return {
-            name: each.numpy() if isinstance(each, Tensor) else _unpacked(each)
-            for name, each in self._parameters.items()
+            f"{prefix}.{name}".lstrip("."): (module, name, child)
+            for prefix, module in self.named_modules()
+            for name, child in module._children()
+            if isinstance(child, Weight)
         }
 
+    def named_parameters(self) -> list[tuple[str, Parameter]]:
+        """Those that can be trained, each once. Packed weights are left out."""
+        found: dict[object, tuple[str, Parameter]] = {}
+        for name, (_, _, held) in self._weights().items():
+            if isinstance(held, Parameter):
+                found.setdefault(held.memory, (name, held))
+        return list(found.values())
+
+    def parameters(self) -> list[Parameter]:
+        """In the order of `named_parameters`."""
+        return [parameter for _, parameter in self.named_parameters()]
+
+    def state_dict(self) -> dict[str, Array]:
+        """Every parameter and packed weight, as float32 on the host."""
+        return {name: _values(held) for name, (_, _, held) in self._weights().items()}
+
     def load_state_dict(self, state_dict: Mapping[str, ArrayLike | WeightBuffer]) -> None:
-        """Nothing changes unless all of it fits. A matrix may be a packed weight, which makes the layer forward-only."""
+        """Nothing changes unless all of it fits. A matrix may be a packed weight, which is then not trained."""
         if not isinstance(state_dict, Mapping):
             raise ArgumentTypeError(
                 f"state_dict must be a mapping from names to arrays, got {type(state_dict).__name__}"
             )
-        missing = [name for name in self._parameters if name not in state_dict]
-        unexpected = [name for name in state_dict if name not in self._parameters]
+        weights = self._weights()
+        missing = [name for name in weights if name not in state_dict]
+        unexpected = [name for name in state_dict if name not in weights]
         if missing or unexpected:
             raise ArgumentError(
                 f"state_dict must have this layer's names, got {missing} missing and {unexpected} unexpected"
             )
         checked: dict[str, Array | WeightBuffer] = {}
-        for name, current in self._parameters.items():
+        for name, (module, attribute, held) in weights.items():
             if isinstance(value := state_dict[name], WeightBuffer):
-                require_device(name, value.device, self.device)
+                require_device(name, value.device, held.device)
+            if attribute not in vars(module) and (isinstance(value, WeightBuffer) or isinstance(held, WeightBuffer)):
+                raise ArgumentError(f"{name} must be an attribute of a module to be packed, got an item of a list")
             checked[name] = value if isinstance(value, WeightBuffer) else convert(name, value, "f32")
-            checks.same_shape(name, checked[name].shape, current.shape)
-            if isinstance(current, Tensor):
-                current.require_values()
-        for name, new in checked.items():
-            if isinstance(new, WeightBuffer):
-                self._parameters[name] = new
-            elif isinstance(current := self._parameters[name], Tensor):
-                current.write(new)  # in place: optimizers and graphs hold this tensor
+            checks.same_shape(name, checked[name].shape, held.shape)
+            if isinstance(held, Tensor):
+                held.require_values()
+        for name, (module, attribute, held) in weights.items():
+            if isinstance(held, Tensor) and not isinstance(new := checked[name], WeightBuffer):
+                held.write(new)
             else:
-                self._parameters[name] = tensor(new, device=self.device)
-        self._saved = None
+                setattr(module, attribute, checked[name])
 
     def quantize(self, dtype: str) -> Self:
-        """Pack the matrices as `dtype`, for the forward pass alone."""
-        state = self.state_dict()
-        self.load_state_dict(
-            {name: weight(each, dtype, device=self.device) if each.ndim == 2 else each for name, each in state.items()}
-        )
+        """Pack the matrices as `dtype`. Gradients still pass through them, but they are no longer trained."""
+        held = {name: each for name, (module, attribute, each) in self._weights().items() if attribute in vars(module)}
+        matrices = {id(each): each for each in held.values() if len(each.shape) == 2}
+        packed = {key: weight(_values(each), dtype, device=each.device) for key, each in matrices.items()}
+        for module, attribute, each in self._weights().values():
+            if id(each) in packed and attribute in vars(module):
+                setattr(module, attribute, packed[id(each)])
         return self
+
+    def train(self, mode: bool = True) -> Self:
+        """Turn `Dropout` on or off, all through the tree."""
+        for _, module in self.named_modules():
+            module.training = mode
+        return self
+
+    def eval(self) -> Self:
+        return self.train(False)
+
+
+def _replacement(name: str, held: Weight, value: object) -> Weight | None:
+    """What stands for a parameter after an assignment. Where that is other memory, graphs on the old refuse to run."""
+    if value is not None and not isinstance(value, Weight):
+        values = convert(name, value, "f32")
+        checks.same_shape(name, values.shape, held.shape)
+        value = Parameter(values, device=held.device) if isinstance(held, WeightBuffer) else held
+        value.write(values)
+        return value
+    if isinstance(held, Parameter):
+        if (
+            isinstance(value, Parameter)
+            and not value.is_attached
+            and (value.shape, value.device) == (held.shape, held.device)
+        ):
+            held.write(value.numpy())
+            value.memory = held.memory
+        elif not (isinstance(value, Parameter) and value.memory is held.memory):
+            held.memory.retire()
+    return value

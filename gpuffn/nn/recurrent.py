@@ -10,13 +10,13 @@ from numpy.typing import ArrayLike
 from gpuffn import checks
 from gpuffn.checks import Array
 from gpuffn.errors import ArgumentError
-from gpuffn.nn.batches import Batch
-from gpuffn.nn.module import Module
 from gpuffn.kernels.operands import Operand, as_floats
 from gpuffn.kernels.rnn.cells import checked_states
 from gpuffn.kernels.rnn.layer import Direction, LayerPass, record_final_states, record_layer, record_layer_backward
 from gpuffn.kernels.rnn.steps import GATES
 from gpuffn.kernels.threefry import as_key, record_dropout
+from gpuffn.nn.batches import Batch
+from gpuffn.nn.module import Module
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.op import recording
 from gpuffn.runtime.recorder import CommandRecorder

@@ -67,7 +67,7 @@ class Read:
     writes: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
-        checks.choice("dtype", self.dtype, [*DTYPES, "float"])
+        object.__setattr__(self, "dtype", checks.dtype("dtype", self.dtype, [*DTYPES, "float"]))
 
     def bind(self, name: str, value: object, recorder: CommandRecorder) -> Bound:
         dtypes = ("f32", "f16") if self.dtype == "float" else (self.dtype,)

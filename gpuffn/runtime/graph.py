@@ -9,7 +9,7 @@ import numpy as np
 from gpuffn.runtime.commands import Command, Copy, Dispatch, RawDispatch
 from gpuffn.runtime.completions import Milestone
 from gpuffn.runtime.device import ALIGNMENT, Device, Storage, Usage
-from gpuffn.runtime.memory import Status
+from gpuffn.runtime.memory import Status, clock
 from gpuffn.runtime.native import ComputePass, Launch
 from gpuffn.runtime.profiling import Timer
 from gpuffn.runtime.watch import UsableBuffers, buffers_of
@@ -153,5 +153,5 @@ class Graph:
             status.require_submitted("An operand")
         with self.device.lock, self.device.guard:
             milestone = self.device.submit(command_buffers(), self._tasks)
-        self.status.state = "submitted"
+        self.status.state, self.status.submitted_at = "submitted", next(clock)
         return milestone

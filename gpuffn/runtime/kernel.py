@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from gpuffn import checks
 from gpuffn.errors import ArgumentError, ArgumentTypeError, MissingFileError
 from gpuffn.runtime import raw, shaders
-from gpuffn.runtime.bindings import Binding, Bound, BindingLayout, require_binding
+from gpuffn.runtime.bindings import Binding, BindingLayout, Bound, require_binding
 from gpuffn.runtime.commands import Dispatch, Grid
 from gpuffn.runtime.device import ALIGNMENT, Device
 from gpuffn.runtime.graph import PARAMS_BYTES
@@ -139,6 +139,11 @@ class Kernel:
             for name, copy in copies.items():
                 if bound[name].layout.writes:
                     recorder.copy(copy, arguments[name])
+            if not self._honours_views:
+                from gpuffn.runtime.tape import track_without_rule  # which records kernels itself
+
+                written = [arguments[name] for name, each in bound.items() if each.layout.writes]
+                track_without_rule(f"The kernel {self.name}", list(arguments.values()), written)
 
     def run(self, workgroups: int | Sequence[int], /, *, device: Device | None = None, **arguments: Any) -> None:
         """Record one dispatch, submit it, and return without waiting."""
@@ -158,9 +163,9 @@ class Kernel:
         copies = {}
         for name in self.bindings:
             view = arguments.get(name)
-            if isinstance(view, Tensor) and view.start * view.itemsize % ALIGNMENT:
+            if isinstance(view, Tensor) and (view.start * view.itemsize % ALIGNMENT or not view.is_contiguous):
                 copies[name] = recorder.empty(view.shape, view.dtype)
-                recorder.copy(require_tensor(name, view, recorder.device), copies[name])
+                recorder.copy(require_tensor(name, view, recorder.device, views=True), copies[name])
         return copies
 
     def _bind(self, recorder: CommandRecorder, arguments: Mapping[str, object]) -> dict[str, Bound]:

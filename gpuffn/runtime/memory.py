@@ -13,18 +13,23 @@ _NOT_READY = {
     "captured": "was captured and has not been replayed",
     "aborted": "was aborted",
 }
+clock = itertools.count(1)
+"""Puts writes and submits in order."""
 
 
 class Status:
     """How far a recording has got. Its results share this, so they do not keep the recording alive."""
 
-    __slots__ = ("label", "state")
+    __slots__ = ("label", "state", "submitted_at")
 
     def __init__(self, label: str) -> None:
         self.label = label
-        self.state: Literal["open", "captured", "submitted", "aborted"] = "open"
+        self.state: Literal["open", "captured", "submitted", "aborted", "retired"] = "open"
+        self.submitted_at = 0
 
     def require_submitted(self, subject: str) -> None:
+        if self.state == "retired":
+            raise StateError(f"{subject} is a parameter that its module has since replaced. Record the work again.")
         if self.state != "submitted":
             raise StateError(f"{subject} is a result of the recording {self.label!r}, which {_NOT_READY[self.state]}")
 
@@ -63,7 +68,18 @@ class Pool:
 class Memory:
     """The storage of a tensor and its views. With the last of them it goes back to its pool, if that still exists."""
 
-    __slots__ = ("_pool", "device", "nbytes", "origin", "storage", "writer")
+    __slots__ = (
+        "_pool",
+        "device",
+        "is_mask",
+        "lease",
+        "nbytes",
+        "origin",
+        "storage",
+        "version",
+        "writer",
+        "written_at",
+    )
 
     def __init__(
         self, device: Device, storage: Storage, nbytes: int, origin: Status | None = None, pool: Pool | None = None
@@ -73,6 +89,12 @@ class Memory:
         """The recording that gives it its first values."""
         self.writer: Status | None = None
         """The last recording that overwrites it."""
+        self.version = self.written_at = 0
+        """The number of recorded writes, and the time of the last from the host."""
+        self.lease: Status | None = None
+        """Every recording that uses it needs this, which `retire` ends."""
+        self.is_mask = False
+        """It is the result of a comparison, and so no list of indices."""
         self._pool = weakref.ref(pool) if pool else None
 
     def __del__(self) -> None:
@@ -84,8 +106,31 @@ class Memory:
         """Never reuse this storage: someone outside has its buffer."""
         self._pool = None
 
+    def leased(self) -> Status:
+        if self.lease is None:
+            self.lease = Status("lease")
+            self.lease.state = "submitted"
+        return self.lease
+
+    def retire(self) -> None:
+        """Make the graphs that use it refuse to run."""
+        self.leased().state, self.lease = "retired", None
+
     def awaited(self) -> Status | None:
         """The recording that must be submitted before the values can be used."""
         if self.origin and self.origin.state != "submitted":
             return self.origin
         return self.writer if self.writer and self.writer.state == "open" else None
+
+
+class Snapshot:
+    """Tells whether memory still has the values that a recording read."""
+
+    def __init__(self, memory: Memory, reader: Status) -> None:
+        self._memory, self._version, self._reader = memory, memory.version, reader
+
+    @property
+    def is_stale(self) -> bool:
+        memory, read_at = self._memory, self._reader.submitted_at
+        writes = [memory.written_at, *(each.submitted_at for each in (memory.origin, memory.writer) if each)]
+        return memory.version != self._version or 0 < read_at < max(writes)

@@ -1,19 +1,20 @@
 """An op is written once, as `record_x`. `run_x` is derived from it."""
 
-import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 from gpuffn.errors import ArgumentTypeError
+from gpuffn.runtime.current import open_recorder, within
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.recorder import CommandRecorder
-from gpuffn.runtime.tensor import Tensor
+from gpuffn.runtime.tensor import Tensor, require_device
 from gpuffn.runtime.weight import WeightBuffer
 
 P = ParamSpec("P")
 R = TypeVar("R")
+_MAX_LISTED = 8  # a longer list may be an array's values
 Record = Callable[Concatenate[CommandRecorder, P], R]
 
 
@@ -31,7 +32,7 @@ def op(record: Record[P, R]) -> Record[P, R]:
     def atomic(recorder: CommandRecorder, /, *args: P.args, **kwargs: P.kwargs) -> R:
         with require_recorder(recorder).atomically():
             try:
-                return record(recorder, *args, **kwargs)
+                return within(recorder, lambda: record(recorder, *args, **kwargs))
             except TypeError:
                 try:
                     signature.bind(recorder, *args, **kwargs)
@@ -46,7 +47,7 @@ def device_of(operands: Iterable[object]) -> Device | None:
     for operand in operands:
         if isinstance(operand, Tensor | WeightBuffer):
             return operand.device
-        if isinstance(operand, tuple) and (device := device_of(operand)):
+        if isinstance(operand, tuple | list) and (device := device_of(operand[:_MAX_LISTED])):
             return device
     return None
 
@@ -56,8 +57,8 @@ def runner(record: Record[P, R]) -> Callable[P, R]:
 
     @functools.wraps(record)
     def run(*args: Any, device: Device | None = None, **kwargs: Any) -> R:
-        with CommandRecorder(device or device_of((*args, *kwargs.values())), run.__name__) as recorder:
-            return record(recorder, *args, **kwargs)
+        device = device or device_of((*args, *kwargs.values()))
+        return submitted(device, run.__name__, lambda recorder: record(recorder, *args, **kwargs))
 
     run.__name__ = run.__qualname__ = record.__name__.replace("record_", "run_", 1)
     signature = inspect.signature(record)
@@ -67,8 +68,25 @@ def runner(record: Record[P, R]) -> Callable[P, R]:
     return cast(Callable[P, R], run)
 
 
-@contextlib.contextmanager
-def recording(recorder: CommandRecorder | None, device: Device | None, label: str) -> Iterator[CommandRecorder]:
-    """For calls that take `recorder=`: a transaction on that recorder, or a new recorder that is then submitted."""
-    with CommandRecorder(device, label) if recorder is None else require_recorder(recorder).atomically() as active:
-        yield active
+def submitted(device: Device | None, label: str, work: Callable[[CommandRecorder], R]) -> R:
+    """Record `work` by itself, whatever recorder is open, and submit it."""
+    recorder = CommandRecorder(device, label)
+    try:
+        result = within(recorder, lambda: work(recorder))
+        recorder.submit()
+    finally:
+        recorder.abort()
+    return result
+
+
+def recording(
+    recorder: CommandRecorder | None, device: Device | None, label: str, work: Callable[[CommandRecorder], R]
+) -> R:
+    """Record `work`, all or nothing: into `recorder`, or else the open one, or else one that is then submitted."""
+    opened = open_recorder()
+    if recorder is None and opened is None:
+        return submitted(device, label, work)
+    with require_recorder(opened if recorder is None else recorder).atomically() as active:
+        if device is not None:
+            require_device("each operand", device, active.device)
+        return work(active) if active is opened else within(active, lambda: work(active))

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import wgpu
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from gpuffn import checks
 from gpuffn.errors import ArgumentError, ArgumentTypeError, StateError
-from gpuffn.runtime import raw
+from gpuffn.runtime import current, raw
 from gpuffn.runtime.commands import Command, Copy, Grid, Range, RawDispatch
 from gpuffn.runtime.completions import Milestone
 from gpuffn.runtime.device import STORAGE_USAGE, Device, Usage, resolve_device
@@ -49,17 +49,19 @@ class _Use(NamedTuple):
     memory: Memory
     needs: Status | None
     earlier_writer: Status | None
+    lease: Status
 
 
 class CommandRecorder:
     """Collects ops, writes and copies, which take effect in order when it is submitted. Single use.
 
-    As a context manager it submits on exit, and aborts on an exception.
+    As a context manager it submits on exit, and aborts on an exception. Within the block it is the open recorder, which
+    operators, layers, draws and optimizers join.
     """
 
     def __init__(self, device: Device | None = None, label: str = "command_recorder", *, profile: bool = False) -> None:
         self.status = Status(label)
-        self._open = False
+        self.is_open = False
         self.device, self.label = resolve_device(device), label
         self.pool: Pool | None = Pool(self.device)
         """Where results come from. Recordings that never overlap may share one."""
@@ -73,24 +75,26 @@ class CommandRecorder:
         self._raw_passes: list[str] = []
         self._pass_count = self._temp_count = self._depth = 0
         self._submitted: tuple[float, Milestone] | None = None
-        self._open = True
+        self.is_open = True
 
     def __enter__(self) -> "CommandRecorder":
         self.require_open()
+        current.push(self)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        current.remove(self)
         if error:
             self.abort()
-        elif self._open:
+        elif self.is_open:
             self.submit()
 
     def __del__(self) -> None:
-        if getattr(self, "_open", False):
+        if getattr(self, "is_open", False):
             self.status.state = "aborted"
 
     def require_open(self) -> None:
-        if not self._open:
+        if not self.is_open:
             raise StateError(f"The recorder {self.label!r} was already {self.status.state}; a recorder is single use")
 
     # What ops are built from
@@ -99,22 +103,23 @@ class CommandRecorder:
         """A block that leaves the recording as it was if it raises."""
         return _Transaction(self)
 
-    def empty(self, shape: int | tuple[int, ...], dtype: str = "f32") -> Tensor:
+    def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike = "f32") -> Tensor:
         """A tensor for a result. Its values are arbitrary until a command of this recording writes them."""
         self.require_open()
         assert self.pool
-        sizes, itemsize = checks.shape("shape", shape), DTYPES[checks.choice("dtype", dtype, DTYPES)].itemsize
-        nbytes = math.prod(sizes) * itemsize
+        sizes, dtype = checks.shape("shape", shape), checks.dtype("dtype", dtype, DTYPES)
+        nbytes = math.prod(sizes) * DTYPES[dtype].itemsize
         return Tensor(Memory(self.device, self.pool.take(nbytes), nbytes, self.status, self.pool), sizes, dtype)
 
     def use(self, name: str, tensor: Tensor, writes: bool) -> None:
         memory = tensor.memory
+        memory.version += writes
         if memory.origin is self.status:
             return  # not held, so that its storage can be reused once the caller drops it
         needs = memory.awaited()
         if needs and needs.state == "aborted":
             needs.require_submitted(name)
-        self._uses.append(_Use(memory, None if needs is self.status else needs, memory.writer))
+        self._uses.append(_Use(memory, None if needs is self.status else needs, memory.writer, memory.leased()))
         if writes:
             memory.writer = self.status
 
@@ -127,7 +132,7 @@ class CommandRecorder:
     def write(self, tensor: Tensor, array: ArrayLike) -> None:
         """Replace the tensor's values with those that `array` has now, at this point of the recording."""
         with self.atomically():
-            data = require_tensor("tensor", tensor, self.device).bytes_for(array)
+            data = require_tensor("tensor", tensor, self.device, views=True).bytes_for(array)
             staging = self.device.allocate(len(data))
             self.device.upload(staging, 0, data)
             source = Tensor(Memory(self.device, staging, tensor.nbytes), tensor.shape, tensor.dtype)
@@ -135,22 +140,32 @@ class CommandRecorder:
 
     def copy(self, source: Tensor, destination: Tensor) -> None:
         with self.atomically():
-            require_tensor("source", source, self.device)
-            require_tensor("destination", destination, self.device, source.dtype)
+            require_tensor("source", source, self.device, views=True)
+            require_tensor("destination", destination, self.device, source.dtype, views=True)
             checks.same_shape("destination", destination.shape, source.shape)
             if source.memory is not destination.memory:
                 self._copy(source, destination)
-            elif source.start != destination.start:  # WebGPU cannot copy within a buffer
+            elif (source.start, source.strides) != (
+                destination.start,
+                destination.strides,
+            ):  # WebGPU cannot copy within a buffer
                 self.copy(source, between := self.empty(source.shape, source.dtype))
                 self.copy(between, destination)
 
     def _copy(self, source: Tensor, destination: Tensor, name: str = "destination") -> None:
-        if source.start * source.itemsize % 4 == 0 and destination.owns_its_words:
+        if source.is_contiguous and source.start * source.itemsize % 4 == 0 and destination.owns_its_words:
             self.commands.append(Copy(self._range("source", source, False), self._range(name, destination, True)))
         else:
-            from gpuffn.runtime.halves import record_copy_halves  # kernels import this module
+            from gpuffn.runtime.elementwise import record_elementwise  # kernels import this module
 
-            record_copy_halves(self, source, destination)
+            record_elementwise(self, "copy", "a", [source], destination)
+
+    def contiguous(self, tensor: Tensor) -> Tensor:
+        """The tensor itself if its elements are consecutive, and otherwise a copy."""
+        if tensor.is_contiguous:
+            return tensor
+        self.copy(tensor, packed := self.empty(tensor.shape, tensor.dtype))
+        return packed
 
     # The user's own wgpu objects
 
@@ -251,9 +266,10 @@ class CommandRecorder:
 
     # Endings
 
-    def _graph(self, bound: BoundCommands) -> Graph:
-        needs = [use.needs for use in self._uses if use.needs]
-        return Graph(self.device, bound, self.status, needs, self._tasks, (self._uses, self._temporaries))
+    def _graph(self, bound: BoundCommands, replays: bool = False) -> Graph:
+        needs = {use.needs for use in self._uses if use.needs}
+        leases = {use.lease for use in self._uses} if replays else set()
+        return Graph(self.device, bound, self.status, needs | leases, self._tasks, (self._uses, self._temporaries))
 
     def capture(self) -> Graph:
         """End the recording without running it."""
@@ -261,7 +277,7 @@ class CommandRecorder:
         if self._raw:
             raise StateError("A recording that used begin_compute_pass or get_encoder cannot be captured")
         with self.device.lock, self.device.guard:
-            graph = self._graph(self._bind())
+            graph = self._graph(self._bind(), replays=True)
         self.status.state = "captured"
         self._close()
         return graph
@@ -292,7 +308,7 @@ class CommandRecorder:
 
     def abort(self) -> None:
         """Drop the recording and all that it holds. Does nothing once the recording has ended."""
-        if self._open and self.status.state == "open":
+        if self.is_open and self.status.state == "open":
             self.status.state = "aborted"
             self._undo_uses(0)
         self._close()
@@ -304,7 +320,7 @@ class CommandRecorder:
                 use.memory.writer = use.earlier_writer
 
     def _close(self) -> None:
-        self._open = False
+        self.is_open = False
         self.pool = self._raw = None
         self.commands, self._uses, self._temporaries, self._tasks = [], [], [], []
 

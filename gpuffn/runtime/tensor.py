@@ -1,6 +1,8 @@
 """Dense arrays on a device."""
 
+import itertools
 import math
+import operator
 from typing import Any
 
 import numpy as np
@@ -9,8 +11,10 @@ from numpy.typing import ArrayLike, DTypeLike
 from gpuffn import checks
 from gpuffn.checks import Array
 from gpuffn.errors import ArgumentError, ArgumentTypeError
+from gpuffn.runtime.current import open_recorder
 from gpuffn.runtime.device import Device, resolve_device
-from gpuffn.runtime.memory import Memory
+from gpuffn.runtime.memory import Memory, clock
+from gpuffn.runtime.operators import Operators
 from gpuffn.runtime.readback import Readback
 
 DTYPES: dict[str, np.dtype[Any]] = {
@@ -21,14 +25,22 @@ DTYPES: dict[str, np.dtype[Any]] = {
 }
 
 
-class Tensor:
-    """A row-major array on a device. Make one with `tensor` or `zeros`; its memory goes with its last reference."""
+def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(itertools.accumulate(shape[:0:-1], operator.mul, initial=1))[::-1][: len(shape)]
 
-    __slots__ = ("__weakref__", "dtype", "memory", "shape", "size", "start")
+
+class Tensor(Operators):
+    """An array on a device, with NumPy's operators, indexing and broadcasting. Make one with `tensor` or `zeros`.
+
+    Slices and transposes are views of the same memory, which is freed with its last reference.
+    """
+
+    __slots__ = ("__weakref__", "_strides", "dtype", "memory", "shape", "size", "start")
 
     def __init__(self, memory: Memory, shape: tuple[int, ...], dtype: str, start: int = 0) -> None:
         self.memory, self.shape, self.dtype, self.start = memory, shape, dtype, start
         self.size = math.prod(shape)
+        self._strides: tuple[int, ...] | None = None
 
     def __repr__(self) -> str:
         return f"Tensor(shape={self.shape}, dtype={self.dtype!r})"
@@ -53,29 +65,50 @@ class Tensor:
     def owns_its_words(self) -> bool:
         """A view of f16 may share its first or last 4 bytes with other values, and WebGPU copies no less."""
         first = self.start * self.itemsize
-        return first % 4 == 0 and (self.nbytes % 4 == 0 or first + self.nbytes == self.memory.nbytes)
+        return (
+            self.is_contiguous
+            and first % 4 == 0
+            and (self.nbytes % 4 == 0 or first + self.nbytes == self.memory.nbytes)
+        )
 
     @property
     def buffer(self) -> Any:
         """The `GPUBuffer`, for bind groups of your own. It may be larger than the tensor."""
-        if self.start:
-            raise ArgumentError(f"A tensor must start where its buffer does, got a view from element {self.start}")
+        if self.start or self._strides:
+            raise ArgumentError(
+                f"A tensor must lie in order at the start of its buffer, got a view from element {self.start}"
+            )
         self.memory.withhold()
         return self.memory.storage.buffer
 
-    def reshape(self, *shape: int | tuple[int, ...]) -> "Tensor":
-        """The same memory under another shape. One size may be -1."""
-        try:
-            sizes = np.broadcast_to(0, self.shape).reshape(*shape).shape  # type: ignore[arg-type]
-        except (TypeError, ValueError) as error:
-            raise ArgumentError(f"shape must have the {self.size} elements of {self.shape}, got {shape}") from error
-        return self.span(0, *sizes)
+    @property
+    def is_float(self) -> bool:
+        return self.dtype in ("f32", "f16")
+
+    @property
+    def is_contiguous(self) -> bool:
+        return self._strides is None
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """In elements."""
+        return self._strides or contiguous_strides(self.shape)
+
+    def restrided(self, shape: tuple[int, ...], strides: tuple[int, ...], offset: int = 0) -> "Tensor":
+        view = Tensor(self.memory, shape, self.dtype, self.start + offset)
+        if not view.size:
+            view.start = 0
+        elif any(size > 1 and a != b for size, a, b in zip(shape, strides, contiguous_strides(shape), strict=True)):
+            view._strides = strides
+        return view
 
     def span(self, start: int, *shape: int) -> "Tensor":
-        """A view of consecutive elements, which is how ops bind a part of a tensor."""
+        """A view of consecutive elements, which is how kernels bind a part of a tensor."""
         view = Tensor(self.memory, shape, self.dtype, self.start + start)
-        if start < 0 or start + view.size > self.size:
-            raise ArgumentError(f"a span must lie within {self.size} elements, got {view.size} from {start}")
+        if start < 0 or start + view.size > self.size or self._strides:
+            raise ArgumentError(
+                f"a span must lie within {self.size} consecutive elements, got {view.size} from {start}"
+            )
         return view
 
     def require_values(self) -> None:
@@ -88,10 +121,14 @@ class Tensor:
         if self.owns_its_words:
             self.device.upload(self.memory.storage, self.start * self.itemsize, self.bytes_for(array))
         else:
-            from gpuffn.runtime.recorder import CommandRecorder  # which imports this module
-
-            with CommandRecorder(self.device, "write") as recorder:
+            with self._new_recorder() as recorder:
                 recorder.write(self, array)
+        self.memory.written_at = next(clock)
+
+    def _new_recorder(self) -> Any:
+        from gpuffn.runtime.recorder import CommandRecorder  # which imports this module
+
+        return CommandRecorder(self.device, "view")
 
     def bytes_for(self, array: ArrayLike) -> Array:
         """`array` as this tensor would store it, padded to whole words."""
@@ -102,11 +139,17 @@ class Tensor:
 
     def start_read(self) -> Readback:
         self.require_values()
+        if self._strides:
+            with self._new_recorder() as recorder:
+                packed: Tensor = recorder.contiguous(self)
+            return packed.start_read()
         words, lead = divmod(self.start * self.itemsize, 4)
         return Readback(self.device, lead + self.nbytes).start(self.memory.storage, 4 * words, lead + self.nbytes)
 
     def from_bytes(self, data: memoryview) -> Array:
-        return np.frombuffer(data, DTYPES[self.dtype], self.size, self.start * self.itemsize % 4).reshape(self.shape)
+        return np.frombuffer(
+            data, DTYPES[self.dtype], self.size, 0 if self._strides else self.start * self.itemsize % 4
+        ).reshape(self.shape)
 
     def numpy(self) -> Array:
         """Wait for the values and copy them to the host."""
@@ -119,6 +162,32 @@ class Tensor:
         if copy is False:
             raise ArgumentError("copy must not be False: a tensor's values are on its device")
         return np.asarray(self.numpy(), dtype)
+
+    def item(self) -> Any:
+        """Wait for a tensor's one value, and return it as a Python number."""
+        if self.size != 1:
+            raise ArgumentError(
+                f"a tensor must have one element to be a number or a truth value, got shape {self.shape}"
+            )
+        return self.numpy().item()
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return 1, 0  # the CPU
+
+    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
+        """A copy on the host."""
+        if copy is False:
+            raise BufferError("copy must not be False: a tensor's values are on its device")
+        return self.numpy().__dlpack__(**{name: value for name, value in options.items() if value is not None})
 
 
 def convert(name: str, array: object, dtype: str) -> Array:
@@ -140,14 +209,14 @@ def _natural_dtype(values: Array) -> str:
     return {"i": "i32", "u": "u32", "b": "u32"}.get(values.dtype.kind, "f32")
 
 
-def zeros(shape: int | tuple[int, ...], dtype: str = "f32", *, device: Device | None = None) -> Tensor:
-    sizes, itemsize = checks.shape("shape", shape), DTYPES[checks.choice("dtype", dtype, DTYPES)].itemsize
-    device = resolve_device(device)
-    nbytes = math.prod(sizes) * itemsize
+def zeros(shape: int | tuple[int, ...], dtype: DTypeLike = "f32", *, device: Device | None = None) -> Tensor:
+    """A tensor of zeros."""
+    sizes, dtype = checks.shape("shape", shape), checks.dtype("dtype", dtype, DTYPES)
+    device, nbytes = resolve_device(device), math.prod(sizes) * DTYPES[dtype].itemsize
     return Tensor(Memory(device, device.allocate(nbytes), nbytes), sizes, dtype)
 
 
-def tensor(array: ArrayLike, dtype: str | None = None, *, device: Device | None = None) -> Tensor:
+def tensor(array: ArrayLike, dtype: DTypeLike | None = None, *, device: Device | None = None) -> Tensor:
     """Copy `array` to a device. With no `dtype`, float16 stays f16, other floats become f32, and integers 32 bits."""
     if device is None and isinstance(array, Tensor):
         device = array.device
@@ -160,18 +229,21 @@ def tensor(array: ArrayLike, dtype: str | None = None, *, device: Device | None 
 def as_tensor(name: str, value: object, device: Device, *dtypes: str) -> Tensor:
     """An operand that is only read: a tensor of one of `dtypes` on `device`, or an array, which is uploaded."""
     if isinstance(value, Tensor):
-        return require_tensor(name, value, device, *dtypes)
+        is_view = not require_tensor(name, value, device, *dtypes, views=True).is_contiguous
+        return open_recorder().contiguous(value) if is_view else value  # type: ignore[no-any-return]
     values = checks.array(name, value)
     dtype = natural if (natural := _natural_dtype(values)) in dtypes else dtypes[0]
     return tensor(convert(name, values, dtype), dtype, device=device)
 
 
-def require_tensor(name: str, value: object, device: Device, *dtypes: str) -> Tensor:
+def require_tensor(name: str, value: object, device: Device, *dtypes: str, views: bool = False) -> Tensor:
     if not isinstance(value, Tensor):
         raise ArgumentTypeError(f"{name} must be a Tensor, got {type(value).__name__}")
     require_device(name, value.device, device)
     if dtypes and value.dtype not in dtypes:
         raise ArgumentTypeError(f"{name} must be a tensor of {' or '.join(dtypes)}, got one of {value.dtype}")
+    if not (views or value.is_contiguous):
+        raise ArgumentError(f"{name} must have consecutive elements, got a view with the strides {value.strides}")
     return value
 
 

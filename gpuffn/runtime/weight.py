@@ -12,7 +12,7 @@ from gpuffn.formats import convert
 from gpuffn.formats.format import Format
 from gpuffn.formats.table import get_format
 from gpuffn.runtime.device import Device, Storage, resolve_device
-from gpuffn.runtime.tensor import Tensor, require_device, require_tensor
+from gpuffn.runtime.tensor import Tensor, as_tensor, require_device
 
 
 class PackedRows(NamedTuple):
@@ -144,7 +144,7 @@ def as_matrix(name: str, value: object, device: Device) -> Matrix:
         require_device(name, value.device, device)
         return value
     if isinstance(value, Tensor):
-        require_tensor(name, value, device, "f32")
+        value = as_tensor(name, value, device, "f32")
         if value.ndim != 2 or not value.size:
             raise ArgumentError(f"{name} must be a matrix of shape [out, in] that is not empty, got {value.shape}")
         return Strided.of(value)

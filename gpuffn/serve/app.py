@@ -12,8 +12,8 @@ from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 
 from gpuffn import checks
-from gpuffn.errors import Error
 from gpuffn.engine.model import Model
+from gpuffn.errors import Error
 from gpuffn.serve.access import Access, read_body
 from gpuffn.serve.engine import Engine, Job
 from gpuffn.serve.protocol import ChatRequest, CompletionRequest, GenerationRequest, RequestError

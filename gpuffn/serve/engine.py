@@ -6,9 +6,9 @@ import logging
 import threading
 from collections.abc import AsyncIterator, Sequence
 
-from gpuffn.errors import DeviceError
 from gpuffn.engine.generation import Generation
 from gpuffn.engine.scheduler import Scheduler
+from gpuffn.errors import DeviceError
 from gpuffn.serve.protocol import RequestError
 
 _log = logging.getLogger("gpuffn.serve")

@@ -6,8 +6,8 @@ import time
 from collections.abc import AsyncIterator
 from typing import Any
 
-from gpuffn.errors import ArgumentError, Error
 from gpuffn.engine.generation import Completion
+from gpuffn.errors import ArgumentError, Error
 from gpuffn.serve.engine import Job
 from gpuffn.serve.protocol import RequestError
 

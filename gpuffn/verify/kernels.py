@@ -29,7 +29,7 @@ def normal(*shape: int) -> Array:
     return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
 
-def sequence_places(device: Device, first: int, count: int) -> Positions:
+def sequence_positions(device: Device, first: int, count: int) -> Positions:
     table = tensor([(position, 0, 0, 0) for position in range(first, first + count)], "u32", device=device)
     return Positions(table, 1, range(first, first + count), range(1))
 
@@ -116,9 +116,14 @@ def attention(
     angles, cache = Angles(device, [frequencies], length, interleaved), KVCache(device, heads, 1, length, part_cells)
     norms = HeadNorms(tensor(weights, device=device), 1e-6, False) if normed else None
     for first, count in [*chunks(length - tokens, 256), (length - tokens, tokens)]:
-        positions, projections = sequence_places(device, first, count), inputs[first : first + count].reshape(count, -1)
+        positions, projections = (
+            sequence_positions(device, first, count),
+            inputs[first : first + count].reshape(count, -1),
+        )
         with CommandRecorder(device) as recorder:
-            queries = record_rotation(recorder, tensor(projections, device=device), positions, heads, angles, cache, norms)
+            queries = record_rotation(
+                recorder, tensor(projections, device=device), positions, heads, angles, cache, norms
+            )
     q, k, v = np.split(inputs, [heads.count, heads.count + heads.kv_count], 1)
     if normed:
         q, k, v = references.normed(q) * weights[0], references.normed(k) * weights[1], v * weights[2]
@@ -144,7 +149,7 @@ def sampling(device: Device, vocabulary: int, options: Sampling | None = None) -
         expected = kept[np.argmax(logits[0, kept] / options.temperature + noise[kept])]
     # No token has been seen, so a penalty changes nothing in the run that is checked.
     sampler, recorder, settings = Sampler(device, 1, vocabulary), CommandRecorder(device), options.words(0)
-    operands = tensor(logits, device=device), sequence_places(device, 0, 1), tensor(settings, device=device)
+    operands = tensor(logits, device=device), sequence_positions(device, 0, 1), tensor(settings, device=device)
     sampler.record(recorder, *operands, sampler.filters_for([settings]))
     return checked(recorder, [(sampler.tokens, [expected])], 0, nbytes=logits.nbytes)
 
@@ -160,7 +165,7 @@ def delta_net(device: Device, size: int = 8, tap_count: int = 3, tiled_heads: bo
         DeltaRule(1, heads, size, size, tiled_heads, *(tensor(each, device=device) for each in (taps, rates))),
         CommandRecorder(device),
     )
-    positions, state = sequence_places(device, 0, tokens), RecurrentState(device, rule, 1)
+    positions, state = sequence_positions(device, 0, tokens), RecurrentState(device, rule, 1)
     output = record_delta_net(recorder, tensor(projections, device=device), positions, rule, state)
     return checked(recorder, [(output, references.delta_net(projections, taps, rates, size))])
 

@@ -1,4 +1,5 @@
 // Tokens that the checkpoint never wants drawn, or not among a sequence's first draws. A ban is (token, draws).
+{{- use("lib/math.wgsl") }}
 
 @compute @workgroup_size(64)
 fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index) local: u32) {
@@ -6,7 +7,6 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     let row = index / params.count;
     let ban = 2u * (index % params.count);
     if row < params.rows && settings_quad(2u * row).z < bans_load(ban + 1u) {
-        // From the host, since WGSL has no constant infinity.
-        logits_store(row * params.vocabulary + bans_load(ban), bitcast<f32>(params.minus_infinity));
+        logits_store(row * params.vocabulary + bans_load(ban), -infinity());
     }
 }

@@ -18,8 +18,8 @@ import psutil
 
 import gpuffn as gf
 from gpuffn.engine.generation_config import read_generation_config
-from gpuffn.io.gguf_header import read_header
 from gpuffn.engine.plan import Plan
+from gpuffn.io.gguf_header import read_header
 
 EDGES = [
     0,

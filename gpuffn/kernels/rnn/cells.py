@@ -12,7 +12,7 @@ from gpuffn.kernels.rnn.layer import Direction, record_final_states, record_laye
 from gpuffn.kernels.rnn.order import PackedOrder
 from gpuffn.kernels.rnn.steps import GATES
 from gpuffn.runtime.device import Device
-from gpuffn.runtime.op import op, runner
+from gpuffn.runtime.op import op
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor, zeros
 from gpuffn.runtime.weight import as_matrix
@@ -97,8 +97,3 @@ def record_gru_cell(
     b_hh: Operand | None = None,
 ) -> Tensor:
     return _record_cell(recorder, "gru", input, state, (w_ih, w_hh), (b_ih, b_hh))[0]
-
-
-run_rnn_cell = runner(record_rnn_cell)
-run_lstm_cell = runner(record_lstm_cell)
-run_gru_cell = runner(record_gru_cell)

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gpuffn.kernels.column_sum import record_column_sum
 from gpuffn.kernels.gather import record_gather
 from gpuffn.kernels.linear import record_matmul_backward
 from gpuffn.kernels.matmul import record_long_matmul, record_matmul
+from gpuffn.kernels.reduce import record_column_sum
 from gpuffn.kernels.rnn.order import PackedOrder
 from gpuffn.kernels.rnn.steps import GATES, record_backward_steps, record_forward_steps
 from gpuffn.runtime.recorder import CommandRecorder
@@ -38,7 +38,7 @@ class LayerPass:
     @property
     def states(self) -> list[Tensor]:
         """h, and an LSTM's c."""
-        return [self.hidden, self.cells] if self.kind == "lstm" and self.cells else [self.hidden]
+        return [self.hidden, self.cells] if self.kind == "lstm" and self.cells is not None else [self.hidden]
 
     def output(self, recorder: CommandRecorder) -> Tensor:
         """[packed rows, directions · hidden size]"""
@@ -82,7 +82,7 @@ def record_layer(
         record_gather(recorder, state, layout.to_initial, _initial(array, layout))
     biases = zeros((count, 2, width), device=recorder.device)
     for index, bias in enumerate(bias for direction in directions for bias in (direction.b_ih, direction.b_hh)):
-        if bias:
+        if bias is not None:
             recorder.copy(bias, biases.span(index * width, width))
     arrays = {"gates": gates, "hidden": hidden, "cells": cells}
     record_forward_steps(recorder, kind, layout, [each.w_hh for each in directions], biases, arrays, first_step_bias)
@@ -129,9 +129,14 @@ def record_layer_backward(
     for array, output in zip(grad_states, grad_initial, strict=True):
         record_gather(recorder, _initial(array, layout), layout.from_initial, output)
 
-    from_input, from_hidden = _after(grad_gates, layout.batch), _after(grad_recurrent or grad_gates, layout.batch)
-    biased = _after(grad_recurrent or grad_gates, layout.batch * (1 if done.first_step_bias else 2))
-    bias_sums = [record_column_sum(recorder, each) for each in (from_input, biased)] if done.directions[0].b_ih else []
+    recurrent = grad_gates if grad_recurrent is None else grad_recurrent
+    from_input, from_hidden = _after(grad_gates, layout.batch), _after(recurrent, layout.batch)
+    biased = _after(recurrent, layout.batch * (1 if done.first_step_bias else 2))
+    bias_sums = (
+        [record_column_sum(recorder, each) for each in (from_input, biased)]
+        if done.directions[0].b_ih is not None
+        else []
+    )
     if count == 2:
         from_input = layout.reorder(recorder, from_input, recorder.empty(from_input.shape))
     previous = record_gather(recorder, done.hidden, layout.previous, recorder.empty((layout.total, count * size)))

@@ -54,7 +54,7 @@ class _Loop:
         arrays: Mapping[str, Tensor | None],
     ) -> None:
         self._recorder, self._kernel, self._matrices = recorder, kernel, matrices
-        self._arrays = {name: array for name, array in arrays.items() if array}
+        self._arrays = {name: array for name, array in arrays.items() if array is not None}
         gates = self._arrays["gates"]
         self._total, self._directions, self._size = gates.shape[0], gates.shape[1], gates.shape[2] // GATES[kind]
         self._room = recorder.device.span_bytes // (4 * gates.shape[1] * gates.shape[2])
@@ -90,7 +90,7 @@ class _Loop:
     def _products(self, vectors: str, source: Rows, sequences: int) -> Tensor:
         rows, columns = self._matrices[0].shape
         products = self._recorder.empty((self._directions, sequences, rows))
-        array = Strided.of(self._arrays[vectors].reshape(self._total, -1))
+        array = Strided.of(self._arrays[vectors].span(0, self._total, self._arrays[vectors].size // self._total))
         for direction, matrix in enumerate(self._matrices if source.sequences else ()):
             own = array.rows(source.first, source.stop).columns(direction * columns, (direction + 1) * columns)
             output = products.span(direction * sequences * rows, source.sequences, rows)

@@ -7,11 +7,11 @@ import numpy as np
 from gpuffn.errors import FileError
 from gpuffn.io.gguf_names import MAX_LAYERS
 from gpuffn.io.settings import Settings
+from gpuffn.kernels.attention import MAX_HEAD_SIZE, HeadNorms, Heads, KVCache, record_attention, record_rotation
+from gpuffn.kernels.matmul import Norm
 from gpuffn.models.parts.layers import Norms, Projection, Step, projection
 from gpuffn.models.parts.loader import Loader
 from gpuffn.models.parts.rope import Rope
-from gpuffn.kernels.attention import MAX_HEAD_SIZE, HeadNorms, Heads, KVCache, record_attention, record_rotation
-from gpuffn.kernels.matmul import Norm
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.tensor import Tensor
 from gpuffn.runtime.weight import Strided

@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 
 from gpuffn.errors import UnsupportedError
 from gpuffn.io.settings import Settings
+from gpuffn.kernels.matmul import Epilogue
+from gpuffn.kernels.operands import MAX_CLASSES
 from gpuffn.models.parts.layers import Norms, Projection, Step
 from gpuffn.models.parts.loader import Loader
 from gpuffn.models.parts.rope import Rope
-from gpuffn.kernels.matmul import Epilogue
-from gpuffn.kernels.operands import MAX_CLASSES
 from gpuffn.runtime.tensor import Tensor
 
 

@@ -4,10 +4,10 @@ import numpy as np
 
 from gpuffn.errors import UnsupportedError
 from gpuffn.io.settings import Settings
-from gpuffn.models.parts.layers import Projection, Step, projection
-from gpuffn.models.parts.loader import Loader
 from gpuffn.kernels.delta_net import DeltaRule, RecurrentState, record_delta_net
 from gpuffn.kernels.matmul import Epilogue, Norm
+from gpuffn.models.parts.layers import Projection, Step, projection
+from gpuffn.models.parts.loader import Loader
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.tensor import Tensor
 from gpuffn.runtime.weight import Strided

@@ -10,16 +10,16 @@ import numpy as np
 from gpuffn.checks import Array
 from gpuffn.io.checkpoint import StoredTensor
 from gpuffn.io.settings import Settings
-from gpuffn.models.parts.loader import Loader, Stateful
 from gpuffn.kernels.embedding import record_embedding
 from gpuffn.kernels.matmul import Epilogue, Norm, problem_of, record_matmul
 from gpuffn.kernels.positions import Positions
 from gpuffn.kernels.rmsnorm import record_rmsnorm
+from gpuffn.models.parts.loader import Loader, Stateful
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor
 from gpuffn.runtime.weight import WeightBuffer
 from gpuffn.verify.proof import proven
-from gpuffn.verify.uses import EmbeddingUse, NormUse, MatmulUse, Use
+from gpuffn.verify.uses import EmbeddingUse, MatmulUse, NormUse, Use
 
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu", "gelu_new": "gelu"}
 
@@ -76,7 +76,7 @@ class Projection:
         return self.weights[0].shape[0] if self.epilogue.gated else sum(weight.shape[0] for weight in self.weights)
 
     def __call__(self, step: Step, x: Tensor, output: Tensor | None = None, **epilogue: Any) -> Tensor:
-        output = output or step.recorder.empty((x.shape[0], self.width))
+        output = step.recorder.empty((x.shape[0], self.width)) if output is None else output
         tail = replace(self.epilogue, **epilogue) if epilogue else self.epilogue
         problem = problem_of(x.shape[0], self.weights, tail.gated, step.precision)
         with step.proven(MatmulUse.of(problem, self.norm, tail)):

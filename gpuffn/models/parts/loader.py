@@ -14,8 +14,8 @@ from gpuffn.formats import convert
 from gpuffn.formats.format import Format
 from gpuffn.formats.table import FORMATS
 from gpuffn.io.checkpoint import Checkpoint, StoredTensor
-from gpuffn.models.parts.mix import target_format
 from gpuffn.kernels.operands import MAX_COLUMNS, chunks
+from gpuffn.models.parts.mix import target_format
 from gpuffn.progress import progress_bar
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.tensor import Tensor, tensor

@@ -8,8 +8,8 @@ import numpy as np
 from gpuffn.checks import Array
 from gpuffn.errors import FileError, UnsupportedError
 from gpuffn.io.settings import Settings
-from gpuffn.models.parts.loader import Loader
 from gpuffn.kernels.attention import Angles, QueryGrowth
+from gpuffn.models.parts.loader import Loader
 from gpuffn.runtime.device import Device
 
 _SETTINGS = {

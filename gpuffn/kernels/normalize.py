@@ -1,0 +1,44 @@
+"""Softmax, its logarithm and LayerNorm: a pass over each row for its statistics, and another for the result."""
+
+from gpuffn.kernels.operands import row_chunks, row_span
+from gpuffn.kernels.rows import row_launch
+from gpuffn.runtime.bindings import Read, Write
+from gpuffn.runtime.kernel import builtin
+from gpuffn.runtime.recorder import CommandRecorder
+from gpuffn.runtime.tensor import Tensor
+
+_OPTIONAL = Read("float", quads=True, optional=True)
+NORMALIZE = builtin(
+    "tensor/normalize.wgsl",
+    {"input": Read("float", quads=True), "weight": _OPTIONAL, "bias": _OPTIONAL, "output": Write("float", quads=True)},
+    {"rows": "u32", "columns": "u32", "eps": "f32"},
+)
+
+
+def record_normalize(
+    recorder: CommandRecorder,
+    kind: str,
+    input: Tensor,
+    output: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 0.0,
+) -> Tensor:
+    """`kind` is "softmax", "log_softmax" or "layer_norm"."""
+    columns = input.shape[-1]
+    for first, count in row_chunks(recorder.device, input.size // columns, columns):
+        workgroups, options = row_launch(recorder.device, count, columns, kind=kind)
+        NORMALIZE.record(
+            recorder,
+            workgroups,
+            label=kind,
+            **options,
+            input=row_span(input, first, count, columns),
+            weight=weight,
+            bias=bias,
+            output=row_span(output, first, count, columns),
+            rows=count,
+            columns=columns,
+            eps=eps,
+        )
+    return output

@@ -1,0 +1,92 @@
+"""What every tensor op starts with: a recorder, and its operands as tensors."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import ParamSpec, TypeVar
+
+import numpy as np
+
+from gpuffn import checks
+from gpuffn.errors import ArgumentError, ArgumentTypeError
+from gpuffn.runtime.current import open_recorder
+from gpuffn.runtime.op import device_of, recording
+from gpuffn.runtime.recorder import CommandRecorder
+from gpuffn.runtime.tensor import Tensor, require_device, tensor
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def tensor_op(function: Callable[P, R]) -> Callable[P, R]:
+    """It joins the open recorder, all or nothing. With none open, it is submitted at once."""
+
+    @functools.wraps(function)
+    def op(*args: P.args, **kwargs: P.kwargs) -> R:
+        device = device_of((*args, *kwargs.values()))
+        return recording(None, device, function.__name__, lambda _: function(*args, **kwargs))
+
+    return op
+
+
+def recorder() -> CommandRecorder:
+    """Within a `tensor_op`."""
+    found: CommandRecorder = open_recorder()
+    return found
+
+
+def operand(name: str, value: object) -> Tensor:
+    """A tensor or a view as it is; an array is uploaded."""
+    if not isinstance(value, Tensor):
+        return tensor(checks.array(name, value), device=recorder().device)
+    require_device(name, value.device, recorder().device)
+    return value
+
+
+def float_operand(name: str, value: object) -> Tensor:
+    if not isinstance(value, Tensor) and (values := checks.array(name, value)).dtype != np.float16:
+        return tensor(values, "f32", device=recorder().device)
+    found = operand(name, value)
+    return found if found.is_float else found.astype("f32")
+
+
+def checked_axis(axis: object, rank: int, name: str = "axis") -> int:
+    if not rank:
+        raise ArgumentError(f"{name} needs a tensor with an axis, got one of shape ()")
+    return checks.integer(name, axis, -rank, rank - 1) % rank
+
+
+def checked_axes(axes: object, rank: int, name: str = "axis") -> list[int]:
+    found = [checked_axis(axis, rank, name) for axis in (axes if isinstance(axes, Sequence) else [axes])]
+    if len(set(found)) < len(found):
+        raise ArgumentError(f"{name} must not repeat an axis, got {axes}")
+    return found
+
+
+def broadcast_shape(*shapes: tuple[int, ...]) -> tuple[int, ...]:
+    if len(set(shapes)) == 1:
+        return shapes[0]
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise ArgumentError(f"operands must broadcast together, got shapes {' and '.join(map(str, shapes))}") from None
+
+
+def broadcast(x: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """A view that repeats values. It is only for reading, and the tape never sees it."""
+    if x.shape == shape:
+        return x
+    strides = tuple(0 if size == 1 else stride for size, stride in zip(x.shape, x.strides, strict=True))
+    return x.restrided(shape, (0,) * (len(shape) - x.ndim) + strides)
+
+
+def summed_to(grad: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """The gradient of an operand of `shape` that was broadcast."""
+    padded = (1,) * (grad.ndim - len(shape)) + shape
+    axes = [axis for axis, size in enumerate(padded) if size != grad.shape[axis]]
+    return (grad.sum(axes) if axes else grad).reshape(shape)
+
+
+def tensor_list(name: str, values: object) -> list[Tensor]:
+    if not isinstance(values, Sequence) or isinstance(values, str) or not values:
+        raise ArgumentTypeError(f"{name} must be a list of tensors that is not empty, got {values!r:.60}")
+    return [operand(f"{name}[{index}]", value) for index, value in enumerate(values)]

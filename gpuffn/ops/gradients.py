@@ -1,0 +1,88 @@
+"""Running the tape backwards."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from gpuffn.errors import ArgumentError, ArgumentTypeError
+from gpuffn.ops.common import recorder
+from gpuffn.ops.shapes import ones
+from gpuffn.runtime.elementwise import record_elementwise
+from gpuffn.runtime.op import recording
+from gpuffn.runtime.tape import Key, Tape, key_of, track, track_without_rule, untracked
+from gpuffn.runtime.tensor import Tensor
+
+
+def backpropagate(
+    tape: Tape, seeds: Iterable[tuple[Tensor, Tensor | None]], tensors: Sequence[Tensor], frees: bool = False
+) -> list[Tensor | None]:
+    """From the gradients of some results to those of `tensors`. With `frees`, it empties the tape as it goes."""
+    grads: dict[Key, Tensor] = {}
+
+    def accumulate(tensor: Tensor | None, grad: Tensor | None) -> None:
+        if tensor is not None and grad is not None:
+            key = key_of(tensor)
+            grads[key] = grads[key] + grad if key in grads else grad
+
+    def run() -> None:
+        for result, grad in seeds:
+            accumulate(result if tape.tracks(result) else None, grad)
+        steps = tape.take_steps() if frees else list(tape.steps)
+        while steps:
+            step = steps.pop()
+            flowing = [grads.pop(key_of(output), None) for output in step.outputs]
+            if any(grad is not None for grad in flowing):
+                step.require_unchanged()
+                results = step.rule(flowing, [each is not None for each in step.inputs])
+                for tensor, grad in zip(step.inputs, results, strict=True):
+                    accumulate(tensor, grad)
+
+    untracked(run)
+    return [grads.get(key_of(tensor)) for tensor in tensors]
+
+
+def owned(grads: Sequence[Tensor | None], tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Each contiguous and in memory of its own, so that writing one changes no other. None becomes zeros."""
+    results, seen = [], set()
+    for grad, tensor in zip(grads, tensors, strict=True):
+        if grad is None or not grad.is_contiguous or grad.memory in seen or grad.memory.origin is not recorder().status:
+            grad = record_elementwise(
+                recorder(), "copy", "a", [0.0 if grad is None else grad], recorder().empty(tensor.shape)
+            )
+        seen.add(grad.memory)
+        results.append(grad)
+    return results
+
+
+def track_as(
+    plain: Callable[[], Tensor | Sequence[Tensor]], inputs: Sequence[object], outputs: Sequence[Tensor]
+) -> None:
+    """Give a fused op the gradient of `plain`, the same in plain ops. That runs only in the backward pass."""
+
+    def rule(grads: list[Any], wanted: list[bool]) -> list[Tensor | None]:
+        tensors = [each for each, wants in zip(inputs, wanted, strict=True) if wants and isinstance(each, Tensor)]
+        results = (tape := Tape(tensors)).run(plain)
+        seeds = zip([results] if isinstance(results, Tensor) else results, grads, strict=True)
+        # A tensor that is given twice has its whole gradient at its first place.
+        found = dict(zip(map(key_of, tensors), backpropagate(tape, seeds, tensors, frees=True), strict=True))
+        return [found.pop(key_of(each), None) if isinstance(each, Tensor) else None for each in inputs]
+
+    track(inputs, outputs, rule, inputs)
+
+
+def value_and_grad(fn: Callable[[], Tensor], tensors: Iterable[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    """Call `fn()`, which returns one value. Returns that, and its gradient for each of `tensors`, in f32 and in order.
+
+    Within an open recorder all of it is recorded, so a whole training step can be captured.
+    """
+    watched = [] if isinstance(tensors, Tensor) or not isinstance(tensors, Iterable) else list(tensors)
+    if not watched or not all(isinstance(each, Tensor) and each.is_float for each in watched):
+        raise ArgumentTypeError(f"tensors must be a list of float tensors that is not empty, got {tensors!r:.80}")
+    value = (tape := Tape(watched)).run(fn)
+    if not isinstance(value, Tensor) or value.size != 1 or not value.is_float:
+        raise ArgumentError(f"fn must return a float tensor of one value, got {value!r:.80}")
+    seeds = [(value, ones(value.shape, device=value.device))]
+    grads = recording(
+        None, value.device, "backward", lambda _: owned(backpropagate(tape, seeds, watched, frees=True), watched)
+    )
+    track_without_rule("A gradient", [value], grads)
+    return value, grads

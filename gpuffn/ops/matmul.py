@@ -1,0 +1,81 @@
+"""The `@` operator."""
+
+import math
+from typing import Any
+
+from gpuffn.errors import ArgumentError
+from gpuffn.kernels.batched_matmul import record_batched_matmul
+from gpuffn.kernels.matmul import record_long_matmul
+from gpuffn.kernels.operands import Operand
+from gpuffn.ops.common import broadcast, broadcast_shape, operand, recorder, summed_to, tensor_op
+from gpuffn.ops.elementwise import result_dtype
+from gpuffn.ops.shapes import swap_axes
+from gpuffn.runtime.elementwise import WGSL_TYPES, record_elementwise
+from gpuffn.runtime.tape import track, untracked
+from gpuffn.runtime.tensor import Tensor
+from gpuffn.runtime.weight import Strided
+
+_WORTH_A_DISPATCH = 1 << 22  # multiply-adds
+
+
+def strided(matrix: Tensor) -> Strided:
+    """As the tuned kernels take it. An f32 matrix or its transpose is not copied."""
+    if (
+        matrix.dtype == "f32"
+        and not matrix.is_contiguous
+        and (flipped := matrix.restrided(matrix.shape[::-1], matrix.strides[::-1])).is_contiguous
+    ):
+        return Strided.of(flipped).T
+    if matrix.dtype != "f32":
+        matrix = untracked(lambda: matrix.astype("f32"))
+    return Strided.of(recorder().contiguous(matrix))
+
+
+def _product(a: Tensor, b: Tensor, dtype: str) -> Tensor:
+    batch, (rows, depth), columns = broadcast_shape(a.shape[:-2], b.shape[:-2]), a.shape[-2:], b.shape[-1]
+    output, count = recorder().empty((*batch, rows, columns), dtype), math.prod(batch)
+    if not output.size or not depth:
+        return record_elementwise(recorder(), "fill", "a", [0], output)
+    if b.ndim == 2:
+        count, rows = 1, count * rows
+    else:
+        a, b = broadcast(a, (*batch, rows, depth)), broadcast(b, (*batch, depth, columns))
+    a, b, results = (
+        a.reshape(count, rows, depth),
+        b.reshape(count, depth, columns),
+        output.span(0, count, rows, columns),
+    )
+    is_large = rows * depth * columns * (64 if count == 1 else 1) >= _WORTH_A_DISPATCH
+    if dtype == "f32" and is_large and 4 * max(rows, columns) <= output.device.span_bytes:
+        for left, right, result in zip(a, b, results, strict=True):
+            record_long_matmul(recorder(), strided(left), strided(right).T, result, "matmul")
+    else:
+        record_batched_matmul(recorder(), a, b, results)
+    return output
+
+
+@tensor_op
+def matmul(x1: Operand, x2: Operand) -> Tensor:
+    """The matrix product, as `np.matmul` has it. Leading axes broadcast."""
+    a, b = operand("x1", x1), operand("x2", x2)
+    if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-min(2, b.ndim)]:
+        raise ArgumentError(f"operands of @ must be [..., m, k] and [..., k, n], got shapes {a.shape} and {b.shape}")
+    if b.ndim == 1:
+        return matmul(a, b[:, None])[..., 0]
+    if a.ndim == 1:
+        return matmul(a[None], b)[..., 0, :]
+    dtype = result_dtype([a, b])
+    output = untracked(lambda: _product(a, b, WGSL_TYPES[dtype]))
+
+    def right_gradient(grad: Tensor) -> Tensor:
+        if b.ndim == 2:  # one product over the whole batch
+            rows = math.prod(a.shape[:-1])
+            return a.reshape(rows, b.shape[0]).T @ grad.reshape(rows, b.shape[1])
+        return summed_to(swap_axes(a, -1, -2) @ grad, b.shape)
+
+    def rule(grads: list[Any], wanted: list[bool]) -> list[Tensor | None]:
+        left = summed_to(grads[0] @ swap_axes(b, -1, -2), a.shape) if wanted[0] else None
+        return [left, right_gradient(grads[0]) if wanted[1] else None]
+
+    track([a, b], [output], rule, [a, b])
+    return output if output.dtype == dtype else output.astype(dtype)

@@ -1,0 +1,45 @@
+"""The open recorder: the one that an op joins when it names none. It belongs to one thread or task."""
+
+import contextvars
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+# Weak, so that a recorder whose `__exit__` Ctrl-C prevented does not stay open for ever.
+_stack: contextvars.ContextVar[tuple[tuple[weakref.ref[Any], object], ...]] = contextvars.ContextVar(
+    "recorders", default=()
+)
+
+
+def _owner() -> object:
+    """A new task or thread may start with a copy of the context, and must not take the recorder along with it."""
+    asyncio = sys.modules.get("asyncio")
+    return (asyncio and asyncio._get_running_loop() and id(asyncio.current_task()), threading.get_ident())
+
+
+def push(recorder: object) -> None:
+    _stack.set((*_stack.get(), (weakref.ref(recorder), _owner())))
+
+
+def remove(recorder: object) -> None:
+    _stack.set(tuple(entry for entry in _stack.get() if entry[0]() not in (recorder, None)))
+
+
+def open_recorder() -> Any:
+    for reference, owner in reversed(_stack.get()):
+        if (recorder := reference()) and recorder.is_open and owner == _owner():
+            return recorder
+    return None
+
+
+def within(recorder: object, work: Callable[[], T]) -> T:
+    """Call `work` with `recorder` as the open one. Whatever ends it, nothing is left to undo."""
+
+    def opened() -> T:
+        push(recorder)
+        return work()
+
+    return contextvars.copy_context().run(opened)

@@ -1,0 +1,132 @@
+"""The tape: what was computed from the tensors whose gradients are wanted, with the rule for each step."""
+
+import contextvars
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from gpuffn.errors import StateError, UnsupportedError
+from gpuffn.runtime.current import open_recorder
+from gpuffn.runtime.elementwise import record_elementwise
+from gpuffn.runtime.memory import Memory, Snapshot
+from gpuffn.runtime.strides import covering
+from gpuffn.runtime.tensor import Tensor
+
+T = TypeVar("T")
+Rule = Callable[[list[Any], list[bool]], Sequence[Tensor | None]]
+"""From the outputs' gradients, and which inputs want one, to the inputs' gradients, all in f32. None stands for zeros."""
+Key = tuple[Memory, int, tuple[int, ...], tuple[int, ...]]
+
+
+def key_of(tensor: Tensor) -> Key:
+    """Two objects for the same elements are one tensor."""
+    return tensor.memory, tensor.start, tensor.shape, tensor.strides
+
+
+class Step(NamedTuple):
+    inputs: Sequence[Tensor | None]
+    """None for one that wants no gradient."""
+    outputs: Sequence[Tensor]
+    rule: Rule
+    saved: Sequence[Snapshot]
+
+    def require_unchanged(self) -> None:
+        if any(snapshot.is_stale for snapshot in self.saved):
+            raise StateError("A tensor was written after the forward pass, and the gradient needs its earlier values")
+
+
+class Tape:
+    def __init__(self, watched: Iterable[Tensor]) -> None:
+        self.steps: list[Step] = []
+        self._tracked: dict[Memory, dict[Key, Tensor]] = {}
+        self._follow(watched)
+
+    def _follow(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            self._tracked.setdefault(tensor.memory, {})[key_of(tensor)] = tensor
+
+    def run(self, work: Callable[[], T]) -> T:
+        return _under((*_tapes.get(), self), work)
+
+    def add(self, step: Step) -> None:
+        self.steps.append(step)
+        self._follow(output for output in step.outputs if output.is_float)
+
+    def take_steps(self) -> list[Step]:
+        """The tape forgets them, so that each step's tensors are freed once it has been undone."""
+        steps, self.steps, self._tracked = self.steps, [], {}
+        return steps
+
+    def tracks(self, value: object) -> bool:
+        if not isinstance(value, Tensor) or not (known := self._tracked.get(value.memory)):
+            return False
+        return key_of(value) in known or self._adopt(value, known.values())
+
+    def _adopt(self, view: Tensor, relatives: Collection[Tensor]) -> bool:
+        """A view that the tape did not see being made, such as a transpose from before the call."""
+        own = _reach(view)
+        for base in relatives:
+            if base.is_contiguous and base.start <= own.start and own.stop <= base.start + base.size:
+                self.add(Step([base], [view], view_rule(base.shape, view.start - base.start, view.strides), ()))
+                return True
+        if any(max(own.start, other.start) < min(own.stop, other.stop) for other in map(_reach, relatives)):
+            raise UnsupportedError(
+                f"{view} overlaps a view whose gradient is wanted. Ask for that of the whole tensor."
+            )
+        return False
+
+
+def _reach(view: Tensor) -> range:
+    whole = covering(view)[0] if view.size else view
+    return range(whole.start, whole.start + whole.size)
+
+
+def view_rule(shape: tuple[int, ...], offset: int, strides: tuple[int, ...]) -> Rule:
+    """For a view with this offset and these strides into a contiguous tensor of `shape`."""
+
+    def rule(grads: list[Any], _: list[bool]) -> list[Tensor]:
+        recorder = open_recorder()
+        whole = recorder.empty(shape)
+        if grads[0].size < whole.size:
+            record_elementwise(recorder, "fill", "a", [0.0], whole)
+        recorder.copy(grads[0], whole.restrided(grads[0].shape, strides, offset))
+        return [whole]
+
+    return rule
+
+
+_tapes: contextvars.ContextVar[tuple[Tape, ...]] = contextvars.ContextVar("tapes", default=())
+
+
+def _under(tapes: tuple[Tape, ...], work: Callable[[], T]) -> T:
+    def run() -> T:
+        _tapes.set(tapes)
+        return work()
+
+    return contextvars.copy_context().run(run)
+
+
+def untracked(work: Callable[[], T]) -> T:
+    """Call `work` with no tape."""
+    return _under((), work) if _tapes.get() else work()
+
+
+def is_recording() -> bool:
+    return bool(_tapes.get())
+
+
+def track(inputs: Sequence[object], outputs: Sequence[Tensor], rule: Rule, saved: Sequence[object] = ()) -> None:
+    """Note a step of the open recording. `saved` has the tensors whose values the rule reads."""
+    for tape in _tapes.get() if any(output.is_float for output in outputs) else ():
+        wanted = [value if isinstance(value, Tensor) and tape.tracks(value) else None for value in inputs]
+        if any(each is not None for each in wanted):
+            snapshots = [Snapshot(each.memory, open_recorder().status) for each in saved if isinstance(each, Tensor)]
+            tape.add(Step(wanted, outputs, rule, snapshots))
+
+
+def track_without_rule(name: str, inputs: Sequence[object], outputs: Sequence[Tensor]) -> None:
+    """For work that has no gradient: it is an error if the result depends on it, and never a silent zero."""
+
+    def refuse(*_: object) -> Sequence[Tensor]:
+        raise UnsupportedError(f"{name} has no gradient. Use the tensor ops, or `detach` its inputs.")
+
+    track(inputs, outputs, refuse)
