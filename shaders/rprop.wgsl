@@ -1,4 +1,4 @@
-// One step of torch.optim.Rprop, four values an invocation.
+// One step of torch.optim.Rprop, four values an invocation. The settings are eta_plus, eta_minus, step_min and step_max.
 // Signs are taken from bits: drivers differ on NaN, and flush subnormals to zero.
 
 // 0 for zero and for NaN, as in PyTorch.
@@ -31,10 +31,11 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     let smaller = min(min(magnified(now), magnified(before)), vec4f(2.0));
     let agreement = select(vec4f(), sign_of(now) * sign_of(before), smaller * max(magnified(now), magnified(before)) > vec4f(1.0));
 
+    let given = settings_quad(0u);
     let flipped = agreement < vec4f();
-    let factor = select(select(vec4f(1.0), vec4f(params.eta_minus), flipped), vec4f(params.eta_plus), agreement > vec4f());
+    let factor = select(select(vec4f(1.0), given.yyyy, flipped), given.xxxx, agreement > vec4f());
     let counted = select(now, vec4u(), flipped);
-    let new_step_size = clamp({{ load("step_size") }} * factor, vec4f(params.step_min), vec4f(params.step_max));
+    let new_step_size = clamp({{ load("step_size") }} * factor, given.zzzz, given.wwww);
     let new_values = {{ load("values") }} - sign_of(counted) * new_step_size;
     let new_prev_grad = bitcast<vec4f>(counted);
 {%- for name in ("step_size", "values", "prev_grad") %}

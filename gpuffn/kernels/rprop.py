@@ -8,12 +8,13 @@ from gpuffn.runtime.bindings import Read, Write
 from gpuffn.runtime.kernel import builtin
 from gpuffn.runtime.op import op
 from gpuffn.runtime.recorder import CommandRecorder
-from gpuffn.runtime.tensor import Tensor, require_tensor
+from gpuffn.runtime.tensor import Tensor, require_tensor, tensor
 
 RPROP = builtin(
     "rprop.wgsl",
-    dict.fromkeys(["values", "prev_grad", "step_size"], Write(quads=True)) | {"grad": Read("float", quads=True)},
-    {"count": "u32"} | dict.fromkeys(["eta_plus", "eta_minus", "step_min", "step_max"], "f32"),
+    dict.fromkeys(["values", "prev_grad", "step_size"], Write(quads=True))
+    | {"grad": Read("float", quads=True), "settings": Read(quads=True)},
+    {"count": "u32"},
 )
 
 
@@ -42,10 +43,18 @@ def record_rprop_step(
 ) -> None:
     """`torch.optim.Rprop`'s update of `params`, `prev_grad` and `step_size`."""
     hyperparameters = checked_hyperparameters(eta_plus, eta_minus, step_min, step_max)
-    for name, tensor in {"params": params, "prev_grad": prev_grad, "step_size": step_size}.items():
-        checks.same_shape(name, require_tensor(name, tensor, recorder.device, "f32").shape, params.shape)
+    for name, each in {"params": params, "prev_grad": prev_grad, "step_size": step_size}.items():
+        checks.same_shape(name, require_tensor(name, each, recorder.device, "f32").shape, params.shape)
     grad = as_floats("grad", grad, recorder.device, params.shape)
-    if len({id(tensor.memory) for tensor in (params, grad, prev_grad, step_size)}) < 4:
+    if len({each.memory for each in (params, grad, prev_grad, step_size)}) < 4:
         raise ArgumentError("params, grad, prev_grad and step_size must be four tensors, got one of them twice")
-    tensors = {"values": params, "grad": grad, "prev_grad": prev_grad, "step_size": step_size}
-    record_flat(recorder, RPROP, tensors, each=4, **hyperparameters)
+    record_rprop(
+        recorder, params, grad, prev_grad, step_size, tensor(list(hyperparameters.values()), device=recorder.device)
+    )
+
+
+def record_rprop(
+    recorder: CommandRecorder, values: Tensor, grad: Tensor, prev_grad: Tensor, step_size: Tensor, settings: Tensor
+) -> None:
+    tensors = {"values": values, "grad": grad, "prev_grad": prev_grad, "step_size": step_size}
+    record_flat(recorder, RPROP, tensors, each=4, settings=settings)

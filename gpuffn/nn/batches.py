@@ -9,9 +9,8 @@ from numpy.typing import ArrayLike
 from gpuffn import checks
 from gpuffn.checks import Array
 from gpuffn.errors import ArgumentError
-from gpuffn.kernels.gather import record_gather
 from gpuffn.kernels.rnn.order import PackedOrder
-from gpuffn.runtime.recorder import CommandRecorder
+from gpuffn.ops.indexing import permute
 from gpuffn.runtime.tensor import Tensor, convert
 
 
@@ -59,15 +58,11 @@ class Batch:
         assert self._rows is not None
         return self.layout.indices(self._rows), self.layout.inverse(self._rows, math.prod(self.leading_shape))
 
-    def pack(self, recorder: CommandRecorder, padded: Tensor) -> Tensor:
+    def pack(self, padded: Tensor) -> Tensor:
         """Whatever the padding holds is left behind."""
-        shape = self.layout.total, padded.shape[-1]
-        if self._rows is None:
-            return padded.span(0, *shape)
-        return record_gather(recorder, padded, self._indices[0], recorder.empty(shape))
+        rows = padded.reshape(math.prod(self.leading_shape), padded.shape[-1])
+        return rows if self._rows is None else permute(rows, *self._indices)
 
-    def unpack(self, recorder: CommandRecorder, packed: Tensor) -> Tensor:
-        shape = *self.leading_shape, packed.shape[-1]
-        if self._rows is None:
-            return packed.span(0, *shape)
-        return record_gather(recorder, packed, self._indices[1], recorder.empty(shape))
+    def unpack(self, packed: Tensor) -> Tensor:
+        rows = packed if self._rows is None else permute(packed, *self._indices[::-1])
+        return rows.reshape(*self.leading_shape, packed.shape[-1])

@@ -1,55 +1,58 @@
-"""Linear, RMSNorm and the gated FFN."""
+"""Linear, the norms, the gated FFN, Embedding, Dropout and Sequential."""
 
-from collections.abc import Sequence
+import secrets
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gpuffn import checks
-from gpuffn.errors import ArgumentError
-from gpuffn.kernels.ffn import ACTIVATIONS, record_fused_ffn, record_fused_ffn_backward
-from gpuffn.kernels.linear import record_linear, record_linear_backward
+from gpuffn import checks, random
+from gpuffn.errors import ArgumentError, ArgumentTypeError
+from gpuffn.kernels.ffn import ACTIVATIONS
 from gpuffn.kernels.operands import Operand
-from gpuffn.kernels.rmsnorm import record_rmsnorm, record_rmsnorm_backward
-from gpuffn.nn.module import Module
+from gpuffn.nn.layer import FeedForward, Initializer, Layer
+from gpuffn.nn.module import Module, Parameter
+from gpuffn.ops.dropout import dropout
+from gpuffn.ops.indexing import embedding
+from gpuffn.ops.linear import fused_ffn, linear
+from gpuffn.ops.norms import layer_norm, rms_norm
 from gpuffn.runtime.device import Device
-from gpuffn.runtime.op import recording
+from gpuffn.runtime.op import device_of, recording
 from gpuffn.runtime.recorder import CommandRecorder
-from gpuffn.runtime.tensor import Tensor, as_tensor, tensor
+from gpuffn.runtime.tensor import Tensor, tensor
 
 
-class Linear(Module):
+class Linear(FeedForward):
+    """x · weightᵀ + bias."""
+
     def __init__(
         self,
         in_features: int,
         out_features: int,
         bias: bool = True,
         *,
-        key: ArrayLike | None = None,
+        key: ArrayLike | Initializer | None = None,
         device: Device | None = None,
     ) -> None:
         shape = checks.integer("out_features", out_features), checks.integer("in_features", in_features)
-        super().__init__(key, device)
-        self._add_uniform("weight", shape, in_features)
-        if bias:
-            self._add_uniform("bias", shape[:1], in_features)
+        super().__init__(device)
+        initial = key if isinstance(key, Initializer) else Initializer(key, self.device)
+        self.weight = initial.uniform(shape, in_features)
+        self.bias = initial.uniform(shape[:1], in_features) if bias else None
 
     def __call__(self, input: Operand, *, recorder: CommandRecorder | None = None) -> Tensor:
-        with recording(recorder, self.device, "linear") as active:
-            input = as_tensor("input", input, self.device, "f32", "f16")
-            output = record_linear(active, input, self.weight, getattr(self, "bias", None))
-        self._saved = input
-        return output
-
-    def backward(self, grad_output: Operand, *, recorder: CommandRecorder | None = None) -> Tensor:
-        input = self._last_call()
-        with recording(recorder, self.device, "linear_backward") as active:
-            grad_input, *grads = record_linear_backward(active, grad_output, input, self.weight)
-        self.grads = dict(zip(self._parameters, grads, strict=False))
-        return grad_input
+        return self._apply(input, recorder, lambda x: linear(x, self.weight, self.bias))
 
 
-class RMSNorm(Module):
+def _last_axis(normalized_shape: int | Sequence[int]) -> int:
+    shape = checks.shape("normalized_shape", normalized_shape)
+    if len(shape) != 1 or not shape[0]:
+        raise ArgumentError(f"normalized_shape must be one size of at least 1, got {shape}")
+    return shape[0]
+
+
+class RMSNorm(FeedForward):
     """Over the last axis. As in PyTorch, `eps` defaults to f32's machine epsilon."""
 
     def __init__(
@@ -60,31 +63,38 @@ class RMSNorm(Module):
         *,
         device: Device | None = None,
     ) -> None:
-        shape = checks.shape("normalized_shape", normalized_shape)
-        if len(shape) != 1 or not shape[0]:
-            raise ArgumentError(f"normalized_shape must be one size of at least 1, got {shape}")
+        ones = np.ones(_last_axis(normalized_shape))
         self.eps = 2.0**-23 if eps is None else checks.real("eps", eps, 0.0)
-        super().__init__(None, device)
-        self._weight = tensor(np.ones(shape), device=self.device)
-        if elementwise_affine:
-            self._parameters["weight"] = self._weight
+        super().__init__(device)
+        self.weight = Parameter(ones, device=self.device) if elementwise_affine else tensor(ones, device=self.device)
 
     def __call__(self, input: Operand, *, recorder: CommandRecorder | None = None) -> Tensor:
-        with recording(recorder, self.device, "rmsnorm") as active:
-            input = as_tensor("input", input, self.device, "f32", "f16")
-            output = record_rmsnorm(active, input, self._weight, self.eps)
-        self._saved = input
-        return output
-
-    def backward(self, grad_output: Operand, *, recorder: CommandRecorder | None = None) -> Tensor:
-        input = self._last_call()
-        with recording(recorder, self.device, "rmsnorm_backward") as active:
-            grad_input, grad_weight = record_rmsnorm_backward(active, grad_output, input, self._weight, self.eps)
-        self.grads = dict.fromkeys(self._parameters, grad_weight)
-        return grad_input
+        return self._apply(input, recorder, lambda x: rms_norm(x, self.weight, self.eps))
 
 
-class FFN(Module):
+class LayerNorm(FeedForward):
+    """Over the last axis."""
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+        *,
+        device: Device | None = None,
+    ) -> None:
+        ones = np.ones(_last_axis(normalized_shape))
+        self.eps = checks.real("eps", eps, 0.0)
+        super().__init__(device)
+        self.weight = Parameter(ones, device=self.device) if elementwise_affine else tensor(ones, device=self.device)
+        self.bias = Parameter(0 * ones, device=self.device) if elementwise_affine and bias else None
+
+    def __call__(self, input: Operand, *, recorder: CommandRecorder | None = None) -> Tensor:
+        return self._apply(input, recorder, lambda x: layer_norm(x, self.weight, self.bias, self.eps))
+
+
+class FFN(FeedForward):
     """down_proj(act(gate_proj(x)) · up_proj(x)), with no biases, through the fused kernel."""
 
     def __init__(
@@ -96,28 +106,93 @@ class FFN(Module):
         key: ArrayLike | None = None,
         device: Device | None = None,
     ) -> None:
-        shape = checks.integer("intermediate_size", intermediate_size), checks.integer("hidden_size", hidden_size)
+        sizes = checks.integer("hidden_size", hidden_size), checks.integer("intermediate_size", intermediate_size)
         self.activation = checks.choice("activation", activation, ACTIVATIONS)
-        super().__init__(key, device)
-        self._add_uniform("gate_proj.weight", shape, hidden_size)
-        self._add_uniform("up_proj.weight", shape, hidden_size)
-        self._add_uniform("down_proj.weight", shape[::-1], intermediate_size)
+        super().__init__(device)
+        initial = Initializer(key, self.device)
+        self.gate_proj, self.up_proj, self.down_proj = (
+            Linear(inputs, outputs, False, key=initial, device=self.device)
+            for inputs, outputs in (sizes, sizes, sizes[::-1])
+        )
+
+    def _forward(self, x: Tensor) -> Tensor:
+        return linear(
+            fused_ffn(x, self.gate_proj.weight, self.up_proj.weight, activation=self.activation), self.down_proj.weight
+        )
 
     def __call__(self, input: Operand, *, recorder: CommandRecorder | None = None) -> Tensor:
-        gate, up, down = self._parameters.values()
-        with recording(recorder, self.device, "ffn") as active:
-            input = as_tensor("input", input, self.device, "f32", "f16")
-            hidden = record_fused_ffn(active, input, gate, up, activation=self.activation)
-            output = record_linear(active, hidden, down)
-        self._saved = input, hidden
-        return output
+        return self._apply(input, recorder, self._forward)
 
-    def backward(self, grad_output: Operand, *, recorder: CommandRecorder | None = None) -> Tensor:
-        (input, hidden), (gate, up, down) = self._last_call(), self.parameters()
-        with recording(recorder, self.device, "ffn_backward") as active:
-            grad_hidden, grad_down, _ = record_linear_backward(active, grad_output, hidden, down)
-            grad_input, *grads = record_fused_ffn_backward(
-                active, grad_hidden, input, gate, up, activation=self.activation
+
+class Embedding(Layer):
+    """A row of `weight` for each id."""
+
+    def __init__(
+        self, num_embeddings: int, embedding_dim: int, *, key: ArrayLike | None = None, device: Device | None = None
+    ) -> None:
+        shape = checks.integer("num_embeddings", num_embeddings), checks.integer("embedding_dim", embedding_dim)
+        super().__init__(device)
+        self.weight = Initializer(key, self.device).normal(shape)
+
+    def __call__(self, input: Operand, *, recorder: CommandRecorder | None = None) -> Tensor:
+        return recording(
+            recorder, self.device, "embedding", lambda _: self._taped([], lambda: [embedding(input, self.weight)])[0]
+        )
+
+    def backward(self, grad_output: Operand, *, recorder: CommandRecorder | None = None) -> None:
+        """The weight's gradient for the last call goes into `grads`. Ids have none."""
+        self._backward({"grad_output": grad_output}, recorder)
+
+
+class Dropout(FeedForward):
+    """Zeroes each element with probability `p`, and scales up the rest. After `eval()` it changes nothing.
+
+    Each call, and each replay of one, draws a new mask from the layer's own key. A call that is given a `key` uses that.
+    """
+
+    def __init__(self, p: float = 0.5, *, key: ArrayLike | None = None, device: Device | None = None) -> None:
+        self.p = checks.real("p", p, 0.0, 1.0)
+        super().__init__(device)
+        self._key = tensor(random.key(secrets.randbits(64)) if key is None else key, "u32", device=self.device)
+
+    def __call__(
+        self, input: Operand, *, key: Operand | None = None, recorder: CommandRecorder | None = None
+    ) -> Tensor:
+        def forward(x: Tensor) -> Tensor:
+            return (
+                dropout(x, self.p, self._key if key is None else key, advances=key is None)
+                if self.training and self.p
+                else x
             )
-        self.grads = dict(zip(self._parameters, [*grads, grad_down], strict=True))
-        return grad_input
+
+        return self._apply(input, recorder, forward)
+
+
+class Sequential(Module):
+    """Calls its modules in order. They are named "0", "1" and so on."""
+
+    def __init__(self, *modules: Module) -> None:
+        for index, module in enumerate(modules):
+            if not callable(module):
+                raise ArgumentTypeError(f"Sequential takes modules or functions, got {module!r:.60}")
+            setattr(self, str(index), module)
+        self._count = len(modules)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[Module]:
+        return (getattr(self, str(index)) for index in range(self._count))
+
+    def __getitem__(self, index: int) -> Module:
+        return list(self)[index]
+
+    def __call__(self, input: Operand, *, recorder: CommandRecorder | None = None) -> Tensor:
+        def forward(_: CommandRecorder) -> Tensor:
+            x: Any = input
+            for module in self:
+                x = module(x)
+            return x
+
+        devices = (module.device for _, module in self.named_modules() if isinstance(module, Layer))
+        return recording(recorder, next(devices, None) or device_of([input, self.parameters()]), "sequential", forward)

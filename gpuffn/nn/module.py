@@ -52,8 +52,8 @@ def _values(held: Weight) -> Array:
     )  # type: ignore[misc]
 
 
-def _members(name: str, value: object) -> Iterator[tuple[str, object]]:
-    if isinstance(value, list | tuple | dict):
+def _members(name: str, value: Any) -> Iterator[tuple[str, object]]:
+    if type(value) in (list, tuple, dict):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _members(f"{name}.{key}", item)
     else:

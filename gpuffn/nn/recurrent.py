@@ -2,38 +2,32 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Generic, NamedTuple, TypeVar, cast
+from typing import Any, Generic, TypeVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from gpuffn import checks
 from gpuffn.checks import Array
-from gpuffn.errors import ArgumentError
-from gpuffn.kernels.operands import Operand, as_floats
-from gpuffn.kernels.rnn.cells import checked_states
-from gpuffn.kernels.rnn.layer import Direction, LayerPass, record_final_states, record_layer, record_layer_backward
+from gpuffn.errors import ArgumentError, ArgumentTypeError
+from gpuffn.kernels.operands import Operand
 from gpuffn.kernels.rnn.steps import GATES
-from gpuffn.kernels.threefry import as_key, record_dropout
 from gpuffn.nn.batches import Batch
-from gpuffn.nn.module import Module
+from gpuffn.nn.layer import Initializer, Layer
+from gpuffn.ops.common import float_operand
+from gpuffn.ops.dropout import dropout
+from gpuffn.ops.recurrent import Weights, recurrent_layer
+from gpuffn.ops.shapes import concat
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.op import recording
 from gpuffn.runtime.recorder import CommandRecorder
-from gpuffn.runtime.tensor import Tensor, as_tensor, tensor
-from gpuffn.runtime.weight import as_matrix
+from gpuffn.runtime.tensor import Tensor, require_tensor, tensor, zeros
 
 State = TypeVar("State")
-_PARTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+_PARTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr")
 
 
-class _Call(NamedTuple):
-    batch: Batch
-    passes: list[LayerPass]
-    key: Tensor | None
-
-
-class _Recurrent(Module, Generic[State]):
+class _Recurrent(Layer, Generic[State]):
     """PyTorch's layers, and from MIOpen `skip_input`, the flat weights and `first_step_bias=False`."""
 
     kind: str
@@ -47,8 +41,9 @@ class _Recurrent(Module, Generic[State]):
         batch_first: bool = False,
         dropout: float = 0.0,
         bidirectional: bool = False,
-        skip_input: bool = False,
+        proj_size: int = 0,
         *,
+        skip_input: bool = False,
         first_step_bias: bool = True,
         key: ArrayLike | None = None,
         device: Device | None = None,
@@ -57,45 +52,70 @@ class _Recurrent(Module, Generic[State]):
         self.hidden_size = checks.integer("hidden_size", hidden_size)
         self.num_layers = checks.integer("num_layers", num_layers)
         self.dropout = checks.real("dropout", dropout, 0.0, 1.0)
+        self.proj_size = checks.integer("proj_size", proj_size, 0, hidden_size - 1 if self.kind == "lstm" else 0)
         self.batch_first, self.first_step_bias = bool(batch_first), first_step_bias
         self._suffixes = ("", "_reverse") if bidirectional else ("",)
         if skip_input and input_size != hidden_size:
             raise ArgumentError(f"skip_input needs input_size = hidden_size, got {input_size} and {hidden_size}")
-        super().__init__(key, device)
-        width = GATES[self.kind] * hidden_size
-        # The input goes to every gate as it is.
-        self._identity = (
-            tensor(np.tile(np.eye(hidden_size), (GATES[self.kind], 1)), device=self.device) if skip_input else None
-        )
+        super().__init__(device)
+        initial, width, size = Initializer(key, self.device), GATES[self.kind] * hidden_size, proj_size or hidden_size
         for layer in range(num_layers):
-            inputs = hidden_size * len(self._suffixes) if layer else input_size
-            shapes = [(width, inputs), (width, hidden_size), (width,), (width,)][: 4 if bias else 2]
+            inputs = size * len(self._suffixes) if layer else input_size
+            shapes = [
+                (width, inputs),
+                (width, size),
+                bias and (width,),
+                bias and (width,),
+                proj_size and (size, hidden_size),
+            ]
             for suffix in self._suffixes:
-                for part, shape in zip(_PARTS, shapes, strict=False):
-                    if not (skip_input and layer == 0 and part == "weight_ih"):
-                        self._add_uniform(f"{part}_l{layer}{suffix}", shape, hidden_size)
+                for part, shape in zip(_PARTS, shapes, strict=True):
+                    if skip_input and layer == 0 and part == "weight_ih":  # the input goes to every gate as it is
+                        identity = np.tile(np.eye(hidden_size), (GATES[self.kind], 1))
+                        setattr(self, f"{part}_l{layer}{suffix}", tensor(identity, device=self.device))
+                    elif isinstance(shape, tuple):
+                        setattr(self, f"{part}_l{layer}{suffix}", initial.uniform(shape, hidden_size))
 
-    def _directions(self, layer: int) -> list[Direction]:
-        directions = []
-        for suffix in self._suffixes:
-            w_ih, w_hh, b_ih, b_hh = (cast(Any, self._parameters.get(f"{part}_l{layer}{suffix}")) for part in _PARTS)
-            matrices = (
-                as_matrix("weight_ih", w_ih or self._identity, self.device),
-                as_matrix("weight_hh", w_hh, self.device),
-            )
-            directions.append(Direction(*matrices, b_ih, b_hh))
-        return directions
+    def _directions(self, layer: int) -> list[Weights]:
+        named: dict[str, Any] = vars(self)
+        return [Weights._make(named.get(f"{part}_l{layer}{suffix}") for part in _PARTS) for suffix in self._suffixes]
 
-    def _states(self, name: str, state: object, batch: Batch) -> list[Tensor]:
-        shape = self.num_layers * len(self._suffixes), *batch.state_shape, self.hidden_size
-        return checked_states(name, self.kind, state, shape, self.device)
+    def _parts(self, name: str, state: Any) -> Sequence[Operand | None]:
+        """h, and an LSTM's c."""
+        if self.kind != "lstm":
+            return [state]
+        if state is not None and not (isinstance(state, tuple | list) and len(state) == 2):
+            raise ArgumentTypeError(f"{name} must be a pair (h, c) for an LSTM, got {type(state).__name__}")
+        return state or (None, None)
 
-    def _of_layer(self, states: Sequence[Tensor], layer: int) -> list[Tensor]:
-        size = states[0].size // self.num_layers
-        return [state.span(layer * size, size) for state in states]
+    def _initial(self, h0: object, batch: Batch) -> list[Tensor]:
+        states = []
+        for part, size in zip(
+            self._parts("h0", h0), (self.proj_size or self.hidden_size, self.hidden_size), strict=False
+        ):
+            shape = self.num_layers * len(self._suffixes), *batch.state_shape, size
+            states.append(zeros(shape, device=self.device) if part is None else float_operand("h0", part))
+            checks.same_shape("h0", states[-1].shape, shape)
+        return states
 
     def _as_given(self, states: Sequence[Tensor]) -> State:
         return cast(State, tuple(states) if self.kind == "lstm" else states[0])
+
+    def _forward(
+        self, x: Tensor, initial: list[Tensor], batch: Batch, key: Operand | None, is_biased: bool
+    ) -> list[Tensor]:
+        shape = self.num_layers, len(self._suffixes), batch.layout.batch
+        values, finals, by_layer = batch.pack(x), [], [state.reshape(*shape, state.shape[-1]) for state in initial]
+        for layer in range(self.num_layers):
+            if layer and key is not None and self.dropout and self.training:
+                values = dropout(values, self.dropout, key, layer - 1)
+            states = [state[layer] for state in by_layer]
+            values, *final = recurrent_layer(
+                self.kind, batch.layout, self._directions(layer), values, states, is_biased
+            )
+            finals.append(final)
+        joined = [concat(parts) if len(parts) > 1 else parts[0] for parts in zip(*finals, strict=True)]
+        return [batch.unpack(values), *(each.reshape(state.shape) for each, state in zip(joined, initial, strict=True))]
 
     def __call__(
         self,
@@ -108,28 +128,19 @@ class _Recurrent(Module, Generic[State]):
         recorder: CommandRecorder | None = None,
     ) -> tuple[Tensor, State]:
         """The last layer's output, with 0 in the padding, and the final state. Dropout acts only with a `key`."""
-        with recording(recorder, self.device, self.kind) as active:
-            x = as_tensor("x", x, self.device, "f32")
-            batch = Batch(x, self.batch_first, len(self._suffixes), lengths, batch_sizes)
-            checks.same_shape("x", x.shape, (*batch.leading_shape, self.input_size))
-            initial = self._states("h0", h0, batch)
-            final = [active.empty(state.shape) for state in initial]
-            own_key = None
-            if key is not None and self.dropout:
-                own_key = active.empty(2, "u32")  # backward needs this value, whatever becomes of the caller's
-                active.copy(as_key(key, self.device), own_key)
-            values, passes = batch.pack(active, x), []
-            for layer in range(self.num_layers):
-                if layer and own_key:
-                    values = record_dropout(active, values, own_key, layer - 1, self.dropout)
-                states, biased = self._of_layer(initial, layer), self.first_step_bias or h0 is not None
-                passes.append(
-                    record_layer(active, self.kind, batch.layout, self._directions(layer), values, states, biased)
-                )
-                record_final_states(active, passes[-1], self._of_layer(final, layer))
-                values = passes[-1].output(active)
-            output = batch.unpack(active, values)
-        self._saved = _Call(batch, passes, own_key)
+
+        def work(_: CommandRecorder) -> Sequence[Tensor]:
+            input = (
+                require_tensor("x", x, self.device, "f32", views=True)
+                if isinstance(x, Tensor)
+                else tensor(x, "f32", device=self.device)
+            )
+            batch = Batch(input, self.batch_first, len(self._suffixes), lengths, batch_sizes)
+            checks.same_shape("x", input.shape, (*batch.leading_shape, self.input_size))
+            initial, is_biased = self._initial(h0, batch), self.first_step_bias or h0 is not None
+            return self._taped([input, *initial], lambda: self._forward(input, initial, batch, key, is_biased))
+
+        output, *final = recording(recorder, self.device, self.kind, work)
         return output, self._as_given(final)
 
     def backward(
@@ -140,33 +151,19 @@ class _Recurrent(Module, Generic[State]):
         recorder: CommandRecorder | None = None,
     ) -> tuple[Tensor, State]:
         """The gradients of the last call's input and initial state. Those of the parameters go into `grads`."""
-        batch, passes, key = self._last_call()
-        grads: dict[str, Tensor] = {}
-        with recording(recorder, self.device, f"{self.kind}_backward") as active:
-            shape = *batch.leading_shape, len(self._suffixes) * self.hidden_size
-            values = batch.pack(active, as_floats("grad_output", grad_output, self.device, shape, ("f32",)))
-            final = self._states("grad_h_n", grad_h_n, batch)
-            initial = [active.empty(state.shape) for state in final]
-            for layer in reversed(range(self.num_layers)):
-                states = self._of_layer(final, layer), self._of_layer(initial, layer)
-                values, by_direction = record_layer_backward(active, passes[layer], values, *states)
-                for suffix, tensors in zip(self._suffixes, by_direction, strict=True):
-                    grads |= {f"{part}_l{layer}{suffix}": grad for part, grad in zip(_PARTS, tensors, strict=False)}
-                if layer and key:
-                    values = record_dropout(active, values, key, layer - 1, self.dropout)
-            grad_x = batch.unpack(active, values)
-        self.grads = {name: grads[name] for name in self._parameters}
-        return grad_x, self._as_given(initial)
+        states = dict(zip(("grad_h_n", "grad_h_n's c"), self._parts("grad_h_n", grad_h_n), strict=False))
+        grad_x, *grad_initial = self._backward({"grad_output": grad_output, **states}, recorder)
+        return grad_x, self._as_given(grad_initial)
 
     def _flat_names(self) -> list[str]:
         names = (
             f"{kind}_{side}_l{layer}{suffix}"
             for kind in ("weight", "bias")
             for layer in range(self.num_layers)
-            for side in ("ih", "hh")
+            for side in ("ih", "hh", "hr")
             for suffix in self._suffixes
         )
-        return [name for name in names if name in self._parameters]
+        return [name for name in names if name in self._weights()]
 
     def flat_weights(self) -> Array:
         """MIOpen's order: by layer, the input then the hidden matrices of both directions; then the biases likewise."""
@@ -174,7 +171,7 @@ class _Recurrent(Module, Generic[State]):
         return np.concatenate([state[name].ravel() for name in self._flat_names()])
 
     def load_flat_weights(self, array: ArrayLike) -> None:
-        shapes = {name: self._parameters[name].shape for name in self._flat_names()}
+        shapes = {name: getattr(self, name).shape for name in self._flat_names()}
         values, ends = checks.array("array", array), np.cumsum([math.prod(shape) for shape in shapes.values()])
         checks.same_shape("array", values.shape, (int(ends[-1]),))
         pieces = zip(shapes.items(), np.split(values, ends[:-1]), strict=True)
@@ -182,6 +179,8 @@ class _Recurrent(Module, Generic[State]):
 
 
 class RNN(_Recurrent[Tensor]):
+    """`torch.nn.RNN`."""
+
     def __init__(
         self,
         input_size: int,
@@ -192,20 +191,24 @@ class RNN(_Recurrent[Tensor]):
         batch_first: bool = False,
         dropout: float = 0.0,
         bidirectional: bool = False,
-        skip_input: bool = False,
         *,
+        skip_input: bool = False,
         first_step_bias: bool = True,
         key: ArrayLike | None = None,
         device: Device | None = None,
     ) -> None:
         self.kind = checks.choice("nonlinearity", nonlinearity, ("tanh", "relu"))
-        shared = input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional, skip_input
-        super().__init__(*shared, first_step_bias=first_step_bias, key=key, device=device)
+        shared = input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional
+        super().__init__(*shared, skip_input=skip_input, first_step_bias=first_step_bias, key=key, device=device)
 
 
 class LSTM(_Recurrent[tuple[Tensor, Tensor]]):
+    """`torch.nn.LSTM`. Its states are pairs (h, c)."""
+
     kind = "lstm"
 
 
 class GRU(_Recurrent[Tensor]):
+    """`torch.nn.GRU`."""
+
     kind = "gru"

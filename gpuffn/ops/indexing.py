@@ -93,6 +93,14 @@ def gather(table: Tensor, indices: Tensor, missing: str = "0") -> Tensor:
     return output
 
 
+def permute(rows: Tensor, indices: Tensor, inverse: Tensor) -> Tensor:
+    """A gather that takes no row twice, so that its gradient is a gather too. `NO_ROW` gives zeros."""
+    output = recorder().empty((indices.size, *rows.shape[1:]), rows.dtype)
+    record_gather(recorder(), recorder().contiguous(rows), indices, output)
+    track([rows], [output], lambda grads, _: [permute(grads[0], inverse, indices)])
+    return output
+
+
 @tensor_op
 def take(x: Tensor, ids: object, name: str = "an index", wraps: bool = True) -> Tensor:
     indices = _row_indices(name, ids, len(operand("x", x)), wraps)

@@ -1,0 +1,7 @@
+"""Optimizers, with PyTorch's results and state dicts, and gradient clipping."""
+
+from gpuffn.optim.adamw import AdamW
+from gpuffn.optim.clipping import clip_grad_norm
+from gpuffn.optim.rprop import Rprop
+
+__all__ = ["AdamW", "Rprop", "clip_grad_norm"]
