@@ -28,51 +28,48 @@ def training_data() -> tuple[np.ndarray, np.ndarray]:
     return np.eye(len(LETTERS), dtype=np.float32)[stretches[:-1]], stretches[1:]
 
 
-class CharacterModel:
+class CharacterModel(gf.nn.Module):
     def __init__(self, dropout: float) -> None:
         keys = gf.random.split(gf.random.key(0), 4)
         self.rnn = gf.nn.GRU(len(LETTERS), HIDDEN, num_layers=2, dropout=dropout, key=keys[0])
-        self.head = [
+        self.head = gf.nn.Sequential(
             gf.nn.RMSNorm(HIDDEN),
             gf.nn.FFN(HIDDEN, 2 * HIDDEN, key=keys[1]),
             gf.nn.Linear(HIDDEN, len(LETTERS), key=keys[2]),
-        ]
-        self.layers = [self.rnn, *self.head]
+        )
         self.dropout_key = gf.tensor(keys[3])
 
-    def logits(self, recorder, x, state=None, key=None):
-        x, state = self.rnn(x, state, key=key, recorder=recorder)
-        for layer in self.head:
-            x = layer(x, recorder=recorder)
-        return x, state
+    def __call__(self, x, state=None, key=None):
+        x, state = self.rnn(x, state, key=key)
+        return self.head(x), state
 
     def training_step(self) -> tuple[gf.Graph, gf.Tensor]:
         """The graph of one step, and the tensor in which it leaves the loss."""
         inputs, targets = training_data()
-        optimizer = gf.optim.Rprop(
-            [each for layer in self.layers for each in layer.parameters()], step_sizes=(1e-3, 0.05)
-        )
-        recorder = gf.CommandRecorder()
-        # The graph moves its own key on, so each replay draws a new mask.
-        recorder.copy(gf.random.bits(self.dropout_key, 2, recorder=recorder), self.dropout_key)
-        loss, grad = gf.record_cross_entropy(recorder, self.logits(recorder, inputs, key=self.dropout_key)[0], targets)
-        for layer in reversed(self.layers):
-            grad = layer.backward(grad, recorder=recorder)
-        optimizer.step([each for layer in self.layers for each in layer.grads.values()], recorder=recorder)
-        return recorder.capture(), loss
+        optimizer = gf.optim.Rprop(self.parameters(), step_sizes=(1e-3, 0.05))
+
+        def loss_of_batch():
+            return gf.cross_entropy(self(inputs, key=self.dropout_key)[0], targets)
+
+        with gf.CommandRecorder() as recorder:
+            # The graph moves its own key on, so each replay draws a new mask.
+            recorder.copy(gf.random.bits(self.dropout_key, 2), self.dropout_key)
+            loss, grads = gf.value_and_grad(loss_of_batch, self.parameters())
+            optimizer.step(grads)
+            return recorder.capture(), loss
 
     def sample(self, start: str, length: int) -> str:
         letter, state, key = gf.zeros((1, len(LETTERS))), gf.zeros((2, HIDDEN)), gf.zeros(2, "u32")
-        recorder = gf.CommandRecorder()
-        logits, new_state = self.logits(recorder, letter, state)
-        recorder.copy(new_state, state)
-        drawn, graph, text = gf.random.categorical(key, logits, recorder=recorder), recorder.capture(), start
+        with gf.CommandRecorder() as recorder:
+            logits, new_state = self(letter, state)
+            recorder.copy(new_state, state)
+            drawn, graph, text = gf.random.categorical(key, logits), recorder.capture(), start
         for index in range(length):
             letter.write(np.eye(len(LETTERS))[[LETTERS.index(text[index])]])
             key.write(gf.random.fold_in(gf.random.key(1), index))
             graph.replay()
             if index + 1 == len(text):
-                text += LETTERS[drawn.numpy().item()]
+                text += LETTERS[drawn.item()]
         return text
 
 
@@ -81,7 +78,7 @@ def main() -> None:
     (graph, loss), losses = model.training_step(), []
     for _ in track(range(STEPS), f"Training on {gf.default_device().info.name}"):
         graph.replay()
-        losses.append(loss.numpy().item())
+        losses.append(loss.item())
     print(f"Loss: {losses[0]:.3f} at first, {losses[-1]:.3f} after {STEPS} steps")
     print("Sample:", model.sample("the keeper ", 120))
 

@@ -28,7 +28,7 @@ def test_the_first_losses_follow_pytorchs():
         FFN(size, 2 * size),
         torch.nn.Linear(size, letters),
     ]
-    rnn, *head = map(copy_weights, model.layers, layers)
+    rnn, *head = map(copy_weights, [model.rnn, *model.head], layers)
     optimizer = torch.optim.Rprop([each for layer in layers for each in layer.parameters()], step_sizes=(1e-3, 0.05))
     graph, loss = model.training_step()
     for _ in range(10):
@@ -43,12 +43,11 @@ def test_the_first_losses_follow_pytorchs():
 
 def test_each_replay_draws_a_new_mask():
     model = train_characters.CharacterModel(dropout=0.5)
-    (graph, loss), start, losses = model.training_step(), [layer.state_dict() for layer in model.layers], set()
+    (graph, loss), start, losses = model.training_step(), model.state_dict(), set()
     for _ in range(3):
         graph.replay()
         losses.add(loss.numpy().item())
-        for layer, state in zip(model.layers, start, strict=True):
-            layer.load_state_dict(state)
+        model.load_state_dict(start)
     assert len(losses) == 3
 
 

@@ -23,6 +23,6 @@ def test_examples_run_and_links_lead_somewhere(page):
         assert (target := page.parent / file if file else page).exists()
         if anchor:
             assert anchor in [
-                each.lower().replace(" ", "-")
+                re.sub(r"[^\w -]", "", each).lower().replace(" ", "-")
                 for each in re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
             ]

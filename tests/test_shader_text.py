@@ -3,27 +3,31 @@
 import itertools
 
 import pytest
-from gpuffn.kernels.column_sum import COLUMN_SUM
 
 import gpuffn as gf
 from gpuffn.bench import ceilings
 from gpuffn.formats.table import FORMATS
 from gpuffn.kernels import (
+    adamw,
     attention,
+    batched_matmul,
     delta_net,
     embedding,
     gate,
     gather,
     losses,
     matmul_kernels,
+    normalize,
+    reduce,
     rmsnorm,
     rprop,
     sampling,
+    sort,
     threefry,
 )
 from gpuffn.kernels.rnn import steps
 from gpuffn.kernels.schedules import Schedule
-from gpuffn.runtime import probes
+from gpuffn.runtime import elementwise, probes
 from gpuffn.runtime.bindings import BindingLayout
 from gpuffn.runtime.paths import SHADERS
 from tests.support import portability
@@ -146,7 +150,25 @@ def other_variants():
         delta_net.CONVOLUTION: combinations(taps=[2, 4, 16]),
         delta_net.RULE: combinations(key_size=[4, 128], tiled_heads=BOTH),
         gate.GATE: combinations(**floats, activation=["silu", "gelu"], present=[[], ["grad_output", "grad_up"]]),
-        gather.GATHER: combinations(**floats, add=BOTH),
+        gather.gather_kernel("f32", "f32"): [{"add": True, "missing": None}, {"add": False, "missing": "nan()"}],
+        sort.MERGE: combinations(present=[[], ["indices"]]),
+        reduce.reduce_kernel("f16"): combinations(kind=["sum", "max"], type=["f32"]),
+        reduce.reduce_kernel("i32"): combinations(kind=["min"], type=["i32"]),
+        batched_matmul.batched_kernel("f16", "i32", "f32"): combinations(type=["f32"], accumulate=BOTH),
+        normalize.NORMALIZE: [
+            *combinations(teams=BOTH, quads=BOTH, kind=["softmax", "log_softmax"]),
+            *combinations(teams=BOTH, quads=BOTH, kind=["layer_norm"], present=[["weight", "bias"]]),
+        ],
+        elementwise.elementwise_kernel(("f16", None), "f32", 2, True): combinations(
+            expression=[
+                "power(sine(a), cosine(b)) + square_root(normal_distribution(a))",
+                "integer_power(sort_key(a), u32(mixed_order(i32(b), 1u)))",
+            ],
+            operands=[[("a", "f32", "f32"), ("b", "i32", "f32")]],
+            result=["f32"],
+            rank=[2],
+            wide=[["a", "output"], []],
+        ),
         rprop.RPROP: combinations(**floats, quads=BOTH),
         sampling.SURVEY: combinations(weigh=BOTH),
         sampling.TALLY: combinations(present=[[], ["peaks"], ["earlier"], ["peaks", "earlier"]]),
@@ -156,7 +178,9 @@ def other_variants():
     plain = [
         attention.COMBINE,
         losses.SQUARED_ERROR,
-        COLUMN_SUM,
+        adamw.ADAMW,
+        gather.SCATTER,
+        sampling.BAN,
         sampling.WHOLE,
         sampling.FINISH,
         threefry.THREEFRY,

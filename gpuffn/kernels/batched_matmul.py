@@ -15,7 +15,7 @@ _AXES = ("batch", "rows", "columns", "depth")
 
 
 @functools.cache
-def _kernel(left: str, right: str, output: str) -> Kernel:
+def batched_kernel(left: str, right: str, output: str) -> Kernel:
     bindings = {"left": Read(left), "right": Read(right), "output": Write(output)}
     params = [*_AXES, *(f"{name}_{field}" for name in bindings for field in ("first", *_AXES))]
     return builtin("tensor/batched_matmul.wgsl", bindings, dict.fromkeys(params, "u32"))
@@ -40,7 +40,7 @@ def record_batched_matmul(recorder: CommandRecorder, left: Tensor, right: Tensor
                 arguments |= {
                     f"{name}_{axis}": stride % 2**32 for axis, stride in zip(_AXES, view.strides, strict=True)
                 }
-            _kernel(left.dtype, right.dtype, output.dtype).record(
+            batched_kernel(left.dtype, right.dtype, output.dtype).record(
                 recorder,
                 groups(batch * groups(rows, 4) * groups(columns, 4), 64),
                 label="matmul",

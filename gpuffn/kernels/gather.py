@@ -21,7 +21,7 @@ SCATTER = builtin(
 
 
 @functools.cache
-def _gather(source: str, output: str) -> Kernel:
+def gather_kernel(source: str, output: str) -> Kernel:
     return builtin(
         "tensor/gather.wgsl", {"source": Read(source), "indices": Read("u32"), "output": Write(output)}, _PARAMS
     )
@@ -34,7 +34,7 @@ def record_gather(
     columns = output.size // max(1, indices.size)
     for first, count in row_chunks(recorder.device, indices.size, columns) if output.size else ():
         for first_row, table_rows in row_chunks(recorder.device, source.size // columns, columns):
-            _gather(source.dtype, output.dtype).record(
+            gather_kernel(source.dtype, output.dtype).record(
                 recorder,
                 groups(count * columns, 256),
                 template={

@@ -14,7 +14,7 @@ _BLOCK = 64  # values for an invocation
 
 
 @functools.cache
-def _kernel(dtype: str) -> Kernel:
+def reduce_kernel(dtype: str) -> Kernel:
     bindings = {"input": Read(dtype), "output": Write(WGSL_TYPES[dtype])}
     return builtin("tensor/reduce.wgsl", bindings, dict.fromkeys(["count", "length", "blocks", "inner"], "u32"))
 
@@ -26,7 +26,7 @@ def _record_pass(recorder: CommandRecorder, kind: str, input: Tensor, output: Te
     if input.size <= room:
         template = {"kind": kind, "type": output.dtype}
         arguments = {"count": output.size, "length": length, "blocks": blocks, "inner": inner}
-        _kernel(input.dtype).record(
+        reduce_kernel(input.dtype).record(
             recorder, groups(output.size, 64), label=kind, template=template, input=input, output=output, **arguments
         )  # type: ignore[arg-type]
     elif outer > 1:

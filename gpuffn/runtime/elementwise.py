@@ -18,7 +18,7 @@ _WORKGROUP_SIZE = 256
 
 
 @functools.cache
-def _kernel(dtypes: tuple[str | None, ...], output: str, rank: int, quads: bool) -> Kernel:
+def elementwise_kernel(dtypes: tuple[str | None, ...], output: str, rank: int, quads: bool) -> Kernel:
     """A dtype of None is a number, which comes as a parameter."""
     bindings = {name: Read(dtype, quads) for name, dtype in zip(_NAMES, dtypes, strict=False) if dtype}
     bindings["output"] = Write(output, quads)
@@ -74,6 +74,8 @@ def record_elementwise(
         pieces = [((0, output.size - tail),), ((output.size - tail, tail),)]
     for box in pieces:
         views = whole if len(pieces) == 1 else collapsed([within(view, box) for view in whole])
+        if len(views[0].shape) in (3, 5):  # fewer variants to compile
+            views = [view.restrided((1, *view.shape), (0, *view.strides)) for view in views]
         quads, shape = _moves_in_quads(views), views[0].shape
         count = views[0].size // (4 if quads else 1)
         arguments: dict[str, Any] = {f"size{axis}": shape[axis] for axis in range(1, len(shape))}
@@ -88,7 +90,7 @@ def record_elementwise(
             "rank": len(shape),
             "wide": wide,
         }
-        _kernel(dtypes, output.dtype, len(shape), quads).record(
+        elementwise_kernel(dtypes, output.dtype, len(shape), quads).record(
             recorder,
             -(-count // _WORKGROUP_SIZE),
             label=label,

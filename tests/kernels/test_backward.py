@@ -97,9 +97,8 @@ def test_errors_leave_the_parameters():
             lambda: layer.load_state_dict({"weight": np.zeros((2, 32)), "bias": np.zeros(3)}),
             r"bias must have shape \(2,\)",
         ),
-        (lambda: layer(np.ones(32)) and layer.backward(np.ones(3)), "grad_output must have shape"),
+        (lambda: (layer(np.ones(32)), layer.backward(np.ones(3))), "grad_output must have shape"),
         (lambda: gf.nn.Linear(0, 1), "in_features"),
-        (lambda: gf.nn.Linear(32, 2).quantize("q8_0").parameters(), "only f32 parameters"),
     ]:
         with pytest.raises(gf.Error, match=words):
             call()

@@ -172,11 +172,14 @@ def test_cells(kind, rng):
 def test_quantized_weights(schedules, rng):
     ours, x = make(gf, "lstm", 40, 300, 1, bidirectional=True).quantize("q4_k"), rng.normal(size=(4, 2, 40))
     assert ours.weight_hh_l0.dtype == "q4_k"
-    assert_close(
-        ours(x)[0], copy_weights(ours, make(torch, "lstm", 40, 300, 1, bidirectional=True))(torch.tensor(x))[0].detach()
+    theirs, input = (
+        copy_weights(ours, make(torch, "lstm", 40, 300, 1, bidirectional=True)),
+        torch.tensor(x, requires_grad=True),
     )
-    with pytest.raises(gf.StateError, match="q4_k"):
-        ours.backward(np.zeros((4, 2, 600)))
+    (expected := theirs(input)[0]).sum().backward()
+    assert_close(ours(x)[0], expected.detach())
+    assert_close(ours.backward(np.ones((4, 2, 600)))[0], input.grad)
+    assert sorted(ours.grads) == sorted(name for name, _ in theirs.named_parameters() if "bias" in name)
 
 
 def filled(layer, **values):

@@ -68,7 +68,7 @@ def test_run_record_and_replay_give_the_same_bits(program):
             elif kind == "copy":
                 call("copy", a, b)
             elif kind == "drop" and len(live) > 1:
-                live.remove(a)
+                del live[first % len(live)]
         return live
 
     def run(name, *args, **options):
