@@ -20,6 +20,7 @@ from gpuffn.errors import (
 )
 from gpuffn.formats.convert import dequantize, quantize
 from gpuffn.kernels.rmsnorm import RMSNormStats
+from gpuffn.ops.attention import attention
 from gpuffn.ops.elementwise import (
     abs,
     clip,
@@ -76,6 +77,7 @@ from gpuffn.ops.losses import cross_entropy
 from gpuffn.ops.matmul import matmul
 from gpuffn.ops.norms import layer_norm, log_softmax, rms_norm, softmax
 from gpuffn.ops.reductions import argmax, max, mean, min, sum, topk
+from gpuffn.ops.rope import rope
 from gpuffn.ops.shapes import arange, concat, ones, stack
 from gpuffn.runtime.adapter_cache import version as _version
 from gpuffn.runtime.adapters import AdapterInfo, adapters
@@ -123,6 +125,7 @@ __all__ = [
     "adapters",
     "arange",
     "argmax",
+    "attention",
     "calculate_fused_ffn_savings",
     "clip",
     "concat",
@@ -172,6 +175,7 @@ __all__ = [
     "record_threefry2x32",
     "relu",
     "rms_norm",
+    "rope",
     "run_cross_entropy",
     "run_fused_ffn",
     "run_fused_ffn_backward",
