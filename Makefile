@@ -47,6 +47,7 @@ lint: .venv/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
+	$(BIN)/lint-imports --no-cache
 
 bench: .venv/.bench driver llama.cpp
 	@for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done

@@ -63,7 +63,6 @@ class RandomLlama(Checkpoint):
     With `mixed`, V and the down projection are Q6_K too, as in half the layers of llama.cpp's Q4_K_M.
     """
 
-    is_gguf = False
     model_type = "llama"
     generation = Settings("random", {"eos_token_id": []})
 

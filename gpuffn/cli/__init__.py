@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from gpuffn.cli import bench, chat, doctor, plan, run, savings, serve, tune
+from gpuffn.cli import bench, chat, doctor, plan, run, savings, serve, tune, wgsl
 from gpuffn.cli.common import note
 from gpuffn.errors import Error
 from gpuffn.runtime.adapter_cache import version
@@ -38,7 +38,17 @@ def _gpuffn(
     """Language models on any vendor's GPU, through WebGPU."""
 
 
-for _command in (run.run, chat.chat, serve.serve, plan.plan, savings.savings, bench.bench, tune.tune, doctor.doctor):
+for _command in (
+    run.run,
+    chat.chat,
+    serve.serve,
+    plan.plan,
+    savings.savings,
+    bench.bench,
+    tune.tune,
+    doctor.doctor,
+    wgsl.wgsl,
+):
     app.command()(_command)
 
 

@@ -1,5 +1,6 @@
 """gpuffn run"""
 
+import contextlib
 from typing import Annotated
 
 import typer
@@ -28,6 +29,7 @@ def run(
     context: common.Context = None,
     adapter: common.Adapter = None,
     precision: common.Precision = "exact",
+    profile: Annotated[bool, typer.Option("--profile", help="Show the GPU time of each kernel afterwards.")] = False,
 ) -> None:
     """Answer one prompt."""
     if raw and system is not None:
@@ -53,7 +55,10 @@ def run(
         lambda prompts: prompts.prepare(request, options, text=True), model, quantize, context, adapter, precision
     )
     stream = loaded.stream(request, **options)
-    for piece in stream:
-        common.write_text(piece)
+    with loaded.profile() if profile else contextlib.nullcontext() as timings:
+        for piece in stream:
+            common.write_text(piece)
     common.write_text("\n")
     common.note_speed(stream.completion, loaded.context)
+    if timings:
+        common.note(f"\n{timings}")

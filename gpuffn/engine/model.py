@@ -3,6 +3,7 @@
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Unpack
 
 from numpy.typing import ArrayLike
@@ -13,6 +14,7 @@ from gpuffn.engine.batch import run_all, slot_count
 from gpuffn.engine.generation import Completion, Generation
 from gpuffn.engine.options import Options
 from gpuffn.engine.plan import Plan
+from gpuffn.engine.profile import Profile, Profiler
 from gpuffn.engine.prompts import Prompt, Prompts
 from gpuffn.engine.runner import Runner
 from gpuffn.engine.scheduler import Scheduler
@@ -21,6 +23,7 @@ from gpuffn.io.checkpoint import Checkpoint
 from gpuffn.io.source import Source, open_checkpoint
 from gpuffn.models import build_decoder
 from gpuffn.runtime.device import Device
+from gpuffn.runtime.kernel import Shader
 from gpuffn.text.chat import Messages, checked_messages
 from gpuffn.text.tokenizer import Tokenizer
 from gpuffn.verify.proof import on_a_sound_device, prove
@@ -79,6 +82,7 @@ class Model:
         self._decoder = build_decoder(plan.checkpoint, device, plan.quantize, plan.precision, progress)
         self.vocabulary_size = self._decoder.vocabulary
         self._scheduler: Scheduler | None = None
+        self._profiler = Profiler()
         self._lock = threading.Lock()
 
     def __repr__(self) -> str:
@@ -92,7 +96,7 @@ class Model:
         """A scheduler over these weights, with a cache of its own."""
         with self.plan.fitting(self.device, context, slots, loaded=True):
             scratch = self.plan.scratch_sizes(context, slots)
-            return Scheduler(Runner(self._decoder, slots, context, scratch, self._prompts.config.bans))
+            return Scheduler(Runner(self._decoder, slots, context, scratch, self._prompts.config.bans, self._profiler))
 
     @property
     def scheduler(self) -> Scheduler:
@@ -103,6 +107,17 @@ class Model:
     def logits(self, token_ids: ArrayLike) -> Array:
         """float32 [tokens, vocabulary], from an empty context."""
         return self.scheduler.logits(self._prompts.checked_ids("token_ids", token_ids))
+
+    def profile(self) -> AbstractContextManager[Profile]:
+        """`with model.profile() as profile:` adds up the GPU time, by kernel, of all that the model runs in the block.
+
+        Compiling is not counted. Each step is waited for, so the wall time in the block is longer than usual.
+        """
+        return self._profiler.running(self.device)
+
+    def shaders(self, tokens: int = 1) -> list[Shader]:
+        """The shaders that a step runs on this device: a decode step for one token, and prefill for more."""
+        return self.scheduler.shaders(checks.integer("tokens", tokens, 1, self.scheduler.runner.chunk))
 
     def prepare(self, prompt: Prompt | Messages, options: Mapping[str, Any], text: bool = False) -> Generation:
         """Check a request and make the sequence that a scheduler runs. With `text`, it needs a tokenizer."""

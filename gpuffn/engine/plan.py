@@ -66,8 +66,8 @@ class Plan:
             runner.prefill([0] * runner.chunk, Row(0, 0))
             runner.graph(slots, context)
             runner.record_decode(slots, context, forward=False, sample=ALL_FILTERS).abort()  # for its intermediates
-            scratch = self._device.allocated_bytes - self._weights - runner.cache_bytes
-            estimate = MemoryEstimate(self._weights, runner.cache_bytes, scratch, context)
+            scratch = self._device.allocated_bytes - self._weights - runner.cache.nbytes
+            estimate = MemoryEstimate(self._weights, runner.cache.nbytes, scratch, context)
             self._runs = {(context, slots): (estimate, [storage.nbytes for storage in runner.pool.free])}
         return self._runs[context, slots]
 

@@ -13,7 +13,6 @@ from gpuffn.engine.plan import Plan
 from gpuffn.engine.scheduler import common_prefix
 from gpuffn.engine.schema import SchemaHook
 from gpuffn.errors import ArgumentError, MissingFileError, UnsupportedError
-from gpuffn.models.parts.delta_net import GatedDeltaNet
 from gpuffn.text.chat import Messages
 from gpuffn.text.stream import TextStream
 from gpuffn.text.tokenizer import Tokenizer, token_ids
@@ -25,7 +24,7 @@ class Prompts:
     def __init__(self, plan: Plan, context: int) -> None:
         self._checkpoint, self._context, self._vocabulary = plan.checkpoint, context, plan.decoder.vocabulary
         self.config = read_generation_config(plan.checkpoint.generation, self._vocabulary)
-        self._is_recurrent = any(isinstance(part, GatedDeltaNet) for part in plan.decoder.stateful)
+        self._is_recurrent = any(spec.kind == "recurrent" for spec in plan.decoder.cache_specs())
 
     @property
     def tokenizer(self) -> Tokenizer:

@@ -1,6 +1,5 @@
 """Continuous batching: sequences take slots of one cache, and join and leave between steps."""
 
-import contextvars
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -9,10 +8,12 @@ from typing import TypeVar
 
 from gpuffn.checks import Array
 from gpuffn.engine.generation import Generation
+from gpuffn.engine.isolation import isolated
 from gpuffn.engine.runner import Row, Runner
 from gpuffn.errors import NumericalError, StateError
 from gpuffn.kernels.sampling import NO_TOKEN
 from gpuffn.runtime.guard import require_first_process
+from gpuffn.runtime.kernel import Shader
 
 T = TypeVar("T")
 
@@ -64,7 +65,7 @@ class Scheduler:
                 if self._is_torn:
                     self._recover()
                 self._is_torn = True
-                result = contextvars.copy_context().run(work)
+                result = isolated(work)
                 self._is_torn = False
             finally:
                 self._is_busy = False
@@ -111,6 +112,9 @@ class Scheduler:
 
         return self._exclusively(work)
 
+    def shaders(self, tokens: int) -> list[Shader]:
+        return self._exclusively(lambda: self.runner.shaders(tokens))
+
     def _recover(self) -> None:
         """After Ctrl-C or a failure nobody knows how far the queue got. Sequences go on from the tokens that they have."""
         self._in_flight = None
@@ -127,7 +131,7 @@ class Scheduler:
         slot.owner = None
 
     def _needs_long_rope(self, length: int) -> bool:
-        long_after = self.runner.decoder.long_after
+        long_after = self.runner.cache.long_after
         return long_after is not None and length > long_after
 
     def _reusable(self, slot: _Slot, generation: Generation) -> int:
@@ -135,7 +139,7 @@ class Scheduler:
             return 0
         # The last token always goes through a decode step, which is what gives logits.
         common = min(common_prefix(slot.history, generation.history), slot.filled, len(generation.history) - 1)
-        if not self.runner.recurrent_states or (slot.state_is_valid and common == slot.filled):
+        if not self.runner.cache.is_recurrent or (slot.state_is_valid and common == slot.filled):
             return common
         return slot.snapshot if slot.snapshot <= common else 0
 
@@ -161,7 +165,7 @@ class Scheduler:
         if slot.owner:
             self._evict(slot)
         kept, history = self._reusable(slot, generation), generation.history
-        if self.runner.recurrent_states and kept and not (slot.state_is_valid and kept == slot.filled):
+        if self.runner.cache.is_recurrent and kept and not (slot.state_is_valid and kept == slot.filled):
             self.runner.snapshot(slot.index, restore=True)
         self.runner.sampler.begin(slot.index, history)
         generation.begin(kept)
@@ -173,7 +177,7 @@ class Scheduler:
         budget = self.runner.chunk
         for slot in self._slots:
             while slot.owner and slot.filled <= slot.prefill_to:
-                stable = slot.owner.stable if self.runner.recurrent_states else 0
+                stable = slot.owner.stable if self.runner.cache.is_recurrent else 0
                 if slot.filled == stable > slot.snapshot:
                     slot.snapshot = 0
                     self.runner.snapshot(slot.index)

@@ -16,6 +16,14 @@ from gpuffn.io.files import DownloadError, Folder
 from gpuffn.io.settings import Settings
 from gpuffn.text.tokenizer import Tokenizer
 
+LAYOUT_SETTINGS = (
+    "rope_interleaved",  # the rows of Q and K are ordered so that RoPE rotates neighbouring dimensions
+    "rope_factors_are_tensors",  # LongRoPE's are rope_factors_short.weight and rope_factors_long.weight
+    "norms_include_one",  # where the architecture multiplies by 1 + weight, that sum is what is stored
+    "linear_tiled_heads",  # DeltaNet's value heads use key heads 0, 1, 0, 1 and not 0, 0, 1, 1
+)
+"""Settings of gpuffn's own, each true where tensors are stored otherwise than transformers has them."""
+
 
 class TensorEntry(NamedTuple):
     shape: tuple[int, ...]
@@ -58,7 +66,6 @@ def stored_tensor(folder: Folder, file: str, name: str, entry: TensorEntry) -> S
 
 class Checkpoint(ABC):
     name: str
-    is_gguf: bool
 
     @property
     @abstractmethod

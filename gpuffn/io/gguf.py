@@ -9,6 +9,7 @@ from gpuffn.io.checkpoint import Checkpoint, StoredTensor, TensorEntry, stored_t
 from gpuffn.io.files import Folder
 from gpuffn.io.gguf_header import Header, read_header
 from gpuffn.io.gguf_repairs import OTHER_MODELS, repaired
+from gpuffn.io.gguf_tensors import as_in_transformers
 from gpuffn.io.gguf_tokenizer import build_tokenizer, named_end_tokens
 from gpuffn.io.settings import Settings
 from gpuffn.text.tokenizer import Tokenizer
@@ -24,8 +25,6 @@ _SAMPLING = {
 
 
 class GGUFCheckpoint(Checkpoint):
-    is_gguf = True
-
     def __init__(self, folder: Folder, file: str) -> None:
         self._folder, self._files = folder, [file]
         if match := SHARD.fullmatch(file):
@@ -70,7 +69,7 @@ class GGUFCheckpoint(Checkpoint):
     def tensors(self) -> dict[str, StoredTensor]:
         architecture, layers = self._metadata.text("general.architecture"), self.settings.integer("num_hidden_layers")
         return {
-            translated: stored_tensor(self._folder, file, name, entry)
+            translated: as_in_transformers(translated, stored_tensor(self._folder, file, name, entry))
             for name, (file, entry) in self._entries.items()
             if not name.startswith(OTHER_MODELS) and (translated := gguf_names.tensor_name(architecture, name, layers))
         }

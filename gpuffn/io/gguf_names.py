@@ -93,7 +93,7 @@ _LAYER_TENSORS = {
     "ssm_out": "linear_attn.out_proj",
     "ssm_dt.bias": "linear_attn.dt_bias",
     "ssm_dt": "linear_attn.dt_bias",
-    "ssm_a": "linear_attn.A",  # −exp(A_log)
+    "ssm_a": "linear_attn.A_log",  # see gguf_tensors.py
 }
 _OWN_LAYER_TENSORS = {
     "gemma3": {"ffn_norm": "pre_feedforward_layernorm"},
@@ -193,6 +193,9 @@ def translate_settings(metadata: Settings, tensors: Collection[str]) -> Settings
         "rope_parameters": _rope(own, tensors),
         # The converter reorders the rows of a llama's Q and K, so that RoPE turns neighbouring dimensions.
         "rope_interleaved": architecture in ("llama", "mistral3"),
+        "rope_factors_are_tensors": True,
+        "norms_include_one": True,
+        "linear_tiled_heads": True,
     }
     values.setdefault("head_dim", per_head)
     values.setdefault("num_key_value_heads", values["num_attention_heads"])

@@ -3,10 +3,10 @@
 import functools
 import re
 
-from gpuffn.engine.generation_config import FOLLOWED, REFUSED, REFUSED_IN_SAMPLING
 from gpuffn.errors import FileError, UnsupportedError
-from gpuffn.io.checkpoint import Checkpoint, StoredTensor, TensorEntry, stored_tensor
+from gpuffn.io.checkpoint import LAYOUT_SETTINGS, Checkpoint, StoredTensor, TensorEntry, stored_tensor
 from gpuffn.io.files import Folder
+from gpuffn.io.generation_keys import FOLLOWED, REFUSED, REFUSED_IN_SAMPLING
 from gpuffn.io.hf_tokenizer import build_tokenizer
 from gpuffn.io.safetensors_header import read_header
 from gpuffn.io.settings import Settings
@@ -19,9 +19,16 @@ _TEXT_PREFIXES = ("model.language_model.", "language_model.model.", "model.", ""
 _HEADS = ("lm_head.", "language_model.lm_head.")
 
 
-class SafetensorsCheckpoint(Checkpoint):
-    is_gguf = False
+def _as_transformers_reads(config: Settings) -> Settings:
+    """It ignores keys such as nanotron's rope_interleaved, and makes Gemma 4's last layer a global one."""
+    values = {key: value for key, value in config.values.items() if key not in LAYOUT_SETTINGS}
+    types, is_gemma4 = values.get("layer_types"), values.get("model_type") in ("gemma4_text", "gemma4_unified_text")
+    if is_gemma4 and isinstance(types, list) and types[-1:] == ["sliding_attention"]:
+        values["layer_types"] = [*types[:-1], "full_attention"]
+    return Settings(config.origin, values)
 
+
+class SafetensorsCheckpoint(Checkpoint):
     def __init__(self, folder: Folder, named: str = "") -> None:
         """`named` is the file that the user named, if any: weights, an index of them, or a config."""
         self._folder, self._headers = folder, dict[str, dict[str, TensorEntry]]()
@@ -49,9 +56,10 @@ class SafetensorsCheckpoint(Checkpoint):
         config = self._config
         config.require("quantization_config")
         if config.get("text_config") is None:
-            return config
+            return _as_transformers_reads(config)
         text = config.section("text_config").with_defaults(model_type=f"{config.get('model_type')}_text")
-        return text.updated({key: value for key in ["tie_word_embeddings"] if (value := config.get(key)) is not None})
+        text = text.updated({key: value for key in ["tie_word_embeddings"] if (value := config.get(key)) is not None})
+        return _as_transformers_reads(text)
 
     @functools.cached_property
     def generation(self) -> Settings:

@@ -1,28 +1,30 @@
-"""The architectures, by transformers' `model_type`. Each is a function that builds a decoder from shared parts."""
+"""The architectures, by transformers' `model_type`. Each is a reader of its config, and a module."""
 
 from collections.abc import Callable
+from typing import Any
 
 from gpuffn.errors import UnsupportedError
 from gpuffn.formats.format import Format
 from gpuffn.io.checkpoint import Checkpoint
+from gpuffn.io.loader import Loader
 from gpuffn.io.settings import Settings
-from gpuffn.models import gemma3, gemma4, llama, phi3, qwen, qwen3_5
-from gpuffn.models.parts.decoder import Decoder
-from gpuffn.models.parts.loader import Loader, Loading
+from gpuffn.models import gemma3, gemma4, llama, mistral, phi3, qwen, qwen3_5
+from gpuffn.models.config import DecoderConfig
+from gpuffn.models.decoder import Decoder
 from gpuffn.runtime.device import Device
 
-ARCHITECTURES: dict[str, Callable[[Loader, Settings], Decoder]] = {
-    "llama": llama.llama,
-    "mistral": llama.mistral,
-    "ministral": llama.mistral,
-    "ministral3": llama.ministral3,
-    "qwen2": qwen.qwen2,
-    "qwen3": qwen.qwen3,
-    "phi3": phi3.phi3,
-    "gemma3_text": gemma3.gemma3,
-    "gemma4_text": gemma4.gemma4,
-    "gemma4_unified_text": gemma4.gemma4_unified,
-    "qwen3_5_text": qwen3_5.qwen3_5,
+ARCHITECTURES: dict[str, tuple[Callable[[Settings], DecoderConfig], Callable[[Any, Loader], Decoder]]] = {
+    "llama": (llama.llama_config, llama.Llama),
+    "mistral": (mistral.mistral_config, llama.Llama),
+    "ministral": (mistral.mistral_config, llama.Llama),
+    "ministral3": (mistral.ministral3_config, llama.Llama),
+    "qwen2": (qwen.qwen2_config, llama.Llama),
+    "qwen3": (qwen.qwen3_config, qwen.Qwen3),
+    "phi3": (phi3.phi3_config, phi3.Phi3),
+    "gemma3_text": (gemma3.gemma3_config, gemma3.Gemma3),
+    "gemma4_text": (gemma4.gemma4_config, gemma4.Gemma4),
+    "gemma4_unified_text": (gemma4.gemma4_unified_config, gemma4.Gemma4),
+    "qwen3_5_text": (qwen3_5.qwen3_5_config, qwen3_5.Qwen35),
 }
 
 
@@ -35,7 +37,8 @@ def build_decoder(
             f"these are: {', '.join(ARCHITECTURES)}"
         )
     checkpoint.settings.require("is_causal", True)
-    loading = Loading(checkpoint, device, quantize, precision)
-    decoder = ARCHITECTURES[checkpoint.model_type](Loader(loading), checkpoint.settings)
-    loading.finish(progress)
+    read_config, model = ARCHITECTURES[checkpoint.model_type]
+    weights = Loader(checkpoint, device, quantize, precision)
+    decoder = model(read_config(checkpoint.settings), weights)
+    weights.upload(progress)
     return decoder

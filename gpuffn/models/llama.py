@@ -1,32 +1,99 @@
-"""Llama 2 and 3, and Mistral, which is Llama with a sliding window in all its layers or in some."""
+"""Llama 2 and 3: pre-norm layers of grouped-query attention with RoPE, and a gated MLP.
 
+Modules have the checkpoint's names, and `weights["mlp"]` is the part of the checkpoint under one. A `norm=` is applied
+to a product's input and a `residual=` is added to its output, both in the product's own dispatch.
+"""
+
+from dataclasses import dataclass
+
+from gpuffn.io.loader import Loader
 from gpuffn.io.settings import Settings
-from gpuffn.models.parts.attention import Attention, layer_count, layer_types, qkv_projection, read_heads
-from gpuffn.models.parts.decoder import Decoder
-from gpuffn.models.parts.layers import MLP, Block, Norms, activation
-from gpuffn.models.parts.loader import Loader
-from gpuffn.models.parts.rope import read_rope, rope_settings
+from gpuffn.kernels.attention import Heads
+from gpuffn.models.attention import CausalAttention
+from gpuffn.models.batch import Batch
+from gpuffn.models.cache import Cache
+from gpuffn.models.config import DecoderConfig, common_fields, layer_count, layer_types, read_heads
+from gpuffn.models.decoder import Decoder, embedding_and_head
+from gpuffn.models.layers import Linear, RMSNorm, gated
+from gpuffn.models.rope import Rope, RopeConfig, read_rope
+from gpuffn.nn.module import Module
+from gpuffn.runtime.tensor import Tensor
 
 
-def llama(root: Loader, config: Settings, window: bool = False) -> Decoder:
-    config = config.with_defaults(max_position_embeddings=2048)
-    config.require("mlp_bias", False)
-    norms, rope = Norms(config), read_rope(root, rope_settings(config), read_heads(config).size)
-    types = layer_types(config, ["sliding_attention"] * layer_count(config))
+@dataclass(frozen=True)
+class LlamaConfig(DecoderConfig):
+    """Beside hidden_size, hidden_act, rms_norm_eps and the other settings that every decoder has."""
 
-    def block(layer: Loader, kind: str) -> Block:
-        heads = read_heads(config, window and kind == "sliding_attention")
-        qkv = qkv_projection(layer["self_attn"], norms(layer, "input_layernorm"), heads)
-        mlp = MLP(layer["mlp"], norms(layer, "post_attention_layernorm"), activation(config))
-        return Block(Attention(layer["self_attn"], heads, rope, qkv), mlp)
-
-    return Decoder(root, config, norms, [block(root[f"layers.{index}"], kind) for index, kind in enumerate(types)])
+    heads: tuple[Heads, ...]
+    """For each layer: the numbers of query heads and of key and value heads, their size, and any window."""
+    rope: RopeConfig
 
 
-def mistral(root: Loader, config: Settings) -> Decoder:
-    config = config.with_defaults(sliding_window=4096, num_key_value_heads=8, max_position_embeddings=131072)
-    return llama(root, config, window=config.get("sliding_window") is not None)
+def llama_config(settings: Settings, window: bool = False) -> LlamaConfig:
+    """With `window`, as in Mistral, a layer sees only the latest tokens unless its type is full attention."""
+    settings = settings.with_defaults(max_position_embeddings=2048)
+    settings.require("mlp_bias", False)
+    types = layer_types(settings, default=["sliding_attention"] * layer_count(settings))
+    heads = tuple(read_heads(settings, sliding=window and kind == "sliding_attention") for kind in types)
+    return LlamaConfig(**common_fields(settings), heads=heads, rope=read_rope(settings, heads[0].size))
 
 
-def ministral3(root: Loader, config: Settings) -> Decoder:
-    return mistral(root, config.with_defaults(sliding_window=None, head_dim=128, rms_norm_eps=1e-5))
+class Attention(Module):
+    def __init__(self, config: DecoderConfig, weights: Loader, heads: Heads, rope: Rope) -> None:
+        hidden, q, kv = config.hidden_size, heads.count * heads.size, heads.kv_count * heads.size
+        self.qkv_proj = Linear.load(weights, {"q_proj": q, "k_proj": kv, "v_proj": kv}, hidden, label="qkv")
+        self.attention = CausalAttention(heads, rope)
+        self.o_proj = Linear.load(weights, {"o_proj": hidden}, q, label="attention_output")
+
+    def __call__(
+        self, x: Tensor, batch: Batch, cache: Cache, *, norm: RMSNorm, residual: Tensor | None = None
+    ) -> Tensor:
+        # RoPE rotates Q and K, and K and V join those of the earlier tokens in the cache.
+        queries = self.attention.rotate_and_store(self.qkv_proj(x, norm=norm), batch, cache)
+        return self.o_proj(self.attention(queries, batch, cache), residual=residual)
+
+
+class MLP(Module):
+    def __init__(self, config: DecoderConfig, weights: Loader) -> None:
+        hidden, self.activation = config.hidden_size, config.hidden_act
+        self.gate_proj = Linear.load(weights, {"gate_proj": None}, hidden, label="gate", bias=False)
+        width = self.gate_proj.out_features  # whatever the checkpoint has
+        self.up_proj = Linear.load(weights, {"up_proj": width}, hidden, label="up", bias=False)
+        self.down_proj = Linear.load(weights, {"down_proj": hidden}, width, label="ffn_down")
+
+    def __call__(self, x: Tensor, *, norm: RMSNorm, residual: Tensor | None = None) -> Tensor:
+        h = gated(x, self.gate_proj, self.up_proj, norm=norm, activation=self.activation)  # act(gate(x)) · up(x)
+        return self.down_proj(h, residual=residual)
+
+
+class DecoderLayer(Module):
+    def __init__(self, config: DecoderConfig, weights: Loader, self_attn: Attention, mlp: MLP) -> None:
+        self.input_layernorm = RMSNorm(config, weights["input_layernorm"])
+        self.self_attn = self_attn
+        self.post_attention_layernorm = RMSNorm(config, weights["post_attention_layernorm"])
+        self.mlp = mlp
+
+    def __call__(self, x: Tensor, batch: Batch, cache: Cache) -> Tensor:
+        x = self.self_attn(x, batch, cache, norm=self.input_layernorm, residual=x)
+        return self.mlp(x, norm=self.post_attention_layernorm, residual=x)
+
+
+class Llama(Decoder):
+    attention_class, mlp_class = Attention, MLP  # Llama's relatives change these
+
+    def __init__(self, config: LlamaConfig, weights: Loader) -> None:
+        self.config, rope = config, Rope(config.rope, weights)
+        self.layers: list[DecoderLayer] = []
+        for index, heads in enumerate(config.heads):
+            layer = weights[f"layers.{index}"]
+            self_attn = self.attention_class(config, layer["self_attn"], heads, rope)
+            self.layers.append(DecoderLayer(config, layer, self_attn, self.mlp_class(config, layer["mlp"])))
+        self.embed_tokens, self.lm_head = embedding_and_head(config, weights)
+        self.norm = RMSNorm(config, weights["norm"])
+
+    def __call__(self, batch: Batch, cache: Cache) -> Tensor:
+        """[tokens, hidden size]. For the tokens that need them, `logits(x)` is `lm_head(x, norm=self.norm)`."""
+        x = self.embed_tokens(batch)
+        for layer in self.layers:
+            x = layer(x, batch, cache)
+        return x

@@ -1,28 +1,41 @@
 """Phi-3: Llama with Q, K and V in one matrix, gate and up in another, and LongRoPE."""
 
+from gpuffn.io.loader import Loader
 from gpuffn.io.settings import Settings
-from gpuffn.models.parts.attention import Attention, layer_count, read_heads
-from gpuffn.models.parts.decoder import Decoder
-from gpuffn.models.parts.layers import MLP, Block, Norms, activation, projection
-from gpuffn.models.parts.loader import Loader
-from gpuffn.models.parts.rope import read_rope, rope_settings
+from gpuffn.kernels.attention import Heads
+from gpuffn.models.attention import CausalAttention
+from gpuffn.models.config import DecoderConfig, common_fields, layer_count, read_heads
+from gpuffn.models.layers import Linear
+from gpuffn.models.llama import MLP, Attention, Llama, LlamaConfig
+from gpuffn.models.rope import Rope, read_rope, rope_settings
 
 
-def phi3(root: Loader, config: Settings) -> Decoder:
-    config = config.with_defaults(rms_norm_eps=1e-5, max_position_embeddings=4096)
-    norms, heads = Norms(config), read_heads(config, sliding=config.get("sliding_window") is not None)
-    scaling = rope_settings(config)
+def phi3_config(settings: Settings) -> LlamaConfig:
+    settings = settings.with_defaults(rms_norm_eps=1e-5, max_position_embeddings=4096)
+    heads, scaling = read_heads(settings, sliding=settings.get("sliding_window") is not None), rope_settings(settings)
     if scaling.get("short_factor"):  # its first configs call LongRoPE "su" or "yarn"
         scaling = scaling.updated({"rope_type": "longrope"})
-    rope = read_rope(root, scaling, heads.size)
+    rope = read_rope(settings, heads.size, scaling)
+    return LlamaConfig(**common_fields(settings), heads=(heads,) * layer_count(settings), rope=rope)
 
-    def block(layer: Loader) -> Block:
-        rows = {"qkv_proj": (heads.count + 2 * heads.kv_count) * heads.size}
-        qkv = projection(layer["self_attn"], "qkv", rows, norms.hidden_size, norms(layer, "input_layernorm"))
-        gate_up = layer["mlp"].stored("gate_up_proj.weight", None, norms.hidden_size)
+
+class Phi3Attention(Attention):
+    def __init__(self, config: DecoderConfig, weights: Loader, heads: Heads, rope: Rope) -> None:
+        hidden, q, kv = config.hidden_size, heads.count * heads.size, heads.kv_count * heads.size
+        self.qkv_proj = Linear.load(weights, {"qkv_proj": q + 2 * kv}, hidden, label="qkv")
+        self.attention = CausalAttention(heads, rope)
+        self.o_proj = Linear.load(weights, {"o_proj": hidden}, q, label="attention_output")
+
+
+class Phi3MLP(MLP):
+    def __init__(self, config: DecoderConfig, weights: Loader) -> None:
+        hidden, self.activation = config.hidden_size, config.hidden_act
+        gate_up = weights.stored("gate_up_proj.weight", None, hidden)
         width = gate_up.shape[0] // 2
-        halves = gate_up.rows(0, width), gate_up.rows(width, width)
-        mlp = MLP(layer["mlp"], norms(layer, "post_attention_layernorm"), activation(config), halves)
-        return Block(Attention(layer["self_attn"], heads, rope, qkv), mlp)
+        self.gate_proj = Linear(weights.matrices([gate_up.rows(0, width)]), "gate", weights.precision)
+        self.up_proj = Linear(weights.matrices([gate_up.rows(width, width)]), "up", weights.precision)
+        self.down_proj = Linear.load(weights, {"down_proj": hidden}, width, label="ffn_down")
 
-    return Decoder(root, config, norms, [block(root[f"layers.{index}"]) for index in range(layer_count(config))])
+
+class Phi3(Llama):
+    attention_class, mlp_class = Phi3Attention, Phi3MLP

@@ -1,6 +1,6 @@
 """Products with weights, which may be packed, and all that can be fused into them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from gpuffn import checks
@@ -15,7 +15,6 @@ from gpuffn.kernels.operands import (
     as_floats,
     as_rows,
     chunks,
-    optional_floats,
     output_tensor,
 )
 from gpuffn.kernels.schedules import PRECISIONS
@@ -26,13 +25,18 @@ from gpuffn.ops.indexing import unpacked
 from gpuffn.ops.matmul import strided
 from gpuffn.ops.norms import rms_norm
 from gpuffn.ops.shapes import concat
-from gpuffn.runtime.tape import track
-from gpuffn.runtime.tensor import Tensor
+from gpuffn.runtime.device import Device
+from gpuffn.runtime.tape import is_recording, track
+from gpuffn.runtime.tensor import Tensor, require_device
 from gpuffn.runtime.weight import Matrix, Strided, WeightBuffer, as_matrix
 
 Weight = WeightBuffer | Tensor
 _UNPACKED_WEIGHTS = 1 << 22  # at a time, for a gradient
-_ACTIVATIONS = {"silu": elementwise.silu, "sigmoid": elementwise.sigmoid, "gelu": lambda x: elementwise.gelu(x, "tanh")}
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": elementwise.silu,
+    "sigmoid": elementwise.sigmoid,
+    "gelu": lambda x: elementwise.gelu(x, "tanh"),
+}
 
 
 class RMSNormLike(Protocol):
@@ -45,14 +49,15 @@ class RMSNormLike(Protocol):
     def eps(self) -> float: ...
 
 
-def _weight(name: str, value: WeightOperand) -> Weight:
+def _weight(name: str, value: WeightOperand, device: Device) -> Weight:
+    if isinstance(value, WeightBuffer):
+        require_device(name, value.device, device)
+        return value
     if isinstance(value, Tensor):
         if operand(name, value).ndim != 2 or not value.size:
             raise ArgumentError(f"{name} must be a matrix of shape [out, in] that is not empty, got {value.shape}")
         return value
-    packed = as_matrix(
-        name, value if isinstance(value, WeightBuffer) else convert.matrix(name, value), recorder().device
-    )
+    packed = as_matrix(name, convert.matrix(name, value), device)
     assert isinstance(packed, WeightBuffer)
     return packed
 
@@ -61,10 +66,15 @@ def _matrix(weight: Weight) -> Matrix:
     return weight if isinstance(weight, WeightBuffer) else strided(weight)
 
 
-def _folded(norm: RMSNormLike | None, columns: int) -> Norm | None:
-    return (
-        None if norm is None else Norm(as_floats("norm's weight", norm.weight, recorder().device, (columns,)), norm.eps)
-    )
+def _floats(name: str, value: Operand, device: Device) -> Tensor:
+    """A model's operands are all f32 tensors, and finding the open recorder again for each would slow its prefill."""
+    if isinstance(value, Tensor) and value.dtype == "f32" and value.memory.device is device:
+        return value
+    return float_operand(name, value)
+
+
+def _folded(norm: RMSNormLike, columns: int, device: Device) -> Norm:
+    return Norm(as_floats("norm's weight", norm.weight, device, (columns,)), norm.eps)
 
 
 def _input_gradient(grad: Tensor, weight: Weight) -> Tensor:
@@ -101,32 +111,39 @@ def linear(
     goes through `activation` ("silu", "gelu" in the tanh form, or "sigmoid"), is multiplied by `multiplier` and by
     `scale`, is bounded by softcap · tanh(y / softcap), and has `residual` added. `label` names it in a profile.
     """
-    device, input = recorder().device, float_operand("x", x)
-    are_several = isinstance(weight, tuple) and all(isinstance(each, WeightBuffer) for each in weight)
-    weights = [_weight("weight", each) for each in (weight if are_several else [weight])]  # type: ignore[union-attr]
-    shift, factor, addend = (
-        None if value is None else float_operand(name, value)
-        for name, value in [("bias", bias), ("multiplier", multiplier), ("residual", residual)]
-    )
-    (rows, _, columns), matrices = as_rows("x", input, device), list(map(_matrix, weights))
+    device = (active := recorder()).device
+    are_several = isinstance(weight, tuple) and set(map(type, weight)) == {WeightBuffer}
+    given: Any = weight if are_several else [weight]
+    input, weights = _floats("x", x, device), [_weight("weight", each, device) for each in given]
+    shift = None if bias is None else _floats("bias", bias, device)
+    factor = None if multiplier is None else _floats("multiplier", multiplier, device)
+    addend = None if residual is None else _floats("residual", residual, device)
+    (rows, _, columns), matrices, width = as_rows("x", input, device), list(map(_matrix, weights)), 0
     for matrix in matrices:
         require_columns("weight", matrix, rows)
-    shape = *input.shape[:-1], sum(matrix.shape[0] for matrix in matrices)
+        width += matrix.shape[0]
+    shape = *input.shape[:-1], width
     epilogue = Epilogue(
-        bias=optional_floats("bias", shift, device, shape[-1:]),
+        bias=None if shift is None else as_floats("bias", shift, device, (width,)),
         activation=None if activation is None else checks.choice("activation", activation, _ACTIVATIONS),
         multiplier=None if factor is None else _multiplier(factor, shape),
         alpha=checks.real("scale", scale),
         limit=None if softcap is None else checks.positive("softcap", softcap),
         soft_limit=softcap is not None,
-        residual=optional_floats("residual", addend, device, shape),
+        residual=None if addend is None else as_floats("residual", addend, device, shape),
     )
-    output = output_tensor(recorder(), output_buffer, shape, "f32")
-    options: dict[str, Any] = {
-        "norm": _folded(norm, columns),
-        "precision": checks.choice("precision", precision, PRECISIONS),
-    }
-    record_matmul(recorder(), rows, matrices, output, label=label, epilogue=epilogue, **options)
+    output = record_matmul(
+        active,
+        rows,
+        matrices,
+        output_tensor(active, output_buffer, shape, "f32"),
+        label=label,
+        norm=None if norm is None else _folded(norm, columns, device),
+        epilogue=epilogue,
+        precision=checks.choice("precision", precision, PRECISIONS),
+    )
+    if not is_recording():
+        return output
 
     def rule(grads: list[Any], wanted: list[bool]) -> list[Tensor | None]:
         flat = grads[0].reshape(input.size // columns, shape[-1])
@@ -146,7 +163,7 @@ def linear(
         y = y if softcap is None else softcap * elementwise.tanh(y / softcap)
         return y if addend is None else y + addend
 
-    if norm is activation is factor is softcap is None and scale == 1 and not are_several:
+    if all(each is None for each in (norm, activation, factor, softcap)) and scale == 1 and not are_several:
         track([input, weights[0], shift, addend], [output], rule, [input, weights[0]])
     else:
         track_as(plain, [input, *weights, shift, factor, addend, norm and norm.weight], [output])
@@ -190,8 +207,10 @@ def fused_ffn(
 
     The other options are those of `run_fused_ffn`.
     """
-    input, gate, up = float_operand("x", x), _weight("w_gate", w_gate), _weight("w_up", w_up)
-    rows, _, columns = as_rows("x", input, recorder().device)
+    device = (active := recorder()).device
+    input, gate, up = _floats("x", x, device), _weight("w_gate", w_gate, device), _weight("w_up", w_up, device)
+    rows, _, columns = as_rows("x", input, device)
+    folded = None if norm is None else _folded(norm, columns, device)
     sizes: Sequence[int | None] = batch_size, hidden_size, intermediate_size
     options = (
         activation,
@@ -202,7 +221,9 @@ def fused_ffn(
         variant,
         checks.choice("precision", precision, PRECISIONS),
     )
-    output = ffn.record_gated(recorder(), rows, _folded(norm, columns), _matrix(gate), _matrix(up), sizes, *options)
+    output = ffn.record_gated(active, rows, folded, _matrix(gate), _matrix(up), sizes, *options)
+    if not is_recording():
+        return output
 
     def plain() -> Tensor:
         normed = input if norm is None else rms_norm(input, norm.weight, norm.eps)

@@ -43,6 +43,31 @@ class _Program(NamedTuple):
     pipeline: Any
     layout: Any
     packer: struct.Struct
+    kernel: str
+    wgsl: str
+    constants: Mapping[str, float]
+
+
+class Shader(NamedTuple):
+    """What a dispatch runs. Printing it gives the WGSL, with the rest in a comment at the end."""
+
+    label: str
+    """The dispatch's, as in a profile."""
+    kernel: str
+    wgsl: str
+    constants: Mapping[str, float]
+    """The values that were given to the text's overrides."""
+
+    def __str__(self) -> str:
+        overrides = "".join(f", {name} = {value}" for name, value in self.constants.items())
+        return f"{self.wgsl.rstrip()}\n// {self.label}: the kernel {self.kernel}{overrides}\n"
+
+
+class _Rehearsal(CommandRecorder):
+    """For binding tensors to learn their layouts, which must not count as reading or writing them."""
+
+    def use(self, name: str, tensor: Tensor, writes: bool) -> None:
+        pass
 
 
 def _variant(name: str, values: Mapping[str, object] | None) -> object:
@@ -150,6 +175,34 @@ class Kernel:
         with CommandRecorder(device or device_of(arguments.values()), self.name) as recorder:
             self.record(recorder, workgroups, **arguments)
 
+    def wgsl(
+        self, *, device: Device | None = None, template: Mapping[str, object] | None = None, **arguments: Any
+    ) -> str:
+        """The whole text that is compiled for these bindings and this `template`, also where it has an error.
+
+        It takes the keyword arguments of `run`, so that a call can be pasted in. Parameters and `constants` do not
+        change the text, and may be left out. Nothing is run.
+        """
+        given = {name: value for name, value in arguments.items() if name not in ("label", "constants", "cost")}
+        with _Rehearsal(device or device_of(given.values()), self.name) as recorder:
+            bound = self._bind(
+                recorder, given | ({} if self._honours_views else self._copies_of_views(recorder, given))
+            )
+            recorder.abort()
+        layouts = {name: bound[name].layout if name in bound else None for name in self.bindings}
+        return self.compose(layouts, template or {}, recorder.device.params_space)
+
+    @staticmethod
+    def used_in(recorder: CommandRecorder) -> list[Shader]:
+        """The shaders of the kernels that an open recorder has yet to encode, gpuffn's own too. Each is listed once."""
+        require_recorder(recorder).require_open()
+        programs = {
+            id(each.pipeline): each for each in list(recorder.device.cache.values()) if isinstance(each, _Program)
+        }
+        dispatches = (each for each in recorder.commands if isinstance(each, Dispatch))
+        used = {(each.label, id(each.pipeline)): programs[id(each.pipeline)] for each in dispatches}
+        return [Shader(label, each.kernel, each.wgsl, each.constants) for (label, _), each in used.items()]
+
     def _grid(self, device: Device, workgroups: int | Sequence[int]) -> Grid:
         if not self.fold_grid:
             return raw.checked_grid(device, workgroups)
@@ -220,12 +273,11 @@ class Kernel:
             checks.real(f"constants[{name!r}]", int(value) if isinstance(value, bool) else value)
         packer = struct.Struct("<" + "".join(_SCALARS[kind].code for _, kind in self._all_params(layouts)))
         if device.plans_only:
-            return _Program(None, None, packer)
+            return _Program(None, None, packer, self.name, "", {})
         writes = [layout.writes for layout in layouts.values() if layout]
         code = self.compose(layouts, template, device.params_space)
-        return _Program(
-            *compile_pipeline(device, self.name, self.source, code, writes, constants, self._checked), packer
-        )
+        pipeline, layout = compile_pipeline(device, self.name, self.source, code, writes, constants, self._checked)
+        return _Program(pipeline, layout, packer, self.name, code, dict(constants))
 
 
 def builtin(

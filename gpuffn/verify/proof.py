@@ -65,10 +65,10 @@ def _first_right(device: Device, use: Use) -> Capabilities:
 
 def _proven_capabilities(device: Device, use: Use) -> Capabilities:
     proven: dict[Use, Capabilities] = device.cache.setdefault(("uses", device.own_capabilities), {})
-    if use not in proven:
+    if (capabilities := proven.get(use)) is None:
         is_exempt = device.plans_only or os.environ.get("GPUFFN_VERIFY") == "0"
-        proven[use] = device.own_capabilities if is_exempt else _first_right(device, use)
-    return proven[use]
+        capabilities = proven[use] = device.own_capabilities if is_exempt else _first_right(device, use)
+    return capabilities
 
 
 def proven(device: Device, use: Use) -> contextlib.AbstractContextManager[None]:

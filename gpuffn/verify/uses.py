@@ -52,13 +52,6 @@ class MatmulUse(Use):
     soft_limit: bool = False
     residual: bool = False
 
-    @staticmethod
-    def of(problem: Problem, norm: Norm | None, epilogue: Epilogue) -> "MatmulUse":
-        bias, multiplier, residual = (
-            each is not None for each in (epilogue.bias, epilogue.multiplier, epilogue.residual)
-        )
-        return MatmulUse(problem, bool(norm), bias, epilogue.activation, multiplier, epilogue.soft_limit, residual)
-
     def _schedule(self, device: Device) -> Schedule:
         schedule = choose_schedule(device, self.problem)
         return schedule._replace(splits=min(schedule.splits, 2))  # their number is only a parameter

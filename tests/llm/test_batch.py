@@ -41,7 +41,7 @@ def test_sequences_join_and_leave_within_the_budget(model, device, monkeypatch, 
     monkeypatch.setattr(
         runner.Runner,
         "decode",
-        lambda self, rows, *rest: steps.append((self.cache_bytes, rows)) or decode(self, rows, *rest),
+        lambda self, rows, *rest: steps.append((self.cache.nbytes, rows)) or decode(self, rows, *rest),
     )
     budget = 3 * model.plan.estimate(60).kv_cache
     assert model.generate_batch(PROMPTS, each=EACH, cache_budget=budget) == alone

@@ -10,7 +10,7 @@ import transformers
 from safetensors.numpy import load_file, save_file
 
 import gpuffn as gf
-from gpuffn.engine import generation_config
+from gpuffn.io import generation_keys
 from gpuffn.runtime.weight import WeightBuffer
 from tests.support import assert_close
 from tests.support.gguf_writer import write_gguf
@@ -33,7 +33,7 @@ def test_a_stored_head_outranks_the_flag(folder):
 
 
 def test_an_equal_copy_of_the_embedding_costs_no_memory(folder, model, device, monkeypatch):
-    monkeypatch.setattr("gpuffn.models.parts.loader._COMPARED_WEIGHTS", 640)
+    monkeypatch.setattr("gpuffn.io.loader._COMPARED_WEIGHTS", 640)
     edit_json(folder / "config.json", tie_word_embeddings=True)
     weights = load_file(folder / "model.safetensors")
     head = weights["lm_head.weight"] = weights["model.embed_tokens.weight"].copy()
@@ -145,10 +145,10 @@ def test_mistral_with_layer_types_is_ministral(tiny, tmp_path):
 
 def test_every_key_of_the_generation_config_has_a_place():
     tables = (
-        generation_config.FOLLOWED,
-        generation_config.HARMLESS,
-        generation_config.REFUSED,
-        generation_config.REFUSED_IN_SAMPLING,
+        generation_keys.FOLLOWED,
+        generation_keys.HARMLESS,
+        generation_keys.REFUSED,
+        generation_keys.REFUSED_IN_SAMPLING,
     )
     keys = set(transformers.GenerationConfig().to_dict()) - {"_commit_hash"}
     assert sorted(key for table in tables for key in table) == sorted(keys)

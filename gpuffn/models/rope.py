@@ -7,9 +7,10 @@ import numpy as np
 
 from gpuffn.checks import Array
 from gpuffn.errors import FileError, UnsupportedError
+from gpuffn.io.loader import Loader
 from gpuffn.io.settings import Settings
 from gpuffn.kernels.attention import Angles, QueryGrowth
-from gpuffn.models.parts.loader import Loader
+from gpuffn.models.cache import CacheSpec
 from gpuffn.runtime.device import Device
 
 _SETTINGS = {
@@ -23,16 +24,37 @@ _SETTINGS = {
 
 
 @dataclass(frozen=True, eq=False)
-class Rope:
-    frequencies: list[Array]
-    interleaved: bool = False
-    magnitude: float = 1.0
-    long_after: int | None = None
+class RopeConfig:
+    frequencies: tuple[Array, ...]
+    """One set, or LongRoPE's short and long ones."""
+    interleaved: bool
+    magnitude: float
+    long_after: int | None
     """The sequence length above which the second set of frequencies applies, to all of the sequence."""
-    query_growth: QueryGrowth = QueryGrowth()  # noqa: RUF009 (immutable)
+    query_growth: QueryGrowth
+    factor_tensors: tuple[str, ...]
+    """For each set, the tensor that it has yet to be divided by, if the factors are not settings."""
+    origin: str
+
+
+class Rope(CacheSpec[Angles]):
+    """The table of rotations, which layers share. `scaled` is False where a tensor rope_freqs is for other layers."""
+
+    kind = "table"
+
+    def __init__(self, config: RopeConfig, weights: Loader, scaled: bool = True) -> None:
+        sets, pairs = list(config.frequencies), len(config.frequencies[0])
+        if scaled and weights.has("rope_freqs.weight"):
+            sets = [each / weights.values("rope_freqs.weight", pairs) for each in sets]
+        for index, name in enumerate(config.factor_tensors):
+            sets[index] = sets[index] / weights.values(name, pairs)
+        if not np.isfinite(sets).all():
+            raise FileError(f"{config.origin}: RoPE's scaling factors must not be 0 or NaN")
+        self.config, self.frequencies, self.long_after = config, sets, config.long_after
 
     def allocate(self, device: Device, slots: int, capacity: int) -> Angles:
-        return Angles(device, self.frequencies, capacity, self.interleaved, self.magnitude, self.query_growth)
+        config = self.config
+        return Angles(device, self.frequencies, capacity, config.interleaved, config.magnitude, config.query_growth)
 
 
 def rope_settings(config: Settings, layer_type: str | None = None) -> Settings:
@@ -81,14 +103,11 @@ def _yarn(frequencies: Array, rope: Settings, theta: float) -> tuple[Array, floa
     return frequencies * (1 - stretched + stretched / factor), magnitude
 
 
-def _long_factors(root: Loader, rope: Settings, length: str, pairs: int) -> Array:
-    if root.is_gguf:
-        return root.values(f"rope_factors_{length}.weight", pairs)
-    return np.array(rope.items(f"{length}_factor", (int, float), pairs))
-
-
-def read_rope(root: Loader, rope: Settings, head_size: int, default_theta: float = 1e4, scaled: bool = True) -> Rope:
-    """`scaled` is False for layers that a GGUF's table of frequency divisors is not meant for."""
+def read_rope(
+    settings: Settings, head_size: int, rope: Settings | None = None, default_theta: float = 1e4
+) -> RopeConfig:
+    """`rope` is what `rope_settings` gives, for an architecture that has several or must correct it."""
+    rope = rope or rope_settings(settings)
     rope.require_known(_SETTINGS)
     kind, theta = rope.text("rope_type"), rope.real("rope_theta", default_theta)
     share = rope.real("partial_rotary_factor", 1.0)
@@ -96,10 +115,9 @@ def read_rope(root: Loader, rope: Settings, head_size: int, default_theta: float
     if size % 2 or size > head_size:
         raise FileError(f"{rope.origin}: RoPE must turn an even number of a head's {head_size} dimensions, got {size}")
     frequencies = theta ** (-np.arange(0, size, 2) / size)
-    if scaled and root.has("rope_freqs.weight"):
-        frequencies = frequencies / root.values("rope_freqs.weight", size // 2)
 
     sets, magnitude, long_after = [frequencies], 1.0, None
+    factor_tensors: tuple[str, ...] = ()
     match kind:
         case "default":
             pass
@@ -114,15 +132,16 @@ def read_rope(root: Loader, rope: Settings, head_size: int, default_theta: float
             magnitude = rope.real("attention_factor", magnitude)
         case "longrope":
             long_after = rope.integer("original", minimum=2)
-            sets = [frequencies / _long_factors(root, rope, length, size // 2) for length in ("short", "long")]
+            if settings.get("rope_factors_are_tensors"):
+                sets, factor_tensors = [frequencies] * 2, ("rope_factors_short.weight", "rope_factors_long.weight")
+            else:
+                factors = (rope.items(key, (int, float), size // 2) for key in ("short_factor", "long_factor"))
+                sets = [frequencies / np.array(each) for each in factors]
             magnitude = math.sqrt(1 + math.log(max(_stretch(rope), 1)) / math.log(long_after))
             magnitude = rope.real("attention_factor", magnitude)
         case _:
             raise UnsupportedError(f"{rope.origin}: the RoPE type {kind!r} is not implemented")
-    if not np.isfinite(sets).all():
-        raise FileError(f"{rope.origin}: RoPE's scaling factors must not be 0 or NaN")
-    interleaved = root.is_gguf and root.loading.checkpoint.settings.get("rope_interleaved")
+    magnitude *= rope.real("attn_factor", 1.0)
+    interleaved = bool(settings.get("rope_interleaved"))
     growth = QueryGrowth(rope.real("llama_4_scaling_beta", 0, zero=True), rope.integer("original"))
-    result = Rope(sets, interleaved, magnitude * rope.real("attn_factor", 1.0), long_after, growth)
-    root.loading.stateful.append(result)
-    return result
+    return RopeConfig(tuple(sets), interleaved, magnitude, long_after, growth, factor_tensors, rope.origin)

@@ -1,0 +1,140 @@
+"""Hands a checkpoint's tensors to an architecture, checked, and uploads the matrices once all has been found right."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from gpuffn.checks import Array
+from gpuffn.errors import ArgumentError, FileError, UnsupportedError
+from gpuffn.formats import convert
+from gpuffn.formats.format import Format
+from gpuffn.formats.table import FORMATS
+from gpuffn.io.checkpoint import Checkpoint, StoredTensor
+from gpuffn.io.mix import target_format
+from gpuffn.kernels.operands import MAX_COLUMNS, chunks
+from gpuffn.progress import progress_bar
+from gpuffn.runtime.device import Device
+from gpuffn.runtime.weight import WeightBuffer
+
+_COMPARED_WEIGHTS = 1 << 19
+
+
+@dataclass(frozen=True)
+class Loader:
+    """The tensors under one prefix. `loader["mlp"]` goes a level down."""
+
+    checkpoint: Checkpoint
+    device: Device
+    quantize: Format | None
+    precision: str
+    prefix: str = ""
+    # All levels share these two.
+    _used: set[str] = field(default_factory=set)
+    _uploads: list[tuple[WeightBuffer, Sequence[StoredTensor]]] = field(default_factory=list)
+
+    def __getitem__(self, name: str) -> "Loader":
+        return replace(self, prefix=f"{self.prefix}{name}.")
+
+    def has(self, name: str) -> bool:
+        return self.prefix + name in self.checkpoint.tensors
+
+    def ignore(self, *names: str) -> None:
+        self._used.update(self.prefix + name for name in names)
+
+    def stored(self, name: str, *shape: int | None) -> StoredTensor:
+        """A tensor of this shape, in which None is any size."""
+        origin = self.checkpoint.name
+        if not self.has(name):
+            raise FileError(f"{origin} lacks the tensor {self.prefix}{name}")
+        found = self.checkpoint.tensors[self.prefix + name]
+        if found.dtype not in FORMATS:
+            raise UnsupportedError(
+                f"{origin}: {found.name} has the dtype {found.dtype}, not one of {', '.join(FORMATS)}"
+            )
+        needed = tuple(got if size is None else size for size, got in itertools.zip_longest(shape, found.shape))
+        if needed != found.shape or len(shape) != len(needed) or 0 in needed:
+            raise FileError(f"{origin}: {found.name} has shape {found.shape}, and the settings call for {shape}")
+        if needed[-1] > MAX_COLUMNS:
+            raise UnsupportedError(
+                f"{origin}: {found.name} has rows of {needed[-1]:,}, over the limit of {MAX_COLUMNS:,}"
+            )
+        self.ignore(name)
+        return replace(found, role=self.prefix + name)
+
+    def values(self, name: str, *shape: int) -> Array:
+        """A small tensor as float32. A plan reads no data, and gets ones."""
+        found = self.stored(name, *shape)
+        if self.device.plans_only:
+            return np.ones(shape, np.float32)
+        data = found.read(0, shape[0]).reshape(1, -1)
+        return convert.decode_rows(data, FORMATS[found.dtype], math.prod(shape)).reshape(shape)
+
+    def are_equal(self, *names: str) -> bool:
+        """Of two matrices. A plan goes by their last rows alone, which is where a fine-tune's new tokens are."""
+        first = self.stored(names[0], None, None)
+        pair, (rows, columns) = (first, self.stored(names[1], *first.shape)), first.shape
+        step = min(rows, max(1, _COMPARED_WEIGHTS // columns))
+        for start, count in [(rows - step, step)] if self.device.plans_only else chunks(rows, step):
+            ours, theirs = (
+                convert.decode_rows(each.read(start, start + count).reshape(count, -1), FORMATS[each.dtype], columns)
+                for each in pair
+            )
+            if not np.array_equal(ours, theirs):
+                return False
+        return True
+
+    def matrices(self, sources: Sequence[StoredTensor], is_head: bool = False) -> list[WeightBuffer]:
+        """Matrices whose outputs lie side by side, empty until `upload`. Neighbours of one dtype become one matrix."""
+        weights = []
+        for target, group in itertools.groupby(sources, lambda source: self._target(source, is_head)):
+            members = list(group)
+            shape = sum(member.shape[0] for member in members), members[0].shape[1]
+            weights.append(WeightBuffer(self.device, target, shape))
+            self._uploads.append((weights[-1], members))
+        return weights
+
+    def matrix(self, name: str, rows: int | None, columns: int, is_head: bool = False) -> WeightBuffer:
+        return self.matrices([self.stored(f"{name}.weight", rows, columns)], is_head)[0]
+
+    def _target(self, source: StoredTensor, is_head: bool) -> Format:
+        stored, wanted = FORMATS[source.dtype], self.quantize
+        layers = self.checkpoint.settings.integer("num_hidden_layers", 32)
+        return target_format(wanted, stored, source.role, source.shape[1], layers, is_head) if wanted else stored
+
+    def upload(self, progress: bool) -> None:
+        """Fill the matrices, unless the checkpoint has a tensor that nothing asked for."""
+        tensors = self.checkpoint.tensors
+        if unused := [
+            each.name for name, each in tensors.items() if name not in self._used and "rotary_emb" not in name
+        ]:
+            raise UnsupportedError(
+                f"{self.checkpoint.name} has {len(unused)} tensors that its architecture does not implement, "
+                f"such as {', '.join(unused[:3])}"
+            )
+        if self.device.plans_only:
+            return
+        title = f"Quantizing to {self.quantize.name}" if self.quantize else "Loading"
+        with progress_bar(title, sum(math.prod(weight.shape) for weight, _ in self._uploads), progress) as advance:
+            for weight, sources in self._uploads:
+                first = 0
+                for source in sources:
+                    for rows in weight.fill(self._reader(source, weight.format), source.shape[0], first):
+                        advance(rows * weight.shape[1])
+                    first += source.shape[0]
+
+    def _reader(self, source: StoredTensor, target: Format) -> Callable[[int, int], Array]:
+        def read(start: int, stop: int) -> Array:
+            rows = source.read(start, stop).reshape(stop - start, -1)
+            if target.name == source.dtype:
+                return rows
+            try:
+                return convert.encode_rows(
+                    convert.decode_rows(rows, FORMATS[source.dtype], source.shape[1]), target, source.name
+                )
+            except ArgumentError as error:
+                raise FileError(f"{self.checkpoint.name}: {error}") from error
+
+        return read

@@ -1,0 +1,131 @@
+"""The layers that all decoders are made of. Each reads its weights from a checkpoint, and joins the open recorder.
+
+Every op here runs within `proven`, so that its shader has given a known answer on this adapter first.
+"""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from gpuffn.io.loader import Loader
+from gpuffn.kernels.embedding import record_embedding
+from gpuffn.kernels.rmsnorm import record_rmsnorm
+from gpuffn.kernels.schedules import Problem
+from gpuffn.models.batch import Batch
+from gpuffn.models.config import DecoderConfig
+from gpuffn.nn.module import Module, Parameter
+from gpuffn.ops.common import recorder
+from gpuffn.ops.linear import fused_ffn, linear
+from gpuffn.runtime.tape import track_without_rule
+from gpuffn.runtime.tensor import Tensor
+from gpuffn.runtime.weight import WeightBuffer
+from gpuffn.verify.proof import proven
+from gpuffn.verify.uses import EmbeddingUse, MatmulUse, NormUse
+
+
+@functools.lru_cache(maxsize=256)
+def _matmul_use(problem: tuple[Any, ...], **options: Any) -> MatmulUse:
+    """Every layer asks the same few, so they are kept. `problem` has the fields of a `Problem`."""
+    return MatmulUse(Problem(*problem), **options)
+
+
+class Embedding(Module):
+    def __init__(self, weight: WeightBuffer) -> None:
+        self.weight = weight
+
+    def __call__(self, batch: Batch, *, scale: float = 1.0) -> Tensor:
+        by_slot = batch.positions if batch.ids_by_slot else None
+        with proven(self.weight.device, EmbeddingUse(self.weight.dtype, batch.ids_by_slot)):
+            return record_embedding(recorder(), self.weight, batch.ids, scale, by_slot)
+
+
+class RMSNorm(Module):
+    """Give it to a `Linear` as `norm=`, or call it where no product follows. Its weight has the config's offset in it."""
+
+    def __init__(self, config: DecoderConfig, weights: Loader, size: int | None = None) -> None:
+        values = weights.values("weight", size or config.hidden_size) + config.norm_offset
+        self.weight, self.eps = Parameter(values, device=weights.device), config.rms_norm_eps
+
+    def __call__(self, x: Tensor, *, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
+        """(norm(x) + residual) · scale, in one dispatch."""
+        with proven(x.device, NormUse(x.shape[-1], residual is not None)):
+            output = record_rmsnorm(recorder(), x, self.weight, self.eps, residual=residual, output_scale=scale)
+        track_without_rule("A norm with a fused residual", [x, self.weight, residual], [output])
+        return output
+
+
+class Linear(Module):
+    """`gf.linear` on packed weights. Several projections of one input are one layer, with their outputs side by side."""
+
+    def __init__(
+        self, parts: Sequence[WeightBuffer], label: str, precision: str, bias: Parameter | None = None
+    ) -> None:
+        """There is more than one of `parts` where the projections differ in dtype. `label` names it in a profile."""
+        self.weight = parts[0] if len(parts) == 1 else tuple(parts)
+        self.bias, self.label, self.precision = bias, label, precision
+        self.in_features, self.out_features = parts[0].shape[1], sum(part.shape[0] for part in parts)
+        self.dtypes = tuple(part.dtype for part in parts)
+
+    @classmethod
+    def load(
+        cls, weights: Loader, outputs: Mapping[str, int | None], inputs: int, label: str, bias: bool = True
+    ) -> "Linear":
+        """`outputs` has each projection's name and width, or None for any width. With `bias`, each may have one."""
+        stored = {name: weights.stored(f"{name}.weight", width, inputs) for name, width in outputs.items()}
+        parts, joined = weights.matrices(list(stored.values())), None
+        if bias and any(weights.has(f"{name}.bias") for name in outputs):
+            widths = {f"{name}.bias": each.shape[0] for name, each in stored.items()}
+            biases = [weights.values(name, n) if weights.has(name) else np.zeros(n) for name, n in widths.items()]
+            joined = Parameter(np.concatenate(biases), device=weights.device)
+        return cls(parts, label, weights.precision, joined)
+
+    @property
+    def parts(self) -> tuple[WeightBuffer, ...]:
+        return self.weight if isinstance(self.weight, tuple) else (self.weight,)
+
+    def __call__(
+        self,
+        x: Tensor,
+        *,
+        norm: RMSNorm | None = None,
+        activation: str | None = None,
+        multiplier: Tensor | None = None,
+        scale: float = 1.0,
+        softcap: float | None = None,
+        residual: Tensor | None = None,
+        output_buffer: Tensor | None = None,
+    ) -> Tensor:
+        use = _matmul_use(
+            (x.shape[0], self.out_features, self.in_features, self.dtypes, False, self.precision),
+            norm=norm is not None,
+            bias=self.bias is not None,
+            activation=activation,
+            multiplier=multiplier is not None,
+            soft_limit=softcap is not None,
+            residual=residual is not None,
+        )
+        with proven(x.device, use):
+            return linear(
+                x,
+                self.weight,
+                self.bias,
+                norm=norm,
+                activation=activation,
+                multiplier=multiplier,
+                scale=scale,
+                softcap=softcap,
+                residual=residual,
+                precision=self.precision,
+                output_buffer=output_buffer,
+                label=self.label,
+            )
+
+
+def gated(x: Tensor, gate_proj: Linear, up_proj: Linear, *, norm: RMSNorm, activation: str) -> Tensor:
+    """activation(gate_proj(norm(x))) · up_proj(norm(x)), by `gf.fused_ffn`. Neither projection has a bias."""
+    (gate,), (up,), precision = gate_proj.parts, up_proj.parts, gate_proj.precision
+    problem = x.shape[0], *gate.shape, gate_proj.dtypes + up_proj.dtypes, True, precision
+    with proven(x.device, _matmul_use(problem, norm=True, activation=activation)):
+        return fused_ffn(x, gate, up, norm=norm, activation=activation, precision=precision)

@@ -1,1 +1,0 @@
-"""What architectures are built from."""
