@@ -13,6 +13,7 @@ from gpuffn.kernels import (
     batched_matmul,
     delta_net,
     embedding,
+    flash_attention,
     gate,
     gather,
     losses,
@@ -20,6 +21,7 @@ from gpuffn.kernels import (
     normalize,
     reduce,
     rmsnorm,
+    rope,
     rprop,
     sampling,
     sort,
@@ -169,6 +171,7 @@ def other_variants():
             rank=[2],
             wide=[["a", "output"], []],
         ),
+        rope.ROPE: combinations(**floats),
         rprop.RPROP: combinations(**floats, quads=BOTH),
         sampling.SURVEY: combinations(weigh=BOTH),
         sampling.TALLY: combinations(present=[[], ["peaks"], ["earlier"], ["peaks", "earlier"]]),
@@ -188,6 +191,10 @@ def other_variants():
     ]
     plain += [probes.SUBGROUP_SIZE, ceilings.READ, ceilings.READ_SOFTWARE, ceilings.MULTIPLY_ADD, ceilings.COPY]
     table |= dict.fromkeys(plain, combinations(**floats))
+    for kind, kernel in flash_attention.KERNELS.items():
+        table.setdefault(kernel, []).append({"kind": kind, "present": ["mask"], "half": True})
+        if kind != "grad_mask":
+            table[kernel].append({"kind": kind})
     return [(kernel, options) for kernel, variants in table.items() for options in variants]
 
 

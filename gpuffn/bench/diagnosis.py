@@ -21,7 +21,7 @@ from gpuffn.runtime.device import Device
 from gpuffn.runtime.probes import subgroup_size
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.weight import weight_from_blocks
-from gpuffn.verify import kernels
+from gpuffn.verify import kernels, ops
 from gpuffn.verify.case import Case, checked
 from gpuffn.verify.uses import Use, tolerance_of
 
@@ -97,6 +97,9 @@ def _cases(device: Device) -> Iterator[tuple[str, Callable[[], Case]]]:
     yield "Rprop", partial(kernels.rprop, device, 1031)
     yield "Threefry", partial(kernels.random_bits, device, 1031)
     yield "random draws", partial(kernels.random_draws, device)
+    for name in ops.OPS:
+        yield f"tensor ops: {name}", partial(ops.with_gradients, device, name)
+    yield "AdamW", partial(ops.adamw, device)
     yield from _use_cases(device, _llama_uses(device)).items()
 
 

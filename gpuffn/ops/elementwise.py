@@ -28,9 +28,9 @@ def _value(name: str, value: object) -> Value:
 
 
 def result_dtype(values: Iterable[Value], is_float: bool = False) -> str:
-    """NumPy's, with f32 and i32 for its 64-bit results."""
+    """NumPy's, with f32 and i32 for its 64-bit results. A mask counts as booleans, so `2 * mask - 1` does not wrap."""
     values = list(values)
-    dtypes = {value.dtype for value in values if isinstance(value, Tensor)}
+    dtypes = {value.dtype for value in values if isinstance(value, Tensor) and not value.memory.is_mask}
     if dtypes == {"f16"}:
         return "f16"
     if is_float or dtypes & {"f32", "f16"} or any(isinstance(value, float) for value in values):

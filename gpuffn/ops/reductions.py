@@ -12,7 +12,7 @@ from gpuffn.kernels.operands import MAX_CLASSES, Operand
 from gpuffn.kernels.reduce import record_reduce
 from gpuffn.kernels.sort import record_top_k
 from gpuffn.ops.common import broadcast, checked_axes, checked_axis, operand, recorder, tensor_op
-from gpuffn.ops.elementwise import compute
+from gpuffn.ops.elementwise import compute, result_dtype
 from gpuffn.ops.indexing import scattered
 from gpuffn.runtime.operators import Axes
 from gpuffn.runtime.tape import track
@@ -50,7 +50,7 @@ def _sum(x: Tensor, axes: list[int]) -> Tensor:
 def sum(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The sum over an axis, several, or all. Floats are summed in f32, and integers wrap at 32 bits."""
     x = operand("x", x)
-    return _finished(_sum(x, axes := _axes(x, axis)), axes, keepdims, x.dtype)
+    return _finished(_sum(x, axes := _axes(x, axis)), axes, keepdims, result_dtype([x]))
 
 
 @tensor_op

@@ -82,7 +82,10 @@ def concat(tensors: Sequence[Operand], axis: int = 0) -> Tensor:
     if len({(part.ndim, part.shape[:axis], part.shape[axis + 1 :]) for part in parts}) > 1:
         raise ArgumentError(f"tensors must differ along axis {axis} alone, got shapes {[part.shape for part in parts]}")
     starts = [0, *itertools.accumulate(part.shape[axis] for part in parts)]
-    output = recorder().empty((*parts[0].shape[:axis], starts[-1], *parts[0].shape[axis + 1 :]), result_dtype(parts))
+    is_mask = all(part.memory.is_mask for part in parts)
+    shape = *parts[0].shape[:axis], starts[-1], *parts[0].shape[axis + 1 :]
+    output = recorder().empty(shape, "u32" if is_mask else result_dtype(parts))
+    output.memory.is_mask = is_mask
     places = [
         tuple((start * (each == axis), size) for each, size in enumerate(part.shape))
         for part, start in zip(parts, starts, strict=False)

@@ -83,7 +83,7 @@ fn power(a: f32, b: f32) -> f32 {
     let magnitude = select(exponential(b * logarithm(abs(a))), 1.0, abs(a) == 1.0 && !is_nan(a));
     let signed = select(magnitude, -magnitude, a < 0.0 && fract(b * 0.5) == 0.5);
     let is_complex = a < 0.0 && is_finite(a) && is_finite(b) && fract(b) != 0.0;
-    return select(select(signed, nan(), is_complex), 1.0, !is_true(b));
+    return select(select(signed, nan(), is_complex || (a < 0.0 && is_nan(b))), 1.0, !is_true(b));
 }
 
 fn integer_power(a: u32, b: u32) -> u32 {

@@ -5,6 +5,7 @@ from typer.testing import CliRunner
 
 import gpuffn as gf
 from gpuffn.cli import app
+from gpuffn.verify import ops
 from tests.support import llama_cpp
 from tests.support.tiny_models import tiny_model
 from tests.support.workloads import exercise
@@ -15,8 +16,8 @@ EXEMPT = ("attention/", "delta_net/")
 """Folders of shaders/ whose kernels are known to be over the bounds."""
 
 
-def assert_within_bounds(pipelines):
-    assert any(each.shader.startswith("matmul/") for each in pipelines)
+def assert_within_bounds(pipelines, folder="matmul/"):
+    assert any(each.shader.startswith(folder) for each in pipelines)
     faults = [
         f"{each.shader}: {fault}, with {each.options}"
         for each in pipelines
@@ -58,6 +59,14 @@ def test_other_architectures(name, dtype, device, compiled, tmp_path):
     before, model = len(compiled), gf.load(tmp_path, dtype, device=device, progress=False)
     exercise(model, prompts=(1, 33, 200), batches=(3, 8))
     assert_within_bounds(compiled[before:])
+
+
+def test_the_tensor_ops(device, compiled):
+    before = len(compiled)
+    for name in ops.OPS:
+        with pytest.raises(gf.DeviceError, match="wrong result"):  # nothing is computed here
+            ops.with_gradients(device, name)
+    assert_within_bounds(compiled[before:], "tensor/")
 
 
 def test_an_adapter_that_computes_nothing_is_refused(compiled, tmp_path, monkeypatch):

@@ -45,13 +45,15 @@ def test_integers_stay_exact_and_dtypes_are_numpys():
         lambda x: x.sum(0),
         lambda x: x[:, 1:] @ x,
         lambda x: x.T[[2, 0]].max(1),
+        lambda x: (x > 0) - 1,
+        lambda x: 2 * (x.T > 0).T - 1,
+        lambda x: (x > 0).sum(1) - 5,
     ):
         got = function(gf.tensor(values))
         assert (got.dtype, got.numpy().tolist()) == ("i32", function(values).tolist())
     x, half = gf.tensor(values), gf.tensor(values[1], "float16")
-    results = [x / 2, x * 0.5, x.mean(), half * 2, half + x, half.sum(), (x > 0) - 1, (x > 0) + 1, x.astype(np.float16)]
-    assert [each.dtype for each in results] == ["f32", "f32", "f32", "f16", "f32", "f16", "i32", "u32", "f16"]
-    assert results[6].numpy().tolist() == ((values > 0) - 1).tolist()
+    results = [x / 2, x * 0.5, x.mean(), half * 2, half + x, half.sum(), x.astype("u32") + 1, x.astype(np.float16)]
+    assert [each.dtype for each in results] == ["f32", "f32", "f32", "f16", "f32", "f16", "u32", "f16"]
     assert gf.tensor([-1.9, 1.9]).astype("I32").numpy().tolist() == [-1, 1]
 
 

@@ -1,0 +1,91 @@
+"""The tensor ops and their gradients, on small and ragged operands."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuffn.checks import Array
+from gpuffn.ops import elementwise, indexing, norms, reductions
+from gpuffn.ops.attention import attention
+from gpuffn.ops.gradients import value_and_grad
+from gpuffn.ops.rope import rope
+from gpuffn.optim import AdamW
+from gpuffn.runtime.device import Device
+from gpuffn.runtime.recorder import CommandRecorder
+from gpuffn.runtime.tensor import Tensor, tensor
+from gpuffn.verify import references
+from gpuffn.verify.case import Case, checked, require_close
+from gpuffn.verify.kernels import normal
+
+_ROWS = np.array([4, 0, 4, 2])
+
+
+class Expression(NamedTuple):
+    ours: Callable[..., Tensor]
+    reference: Callable[..., Array]
+    shapes: list[tuple[int, ...]]
+
+
+def _rotated(x: Array) -> Array:
+    low, high = np.split(x, 2, -1)
+    angles = np.arange(x.shape[-2])[:, None] * 1e4 ** -(np.arange(low.shape[-1]) / low.shape[-1])
+    pairs = (low + 1j * high) * np.exp(1j * angles)
+    return np.concatenate([pairs.real, pairs.imag], -1)
+
+
+def _attention(q: Array, k: Array, v: Array, mask: Array) -> Array:
+    future = np.triu(np.full(mask.shape, -np.inf), 1 + k.shape[-2] - q.shape[-2])
+    return np.asarray(references.softmax(q @ k.swapaxes(-1, -2) / np.sqrt(q.shape[-1]) + mask + future) @ v)
+
+
+OPS = {
+    "elementwise": Expression(
+        lambda x, y: elementwise.exp(x.T) ** elementwise.sin(y),
+        lambda x, y: np.exp(x.T) ** np.sin(y),
+        [(7, 67), (7,)],
+    ),
+    "reductions": Expression(lambda x: x.max(0) + x.sum(0), lambda x: x.max(0) + x.sum(0), [(301, 5)]),
+    "matrix product": Expression(lambda x, y: x @ y, lambda x, y: x @ y, [(2, 19, 37), (2, 37, 21)]),
+    "rows by index": Expression(lambda x: indexing.embedding(_ROWS, x), lambda x: x[_ROWS], [(5, 67)]),
+    "top-k": Expression(lambda x: reductions.topk(x, 5).values, lambda x: -np.sort(-x)[:, :5], [(3, 301)]),
+    "softmax": Expression(norms.softmax, references.softmax, [(3, 577)]),
+    "LayerNorm": Expression(
+        norms.layer_norm,
+        lambda x, weight: references.normed(x - x.mean(-1, keepdims=True), 1e-5) * weight,
+        [(3, 576), (576,)],
+    ),
+    "RoPE": Expression(lambda x: rope(x, np.arange(9)), _rotated, [(2, 9, 12)]),
+    "attention": Expression(
+        lambda q, k, v, mask: attention(q, k, v, causal=True, mask=mask),
+        _attention,
+        [(2, 19, 12), (1, 37, 12), (1, 37, 8), (19, 37)],
+    ),
+}
+
+
+def with_gradients(device: Device, name: str) -> Case:
+    """The gradients are checked along one random direction, against a central difference."""
+    ours, reference, shapes = OPS[name]
+    rng = np.random.default_rng(0)
+    arrays = [rng.standard_normal(shape, np.float32).astype(float) for shape in shapes]
+    operands, expected = [tensor(each, device=device) for each in arrays], reference(*arrays)
+    weights = normal(*expected.shape)
+    with CommandRecorder(device) as recorder:
+        _, grads = value_and_grad(lambda: (ours(*operands) * weights).sum(), operands)
+        case = checked(recorder, [(ours(*operands), expected)])
+    nudges = [rng.standard_normal(shape) for shape in shapes]
+    ends = [reference(*(x + step * dx for x, dx in zip(arrays, nudges, strict=True))) for step in (1e-7, -1e-7)]
+    slope = sum(np.sum(grad.numpy() * dx) for grad, dx in zip(grads, nudges, strict=True))
+    require_close(slope, np.sum((ends[0] - ends[1]) * weights) / 2e-7, 1e-3)
+    return case
+
+
+def adamw(device: Device) -> Case:
+    """Its first step moves each weight by `lr`, against the gradient."""
+    values, grad = normal(2, 1031)
+    weight = tensor(values, device=device)
+    optimizer = AdamW([weight], lr=0.1, weight_decay=0.5)
+    with CommandRecorder(device) as recorder:
+        optimizer.step([tensor(grad, device=device)])
+        return checked(recorder, [(weight, 0.95 * values - 0.1 * grad / (np.abs(grad) + 1e-8))])
