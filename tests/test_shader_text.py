@@ -161,16 +161,19 @@ def other_variants():
             *combinations(teams=BOTH, quads=BOTH, kind=["softmax", "log_softmax"]),
             *combinations(teams=BOTH, quads=BOTH, kind=["layer_norm"], present=[["weight", "bias"]]),
         ],
-        elementwise.elementwise_kernel(("f16", None), "f32", 2, True): combinations(
-            expression=[
-                "power(sine(a), cosine(b)) + square_root(normal_distribution(a))",
-                "integer_power(sort_key(a), u32(mixed_order(i32(b), 1u)))",
-            ],
-            operands=[[("a", "f32", "f32"), ("b", "i32", "f32")]],
-            result=["f32"],
-            rank=[2],
-            wide=[["a", "output"], []],
-        ),
+        **{
+            elementwise.elementwise_kernel(("f16", None), "f32", 2, quads): combinations(
+                expression=[
+                    "power(sine(a), cosine(b)) + square_root(normal_distribution(a))",
+                    "integer_power(sort_key(a), u32(mixed_order(i32(b), 1u)))",
+                ],
+                operands=[[("a", "f32", "f32"), ("b", "i32", "f32")]],
+                result=["f32"],
+                rank=[2],
+                wide=[["a", "output"] if quads else []],
+            )
+            for quads in BOTH
+        },
         rope.ROPE: combinations(**floats),
         rprop.RPROP: combinations(**floats, quads=BOTH),
         sampling.SURVEY: combinations(weigh=BOTH),

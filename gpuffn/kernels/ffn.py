@@ -89,8 +89,8 @@ def record_fused_ffn(
     """
     input, _, _ = as_rows("input", input, recorder.device)
     options = activation, alpha, swiglu_limit, output_buffer, pipeline_constants, variant
-    matrices = as_matrix("w_gate", w_gate, recorder.device), as_matrix("w_up", w_up, recorder.device)
-    return record_gated(recorder, input, None, *matrices, (batch_size, hidden_size, intermediate_size), *options)
+    gate, up = as_matrix("w_gate", w_gate, recorder.device), as_matrix("w_up", w_up, recorder.device)
+    return record_gated(recorder, input, None, gate, up, (batch_size, hidden_size, intermediate_size), *options)
 
 
 @op
@@ -121,8 +121,8 @@ def record_fused_ffn_from_rmsnorm_stats(
     weight = as_floats("norm_weight", norm_weight, recorder.device, (columns,))
     norm = Norm(weight, offset=rmsnorm_weight_offset, inv_rms=inv_rms)
     options = activation, alpha, swiglu_limit, output_buffer, pipeline_constants, variant
-    matrices = as_matrix("w_gate", w_gate, recorder.device), as_matrix("w_up", w_up, recorder.device)
-    return record_gated(recorder, input, norm, *matrices, (batch_size, hidden_size, intermediate_size), *options)
+    gate, up = as_matrix("w_gate", w_gate, recorder.device), as_matrix("w_up", w_up, recorder.device)
+    return record_gated(recorder, input, norm, gate, up, (batch_size, hidden_size, intermediate_size), *options)
 
 
 class FFNGrads(NamedTuple):

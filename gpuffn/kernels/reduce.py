@@ -1,6 +1,7 @@
 """Sums, maxima and minima over the middle axis of [outer, length, inner], in a fixed order."""
 
 import functools
+from typing import Any
 
 from gpuffn.kernels.operands import chunks, groups
 from gpuffn.runtime.bindings import Read, Write
@@ -25,10 +26,10 @@ def _record_pass(recorder: CommandRecorder, kind: str, input: Tensor, output: Te
     room = min(device.span_bytes // 4, device.work_budget // 16)
     if input.size <= room:
         template = {"kind": kind, "type": output.dtype}
-        arguments = {"count": output.size, "length": length, "blocks": blocks, "inner": inner}
+        arguments: dict[str, Any] = {"count": output.size, "length": length, "blocks": blocks, "inner": inner}
         reduce_kernel(input.dtype).record(
             recorder, groups(output.size, 64), label=kind, template=template, input=input, output=output, **arguments
-        )  # type: ignore[arg-type]
+        )
     elif outer > 1:
         for piece in chunks(outer, max(1, room // (length * inner))):
             _record_pass(

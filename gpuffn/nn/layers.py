@@ -1,8 +1,8 @@
 """Linear, the norms, the gated FFN, Embedding, Dropout and Sequential."""
 
 import secrets
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -191,8 +191,8 @@ class Sequential(Module):
         def forward(_: CommandRecorder) -> Tensor:
             x: Any = input
             for module in self:
-                x = module(x)
-            return x
+                x = cast(Callable[[Any], Any], module)(x)
+            return cast(Tensor, x)
 
         devices = (module.device for _, module in self.named_modules() if isinstance(module, Layer))
         return recording(recorder, next(devices, None) or device_of([input, self.parameters()]), "sequential", forward)

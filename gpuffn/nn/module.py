@@ -46,10 +46,11 @@ def _values(held: Weight) -> Array:
     if isinstance(held, Tensor):
         return held.numpy()
     pieces = chunks(held.shape[0], max(1, held.device.span_bytes // 4 // held.shape[1]))
-    rows = [range(first, first + count) for first, count in pieces]
-    return np.concatenate(
-        [submitted(held.device, "unpack", lambda _, each=each: unpacked(held, each)).numpy() for each in rows]
-    )  # type: ignore[misc]
+
+    def read(rows: range) -> Array:
+        return submitted(held.device, "unpack", lambda _: unpacked(held, rows)).numpy()
+
+    return np.concatenate([read(range(first, first + count)) for first, count in pieces])
 
 
 def _members(name: str, value: Any) -> Iterator[tuple[str, object]]:

@@ -80,7 +80,7 @@ def _stats(input: Any, residual: Any = None, eps: float = 1e-6) -> tuple[Tensor,
 def _rmsnorm(input: Any, weight: Any, eps: float = 1e-6, **options: Any) -> Tensor:
     factors = float_operand("weight", weight).astype("f32") + bool(options.get("rmsnorm_weight_offset"))
     normed = rms_norm(_sum(input, options.get("pre_residual")), factors, eps)
-    return _sum(normed, options.get("residual")) * options.get("output_scale", 1.0)
+    return _sum(normed, options.get("residual")) * float(options.get("output_scale", 1.0))
 
 
 record_fused_ffn, run_fused_ffn = _public(ffn.record_fused_ffn, _ffn)

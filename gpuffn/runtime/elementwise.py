@@ -65,7 +65,9 @@ def record_elementwise(
         return output
     named = dict(zip(_NAMES, operands, strict=False))
     tensors = {name: each for name, each in named.items() if isinstance(each, Tensor)} | {"output": output}
-    numbers = {f"{name}_bits": _bits(each) for name, each in named.items() if not isinstance(each, Tensor)}
+    numbers: dict[str, Any] = {
+        f"{name}_bits": _bits(each) for name, each in named.items() if not isinstance(each, Tensor)
+    }
     dtypes = tuple(each.dtype if isinstance(each, Tensor) else None for each in operands)
     types = tuple((name, _type_of(each), compute_type or _type_of(each)) for name, each in named.items())
     whole = collapsed(list(tensors.values()))

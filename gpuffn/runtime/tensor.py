@@ -230,7 +230,7 @@ def as_tensor(name: str, value: object, device: Device, *dtypes: str) -> Tensor:
     """An operand that is only read: a tensor of one of `dtypes` on `device`, or an array, which is uploaded."""
     if isinstance(value, Tensor):
         is_view = not require_tensor(name, value, device, *dtypes, views=True).is_contiguous
-        return open_recorder().contiguous(value) if is_view else value  # type: ignore[no-any-return]
+        return open_recorder().contiguous(value) if is_view else value
     values = checks.array(name, value)
     dtype = natural if (natural := _natural_dtype(values)) in dtypes else dtypes[0]
     return tensor(convert(name, values, dtype), dtype, device=device)

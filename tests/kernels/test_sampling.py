@@ -10,7 +10,7 @@ import transformers
 import gpuffn as gf
 from gpuffn.engine.runner import Runner
 from gpuffn.kernels.positions import Positions
-from gpuffn.kernels.sampling import ALL_FILTERS, NO_FILTERS, Filters, Sampler, Sampling
+from gpuffn.kernels.sampling import ALL_FILTERS, NO_FILTERS, NO_TOKEN, Filters, Sampler, Sampling
 from gpuffn.runtime.adapters import AdapterInfo
 from gpuffn.verify import kernels
 from tests.support import set_family
@@ -188,12 +188,13 @@ def test_a_winner_is_penalized_in_the_next_step(schedules):
 
 @pytest.mark.parametrize("value", [np.nan, -np.nan, np.inf, -np.inf])
 @pytest.mark.parametrize("stride", [1, 1000])
-def test_logits_that_are_not_finite_give_a_token_and_spare_other_rows(value, stride, schedules, rng):
+def test_logits_that_are_not_finite_give_no_token_and_spare_other_rows(value, stride, schedules, rng):
     logits = rng.normal(size=(2 * len(KINDS), 4099)).astype(np.float32).astype(float)
     logits[len(KINDS) :, ::stride] = value
     tokens = step(logits, KINDS * 2)[0]
     assert tokens[: len(KINDS)] == [oracle_token(logits[row], options, row) for row, options in enumerate(KINDS)]
-    assert max(tokens) < 4099
+    has_none = not np.isfinite(logits[-1].max())
+    assert all(token == NO_TOKEN if has_none else token < 4099 and token % stride for token in tokens[len(KINDS) :])
     assert step(logits, KINDS * 2)[0] == tokens
 
 
