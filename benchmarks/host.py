@@ -43,7 +43,7 @@ def main():
     ours(model)
     engines = {"gpuffn": lambda: ours(model), "llama.cpp Vulkan": lambda: theirs(path, report.info)}
     rounds = [{name: run() for name, run in engines.items()} for _ in range(ROUNDS)]
-    for index, (phase, target) in enumerate([(f"a prompt of {PROMPT} tokens", None), ("a decode step", 1.25)]):
+    for index, (phase, target) in enumerate([(f"a prompt of {PROMPT} tokens", 4), ("a decode step", 1.25)]):
         seconds = {
             name: statistics.median(sample for each in rounds for sample in each[name][index]) for name in engines
         }

@@ -67,7 +67,7 @@ def main():
         report.skip("llama.cpp native CPU", "llama-cpp-python is not installed")
 
     rounds = [{name: run() for name, run in engines.items()} for _ in range(ROUNDS)]
-    targets = {"prefill": 3, "decode": 8} if "Mesa 22" in report.info.driver else {"prefill": 6, "decode": 5}
+    targets = {"prefill": 3, "decode": 8} if "Mesa 22" in report.info.driver else {"prefill": 6, "decode": 5.5}
     for index, phase in enumerate(targets):
         rates = {name: statistics.median(each[name][index] for each in rounds) for name in engines}
         for name, rate in rates.items():

@@ -2,7 +2,8 @@
 
 from gpuffn import nn, optim, random
 from gpuffn.engine.generation import Completion
-from gpuffn.engine.model import Model, load, load_tokenizer
+from gpuffn.engine.loading import load, load_tokenizer
+from gpuffn.engine.model import Model
 from gpuffn.engine.plan import MemoryEstimate, estimate_memory
 from gpuffn.errors import (
     ArgumentError,

@@ -8,6 +8,9 @@ class Error(Exception):
 class ArgumentError(Error, ValueError):
     """An argument has a value or shape that cannot be used."""
 
+    code: str | None = None
+    """"context_length_exceeded" for a prompt that is too long."""
+
 
 class ArgumentTypeError(Error, TypeError):
     """An argument has the wrong type or dtype."""

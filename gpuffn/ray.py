@@ -8,7 +8,7 @@ import numpy as np
 
 from gpuffn.checks import Array
 from gpuffn.engine.generation import Completion
-from gpuffn.engine.model import load_for
+from gpuffn.engine.loading import LoadOptions, load_for
 from gpuffn.engine.options import Options
 from gpuffn.errors import ArgumentError, DeviceError
 from gpuffn.io.source import Source
@@ -67,15 +67,15 @@ class Generate:
         adapter: int | str | None = None,
         cache_budget: int | None = None,
         precision: str = "exact",
+        cache_dtype: str = "f16",
         **options: Unpack[Options],
     ) -> None:
         chosen = assigned_adapter() if adapter is None else adapter
         device = None if chosen is None else Device(chosen)
         self._column, self._chat, self._budget, self._options = column, chat, cache_budget, options
         trial = self._prompt("?")  # a fault in the options is the job's, and no row's
-        self._model = load_for(
-            lambda prompts: prompts.prepare(trial, options), source, quantize, context, device, False, precision
-        )
+        loading = LoadOptions(quantize, context, precision, cache_dtype)
+        self._model = load_for(lambda prompts: prompts.prepare(trial, options), source, loading, device, False)
 
     def _prompt(self, value: Any) -> Any:
         if isinstance(value, np.ndarray):

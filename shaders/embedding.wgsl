@@ -1,7 +1,6 @@
 // Rows of a table, decoded and scaled. A table in several parts takes a dispatch for each, which fills its own tokens.
 // The first also fills the others with NaN, which is what is left of an id that is out of range.
 {{- use("lib/math.wgsl") }}
-{%- if positions %}{{ use("lib/positions.wgsl") }}{% endif %}
 
 @compute @workgroup_size(64)
 fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index) local: u32) {
@@ -12,7 +11,13 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     if token >= params.tokens {
         return;
     }
-    let row = ids_load({{ "token_info(token).slot" if positions else "token" }}) - params.first_row;
+    var id = ids_load(token);
+{%- if drawn %}
+    if id >= 0x80000000u {  // it stands for a token that the host has not read yet
+        id = drawn_load(id - 0x80000000u);
+    }
+{%- endif %}
+    let row = id - params.first_row;
     if row >= params.table_rows && params.first_row > 0u {
         return;
     }

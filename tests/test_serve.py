@@ -2,7 +2,11 @@
 
 import http.client
 import json
+import os
 import random
+import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
@@ -168,6 +172,54 @@ def test_the_key_the_queue_and_clients_that_leave(folder):
         waiting.close()
         wait_until(lambda: server.sequences() == 0, 20)
         assert client.completions.create(model="tiny", prompt="a", max_tokens=2).usage.completion_tokens == 2
+
+
+def test_a_step_that_fails_costs_the_running_and_not_the_queue(folder):
+    fault = "if number == 5: raise gpuffn.DeviceError('planted')"
+    with serving(folder, "--parallel", 2, fault=fault) as server:
+        body = {"prompt": "a", "max_tokens": 9, "ignore_eos": True}
+        first = post(server, body | {"prompt": ["a", "b"]})
+        wait_until(lambda: server.sequences() or "planted" in server.log.read_text())
+        queued = [post(server, body) for _ in range(8)]
+        assert [each.getresponse().status for each in [first, *queued]] == [500] + [200] * 8
+        assert post(server, None, "/health", "GET").getresponse().status == 200
+
+
+def test_it_exits_with_its_device(folder):
+    with serving(folder, fault="if number == 3: runner.device.wgpu.destroy()") as server:
+        with pytest.raises(openai.InternalServerError, match="device was lost"):
+            server.client.completions.create(**ENDLESS)
+        assert server.process.wait(30) == 1
+        assert "error: The device was lost" in server.log.read_text()
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs SIGTERM")
+def test_on_sigterm_requests_finish_or_get_an_error(folder):
+    with serving(folder, "--context", 65536, fault="import time; time.sleep(0.02)") as server:
+        next(stream := server.client.completions.create(**ENDLESS, stream=True))
+        short, endless = (post(server, {"prompt": "a", "max_tokens": n, "ignore_eos": True}) for n in (30, 60_000))
+        wait_until(lambda: server.sequences() == 3)
+        server.process.terminate()
+        assert json.load(short.getresponse())["usage"]["completion_tokens"] == 30
+        with pytest.raises(openai.APIError, match="shutting down"):
+            list(stream)
+        assert ((reply := endless.getresponse()).status, json.load(reply)["error"]["type"]) == (503, "server_error")
+
+
+def test_a_long_prompt_lets_other_threads_run(model):
+    with ThreadPoolExecutor(1) as pool:
+        entered, core, turns = threading.Event(), model.tokenizer.core, 0
+
+        def announce(frame, event, function):
+            if getattr(function, "__self__", None) is core and function.__name__.startswith("encode"):
+                entered.set() if event == "c_call" else entered.clear()
+
+        pool.submit(sys.setprofile, announce)
+        refusal = pool.submit(model.prepare, "ab " * 300_000, {})
+        while not refusal.done():
+            turns += entered.is_set()
+            time.sleep(0.001)
+    assert (refusal.exception().code, turns > 3) == ("context_length_exceeded", True)
 
 
 def test_200_requests_from_16_clients(server, model):

@@ -16,12 +16,14 @@ from gpuffn.kernels import (
     flash_attention,
     gate,
     gather,
+    logits,
     losses,
     matmul_kernels,
     normalize,
     reduce,
     rmsnorm,
     rope,
+    rotation,
     rprop,
     sampling,
     sort,
@@ -128,7 +130,7 @@ def other_variants():
     norms += [
         ["weight", "output", *more] for more in ([], ["residual"], ["pre_residual"], ["residual", "pre_residual"])
     ]
-    heads = {"head_size": [6], "padded_size": [8, 512], "resume": BOTH}
+    head = {"head_size": 6, "padded_size": 8}
     ending = {"activation": ["silu"], "soft_limit": [False], "accumulate": [False]}
     draws = [
         ("bits", ["words"]),
@@ -141,16 +143,13 @@ def other_variants():
         rmsnorm.RMSNORM: combinations(**rows, present=norms),
         rmsnorm.RMSNORM_BACKWARD: combinations(**rows),
         losses.CROSS_ENTROPY: combinations(**rows, present=[[], ["totals", "grad", "loss"]]),
-        embedding.EMBEDDING: combinations(weights=WEIGHTS[1:], present=[[], ["positions"]]),
-        attention.ROTATE: combinations(teams=BOTH, interleaved=BOTH, present=[[], ["norm_weights"]]),
-        attention.ATTEND["software"]: combinations(**heads, queries=[8], present=[[], ["output"]]),
-        attention.ATTEND["tiled"]: combinations(**heads, queries=[4, 8], present=[[], ["output"]]),
+        embedding.EMBEDDING: combinations(weights=WEIGHTS[1:], present=[[], ["drawn"]]),
         matmul_kernels.QUANTIZE: combinations(aligned=BOTH, present=[[], ["norm_weight"]]),
         matmul_kernels.REDUCE: combinations(
             **ending, gated=BOTH, present=[["output"], ["output", "inv_rms", "residual"]]
         ),
         delta_net.CONVOLUTION: combinations(taps=[2, 4, 16]),
-        delta_net.RULE: combinations(key_size=[4, 128], tiled_heads=BOTH),
+        delta_net.RULE: combinations(key_size=[4, 36], tiled_heads=[True], lanes=[1, 2]),
         gate.GATE: combinations(**floats, activation=["silu", "gelu"], present=[[], ["grad_output", "grad_up"]]),
         gather.gather_kernel("f32", "f32"): [{"add": True, "missing": None}, {"add": False, "missing": "nan()"}],
         sort.MERGE: combinations(present=[[], ["indices"]]),
@@ -186,7 +185,9 @@ def other_variants():
         losses.SQUARED_ERROR,
         adamw.ADAMW,
         gather.SCATTER,
-        sampling.BAN,
+        logits.EDIT,
+        logits.MASK,
+        logits.LOGPROBS,
         sampling.WHOLE,
         sampling.FINISH,
         threefry.THREEFRY,
@@ -194,6 +195,19 @@ def other_variants():
     ]
     plain += [probes.SUBGROUP_SIZE, ceilings.READ, ceilings.READ_SOFTWARE, ceilings.MULTIPLY_ADD, ceilings.COPY]
     table |= dict.fromkeys(plain, combinations(**floats))
+    for dtype, kernel in rotation.ROTATE.items():
+        table[kernel] = [
+            head | {"cache_dtype": dtype, "teams": teams, "interleaved": teams, "present": present}
+            for teams in BOTH
+            for present in ([], ["norm_weights"])
+        ]
+    for (shader, source), kernel in attention.ATTEND.items():
+        options = head | {"cache_dtype": source.replace("fused", "f16"), "interleaved": False, "queries": 8, "keys": 1}
+        wide = {"queries": 32, "keys": 3} if shader == "tiled" and source != "fused" else {}
+        table[kernel] = [
+            options | {"in_passes": False, "present": ["output"]},
+            options | wide | {"in_passes": source != "fused", "present": ["partials", "norm_weights"]},
+        ]
     for kind, kernel in flash_attention.KERNELS.items():
         table.setdefault(kernel, []).append({"kind": kind, "present": ["mask"], "half": True})
         if kind != "grad_mask":

@@ -10,10 +10,11 @@ import numpy as np
 from gpuffn.bench import products
 from gpuffn.bench.models import SHAPES, RandomLlama
 from gpuffn.engine.plan import Plan
-from gpuffn.engine.runner import PREFILL_TOKENS
+from gpuffn.engine.runner import STEP_TOKENS
+from gpuffn.engine.step_inputs import padded
 from gpuffn.errors import Error
 from gpuffn.formats.table import FORMATS
-from gpuffn.kernels.attention import Heads
+from gpuffn.kernels.kv_cache import Heads
 from gpuffn.kernels.linear import record_linear
 from gpuffn.kernels.schedules import Problem, default_recipe, make_schedule
 from gpuffn.runtime.capabilities import Assuming
@@ -21,11 +22,9 @@ from gpuffn.runtime.device import Device
 from gpuffn.runtime.probes import subgroup_size
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.weight import weight_from_blocks
-from gpuffn.verify import kernels, ops
+from gpuffn.verify import kernels, ops, steps
 from gpuffn.verify.case import Case, checked
-from gpuffn.verify.uses import Use, tolerance_of
-
-_STEP_TOKENS = (2, 4, 8, 16, *range(32, PREFILL_TOKENS, 32))  # between these no schedule changes
+from gpuffn.verify.uses import AttentionUse, LogitsUse, Use, tolerance_of
 
 
 class Finding(NamedTuple):
@@ -64,7 +63,7 @@ def _llama_uses(device: Device) -> Iterator[Use]:
     """Of decode and of a long prompt, for Llama 3.1 8B as a Q4_K_M file."""
     for mixed in (False, True):
         checkpoint = RandomLlama("Llama", replace(SHAPES["Llama 3.1 8B"], layers=1), mixed)
-        yield from Plan(checkpoint, like=device).uses(PREFILL_TOKENS)
+        yield from Plan(checkpoint, like=device).uses(STEP_TOKENS)
 
 
 def _cases(device: Device) -> Iterator[tuple[str, Callable[[], Case]]]:
@@ -81,10 +80,14 @@ def _cases(device: Device) -> Iterator[tuple[str, Callable[[], Case]]]:
     by_kind = {
         "RMSNorm": partial(kernels.rmsnorm, device, 9, 577),
         "RMSNorm backward": partial(kernels.rmsnorm_backward, device, 70, 64),
-        "sampling": partial(kernels.sampling, device, 5003),
+        "sampling": partial(steps.sampling, device, 5003),
         "losses": partial(kernels.losses, device),
-        "attention, decode": partial(kernels.attention, device, Heads(4, 2, 8, 8**-0.5), 600, 1),
-        "attention, prefill": partial(kernels.attention, device, Heads(4, 2, 8, 8**-0.5), 150, 21),
+        "attention, decode": partial(steps.attention, device, Heads(4, 2, 8, 8**-0.5), 600, 1),
+        "attention, prefill": partial(steps.attention, device, Heads(4, 2, 8, 8**-0.5), 150, 21),
+        "attention, 8-bit cache in parts": partial(
+            steps.attention, device, Heads(4, 2, 8, 8**-0.5), 70, 21, dtype="q8_0", parts=2
+        ),
+        "Gated DeltaNet": partial(steps.delta_net, device, 40),
         "GRU and its gradients": partial(kernels.recurrent, device, "GRU"),
     }
     for name, build in by_kind.items():
@@ -93,7 +96,7 @@ def _cases(device: Device) -> Iterator[tuple[str, Callable[[], Case]]]:
     for kind in ("RNN", "LSTM"):
         yield f"{kind} and its gradients", partial(kernels.recurrent, device, kind)
     yield "FFN layer and its gradients", partial(kernels.ffn_layer, device)
-    yield "Gated DeltaNet", partial(kernels.delta_net, device)
+    yield "penalties, masks and log-probabilities", partial(steps.logits, device)
     yield "Rprop", partial(kernels.rprop, device, 1031)
     yield "Threefry", partial(kernels.random_bits, device, 1031)
     yield "random draws", partial(kernels.random_draws, device)
@@ -106,9 +109,9 @@ def _cases(device: Device) -> Iterator[tuple[str, Callable[[], Case]]]:
 def diagnose(device: Device, plan: Plan | None = None) -> Iterator[Finding]:
     """With a `plan`, the checks are those of every shader that its model can use."""
     if plan:
-        context = plan.checked_context(None)
-        counts = [count for count in _STEP_TOKENS if count <= min(context, plan.decoder.max_sequences)]
-        cases: Iterable[tuple[str, Callable[[], Case]]] = _use_cases(device, plan.uses(context, counts)).items()
+        uses = plan.uses(plan.checked_context(None), {padded(count) for count in range(1, STEP_TOKENS)})
+        uses += [LogitsUse(), *(replace(use, in_passes=True) for use in uses if isinstance(use, AttentionUse))]
+        cases: Iterable[tuple[str, Callable[[], Case]]] = _use_cases(device, uses).items()
     else:
         cases = _cases(device)
     for name, build in cases:

@@ -8,12 +8,12 @@ from gpuffn.bench import products
 from gpuffn.bench.ceilings import Ceilings
 from gpuffn.bench.models import SHAPES, RandomLlama, check_model, time_model
 from gpuffn.bench.timing import seconds_each
-from gpuffn.engine.model import load
+from gpuffn.engine.loading import load
 from gpuffn.errors import OutOfMemoryError
 from gpuffn.formats.table import FORMATS
-from gpuffn.kernels.attention import Heads
+from gpuffn.kernels.kv_cache import Heads
 from gpuffn.runtime.device import Device
-from gpuffn.verify import kernels
+from gpuffn.verify import kernels, steps
 from gpuffn.verify.case import Case
 
 
@@ -32,9 +32,9 @@ def _cases(device: Device) -> Iterator[tuple[str, Callable[[], Case]]]:
         yield f"linear {dtype} {hidden} × {intermediate}, B = 1", functools.partial(product.case, 1, products.fused())
     rows, heads = 2048 if small else 8000, Heads(32, 8, 128, 128**-0.5)
     length, prompt = (1024, 128) if small else (8192, 512)
-    yield f"attention, decode at {length}", lambda: kernels.attention(device, heads, length, 1)
-    yield f"attention, prefill of {prompt}", lambda: kernels.attention(device, heads, prompt, prompt)
-    yield "sampling from 128,256, top-k and top-p", lambda: kernels.sampling(device, 128_256)
+    yield f"attention, decode at {length}", lambda: steps.attention(device, heads, length, 1)
+    yield f"attention, prefill of {prompt}", lambda: steps.attention(device, heads, prompt, prompt)
+    yield "sampling from 128,256, top-k and top-p", lambda: steps.sampling(device, 128_256)
     yield f"RMSNorm {rows} × 4096", lambda: kernels.rmsnorm(device, rows, 4096)
     yield f"RMSNorm backward {rows} × 4096", lambda: kernels.rmsnorm_backward(device, rows, 4096)
     yield f"Rprop of {rows * 4096:,}", lambda: kernels.rprop(device, rows * 4096)

@@ -7,7 +7,9 @@ from typing import Any
 
 from gpuffn.cli import common
 from gpuffn.cli.reading import message_reader
-from gpuffn.engine.model import Model, Stream
+from gpuffn.engine.loading import LoadOptions
+from gpuffn.engine.model import Model
+from gpuffn.engine.stream import Stream
 from gpuffn.errors import ArgumentError
 
 _HELP = """\
@@ -97,13 +99,14 @@ def chat(
     context: common.Context = None,
     adapter: common.Adapter = None,
     precision: common.Precision = "exact",
+    cache_dtype: common.CacheDtype = "f16",
+    draft: common.Draft = None,
 ) -> None:
     """Hold a conversation."""
     options = {"max_tokens": max_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
     options |= {"repetition_penalty": repetition_penalty, "seed": seed, "enable_thinking": thinking}
     opening = [{"role": "system", "content": system}] if system is not None else []
     trial = [*opening, {"role": "user", "content": "?"}]
-    loaded = common.load_model(
-        lambda prompts: prompts.prepare(trial, options), model, quantize, context, adapter, precision
-    )
+    loading = LoadOptions(quantize, context, precision, cache_dtype, draft)
+    loaded = common.load_model(lambda prompts: prompts.prepare(trial, options), model, adapter, loading)
     _Conversation(loaded, opening, options).hold(message_reader())

@@ -10,7 +10,8 @@ import typer
 from rich import filesize
 
 from gpuffn.engine.generation import Completion
-from gpuffn.engine.model import Model, load_for
+from gpuffn.engine.loading import LoadOptions, load_for
+from gpuffn.engine.model import Model
 from gpuffn.engine.prompts import Prompts
 from gpuffn.errors import ArgumentError
 from gpuffn.runtime.device import Device, default_device
@@ -22,7 +23,9 @@ Quantize = Annotated[str | None, typer.Option(help="Convert the weights to this 
 Precision = Annotated[
     str, typer.Option(help="exact, or fast, which lets a GPU round a prompt's activations to 8 bits.")
 ]
-Context = Annotated[int | None, typer.Option(help="The most tokens in a sequence. Default: up to 4096.")]
+Context = Annotated[int | None, typer.Option(help="The most tokens in a sequence. Default: up to 32,768.")]
+CacheDtype = Annotated[str, typer.Option(help="f16, or q8_0, which nearly halves the cache.")]
+Draft = Annotated[str | None, typer.Option(help="Speed up decoding with a smaller model, or with the word prompt.")]
 MaxTokens = Annotated[
     int | None, typer.Option(help="The most tokens in an answer. Default: until the context is full.")
 ]
@@ -68,18 +71,11 @@ def open_device(adapter: str | None) -> Device:
     return _announce(default_device() if adapter is None else Device(adapter))
 
 
-def load_model(
-    check: Callable[[Prompts], object],
-    source: str,
-    quantize: str | None,
-    context: int | None,
-    adapter: str | None,
-    precision: str,
-) -> Model:
+def load_model(check: Callable[[Prompts], object], source: str, adapter: str | None, options: LoadOptions) -> Model:
     start_template_worker()  # it gets ready meanwhile
     device = open_device(adapter)
     # With no device, an adapter that fails its checks gives way to the next.
-    model = load_for(check, source, quantize, context, None if adapter is None else device, True, precision)
+    model = load_for(check, source, options, None if adapter is None else device, True)
     if model.device is not device:
         _announce(model.device)
     return model
@@ -94,6 +90,8 @@ def note_speed(completion: Completion, context: int) -> None:
     ]
     rate = f", {stats.decode_steps / stats.decode_seconds:.1f} tokens/s" if stats.decode_seconds else ""
     parts.append(f"Decode: {len(completion.tokens)} tokens{rate}")
+    if stats.drafted_tokens:
+        parts.append(f"Drafts: {stats.accepted_tokens} of {stats.drafted_tokens} accepted")
     if completion.finish_reason == "length":
         is_full = stats.prompt_tokens + len(completion.tokens) >= context
         parts.append(

@@ -34,6 +34,7 @@ def doctor(
     ] = None,
     quantize: common.Quantize = None,
     precision: common.Precision = "exact",
+    cache_dtype: common.CacheDtype = "f16",
     adapter: common.Adapter = None,
     json: common.Json = False,
 ) -> None:
@@ -52,7 +53,7 @@ def doctor(
     device = Device(adapter)  # with no adapter, its error says what to install
     report |= {"adapter": device.info.name, "subgroup_size": subgroup_size(device)}
     show(f"\nRelative errors on {device.info.name}, subgroup size {report['subgroup_size'] or 'none'}:")
-    for finding in diagnose(device, None if model is None else Plan(model, quantize, device, precision)):
+    for finding in diagnose(device, None if model is None else Plan(model, quantize, device, precision, cache_dtype)):
         report["checks"].append(finding._asdict())
         show(
             f"    FAILED: {finding.failure}: {finding.name}"

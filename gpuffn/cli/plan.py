@@ -13,22 +13,25 @@ def plan(
     model: common.ModelArgument,
     context: common.Context = None,
     quantize: common.Quantize = None,
+    cache_dtype: common.CacheDtype = "f16",
+    sequences: Annotated[int, typer.Option(min=1, help="How many fill the context at once.")] = 1,
     budget: Annotated[str | None, typer.Option(help="Find the longest context that fits this, such as 8GB.")] = None,
     json: common.Json = False,
 ) -> None:
     """Show the device memory that a model needs, from its headers alone."""
     limit = None if budget is None else common.parse_bytes("--budget", budget)
-    planned = Plan(model, quantize)
-    estimate = planned.estimate(context)
+    planned = Plan(model, quantize, cache_dtype=cache_dtype)
+    estimate = planned.estimate(context, sequences)
     report = asdict(estimate) | {"total": estimate.total}
     if limit is not None:
-        report |= {"budget": limit, "longest_context": planned.longest_context(limit)}
+        report |= {"budget": limit, "longest_context": planned.longest_context(limit, sequences)}
     if json:
         common.print_json(report)
     else:
         parts = {"weights": "weights", "kv_cache": "cache", "scratch": "scratch", "total": "total"}
         rows = [[label, common.byte_size(report[key])] for key, label in parts.items()]
-        common.print_table([f"With a context of {estimate.context:,}", ""], rows)
+        several = f", for {sequences:,} sequences" * (sequences > 1)
+        common.print_table([f"With a context of {estimate.context:,}{several}", ""], rows)
     if limit is None:
         return
     longest = report["longest_context"]

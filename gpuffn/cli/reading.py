@@ -4,6 +4,7 @@ import os
 import stat
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from gpuffn.errors import ArgumentError
@@ -12,20 +13,28 @@ _MAX_BYTES = 32 << 20
 _QUOTES = '"""'
 
 
-def _decoded(data: bytes) -> str:
+def _decoded(data: bytes, name: str = "Standard input") -> str:
     if len(data) > _MAX_BYTES:
-        raise ArgumentError(f"Standard input is over the limit of {_MAX_BYTES >> 20} MiB")
+        raise ArgumentError(f"{name} is over the limit of {_MAX_BYTES >> 20} MiB")
     try:
         return data.decode("utf-8-sig").replace("\r\n", "\n").removesuffix("\n")
     except UnicodeError as error:
-        raise ArgumentError(f"Standard input is not UTF-8: {error}") from error
+        raise ArgumentError(f"{name} is not UTF-8: {error}") from error
+
+
+def file_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return _decoded(file.read(_MAX_BYTES + 1), str(path))
+    except OSError as error:
+        raise ArgumentError(f"{path} cannot be read: {error.strerror}") from error
 
 
 def piped_text(is_needed: bool) -> str:
     """Beside a prompt, only a pipe or a file is read. A parent process may leave a socket there that it never closes."""
     if sys.stdin is None or sys.stdin.isatty():
         return ""
-    if not is_needed and stat.S_IFMT(os.fstat(sys.stdin.fileno()).st_mode) not in (stat.S_IFIFO, stat.S_IFREG):
+    if not is_needed and not (sys.stdin.seekable() or stat.S_ISFIFO(os.fstat(sys.stdin.fileno()).st_mode)):
         return ""
     return _decoded(sys.stdin.buffer.read(_MAX_BYTES + 1))
 

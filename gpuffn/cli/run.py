@@ -7,6 +7,7 @@ import typer
 
 from gpuffn.cli import common
 from gpuffn.cli.reading import piped_text
+from gpuffn.engine.loading import LoadOptions
 from gpuffn.engine.options import Options
 from gpuffn.errors import ArgumentError
 
@@ -29,6 +30,8 @@ def run(
     context: common.Context = None,
     adapter: common.Adapter = None,
     precision: common.Precision = "exact",
+    cache_dtype: common.CacheDtype = "f16",
+    draft: common.Draft = None,
     profile: Annotated[bool, typer.Option("--profile", help="Show the GPU time of each kernel afterwards.")] = False,
 ) -> None:
     """Answer one prompt."""
@@ -51,9 +54,8 @@ def run(
         "stop": stop or None,
         "enable_thinking": thinking,
     }
-    loaded = common.load_model(
-        lambda prompts: prompts.prepare(request, options, text=True), model, quantize, context, adapter, precision
-    )
+    loading = LoadOptions(quantize, context, precision, cache_dtype, draft)
+    loaded = common.load_model(lambda prompts: prompts.prepare(request, options, text=True), model, adapter, loading)
     stream = loaded.stream(request, **options)
     with loaded.profile() if profile else contextlib.nullcontext() as timings:
         for piece in stream:

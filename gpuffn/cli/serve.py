@@ -8,7 +8,8 @@ from typing import Annotated
 import typer
 
 from gpuffn.cli import common
-from gpuffn.engine.batch import slot_count
+from gpuffn.engine.batch import Budget
+from gpuffn.engine.loading import LoadOptions
 from gpuffn.errors import ArgumentError, UnsupportedError
 
 
@@ -32,18 +33,22 @@ def serve(
     ] = None,
     parallel: Annotated[int, typer.Option(min=1, help="The most sequences that run at once.")] = 8,
     queue: Annotated[int, typer.Option(min=0, help="The most that wait. Beyond that the answer is 429.")] = 64,
-    cache_budget: Annotated[str | None, typer.Option(help="For all the sequences' caches. Default: 1GiB.")] = None,
+    cache_budget: Annotated[
+        str | None, typer.Option(help="The most for the cache. Default: 1GiB, or one context.")
+    ] = None,
     quantize: common.Quantize = None,
     context: common.Context = None,
     adapter: common.Adapter = None,
     precision: common.Precision = "exact",
+    cache_dtype: common.CacheDtype = "f16",
+    draft: common.Draft = None,
 ) -> None:
     """Serve OpenAI's completions API."""
     try:
-        import uvicorn
-
         from gpuffn.serve.access import Access
         from gpuffn.serve.app import create_app
+        from gpuffn.serve.server import run_server
+        from gpuffn.serve.worker import Worker
     except ImportError as error:
         raise UnsupportedError(
             f"Serving needs {error.name}: install gpuffn with its serve extra, gpuffn[serve]"
@@ -51,11 +56,12 @@ def serve(
     access = Access(host, api_key, allow_host or ())
     budget = None if cache_budget is None else common.parse_bytes("--cache-budget", cache_budget)
     with _bind(host, port) as listener:
-        loaded = common.load_model(lambda prompts: prompts.tokenizer, model, quantize, context, adapter, precision)
+        loading = LoadOptions(quantize, context, precision, cache_dtype, draft)
+        loaded = common.load_model(lambda prompts: prompts.tokenizer, model, adapter, loading)
         name = Path(model).resolve().name if os.path.exists(model) else model  # noqa: PTH110 (a Hub id is no path)
-        slots = slot_count(loaded.plan, loaded.context, parallel, budget)
-        app = create_app(loaded, name, access, slots, queue)
+        worker = Worker(loaded.engine, limits := Budget(loaded.engine.runner, parallel, loaded.context, budget), queue)
+        app = create_app(loaded, name, access, worker)
         address = f"{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-        common.note(f"Serving {name} at http://{address}/v1, {slots} sequences of {loaded.context} tokens at once")
-        config = uvicorn.Config(app, log_level="warning", server_header=False, timeout_graceful_shutdown=5)
-        uvicorn.Server(config).run([listener])
+        sizes = f"up to {limits.limits.sequences} sequences at once, of up to {limits.longest:,} tokens"
+        common.note(f"Serving {name} at http://{address}/v1, {sizes}")
+        run_server(app, worker, listener)

@@ -6,6 +6,7 @@ import typer
 
 from gpuffn import checks
 from gpuffn.cli import common
+from gpuffn.engine.loading import LoadOptions
 
 
 def wgsl(
@@ -16,11 +17,11 @@ def wgsl(
     context: common.Context = None,
     adapter: common.Adapter = None,
     precision: common.Precision = "exact",
+    cache_dtype: common.CacheDtype = "f16",
 ) -> None:
     """Print the WGSL that a model runs on this adapter."""
-    loaded = common.load_model(
-        lambda _: checks.integer("--tokens", tokens), model, quantize, context, adapter, precision
-    )
+    loading = LoadOptions(quantize, context, precision, cache_dtype)
+    loaded = common.load_model(lambda _: checks.integer("--tokens", tokens), model, adapter, loading)
     shaders = loaded.shaders(tokens)
     if label is None:
         rows = [[each.label, each.kernel, str(len(each.wgsl.splitlines()))] for each in shaders]

@@ -9,6 +9,9 @@ import numpy as np
 from gpuffn import checks
 from gpuffn.checks import Array
 from gpuffn.engine.options import LogitsHook
+from gpuffn.engine.penalties import Penalties
+from gpuffn.engine.request import Output, Request, TokenLogprob
+from gpuffn.engine.schema import Schema
 from gpuffn.errors import ArgumentError
 from gpuffn.kernels.sampling import Sampling
 from gpuffn.text.stream import TextStream
@@ -26,6 +29,10 @@ class Stats:
     decode_seconds: float = 0.0
     """From the first new token to the last, the end token included."""
     decode_steps: int = 0
+    """The tokens drawn in that time."""
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    """Of the drafted ones."""
 
 
 @dataclass(frozen=True)
@@ -36,54 +43,99 @@ class Completion:
     finish_reason: str
     """"stop" or "length"; "cancelled" for a stream that was closed early."""
     stats: Stats = field(compare=False)
+    logprobs: list[TokenLogprob] | None = field(default=None, compare=False)
+    """One for each of `tokens`, if they were asked for."""
 
 
-class Generation:
+class Generation(Request):
     def __init__(
         self,
         prompt: Sequence[int],
         limit: int,
         sampling: Sampling,
-        end_tokens: Collection[int],
-        text: TextStream | None,
-        hooks: Sequence[LogitsHook],
-        stable: int,
+        penalties: Penalties = Penalties(),  # noqa: B008 (immutable)
+        end_tokens: Collection[int] = (),
+        text: TextStream | None = None,
+        hook: LogitsHook | None = None,
+        schema: Schema | None = None,
+        logprobs: int | None = None,
+        stable: int = 0,
     ) -> None:
-        self.history = list(prompt)
-        """The prompt and every token drawn since, even after the end: the cache may have been fed those."""
-        self.prompt_length, self.limit, self.sampling, self.hooks = len(prompt), limit, sampling, hooks
-        self.stable = stable
-        """How much of the prompt the next turn of a conversation can be trusted to repeat."""
-        self._end_tokens, self._text = end_tokens, text
+        # Its history has every token drawn, even after the end: the cache may have been fed those.
+        super().__init__(list(prompt), limit - 1, stable)
+        self.prompt_length, self.sampling, self.logprobs = len(prompt), sampling, logprobs
+        self._penalties, self._end_tokens, self._text, self._hook, self._schema = (
+            penalties,
+            end_tokens,
+            text,
+            hook,
+            schema,
+        )
+        self.is_plain, self.reads_logits = penalties.are_off and not schema, hook is not None
         self.tokens: list[int] = []
         self.pieces: list[str] = []
-        self.finish_reason: str | None = "length" if limit <= len(prompt) else None
-        self.error: Exception | None = None
+        self._logprobs: dict[int, TokenLogprob] = {}
+        self.finish_reason = "length" if limit <= len(prompt) else None
         self.read_tokens: int | None = None
         """For a stream, how many tokens there were when it was last read."""
         self.stats = Stats(len(prompt))
         self._started: float | None = None
 
     @property
+    def limit(self) -> int:
+        """The most tokens, with the prompt."""
+        return self.max_positions + 1
+
+    def limit_to(self, length: int) -> None:
+        self.max_positions = min(self.max_positions, length - 1)
+
+    @property
     def is_paused(self) -> bool:
-        """A stream that nobody reads is not run far ahead, and gives up its slot to others."""
+        """A stream that nobody reads is not run far ahead, and gives up its place to others."""
         return self.read_tokens is not None and len(self.tokens) - self.read_tokens >= _UNREAD_TOKENS
+
+    @property
+    def takes_drafts(self) -> bool:
+        """A hook and a schema must see each token before the next is drawn."""
+        return self.has_output and not (self.reads_logits or self._schema or self.is_retry or self.finish_reason)
 
     def begin(self, cached: int) -> None:
         if self._started is None:
             self._started, self.stats.cached_tokens = time.perf_counter(), cached
 
-    def accept(self, token: int) -> None:
-        self.history.append(token)
+    def settings(self, position: int) -> bytes:
+        return self.sampling.words(position + 1 - self.prompt_length)
+
+    def edits(self, drafts: Sequence[int]) -> Array | None:
+        if self._penalties.are_off:
+            return None
+        return self._penalties.edits([*self.history[self.prompt_length :], *drafts], with_bans=not self._hook)
+
+    def mask(self) -> bytes | None:
+        try:
+            return self._schema.mask(self.tokens) if self._schema and not self.finish_reason else None
+        except ArgumentError as error:
+            self.cancel(error)
+            return None
+
+    def count_drafts(self, drafted: int, accepted: int) -> None:
+        self.stats.drafted_tokens += drafted
+        self.stats.accepted_tokens += accepted
+
+    def accept(self, output: Output) -> None:
+        if output.logprob:
+            self._logprobs[len(self.history) - self.prompt_length] = output.logprob
+        self.history.append(output.token)
         if self.finish_reason:
             return
         assert self._started is not None
-        elapsed = time.perf_counter() - self._started
+        elapsed, self.has_output = time.perf_counter() - self._started, True
         if self.tokens:
             self.stats.decode_seconds, self.stats.decode_steps = elapsed - self.stats.prefill_seconds, len(self.tokens)
         else:
             self.stats.prefill_seconds = elapsed
-        self.finish_reason = self._extend(token, self.tokens, self.pieces)
+        if reason := self._extend(output.token, self.tokens, self.pieces):
+            self.finish_reason, self._schema = reason, None
 
     def _extend(self, token: int, tokens: list[int], pieces: list[str]) -> str | None:
         """Returns the reason for which the sequence ends there, if it does."""
@@ -106,31 +158,31 @@ class Generation:
             self._text.restart()
         tokens, pieces, reason = list[int](), list[str](), None
         for token in self.history[self.prompt_length :]:
-            reason = self._extend(token, tokens, pieces)
+            reason = reason or self._extend(token, tokens, pieces)
         self.tokens, self.pieces = tokens, pieces
         self.finish_reason = self.finish_reason or reason
 
-    def cancel(self, error: Exception | None = None) -> None:
-        if not self.finish_reason:
-            self.finish_reason, self.error = "cancelled", error
-
-    def apply_hooks(self, logits: Array) -> Array:
+    def on_logits(self, position: int, logits: Array) -> Array | None:
         """A hook that fails ends this sequence alone; its exception goes to whoever wants the result."""
-        if not np.isfinite(logits.max()):
-            return logits  # the sampler reports it, and no hook can hide it
+        (row,) = logits
+        if not self._hook or not np.isfinite(row.max()) or position != len(self.history) - 1:
+            return None  # the sampler reports a NaN, and no hook can hide it
+        row[self._penalties.banned(len(self.history) - self.prompt_length)] = -np.inf
         try:
-            for hook in self.hooks:
-                if (changed := hook(list(self.history), logits)) is not None:
-                    values = checks.array("the result of logits_hook", changed)
-                    checks.same_shape("the result of logits_hook", values.shape, logits.shape)
-                    logits = values.astype(np.float32)
-            if not np.isfinite(logits.max()):
-                raise ArgumentError(f"logits_hook must leave a finite largest logit, got {logits.max()}")
+            if (changed := self._hook(list(self.history), row)) is not None:
+                values = checks.array("the result of logits_hook", changed)
+                checks.same_shape("the result of logits_hook", values.shape, row.shape)
+                row = values.astype(np.float32)
+            if not np.isfinite(row.max()):
+                raise ArgumentError(f"logits_hook must leave a finite largest logit, got {row.max()}")
         except Exception as error:
             self.cancel(error)
-        return logits
+            return None
+        return np.asarray(row[None])
 
     def completion(self) -> Completion:
         if self.error:
             raise self.error
-        return Completion("".join(self.pieces), list(self.tokens), self.finish_reason or "cancelled", self.stats)
+        tokens = list(self.tokens)
+        logprobs = None if self.logprobs is None else [self._logprobs[index] for index in range(len(tokens))]
+        return Completion("".join(self.pieces), tokens, self.finish_reason or "cancelled", self.stats, logprobs)

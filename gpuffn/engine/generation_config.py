@@ -1,11 +1,12 @@
 """What a checkpoint says of generation."""
 
+import math
 from dataclasses import dataclass
 
 from gpuffn.errors import UnsupportedError
 from gpuffn.io.generation_keys import REFUSED, REFUSED_IN_SAMPLING
 from gpuffn.io.settings import Settings
-from gpuffn.kernels.sampling import ALWAYS, Sampling
+from gpuffn.kernels.sampling import Sampling
 
 
 @dataclass(frozen=True)
@@ -14,19 +15,20 @@ class GenerationConfig:
     """Greedy unless the checkpoint asks for sampling. Its filters also apply to a temperature that the caller gives."""
     end_tokens: frozenset[int]
     stop: list[str]
-    bans: dict[int, int]
+    repetition_penalty: float
+    bans: dict[int, float]
     """For some tokens, the number of a sequence's first draws that cannot give them."""
 
 
-def _bans(settings: Settings, end_tokens: frozenset[int]) -> dict[int, int]:
+def _bans(settings: Settings, end_tokens: frozenset[int]) -> dict[int, float]:
     words = settings.listed("bad_words_ids", list)
     if not all(len(word) == 1 and isinstance(word[0], int) for word in words):
         raise UnsupportedError(f"{settings.origin}: bad_words_ids of more than one token are not implemented")
-    bans = dict.fromkeys(settings.listed("begin_suppress_tokens", int), 1)
+    bans: dict[int, float] = dict.fromkeys(settings.listed("begin_suppress_tokens", int), 1)
     if least := settings.integer("min_new_tokens", 0, 0):
         bans |= dict.fromkeys(end_tokens, least)
-    bans |= dict.fromkeys({word[0] for word in words} - end_tokens, ALWAYS)
-    return bans | dict.fromkeys(settings.listed("suppress_tokens", int), ALWAYS)
+    bans |= dict.fromkeys({word[0] for word in words} - end_tokens, math.inf)
+    return bans | dict.fromkeys(settings.listed("suppress_tokens", int), math.inf)
 
 
 def read_generation_config(settings: Settings, vocabulary: int) -> GenerationConfig:
@@ -38,8 +40,8 @@ def read_generation_config(settings: Settings, vocabulary: int) -> GenerationCon
         top_k=max(0, settings.integer("top_k", 0, -1)),
         top_p=min(1.0, settings.real("top_p", 1.0, zero=True)),
         min_p=min(1.0, settings.real("min_p", 0.0, zero=True)),
-        repetition_penalty=settings.real("repetition_penalty", 1.0),
     )
     end_tokens = frozenset(settings.listed("eos_token_id", int))
     bans = {token: draws for token, draws in _bans(settings, end_tokens).items() if 0 <= token < vocabulary}
-    return GenerationConfig(sampling, end_tokens, settings.listed("stop_strings", str), bans)
+    penalty = settings.real("repetition_penalty", 1.0)
+    return GenerationConfig(sampling, end_tokens, settings.listed("stop_strings", str), penalty, bans)

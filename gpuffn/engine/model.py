@@ -1,87 +1,48 @@
 """A loaded model."""
 
+import math
 import threading
-import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Unpack
+from typing import Any, Self, Unpack
 
 from numpy.typing import ArrayLike
 
 from gpuffn import checks
 from gpuffn.checks import Array
-from gpuffn.engine.batch import run_all, slot_count
+from gpuffn.engine.batch import Budget, detached, limited, run_all
+from gpuffn.engine.drafts import ModelDrafts, PromptDrafts, Speculation
+from gpuffn.engine.engine import CLOSED, Engine
 from gpuffn.engine.generation import Completion, Generation
+from gpuffn.engine.limits import Limits
 from gpuffn.engine.options import Options
 from gpuffn.engine.plan import Plan
 from gpuffn.engine.profile import Profile, Profiler
 from gpuffn.engine.prompts import Prompt, Prompts
+from gpuffn.engine.request import AllLogits
 from gpuffn.engine.runner import Runner
-from gpuffn.engine.scheduler import Scheduler
-from gpuffn.errors import ArgumentError, ArgumentTypeError, Error
-from gpuffn.io.checkpoint import Checkpoint
-from gpuffn.io.source import Source, open_checkpoint
+from gpuffn.engine.stream import Stream
+from gpuffn.errors import ArgumentError, ArgumentTypeError, Error, StateError
 from gpuffn.models import build_decoder
+from gpuffn.models.decoder import Decoder
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.kernel import Shader
 from gpuffn.text.chat import Messages, checked_messages
 from gpuffn.text.tokenizer import Tokenizer
-from gpuffn.verify.proof import on_a_sound_device, prove
 
-
-class Stream:
-    """An iterator of text. Closing or dropping it stops the generation."""
-
-    def __init__(self, scheduler: Scheduler, generation: Generation) -> None:
-        self._scheduler, self._generation, self._taken = scheduler, generation, 0
-        self._started = False
-
-    def __iter__(self) -> "Stream":
-        return self
-
-    def __next__(self) -> str:
-        generation = self._generation
-        try:
-            generation.read_tokens = None
-            if not self._started:
-                self._started = True
-                self._scheduler.waiting.append(generation)
-            while self._taken == len(generation.pieces) and not generation.finish_reason:
-                self._scheduler.step()
-            generation.read_tokens = len(generation.tokens)
-        except BaseException:
-            self.close()
-            raise
-        if self._taken == len(generation.pieces):
-            self._scheduler.settle()
-            generation.completion()  # raises what a hook raised
-            raise StopIteration
-        self._taken += 1
-        return generation.pieces[self._taken - 1]
-
-    @property
-    def completion(self) -> Completion:
-        """All that has been generated so far."""
-        return self._generation.completion()
-
-    def close(self) -> None:
-        self._generation.cancel()
-
-    def __del__(self) -> None:
-        if hasattr(self, "_generation"):  # Ctrl-C may have cut `__init__` short
-            self.close()
+_LAYER_BYTES = 4e6  # a layer's dispatches take about as long as reading this much more
 
 
 class Model:
-    """Make one with `load`. It keeps its latest sequence in its cache, so a prompt that extends it costs only what is new."""
+    """Make one with `load`. What it has computed stays in its cache, so a prompt costs only what is new in it."""
 
     def __init__(self, plan: Plan, context: int, device: Device, progress: bool) -> None:
         self.plan, self.context, self.device = plan, context, device
-        self.name = plan.checkpoint.name
+        self.name, self.vocabulary_size = plan.checkpoint.name, plan.decoder.vocabulary
+        self.draft: Model | str | None = None
         self._prompts = Prompts(plan, context)
-        self._decoder = build_decoder(plan.checkpoint, device, plan.quantize, plan.precision, progress)
-        self.vocabulary_size = self._decoder.vocabulary
-        self._scheduler: Scheduler | None = None
+        self._decoder: Decoder | None = build_decoder(plan.checkpoint, device, plan.quantize, plan.precision, progress)
+        self._engine: Engine | None = None
         self._profiler = Profiler()
         self._lock = threading.Lock()
 
@@ -92,21 +53,54 @@ class Model:
     def tokenizer(self) -> Tokenizer:
         return self._prompts.tokenizer
 
-    def make_scheduler(self, slots: int, context: int) -> Scheduler:
-        """A scheduler over these weights, with a cache of its own."""
-        with self.plan.fitting(self.device, context, slots, loaded=True):
-            scratch = self.plan.scratch_sizes(context, slots)
-            return Scheduler(Runner(self._decoder, slots, context, scratch, self._prompts.config.bans, self._profiler))
-
     @property
-    def scheduler(self) -> Scheduler:
+    def engine(self) -> Engine:
         with self._lock:
-            self._scheduler = self._scheduler or self.make_scheduler(1, self.context)
-            return self._scheduler
+            if not self._decoder:
+                raise StateError(CLOSED)
+            if not self._engine:
+                scratch = self.plan.scratch_sizes(self.context)
+                runner = Runner(self._decoder, self.context, self.plan.cache_dtype, scratch, self._profiler)
+                self._engine = Engine(runner, self._usual_limits(runner), self._speculation())
+            return self._engine
+
+    def _usual_limits(self, runner: Runner) -> Limits:
+        return runner.limits(8 if self.device.info.is_software else 32, runner.sizing.blocks(1, self.context))
+
+    def _speculation(self) -> Speculation | None:
+        if not isinstance(self.draft, Model):
+            return PromptDrafts() if self.draft else None
+        own, theirs = (each.weights + _LAYER_BYTES * len(each.decoder.layers) for each in (self.plan, self.draft.plan))
+        return ModelDrafts(self.draft.engine, self.vocabulary_size, theirs / own)
+
+    def close(self) -> None:
+        """Free its device memory now. Whatever it was still generating ends with a `StateError`."""
+        if self._engine:
+            self._engine.close()
+        self._decoder = self._engine = self.draft = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def logits(self, token_ids: ArrayLike) -> Array:
         """float32 [tokens, vocabulary], from an empty context."""
-        return self.scheduler.logits(self._prompts.checked_ids("token_ids", token_ids))
+        request = AllLogits(self._prompts.checked_ids("token_ids", token_ids), self.vocabulary_size)
+        run_all(self.engine, [request], progress=False)
+        return request.logits
+
+    def score(self, context: Prompt | Messages, continuations: Iterable[Prompt]) -> list[float]:
+        """For each continuation, the sum of its tokens' log-probabilities after `context`, which is read once.
+
+        Each is text or token ids. The context may also be messages, and the continuations are then answers to them.
+        """
+        if isinstance(continuations, str) or not isinstance(continuations, Iterable):
+            raise ArgumentTypeError(f"continuations must be a list of texts or of id lists, got {continuations!r:.60}")
+        requests = self._prompts.scorings(context, continuations)
+        run_all(self.engine, requests, progress=False)
+        return [math.fsum(request.logprob_values) for request in requests]
 
     def profile(self) -> AbstractContextManager[Profile]:
         """`with model.profile() as profile:` adds up the GPU time, by kernel, of all that the model runs in the block.
@@ -117,10 +111,12 @@ class Model:
 
     def shaders(self, tokens: int = 1) -> list[Shader]:
         """The shaders that a step runs on this device: a decode step for one token, and prefill for more."""
-        return self.scheduler.shaders(checks.integer("tokens", tokens, 1, self.scheduler.runner.chunk))
+        runner = self.engine.runner
+        tokens = checks.integer("tokens", tokens, 1, min(runner.step_tokens, self.context))
+        return self.engine.exclusively(lambda: runner.rehearse(runner.shape(tokens, 1, 1, tokens)))
 
     def prepare(self, prompt: Prompt | Messages, options: Mapping[str, Any], text: bool = False) -> Generation:
-        """Check a request and make the sequence that a scheduler runs. With `text`, it needs a tokenizer."""
+        """Check a request and make the sequence that the engine runs. With `text`, it needs a tokenizer."""
         return self._prompts.prepare(prompt, options, text)
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
@@ -132,18 +128,12 @@ class Model:
         return self._complete(self.prepare(checked_messages(messages), options))
 
     def _complete(self, generation: Generation) -> Completion:
-        stream = Stream(self.scheduler, generation)
-        try:
-            for _ in stream:
-                pass
-        except BaseException:
-            stream.close()
-            raise
-        return stream.completion
+        self.engine.finish(generation)
+        return generation.completion()
 
     def stream(self, prompt: Prompt | Messages, **options: Unpack[Options]) -> Stream:
         """Text as it is generated, for a prompt or for messages."""
-        return Stream(self.scheduler, self.prepare(prompt, options, text=True))
+        return Stream(self.engine, self.prepare(prompt, options, text=True))
 
     def generate_batch(
         self,
@@ -171,77 +161,22 @@ class Model:
             or not all(isinstance(own, Mapping) for own in each)
         ):
             raise ArgumentError(f"each must be a list of {len(prompts)} dicts of options, got {each!r:.60}")
-        most = (
-            (8 if self.device.info.is_software else 32) if max_batch is None else checks.integer("max_batch", max_batch)
-        )
-        outcomes: list[Generation | Error] = []
+        engine = self.engine
+        usual = self._usual_limits(engine.runner)
+        most = usual.sequences if max_batch is None else checks.integer("max_batch", max_batch)
+        outcomes: list[Generation | Exception] = []
         for index, (prompt, own) in enumerate(zip(prompts, each, strict=True)):
             try:
                 outcomes.append(self.prepare(prompt, {**options, **own}))
             except Error as error:
                 if not return_errors:
                     raise type(error)(f"prompts[{index}]: {error}") from error
-                outcomes.append(error)
+                outcomes.append(detached(error))
         if generations := [outcome for outcome in outcomes if isinstance(outcome, Generation)]:
             length = max(generation.limit for generation in generations)
-            slots = slot_count(self.plan, length, min(most, len(generations)), cache_budget)
-            run_all(self.make_scheduler(slots, length), generations, progress)
-        return [
-            outcome if isinstance(outcome, Error) else (return_errors and outcome.error) or outcome.completion()
-            for outcome in outcomes
-        ]
-
-
-def load(
-    source: Source | Checkpoint,
-    quantize: str | None = None,
-    context: int | None = None,
-    device: Device | None = None,
-    *,
-    progress: bool = True,
-    precision: str = "exact",
-) -> Model:
-    """Load a GGUF file, a Hugging Face folder, a Hub id, or `id:Q4_K_M` for one file of a GGUF repository.
-
-    Weights keep their stored values unless `quantize` names a dtype. `context` is the most tokens in a sequence:
-    by default 4096, or the model's own limit if that is less. With `precision="fast"`, a GPU may round the
-    activations of a prompt to 8 bits.
-    """
-    return load_for(lambda prompts: None, source, quantize, context, device, progress, precision)
-
-
-def load_for(
-    check: Callable[[Prompts], object],
-    source: Source | Checkpoint,
-    quantize: str | None,
-    context: int | None,
-    device: Device | None,
-    progress: bool,
-    precision: str,
-) -> Model:
-    """`load`, where `check` tries what the caller will ask of the model before any weight is downloaded or read."""
-    checkpoint = open_checkpoint(source)
-
-    def proven_plan(device: Device) -> Plan:
-        plan = Plan(checkpoint, quantize, device, precision)
-        check(Prompts(plan, plan.checked_context(context)))
-        prove(device, plan.uses(plan.checked_context(context)))
-        return plan
-
-    device, plan = on_a_sound_device(device, proven_plan)
-    context = plan.checked_context(context)
-    if context > plan.decoder.max_positions:
-        warnings.warn(
-            f"{checkpoint.name} was trained on {plan.decoder.max_positions} tokens, not {context}", stacklevel=2
-        )
-    with plan.fitting(device, context):
-        checkpoint.has_tokenizer  # noqa: B018 (read now, so that the model needs no file later)
-        checkpoint.fetch()
-        model = Model(plan, context, device, progress)
-    checkpoint.require_unchanged()
-    return model
-
-
-def load_tokenizer(source: Source) -> Tokenizer:
-    """The tokenizer of any source that `load` takes, without its weights."""
-    return open_checkpoint(source).load_tokenizer()
+            budget = Budget(engine.runner, min(most, len(generations)), length, cache_budget)
+            for generation in generations:
+                budget.fit(generation)
+            with limited(engine, budget, usual):
+                run_all(engine, generations, progress, return_errors)
+        return [each.error or each.completion() if isinstance(each, Generation) else each for each in outcomes]

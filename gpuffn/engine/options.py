@@ -12,7 +12,7 @@ from gpuffn.errors import ArgumentError, ArgumentTypeError
 from gpuffn.kernels.sampling import Sampling
 
 LogitsHook = Callable[[list[int], Array], ArrayLike | None]
-MAX_STOP_STRINGS, MAX_STOP_LENGTH = 64, 1024
+MAX_STOP_STRINGS, MAX_STOP_LENGTH, MAX_LOGPROBS = 64, 1024, 256
 
 
 class Options(TypedDict, total=False):
@@ -26,8 +26,16 @@ class Options(TypedDict, total=False):
     top_p: float | None
     min_p: float | None
     repetition_penalty: float | None
+    presence_penalty: float | None
+    """This and the next two are OpenAI's. The two penalties count only new tokens."""
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | Mapping[str, float] | None
+    logprobs: int | None
+    """Each token comes with its log-probability, and with those of this many of the likeliest."""
     seed: int | None
     stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
+    """More end tokens, which `ignore_eos` does not ignore."""
     ignore_eos: bool | None
     logits_hook: LogitsHook | None
     """Called before each draw with all the ids so far and the logits. It changes them in place, or returns new ones."""
@@ -55,9 +63,19 @@ def checked_sampling(options: Mapping[str, Any], default: Sampling) -> Sampling:
         top_k=checks.integer("top_k", values["top_k"], 0),
         top_p=checks.real("top_p", values["top_p"], 0.0, 1.0),
         min_p=checks.real("min_p", values["min_p"], 0.0, 1.0),
-        repetition_penalty=checks.real("repetition_penalty", values["repetition_penalty"], 1e-3, 1e3),
         seed=checks.integer("seed", values["seed"], -(2**63), 2**64 - 1),
     )
+
+
+def checked_bias(bias: object, vocabulary: int) -> dict[int, float]:
+    if not isinstance(bias, Mapping):
+        raise ArgumentTypeError(f"logit_bias must be a mapping from token ids to numbers, got {bias!r:.60}")
+    checked = {}
+    for key, value in bias.items():
+        token = int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 10 else key  # JSON's keys are text
+        token = checks.integer("each token in logit_bias", token, 0, vocabulary - 1)
+        checked[token] = checks.real(f"logit_bias[{key!r}]", value, -100.0, 100.0)
+    return checked
 
 
 def checked_stop(stop: object) -> list[str]:

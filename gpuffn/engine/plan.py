@@ -1,4 +1,4 @@
-"""How much memory a model needs, found by building and running it on a device that only counts."""
+"""How much memory a model needs: the cache from its specs, and the rest from a run on a device that only counts."""
 
 import bisect
 import contextlib
@@ -6,21 +6,27 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from gpuffn import checks
-from gpuffn.engine.runner import Row, Runner
+from gpuffn.engine.runner import Runner
+from gpuffn.engine.sampler import Draw
 from gpuffn.errors import OutOfMemoryError
 from gpuffn.formats import convert
 from gpuffn.io.checkpoint import Checkpoint
 from gpuffn.io.source import Source, open_checkpoint
+from gpuffn.kernels.kv_cache import CACHE_DTYPES
 from gpuffn.kernels.sampling import ALL_FILTERS
 from gpuffn.kernels.schedules import PRECISIONS
 from gpuffn.models import build_decoder
+from gpuffn.runtime.current import within
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.planning import PlanningDevice
 from gpuffn.verify.proof import uses_on
 from gpuffn.verify.uses import Use
 
-DEFAULT_CONTEXT = 4096
+DEFAULT_CONTEXT = 32768
+USUAL_CONTEXT = 4096
+"""Where nobody asked for more, memory for this many tokens is enough to start."""
 MAX_CONTEXT = 1 << 21
+_SCRATCH_LENGTH = 2048  # a step of longer sequences needs no more
 
 
 @dataclass(frozen=True)
@@ -29,9 +35,10 @@ class MemoryEstimate:
 
     weights: int
     kv_cache: int
-    """Keys and values, and the state of recurrent layers."""
+    """Keys and values, and the state of recurrent layers, once every sequence has filled the context."""
     scratch: int
     context: int
+    sequences: int = 1
 
     @property
     def total(self) -> int:
@@ -47,12 +54,14 @@ class Plan:
         quantize: str | None = None,
         like: Device | None = None,
         precision: str = "exact",
+        cache_dtype: str = "f16",
     ) -> None:
         self.precision = checks.choice("precision", precision, PRECISIONS)
+        self.cache_dtype = checks.dtype("cache_dtype", cache_dtype, CACHE_DTYPES)
         self.quantize = None if quantize is None else convert.encoder(quantize, "quantize")
         self.checkpoint, self._device = open_checkpoint(source), PlanningDevice(like)
         self.decoder = build_decoder(self.checkpoint, self._device, self.quantize, precision)
-        self._weights = self._device.allocated_bytes
+        self.weights = self._device.allocated_bytes
         self._runs: dict[tuple[int, int], tuple[MemoryEstimate, list[int]]] = {}
 
     def checked_context(self, context: int | None) -> int:
@@ -60,41 +69,47 @@ class Plan:
             return min(DEFAULT_CONTEXT, self.decoder.max_positions)
         return checks.integer("context", context, 1, MAX_CONTEXT)
 
-    def _run(self, context: int, slots: int) -> tuple[MemoryEstimate, list[int]]:
-        if (context, slots) not in self._runs:
-            runner = Runner(self.decoder, slots, context)
-            runner.prefill([0] * runner.chunk, Row(0, 0))
-            runner.graph(slots, context)
-            runner.record_decode(slots, context, forward=False, sample=ALL_FILTERS).abort()  # for its intermediates
-            scratch = self._device.allocated_bytes - self._weights - runner.cache.nbytes
-            estimate = MemoryEstimate(self._weights, runner.cache.nbytes, scratch, context)
-            self._runs = {(context, slots): (estimate, [storage.nbytes for storage in runner.pool.free])}
-        return self._runs[context, slots]
+    def _run(self, context: int, sequences: int) -> tuple[MemoryEstimate, list[int]]:
+        if (context, sequences) not in self._runs:
+            runner, length = Runner(self.decoder, context, self.cache_dtype), min(context, _SCRATCH_LENGTH)
+            count = min(sequences, runner.max_outputs)
+            runner.rehearse(runner.shape(min(runner.step_tokens, context * count), count, count, length))
+            runner.rehearse(decode := runner.shape(count, count, count, length))
+            within(runner.graphs.recorder(), lambda: runner.sampler.record(Draw(decode.outputs, ALL_FILTERS)))
+            runner.free()
+            cache = runner.sizing.nbytes(runner.sizing.blocks(sequences, context))
+            estimate = MemoryEstimate(
+                self.weights, cache, self._device.allocated_bytes - self.weights, context, sequences
+            )
+            self._runs = {(context, sequences): (estimate, [storage.nbytes for storage in runner.graphs.pool.free])}
+        return self._runs[context, sequences]
 
-    def estimate(self, context: int | None = None, slots: int = 1) -> MemoryEstimate:
-        return self._run(self.checked_context(context), slots)[0]
+    def estimate(self, context: int | None = None, sequences: int = 1) -> MemoryEstimate:
+        return self._run(self.checked_context(context), checks.integer("sequences", sequences, 1, 1 << 20))[0]
 
-    def scratch_sizes(self, context: int, slots: int) -> list[int]:
-        return self._run(context, slots)[1]
+    def scratch_sizes(self, context: int) -> list[int]:
+        return self._run(context, 1)[1]
 
     def uses(self, context: int, token_counts: Iterable[int] = ()) -> list[Use]:
-        """What the model asks of each op in decode, in the longest step of prefill, and in steps of `token_counts`."""
+        """What the model asks of each op in decode, in the longest step, and in steps of `token_counts`."""
         self._run(context, 1)
+        runner = Runner(self.decoder, context, self.cache_dtype)
         for count in token_counts:
-            Runner(self.decoder, count, context).record_decode(count, context).abort()
+            if count <= runner.step_tokens:
+                runner.rehearse(runner.shape(count, 1, min(count, runner.max_outputs), 1))
         return uses_on(self._device)
 
-    def longest_context(self, budget: int) -> int:
+    def longest_context(self, budget: int, sequences: int = 1) -> int:
         """The longest context, up to the model's own, that fits `budget` bytes; 0 if none does."""
         contexts = range(1, min(self.decoder.max_positions, MAX_CONTEXT) + 1)
-        return bisect.bisect_right(contexts, budget, key=lambda context: self.estimate(context).total)
+        return bisect.bisect_right(contexts, budget, key=lambda context: self.estimate(context, sequences).total)
 
     @contextlib.contextmanager
-    def fitting(self, device: Device, context: int, slots: int = 1, loaded: bool = False) -> Iterator[None]:
+    def fitting(self, device: Device, context: int) -> Iterator[None]:
         """Refuse, with the estimate, what is known not to fit, and what the driver will not allocate in this block."""
-        estimate = self.estimate(context, slots)
+        estimate = self.estimate(context)
         try:
-            if (free := device.free_bytes) is not None and estimate.total - loaded * estimate.weights > free:
+            if (free := device.free_bytes) is not None and estimate.total > free:
                 raise OutOfMemoryError(f"{device.info.name} has room for {free / 1e9:,.2f} GB more")
             yield
         except OutOfMemoryError as error:
@@ -106,6 +121,16 @@ class Plan:
             ) from error
 
 
-def estimate_memory(source: Source, *, quantize: str | None = None, context: int | None = None) -> MemoryEstimate:
-    """What `load` with these arguments would hold on the device. It reads headers only, and needs no adapter."""
-    return Plan(source, quantize).estimate(context)
+def estimate_memory(
+    source: Source,
+    *,
+    quantize: str | None = None,
+    context: int | None = None,
+    cache_dtype: str = "f16",
+    sequences: int = 1,
+) -> MemoryEstimate:
+    """What `load` with these arguments would hold on the device, once `sequences` have each filled the context.
+
+    It reads headers only, and needs no adapter.
+    """
+    return Plan(source, quantize, cache_dtype=cache_dtype).estimate(context, sequences)

@@ -1,7 +1,7 @@
 """A model's GPU time by kernel."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from gpuffn.errors import StateError
@@ -16,18 +16,16 @@ class Profile:
     prefill: dict[str, float] = field(default_factory=dict)
     decode: dict[str, float] = field(default_factory=dict)
     prefill_tokens: int = 0
-    """A prompt's last token is not among them: it takes a decode step, which gives the first new token."""
     decode_steps: int = 0
 
-    def add_prefill(self, timings: Mapping[str, float], tokens: int) -> None:
-        _add(self.prefill, timings)
-        self.prefill_tokens += tokens
-
-    def add_decode(self, *timings: Mapping[str, float]) -> None:
-        """One step, which may have been several recordings."""
-        for each in timings:
-            _add(self.decode, each)
-        self.decode_steps += 1
+    def add(self, recordings: Iterable[Mapping[str, float]], prompt_tokens: int) -> None:
+        """One step. It is prefill if it has any of a prompt's tokens."""
+        totals = self.prefill if prompt_tokens else self.decode
+        for timings in recordings:
+            for label, milliseconds in timings.items():
+                totals[label] = totals.get(label, 0.0) + milliseconds
+        self.prefill_tokens += prompt_tokens
+        self.decode_steps += not prompt_tokens
 
     def __str__(self) -> str:
         phases = {
@@ -38,13 +36,8 @@ class Profile:
         return "\n\n".join(tables) or "The model ran no step."
 
 
-def _add(totals: dict[str, float], timings: Mapping[str, float]) -> None:
-    for label, milliseconds in timings.items():
-        totals[label] = totals.get(label, 0.0) + milliseconds
-
-
 class Profiler:
-    """All of a model's runners share one, and time their steps while it has an active profile."""
+    """A model's runner times its steps while this has an active profile."""
 
     def __init__(self) -> None:
         self.active: Profile | None = None

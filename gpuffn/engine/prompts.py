@@ -1,17 +1,19 @@
 """From a caller's prompt and options to a sequence to generate. It needs no weights, so a fault can show before those load."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from numpy.typing import ArrayLike
 
 from gpuffn import checks
 from gpuffn.engine import options as option_checks
+from gpuffn.engine.blocks import common_prefix
 from gpuffn.engine.generation import Generation
 from gpuffn.engine.generation_config import read_generation_config
+from gpuffn.engine.penalties import Penalties
 from gpuffn.engine.plan import Plan
-from gpuffn.engine.scheduler import common_prefix
-from gpuffn.engine.schema import SchemaHook
+from gpuffn.engine.request import Scoring
+from gpuffn.engine.schema import Schema
 from gpuffn.errors import ArgumentError, MissingFileError, UnsupportedError
 from gpuffn.text.chat import Messages
 from gpuffn.text.stream import TextStream
@@ -20,11 +22,15 @@ from gpuffn.text.tokenizer import Tokenizer, token_ids
 Prompt = str | ArrayLike
 
 
+def _messages(prompt: object) -> Any:
+    return prompt if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping) else None
+
+
 class Prompts:
     def __init__(self, plan: Plan, context: int) -> None:
         self._checkpoint, self._context, self._vocabulary = plan.checkpoint, context, plan.decoder.vocabulary
         self.config = read_generation_config(plan.checkpoint.generation, self._vocabulary)
-        self._is_recurrent = any(spec.kind == "recurrent" for spec in plan.decoder.cache_specs())
+        self._forgets = any(spec.group.kind in ("windowed", "recurrent") for spec in plan.decoder.cache_specs())
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -41,10 +47,12 @@ class Prompts:
         if not ids:
             raise ArgumentError(f"{name} must have at least one token, got none")
         if len(ids) + reply > self._context:
-            raise ArgumentError(
+            error = ArgumentError(
                 f"{name} must fit the context of {self._context} tokens{', with room for a reply' * reply}, "
                 f"got {len(ids)} tokens. Shorten it, or load the model with a longer context."
             )
+            error.code = "context_length_exceeded"
+            raise error
         return ids
 
     def prepare(self, prompt: Prompt | Messages, options: Mapping[str, Any], text: bool = False) -> Generation:
@@ -54,7 +62,7 @@ class Prompts:
         stop = option_checks.checked_stop(options.get("stop", self.config.stop))
         max_tokens = checks.integer("max_tokens", options.get("max_tokens", self._context), 0)
         variables = option_checks.template_variables(options)
-        messages: Any = prompt if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping) else None
+        messages = _messages(prompt)
         if messages:
             messages = self.tokenizer.template.without_loss(messages, variables)
             prompt = self.tokenizer.encode_chat(messages, **variables)
@@ -62,22 +70,54 @@ class Prompts:
             raise ArgumentError(f"{', '.join(variables)} needs messages for a chat template, got a plain prompt")
         ids = self.checked_ids("prompt", self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt, 1)
         starts_turn, stable = bool(messages) and not variables.get("continue_final_message"), len(ids)
-        if starts_turn and self._is_recurrent:  # the next turn may spell the start of this answer differently
+        if starts_turn and self._forgets:  # the next turn may spell the start of this answer differently
             stable = common_prefix(ids, self.tokenizer.encode_chat(messages, add_generation_prompt=False, **variables))
 
         tokenizer = self.tokenizer if text or stop or "schema" in options else self._optional_tokenizer()
         end_tokens = self.config.end_tokens | (tokenizer.end_ids if tokenizer else frozenset())
-        hooks = [options["logits_hook"]] if "logits_hook" in options else []
+        schema, logprobs = None, options.get("logprobs")
         if "schema" in options:
             if options.get("ignore_eos"):
                 raise ArgumentError("schema needs the end token to end the text, got ignore_eos")
-            hooks.append(SchemaHook(options["schema"], self.tokenizer, self._vocabulary, end_tokens, len(ids)))
+            schema = Schema(options["schema"], self.tokenizer, self._vocabulary, end_tokens)
+        if logprobs is not None:
+            logprobs = checks.integer("logprobs", logprobs, 0, min(option_checks.MAX_LOGPROBS, self._vocabulary))
+        stop_tokens = frozenset(token_ids("stop_token_ids", options.get("stop_token_ids", ()), self._vocabulary))
         return Generation(
             ids,
             limit=min(len(ids) + max_tokens, self._context),
             sampling=sampling,
-            end_tokens=() if options.get("ignore_eos") else end_tokens,
+            penalties=self._penalties(ids, options, end_tokens if schema else ()),
+            end_tokens=stop_tokens if options.get("ignore_eos") else end_tokens | stop_tokens,
             text=TextStream(tokenizer, [] if starts_turn else ids, stop) if tokenizer else None,
-            hooks=hooks,
+            hook=options.get("logits_hook"),
+            schema=schema,
+            logprobs=logprobs,
             stable=min(stable, len(ids) - 1),
         )
+
+    def _penalties(self, ids: list[int], options: Mapping[str, Any], never_banned: Collection[int]) -> Penalties:
+        repetition = options.get("repetition_penalty", self.config.repetition_penalty)
+        return Penalties(
+            ids,
+            checks.real("repetition_penalty", repetition, 1e-3, 1e3),
+            checks.real("presence_penalty", options.get("presence_penalty", 0.0), -2.0, 2.0),
+            checks.real("frequency_penalty", options.get("frequency_penalty", 0.0), -2.0, 2.0),
+            bias=option_checks.checked_bias(options.get("logit_bias", {}), self._vocabulary),
+            bans={token: draws for token, draws in self.config.bans.items() if token not in never_banned},
+        )
+
+    def scorings(self, context: Prompt | Messages, continuations: Iterable[Prompt]) -> list[Scoring]:
+        if messages := _messages(context):
+            context = self.tokenizer.encode_chat(self.tokenizer.template.without_loss(messages, {}))
+        ids = self.checked_ids("context", self.tokenizer.encode(context) if isinstance(context, str) else context)
+        scorings = []
+        for index, each in enumerate(continuations):
+            name = f"continuations[{index}]"
+            own = (
+                self.tokenizer.encode_after(ids, each)
+                if isinstance(each, str)
+                else token_ids(name, each, self._vocabulary)
+            )
+            scorings.append(Scoring(self.checked_ids(f"{name} with its context", ids + own), len(ids)))
+        return scorings

@@ -1,194 +1,130 @@
-"""Runs a decoder over a cache of `slots` sequences: prefill in chunks, and decode as replayed graphs."""
+"""Runs a scheduler's steps on the device. Each is the replay of a graph, which steps of about its size share."""
 
-import math
-import struct
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
-from gpuffn.checks import Array
+from gpuffn.engine.allocation import Copy
+from gpuffn.engine.graphs import Graphs
+from gpuffn.engine.limits import CacheSizing, Limits
 from gpuffn.engine.profile import Profiler
-from gpuffn.errors import NumericalError
-from gpuffn.kernels.attention import SHORT_CONTEXT
-from gpuffn.kernels.operands import chunks, row_span
-from gpuffn.kernels.positions import Positions
-from gpuffn.kernels.sampling import NO_FILTERS, SETTINGS_WORDS, Filters, Sampler
-from gpuffn.models.batch import Batch
-from gpuffn.models.cache import Cache
+from gpuffn.engine.request import Request
+from gpuffn.engine.sampler import Outputs, Sampler
+from gpuffn.engine.scheduler import Run
+from gpuffn.engine.step_inputs import Shape, StepInputs, length_bound, padded
+from gpuffn.kernels.gather import record_gather
+from gpuffn.kernels.operands import groups, power_of_two
+from gpuffn.kernels.positions import BLOCK
+from gpuffn.models.cache import RECURRENT, Cache, Group
 from gpuffn.models.decoder import Decoder
+from gpuffn.ops.common import recorder
 from gpuffn.runtime.current import within
-from gpuffn.runtime.graph import Graph
 from gpuffn.runtime.kernel import Kernel, Shader
-from gpuffn.runtime.memory import Pool
-from gpuffn.runtime.readback import Readback
-from gpuffn.runtime.recorder import CommandRecorder
-from gpuffn.runtime.tensor import Tensor, tensor, zeros
 from gpuffn.verify.proof import proven
-from gpuffn.verify.uses import SamplingUse
+from gpuffn.verify.uses import GatherUse
 
-PREFILL_TOKENS = 512
-_LOGITS_AT_ONCE = 1 << 23
-
-
-class Row(NamedTuple):
-    """One token of a step. The fields are those of shaders/lib/positions.wgsl."""
-
-    position: int
-    slot: int
-    long_rope: bool = False
-    unused: int = 0
+STEP_TOKENS = 512
+_LOGITS_AT_ONCE = 1 << 24
 
 
 class Runner:
     def __init__(
-        self,
-        decoder: Decoder,
-        slots: int,
-        capacity: int,
-        scratch: Sequence[int] = (),
-        bans: Mapping[int, int] | None = None,
-        profiler: Profiler | None = None,
+        self, decoder: Decoder, context: int, dtype: str, scratch: Sequence[int] = (), profiler: Profiler | None = None
     ) -> None:
-        """`scratch` has the sizes of the buffers that the largest steps need, which are then set aside at once."""
-        self.decoder, self.slots, self.capacity = decoder, slots, capacity
-        self.device = device = decoder.device
-        self.chunk = min(PREFILL_TOKENS, capacity, decoder.max_step_tokens)
-        self.cache = Cache(decoder.cache_specs(), device, slots, capacity)
-        self._profiler = profiler or Profiler()
-        with proven(device, SamplingUse(decoder.vocabulary)):
-            self.sampler = Sampler(device, slots, decoder.vocabulary, bans)
-        # Steps run one after another and leave nothing in their intermediates, so they all share these.
-        self.pool = Pool(device, slack=math.inf)
-        self.pool.returned += [device.allocate(size) for size in scratch]
-        # A step's rows and then their sampling settings, so that one write serves both.
-        self._inputs = zeros(slots * (len(Row._fields) + SETTINGS_WORDS), "u32", device=device)
-        self._logits = zeros((slots, decoder.vocabulary), device=device)
-        self._readbacks = [Readback(device, 4 * slots) for _ in range(2)]
-        self._graphs: dict[tuple[int, bool, Filters | None], dict[int, Graph]] = {}
+        self.decoder, self.context, self.device = decoder, context, decoder.device
+        self.step_tokens = min(STEP_TOKENS, decoder.max_step_tokens)
+        self.max_outputs = min(
+            self.step_tokens, max(1, self.device.limits["max-buffer-size"] // 4 // decoder.vocabulary)
+        )
+        self.cache = Cache(decoder.cache_specs(), self.device, context, dtype)
+        self.sizing = CacheSizing(self.cache.block_bytes, self.step_tokens)
+        self.graphs = Graphs(self.device, scratch, profiler or Profiler())
+        self.sampler = Sampler(self.graphs, decoder.vocabulary, self.max_outputs)
+        self._attention_groups = [group for group in self.cache.sizes if group != RECURRENT]
+        self._drawn_rows: dict[Request, int] = {}
 
-    def _recorder(self, label: str, timed: bool = False) -> CommandRecorder:
-        recorder = CommandRecorder(self.device, label, profile=timed)
-        recorder.pool = self.pool
-        return recorder
+    def limits(self, sequences: int, blocks: Mapping[Group, int]) -> Limits:
+        outputs = min(self.max_outputs, max(sequences, _LOGITS_AT_ONCE // self.decoder.vocabulary // 16 * 16, 16))
+        return Limits(min(sequences, outputs), blocks, self.step_tokens, outputs)
 
-    def _prompt(self, tokens: Sequence[int], first: Row) -> Batch:
-        bounds = range(first.position, first.position + len(tokens))
-        table = tensor([(position, *first[1:]) for position in bounds], "u32", device=self.device)
-        positions = Positions(table, 1, bounds, range(first.slot, first.slot + 1))
-        return Batch(tensor(tokens, "u32", device=self.device), positions)
+    def grow(self, sizes: Mapping[Group, int]) -> None:
+        for group, size in sizes.items():
+            if size > self.cache.sizes[group]:
+                self.graphs.clear()
+                self.cache.grow(group, size)
 
-    def prefill(self, tokens: Sequence[int], first: Row, logits: Tensor | None = None) -> None:
-        """Put at most `chunk` tokens into the cache, and their logits into `logits` if it is given."""
-        profile = self._profiler.active
-        with self._recorder("prefill", timed=profile is not None) as recorder:
-            x = self.decoder(self._prompt(tokens, first), self.cache)
-            if logits is not None:
-                self.decoder.logits(x, logits)
-        if profile:
-            profile.add_prefill(recorder.resolve_profile_timings(), len(tokens))
+    def free(self) -> None:
+        self.graphs.clear()
+        self.cache.free()
 
-    def snapshot(self, slot: int, restore: bool = False) -> None:
-        """Copy a slot's recurrent state aside, or back."""
-        with self._recorder("snapshot") as recorder:
-            self.cache.record_snapshot(recorder, slot, restore)
+    def copy(self, copies: Iterable[Copy]) -> None:
+        with self.graphs.recorder() as copying:
+            for copy in copies:
+                self.cache.record_copy(copying, *copy)
 
-    def overflow(self, slot: int, length: int) -> NumericalError | None:
-        """The error for a sequence whose NaN began in the cache."""
-        if self.cache.has_overflowed(slot, length):
-            return NumericalError("A key or a value of this model is over 65,504, and overflows the f16 cache")
-        return None
+    def shape(self, tokens: int, sequences: int, outputs: int, length: int, runs: Sequence[Run] = ()) -> Shape:
+        def tables(group: Group) -> Iterable[Sequence[int]]:
+            return (run.tables[group][group.first_visible(run.start) // BLOCK : groups(run.end, BLOCK)] for run in runs)
 
-    def logits(self, tokens: Sequence[int], first: Row) -> Array:
-        """Prefill any number of tokens, and return the logits of each."""
-        vocabulary = self.decoder.vocabulary
-        result = np.empty((len(tokens), vocabulary), np.float32)
-        for start, count in chunks(len(tokens), min(self.chunk, max(1, _LOGITS_AT_ONCE // vocabulary))):
-            logits = zeros((count, vocabulary), device=self.device)
-            self.prefill(tokens[start : start + count], first._replace(position=first.position + start), logits)
-            result[start : start + count] = logits.numpy()
-        if np.isnan(result.max()) and (error := self.overflow(first.slot, first.position + len(tokens))):
-            raise error
+        rows, is_decode = min(padded(tokens), self.step_tokens), tokens == sequences
+        return Shape(
+            tokens=rows,
+            sequences=rows if is_decode else power_of_two(sequences),
+            outputs=min(padded(outputs), self.max_outputs),
+            length=length_bound(length, self.context),
+            is_decode=is_decode,
+            gathers=0 < outputs < tokens,
+            parts=tuple((group, self.cache.parts(group, tables(group)) or (0,)) for group in self._attention_groups),
+        )
+
+    def record(self, shape: Shape, draws: bool) -> StepInputs:
+        """Into the open recorder. All that changes between steps of this shape is in the inputs."""
+        inputs = StepInputs(shape, self.sampler.drawn)
+        x = self.decoder(inputs.batch, self.cache)
+        if shape.gathers:
+            with proven(self.device, GatherUse()):
+                x = record_gather(recorder(), x, inputs.output_rows, recorder().empty((shape.outputs, x.shape[1])))
+        if shape.outputs:
+            logits = self.sampler.logits(shape.outputs)
+            self.decoder.logits(x.span(0, shape.outputs, x.shape[1]), logits)
+            if draws:
+                self.sampler.record_draw(logits, inputs.settings)
+        return inputs
+
+    def run(self, runs: Sequence[Run], read_earlier_tokens: Callable[[], None]) -> Outputs:
+        """Queue a step. The model's part is queued first, so the GPU is busy while the host prepares a draw."""
+        tokens, outputs = sum(len(run.tokens) for run in runs), sum(run.outputs for run in runs)
+        shape, draws = (
+            self.shape(tokens, len(runs), outputs, max(run.end for run in runs), runs),
+            self.sampler.is_plain(runs),
+        )
+        self.graphs.timed = []
+        graph, inputs = self.graphs.get((shape, draws), lambda: self.record(shape, draws))
+        self.device.upload(
+            inputs.words.memory.storage, 0, np.frombuffer(inputs.packed(runs, self._drawn_rows), np.uint8)
+        )
+        self._drawn_rows, row = {}, -1
+        for run in runs:
+            self._drawn_rows[run.request] = row = row + run.outputs
+        if draws:
+            result = self.sampler.replay(graph, runs)
+            read_earlier_tokens()
+        else:
+            graph.replay()
+            read_earlier_tokens()
+            result = self.sampler.draw(runs, shape.outputs)
+        if profile := self.graphs.profiler.active:
+            prompt_tokens = sum(
+                len(run.tokens) for run in runs if len(run.tokens) - len(run.drafts) > 1 or not run.outputs
+            )
+            profile.add([each.resolve_profile_timings() for each in self.graphs.timed], prompt_tokens)
         return result
 
-    def record_decode(
-        self, count: int, length: int, forward: bool = True, sample: Filters | None = NO_FILTERS, timed: bool = False
-    ) -> CommandRecorder:
-        """One step of `count` sequences of at most `length` tokens. All that changes between steps is in tensors.
-
-        With None for `sample`, it ends at the logits.
-        """
-        recorder = self._recorder("decode", timed)
-        positions = Positions(self._inputs.span(0, count, 4), count, range(length), range(self.slots))
-        logits = row_span(self._logits, 0, count, self.decoder.vocabulary)
-        settings = self._inputs.span(4 * count, count, SETTINGS_WORDS)
-        if forward:
-            batch = Batch(self.sampler.tokens, positions, ids_by_slot=True)
-            within(recorder, lambda: self.decoder.logits(self.decoder(batch, self.cache), logits))
-            self.sampler.record_bans(recorder, logits, settings)
-        if sample is not None:
-            self.sampler.record(recorder, logits, positions, settings, sample)
-        return recorder
-
-    @property
-    def _bounds(self) -> list[int]:
-        """The lengths that decode steps are recorded for."""
-        return sorted({min(SHORT_CONTEXT, self.capacity), self.capacity})
-
-    def shaders(self, tokens: int) -> list[Shader]:
-        """Those of a decode step for one token, and of a step of prefill for more. Nothing is run."""
-        found: list[Shader] = []
-        if tokens == 1:
-            for bound in self._bounds:
-                with self.record_decode(1, bound) as recorder:
-                    found += [shader for shader in Kernel.used_in(recorder) if shader not in found]
-                    recorder.abort()
-        else:
-            with self._recorder("prefill") as recorder:
-                self.decoder(self._prompt([0] * tokens, Row(0, 0)), self.cache)
-                found = Kernel.used_in(recorder)
-                recorder.abort()
-        return found
-
-    def graph(self, count: int, length: int, forward: bool = True, sample: Filters | None = NO_FILTERS) -> Graph:
-        """Short sequences have a graph with less to dispatch. Both are made at once, so that no later step makes one."""
-        if (key := (count, forward, sample)) not in self._graphs:
-            bounds = self._bounds if forward else [self.capacity]
-            self._graphs[key] = {bound: self.record_decode(count, bound, forward, sample).capture() for bound in bounds}
-        return next(graph for bound, graph in self._graphs[key].items() if length <= bound)
-
-    def decode(
-        self, rows: Sequence[Row], settings: Sequence[Array], hooks: Mapping[int, Callable[[Array], Array]]
-    ) -> Callable[[], Array]:
-        """Feed each row's slot its latest token and sample the next. Returns what waits for every slot's token.
-
-        `hooks` change the logits of some rows on the host, which makes this call wait for them.
-        """
-        count, length, vocabulary = len(rows), max(rows).position + 1, self.decoder.vocabulary
-        words = b"".join([*(struct.pack("<4I", *row) for row in rows), *(each.tobytes() for each in settings)])
-        self.device.upload(self._inputs.memory.storage, 0, np.frombuffer(words, np.uint8))
-        filters, profile = self.sampler.filters_for(settings), self._profiler.active
-        timed: list[CommandRecorder] = []
-
-        def graph(forward: bool, sample: Filters | None) -> Graph:
-            if not profile:
-                return self.graph(count, length, forward, sample)
-            # The same dispatches, each in a pass of its own. It is not kept, so later steps do not pay for that.
-            bound = next(bound for bound in self._bounds if length <= bound)
-            timed.append(self.record_decode(count, bound, forward, sample, timed=True))
-            return timed[-1].capture()
-
-        if filters == NO_FILTERS and not hooks:
-            last = graph(forward=True, sample=NO_FILTERS)
-        else:  # one graph of the model serves hooks and every set of filters
-            graph(forward=True, sample=None).replay()
-            for index, hook in hooks.items():
-                logits = self._logits.span(index * vocabulary, vocabulary)
-                logits.write(hook(logits.numpy()))
-            last = graph(forward=False, sample=filters)
-        self._readbacks.reverse()
-        tokens = self.sampler.tokens
-        readback = self._readbacks[0].start(tokens.memory.storage, 0, tokens.nbytes, last.replay_then)
-        if profile:
-            profile.add_decode(*(recorder.resolve_profile_timings() for recorder in timed))
-        return lambda: tokens.from_bytes(readback.result())
+    def rehearse(self, shape: Shape) -> list[Shader]:
+        """Record a step, and run nothing. Returns its shaders."""
+        self.grow(dict.fromkeys(self.cache.sizes, 1))
+        rehearsal = self.graphs.recorder()
+        within(rehearsal, lambda: self.record(shape, draws=True))
+        shaders = Kernel.used_in(rehearsal)
+        rehearsal.abort()
+        return shaders

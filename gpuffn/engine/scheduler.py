@@ -1,217 +1,216 @@
-"""Continuous batching: sequences take slots of one cache, and join and leave between steps."""
+"""Decides which tokens each step runs, first come first served. It is plain data, and touches no device.
 
-import threading
+There is no prefill phase and no decode phase: a request only has tokens that have not been computed yet.
+"""
+
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import NamedTuple
 
-from gpuffn.checks import Array
-from gpuffn.engine.generation import Generation
-from gpuffn.engine.isolation import isolated
-from gpuffn.engine.runner import Row, Runner
-from gpuffn.errors import NumericalError, StateError
-from gpuffn.kernels.sampling import NO_TOKEN
-from gpuffn.runtime.guard import require_first_process
-from gpuffn.runtime.kernel import Shader
+from gpuffn.engine.allocation import Allocation, Copy
+from gpuffn.engine.blocks import BlockPool, common_prefix
+from gpuffn.engine.limits import Limits
+from gpuffn.engine.request import Output, Request
+from gpuffn.kernels.positions import BLOCK
+from gpuffn.models.cache import Group
 
-T = TypeVar("T")
+UNREAD = -1
+"""Stands for a token that the previous step draws, and that the host has not read yet."""
+
+
+class Run(NamedTuple):
+    """One request's share of a step."""
+
+    request: Request
+    start: int
+    tokens: list[int]
+    outputs: int
+    """How many of the last tokens need logits."""
+    drafts: list[int]
+    """The last of `tokens`, where those are only guesses."""
+    tables: Mapping[Group, Sequence[int]]
+    state: int
+    long_rope: bool
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
 
 
 @dataclass
-class _Slot:
-    index: int
-    owner: Generation | None = None
-    history: Sequence[int] = field(default_factory=list)
-    """Of its last owner, so that the next can keep what the two have in common."""
-    filled: int = 0
-    """Positions that have been queued into the cache."""
-    prefill_to: int = 0
-    long_rope: bool = False
-    snapshot: int = 0
-    """The positions in the copy of its recurrent state."""
-    state_is_valid: bool = True
-    """Its recurrent state is that of exactly `filled` positions."""
-
-    @property
-    def row(self) -> Row:
-        return Row(self.filled, self.index, self.long_rope)
+class Step:
+    tokens_left: int
+    outputs_left: int
+    copies: list[Copy] = field(default_factory=list)
+    """To be made first, in this order."""
+    runs: list[Run] = field(default_factory=list)
 
 
-def common_prefix(first: Sequence[int], second: Sequence[int]) -> int:
-    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))
+@dataclass(eq=False)
+class _Sequence:
+    request: Request
+    allocation: Allocation
+    long_rope: bool
+    cached: int
+    prompt_length: int
+    scheduled: int
+    computed: int
+    """It is behind `scheduled` while a step is on its way."""
+    awaits_drafts: bool = False
+    is_spoiled: bool = False
 
 
 class Scheduler:
-    """It has no thread of its own: whoever wants a result calls `step` until it is there."""
+    def __init__(self, limits: Limits, long_after: int | None = None, sizes: Mapping[Group, int] | None = None) -> None:
+        """`sizes` has the blocks that exist already. A sequence over `long_after` tokens is computed anew."""
+        self.pools = [BlockPool(group, most, sizes[group] if sizes else 0) for group, most in limits.blocks.items()]
+        self.waiting: deque[Request] = deque()
+        self._running: dict[Request, _Sequence] = {}
+        self._limits, self._long_after = limits, long_after
+        self._lacks_room: Request | None = None
 
-    def __init__(self, runner: Runner) -> None:
-        self.runner = runner
-        self.waiting: deque[Generation] = deque()
-        self._slots = [_Slot(index) for index in range(runner.slots)]
-        self._in_flight: tuple[Callable[[], Array], dict[int, Generation]] | None = None
-        self._lock = threading.RLock()
-        self._is_busy = self._is_torn = False
+    @property
+    def running(self) -> list[Request]:
+        return list(self._running)
 
-    def _exclusively(self, work: Callable[[], T]) -> T:
-        """Ctrl-C may end `work` anywhere, and any handler too. So it is the next caller who puts things right."""
-        require_first_process()
-        with self._lock:
-            if self._is_busy:
-                raise StateError("A model cannot be used from within one of its own steps, as by a logits_hook")
-            try:
-                self._is_busy = True
-                if self._is_torn:
-                    self._recover()
-                self._is_torn = True
-                result = isolated(work)
-                self._is_torn = False
-            finally:
-                self._is_busy = False
-        return result
+    def set_limits(self, limits: Limits) -> None:
+        self._limits, self._lacks_room = limits, None
+        for pool in self.pools:
+            pool.limit = limits.blocks[pool.group]
 
-    def step(self) -> None:
-        """Queue a chunk of prefill if any is due, and a token for each running sequence. Then read the previous ones."""
-        self._exclusively(self._step)
+    def schedule(self) -> Step:
+        """The next step. It may be asked for before the previous one's `update`, and then it may be empty."""
+        self._retire()
+        step = Step(self._limits.step_tokens, self._limits.step_outputs)
+        for request in self.running:
+            if request in self._running and not self._add_run(step, self._running[request]):
+                return step
+        queue = [request for request in self.waiting.copy() if not request.is_paused or request.finish_reason]
+        for index, request in enumerate(queue):
+            if not request.finish_reason and not self._admit(step, request, queue[index + 1 : index + 2]):
+                break
+            self.waiting.remove(request)
+        return step
 
-    def _step(self) -> None:
-        self._admit()
-        self._prefill()
-        self._decode()
+    def update(self, step: Step, outputs: Sequence[Sequence[Output]]) -> None:
+        """`outputs` has a list for each run."""
+        for run, own in zip(step.runs, outputs, strict=True):
+            sequence, request = self._running[run.request], run.request
+            rejected = len(run.drafts) - common_prefix(run.drafts, [output.token for output in own])
+            sequence.computed = run.end - rejected
+            if run.drafts:
+                sequence.scheduled, sequence.awaits_drafts = sequence.computed, False
+                request.count_drafts(len(run.drafts), len(run.drafts) - rejected)
+            if not sequence.is_spoiled:
+                for output in own[: len(own) - rejected]:
+                    request.accept(output)
+                sequence.allocation.publish(sequence.computed)
+        self._retire()
 
-    def settle(self) -> None:
-        """Read the tokens that are still on their way."""
-        self._exclusively(self._settle)
+    def is_spoiled(self, request: Request) -> bool:
+        return self._running[request].is_spoiled
 
-    def _settle(self) -> None:
-        in_flight, self._in_flight = self._in_flight, None
-        if in_flight:
-            tokens = in_flight[0]()
-            for index, generation in in_flight[1].items():
-                if tokens[index] == NO_TOKEN:
-                    self._fail(index, generation)
-                else:
-                    generation.accept(int(tokens[index]))
+    def spoil(self, request: Request) -> None:
+        """Its outputs are ignored, and unless it has ended it starts again. Nothing that is cached is trusted."""
+        self._running[request].is_spoiled = True
+        for pool in self.pools:
+            pool.forget()
 
-    def _fail(self, index: int, generation: Generation) -> None:
-        if not generation.finish_reason:
-            cause = self.runner.overflow(index, len(generation.history))
-            generation.cancel(
-                cause or NumericalError("The model's logits are NaN or infinite: its weights may be damaged")
-            )
-        # Attention carries a NaN to earlier positions of the same step, so nothing that it cached may be kept.
-        if self._slots[index].history is generation.history:
-            self._slots[index].history = []
+    def rewind(self) -> None:
+        """No step that is on its way will be updated. Each request goes on from what was published."""
+        for sequence in reversed(list(self._running.values())):
+            self._release(sequence)
 
-    def logits(self, tokens: Sequence[int]) -> Array:
-        def work() -> Array:
-            self._evict(self._slots[0])
-            self._slots[0] = _Slot(0)
-            return self.runner.logits(tokens, Row(0, 0, self._needs_long_rope(len(tokens))))
+    def _is_long(self, length: int) -> bool:
+        return self._long_after is not None and length > self._long_after
 
-        return self._exclusively(work)
+    def _must_stop(self, sequence: _Sequence) -> bool:
+        request = sequence.request
+        has_outgrown_rope = not sequence.long_rope and self._is_long(min(sequence.scheduled + 1, request.max_positions))
+        return bool(request.finish_reason) or request.is_paused or sequence.is_spoiled or has_outgrown_rope
 
-    def shaders(self, tokens: int) -> list[Shader]:
-        return self._exclusively(lambda: self.runner.shaders(tokens))
+    def _retire(self) -> None:
+        for sequence in reversed(list(self._running.values())):
+            if sequence.computed == sequence.scheduled and self._must_stop(sequence):
+                self._release(sequence)
 
-    def _recover(self) -> None:
-        """After Ctrl-C or a failure nobody knows how far the queue got. Sequences go on from the tokens that they have."""
-        self._in_flight = None
-        for slot in self._slots:
-            slot.state_is_valid = False
-            if slot.owner:
-                slot.owner.repair()
-            self._evict(slot)
+    def _release(self, sequence: _Sequence) -> None:
+        is_settled = sequence.computed == sequence.scheduled > sequence.cached
+        sequence.allocation.release(keeps_state=is_settled and not sequence.is_spoiled)
+        del self._running[sequence.request]
+        self._lacks_room = None
+        if not sequence.request.finish_reason:
+            self.waiting.appendleft(sequence.request)
 
-    def _evict(self, slot: _Slot) -> None:
-        self._settle()
-        if slot.owner and not slot.owner.finish_reason and slot.owner not in self.waiting:
-            self.waiting.appendleft(slot.owner)
-        slot.owner = None
+    def _next_tokens(self, step: Step, sequence: _Sequence) -> tuple[list[int], list[int]]:
+        """The tokens that it can run now, and then its drafts."""
+        request, start, history = sequence.request, sequence.scheduled, sequence.request.history
+        if sequence.awaits_drafts or start > len(history) or self._must_stop(sequence):
+            return [], []
+        ends = [request.max_positions, start + step.tokens_left, max(start, request.first_output) + step.outputs_left]
+        if sequence.allocation.state:
+            ends += [each for each in sequence.allocation.checkpoints if each > start]
+        if self._long_after and not sequence.long_rope:
+            ends.append(self._long_after)
+        tokens = (history[start : min(ends)] if start < len(history) else [UNREAD])[: max(0, min(ends) - start)]
+        return tokens, request.drafts[: min(ends) - len(history)] if tokens and start == len(history) - 1 else []
 
-    def _needs_long_rope(self, length: int) -> bool:
-        long_after = self.runner.cache.long_after
-        return long_after is not None and length > long_after
-
-    def _reusable(self, slot: _Slot, generation: Generation) -> int:
-        if slot.long_rope != self._needs_long_rope(len(generation.history)):
-            return 0
-        # The last token always goes through a decode step, which is what gives logits.
-        common = min(common_prefix(slot.history, generation.history), slot.filled, len(generation.history) - 1)
-        if not self.runner.cache.is_recurrent or (slot.state_is_valid and common == slot.filled):
-            return common
-        return slot.snapshot if slot.snapshot <= common else 0
-
-    def _admit(self) -> None:
-        for slot in self._slots:
-            if slot.owner and slot.owner.finish_reason:
-                slot.owner = None
-            elif slot.owner and not slot.long_rope and self._needs_long_rope(slot.filled + 1):
-                self._evict(slot)  # every cached key was turned by the other frequencies
-        for generation in self.waiting.copy():
-            if not generation.finish_reason:
-                free = [slot for slot in self._slots if not slot.owner or slot.owner.is_paused]
-                if not free or generation.is_paused:
-                    continue
-                self._occupy(max(free, key=lambda slot: self._rank(slot, generation)), generation)
-            self.waiting.remove(generation)
-
-    def _rank(self, slot: _Slot, generation: Generation) -> tuple[bool, int, int]:
-        """Best is an empty slot, then one with more of this prompt, then one with less of another's to lose."""
-        return not slot.owner, self._reusable(slot, generation), -slot.filled
-
-    def _occupy(self, slot: _Slot, generation: Generation) -> None:
-        if slot.owner:
-            self._evict(slot)
-        kept, history = self._reusable(slot, generation), generation.history
-        if self.runner.cache.is_recurrent and kept and not (slot.state_is_valid and kept == slot.filled):
-            self.runner.snapshot(slot.index, restore=True)
-        self.runner.sampler.begin(slot.index, history)
-        generation.begin(kept)
-        snapshot, long_rope = slot.snapshot if slot.snapshot <= kept else 0, self._needs_long_rope(len(history))
-        self._slots[slot.index] = _Slot(slot.index, generation, history, kept, len(history) - 1, long_rope, snapshot)
-
-    def _prefill(self) -> None:
-        """At most a chunk in all, so that running sequences are not kept waiting."""
-        budget = self.runner.chunk
-        for slot in self._slots:
-            while slot.owner and slot.filled <= slot.prefill_to:
-                stable = slot.owner.stable if self.runner.cache.is_recurrent else 0
-                if slot.filled == stable > slot.snapshot:
-                    slot.snapshot = 0
-                    self.runner.snapshot(slot.index)
-                    slot.snapshot = stable
-                count = min((stable if slot.filled < stable else slot.prefill_to) - slot.filled, self.runner.chunk)
-                if not 0 < count <= budget:
-                    break
-                self.runner.prefill(slot.history[slot.filled : slot.filled + count], slot.row)
-                slot.filled += count
-                budget -= count
-
-    def _has_first_token_in_flight(self, slot: _Slot) -> bool:
-        return slot.filled == slot.prefill_to + 1
-
-    def _decode(self) -> None:
-        # A hook is shown the latest token. And a first token is read at once, so that later steps are timed whole.
-        if any(slot.owner and (slot.owner.hooks or self._has_first_token_in_flight(slot)) for slot in self._slots):
-            self._settle()
-        running = [
-            (slot, owner)
-            for slot in self._slots
-            if (owner := slot.owner) and not owner.finish_reason and not owner.is_paused
-            if slot.prefill_to <= slot.filled < owner.limit - 1
-        ]
-        if not running:
-            self._settle()
-            self.runner.device.synchronize()  # or a long prompt would all be queued, and could not be interrupted
-            return
-        result = self.runner.decode(
-            [slot.row for slot, _ in running],
-            [owner.sampling.words(slot.filled + 1 - owner.prompt_length) for slot, owner in running],
-            {index: owner.apply_hooks for index, (_, owner) in enumerate(running) if owner.hooks},
+    def _add_run(self, step: Step, sequence: _Sequence) -> bool:
+        """False if the cache is too full for it now."""
+        request, allocation, start = sequence.request, sequence.allocation, sequence.scheduled
+        tokens, drafts = self._next_tokens(step, sequence)
+        request.drafts, end = [], start + len(tokens) + len(drafts)
+        if not tokens:
+            return True
+        while not allocation.can_reach(end, end - start):
+            latest = next(reversed(self._running.values()))
+            if latest.computed < latest.scheduled or (latest is sequence and len(self._running) > 1):
+                return False
+            if latest is sequence:  # a sequence on its own may go past the limits, so that none is ever stuck
+                break
+            self._release(latest)
+        allocation.extend(end)
+        if start > sequence.cached:
+            step.copies += allocation.save_state(start)
+        outputs, state = max(0, end - max(start, request.first_output)), allocation.state.id if allocation.state else 0
+        step.runs.append(
+            Run(request, start, tokens + drafts, outputs, drafts, allocation.tables, state, sequence.long_rope)
         )
-        for slot, _ in running:
-            slot.filled += 1
-        self._settle()
-        self._in_flight = result, {slot.index: owner for slot, owner in running}
+        step.tokens_left, step.outputs_left = step.tokens_left - (end - start), step.outputs_left - outputs
+        sequence.scheduled, sequence.awaits_drafts = end, bool(drafts)
+        return True
+
+    def _is_being_computed(self, request: Request, cached: int) -> bool:
+        """Whether a running sequence is about to give it a block or more of its prompt."""
+        for other in self._running.values():
+            if other.computed < other.prompt_length and not request.is_retry:
+                common = min(common_prefix(other.request.history, request.history), request.first_output)
+                if common >= max(other.computed, cached + BLOCK):
+                    return True
+        return False
+
+    def _admit(self, step: Step, request: Request, following: Sequence[Request]) -> bool:
+        is_busy = len(self._running) >= self._limits.sequences or not step.tokens_left or not step.outputs_left
+        if is_busy or request is self._lacks_room:
+            return False
+        history, long_rope = request.history, self._is_long(len(request.history))
+        allocation = Allocation(self.pools, history, bytes([long_rope]))
+        cached, seen = allocation.match(0 if request.is_retry else request.first_output)
+        if self._is_being_computed(request, cached):
+            return False
+        allocation.share_whole_blocks(cached)
+        if self._running and not allocation.can_reach(min(len(history), request.max_positions), step.tokens_left):
+            allocation.release(keeps_state=False)
+            self._lacks_room = request
+            return False
+        step.copies += allocation.take_the_rest(cached, request.is_tentative)
+        forks = [seen, *(common_prefix(history, each.history) for each in following)]
+        forks = [min(each, request.first_output) for each in forks if each >= cached + BLOCK]
+        allocation.checkpoints = {cached, request.stable, *forks}
+        request.begin(cached)
+        sequence = self._running[request] = _Sequence(
+            request, allocation, long_rope, cached, len(history), cached, cached
+        )
+        self._add_run(step, sequence)
+        return True

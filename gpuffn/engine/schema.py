@@ -1,65 +1,75 @@
 """Output that follows a JSON schema, through llguidance."""
 
+import functools
 import json
+import sys
+import threading
 import weakref
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-import numpy as np
-
-from gpuffn.checks import Array
 from gpuffn.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from gpuffn.text.tokenizer import Tokenizer
 
-_VOCABULARIES: "weakref.WeakKeyDictionary[Tokenizer, Any]" = weakref.WeakKeyDictionary()
+_COMPILERS: "weakref.WeakKeyDictionary[Tokenizer, Callable[[str], Any]]" = weakref.WeakKeyDictionary()
+_lock = threading.Lock()
 
 
-class SchemaHook:
-    """A logits hook that bans each token with which the text could no longer match."""
+def _require_sound(matcher: Any) -> None:
+    if matcher.is_error():
+        raise ArgumentError(f"schema must be one that llguidance can follow: {matcher.get_error()[:500]}")
 
-    def __init__(
-        self, schema: object, tokenizer: Tokenizer, size: int, end_tokens: Collection[int], prompt_length: int
-    ) -> None:
-        try:
-            import llguidance
-        except ImportError as error:
-            raise UnsupportedError(
-                "schema needs llguidance: install gpuffn with its serve extra, gpuffn[serve]"
-            ) from error
+
+def _compiler(tokenizer: Tokenizer, size: int, end_tokens: Collection[int]) -> Callable[[str], Any]:
+    try:
+        import llguidance
+    except ImportError as error:
+        raise UnsupportedError("schema needs llguidance: install gpuffn with its serve extra, gpuffn[serve]") from error
+    ends = sorted(token for token in end_tokens if 0 <= token < size)
+    try:
+        vocabulary = llguidance.LLTokenizer(tokenizer.core.to_str(), max(size, tokenizer.core.get_vocab_size()), ends)
+    except ValueError as error:
+        raise UnsupportedError(f"schema cannot be used with this model's tokenizer: {error}") from error
+
+    @functools.lru_cache(maxsize=32)
+    def matcher_at_the_start(schema: str) -> Any:
+        # With free white space a small model can write nothing else until its tokens run out.
+        grammar = llguidance.LLMatcher.grammar_from_json_schema(
+            schema,
+            defaults={"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "},
+            overrides={"lenient": False},
+        )
+        _require_sound(matcher := llguidance.LLMatcher(vocabulary, grammar, log_level=0))
+        return matcher
+
+    return matcher_at_the_start
+
+
+class Schema:
+    """It holds only its text until it is asked for a mask, since a batch may have thousands of these waiting."""
+
+    def __init__(self, schema: object, tokenizer: Tokenizer, size: int, end_tokens: Collection[int]) -> None:
         if not isinstance(schema, Mapping):
             raise ArgumentTypeError(f"schema must be a JSON schema as a dict, got {type(schema).__name__}")
-        if tokenizer not in _VOCABULARIES:
-            ends = sorted(token for token in end_tokens if 0 <= token < size)
-            try:
-                _VOCABULARIES[tokenizer] = llguidance.LLTokenizer(
-                    tokenizer.core.to_str(), max(size, tokenizer.core.get_vocab_size()), ends
-                )
-            except ValueError as error:
-                raise UnsupportedError(f"schema cannot be used with this model's tokenizer: {error}") from error
+        with _lock:
+            if tokenizer not in _COMPILERS:
+                _COMPILERS[tokenizer] = _compiler(tokenizer, size, end_tokens)
+        self._compile, self._progress = _COMPILERS[tokenizer], (None, 0)
         try:
-            # With free white space a small model can write nothing else until its tokens run out.
-            grammar = llguidance.LLMatcher.grammar_from_json_schema(
-                json.dumps(dict(schema)),
-                defaults={"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "},
-                overrides={"lenient": False},
-            )
+            self._text = sys.intern(json.dumps(dict(schema)))
+            self._compile(self._text)
+        except ArgumentError:
+            raise
         except (ValueError, TypeError, RecursionError) as error:
             raise ArgumentError(f"schema must be a JSON schema: {error}") from error
-        self._matcher = llguidance.LLMatcher(_VOCABULARIES[tokenizer], grammar, log_level=0)
-        self._consumed = prompt_length
-        self._require_sound()
 
-    def _require_sound(self) -> None:
-        if self._matcher.is_error():
-            raise ArgumentError(f"schema must be one that llguidance can follow: {self._matcher.get_error()[:500]}")
-
-    def __call__(self, history: list[int], logits: Array) -> None:
-        # The count changes along with the matcher, so Ctrl-C cannot make it consume a token twice.
-        matcher = self._matcher.deep_copy()
-        matcher.consume_tokens(history[self._consumed :])
-        self._matcher, self._consumed = matcher, len(history)
-        allowed = np.unpackbits(
-            np.frombuffer(self._matcher.compute_bitmask(), np.uint8), count=len(logits), bitorder="little"
-        )
-        self._require_sound()
-        logits[allowed == 0] = -np.inf
+    def mask(self, tokens: list[int]) -> bytes:
+        """A bit for each token with which the text of `tokens` could still match."""
+        earlier, consumed = self._progress
+        # On a copy, so that Ctrl-C cannot make it consume a token twice.
+        matcher = (earlier or self._compile(self._text)).deep_copy()
+        matcher.consume_tokens(tokens[consumed:])
+        self._progress = matcher, len(tokens)
+        mask = bytes(matcher.compute_bitmask())
+        _require_sound(matcher)
+        return mask

@@ -4,22 +4,25 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from gpuffn.kernels.operands import groups, row_chunks, row_span
+from gpuffn.kernels.families import family_of
+from gpuffn.kernels.operands import chunks, groups, power_of_two, row_span
+from gpuffn.kernels.pages import Pages
 from gpuffn.kernels.positions import Positions
 from gpuffn.runtime.bindings import Read, Write
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.kernel import builtin
 from gpuffn.runtime.recorder import CommandRecorder
-from gpuffn.runtime.tensor import Tensor, zeros
+from gpuffn.runtime.tensor import Tensor
 
-_SHARED = {"projections": Read(), "positions": Read("u32", quads=True), "output": Write()}
-_PARAMS = dict.fromkeys(["tokens", "sequence_tokens", "channels", "stride", "first_unit", "units"], "u32")
+_SHARED = {"projections": Read(), "sequences": Read("u32", quads=True), "output": Write()}
+_PARAMS = dict.fromkeys(["sequence_count", "channels", "stride", "first_unit", "units"], "u32")
 CONVOLUTION = builtin("delta_net/convolution.wgsl", _SHARED | {"weights": Read(), "state": Write()}, _PARAMS)
 RULE = builtin(
     "delta_net/rule.wgsl",
     _SHARED | {"mixed": Read(quads=True), "rates": Read(), "state": Write(quads=True)},
     _PARAMS | dict.fromkeys(["key_heads", "value_heads", "value_size"], "u32"),
 )
+_LANE_KEYS = 32  # of a column of the state, that a GPU's invocation keeps in registers
 
 
 @dataclass(frozen=True)
@@ -37,51 +40,44 @@ class DeltaRule:
 
 
 class RecurrentState:
-    """Unlike a cache it cannot be wound back, so each slot also keeps one earlier copy."""
+    """The convolution's last inputs, and the delta rule's matrices. A block of each is the state of one sequence."""
 
-    def __init__(self, device: Device, rule: DeltaRule, slots: int) -> None:
+    def __init__(self, device: Device, rule: DeltaRule) -> None:
         channels, taps = rule.convolution.shape
-        shapes = (slots, channels, taps - 1), (slots, rule.value_heads, rule.key_size * rule.value_size)
-        self.arrays = [zeros(shape, device=device) for shape in shapes]
-        self._snapshots = [zeros(shape, device=device) for shape in shapes]
-        self.nbytes = 2 * sum(array.nbytes for array in self.arrays)
-
-    def record_snapshot(self, recorder: CommandRecorder, slot: int, restore: bool) -> None:
-        for pair in zip(self.arrays, self._snapshots, strict=True):
-            live, kept = (row_span(array, slot, 1, array.size // array.shape[0]) for array in pair)
-            recorder.copy(*((kept, live) if restore else (live, kept)))
+        sizes = channels * (taps - 1), rule.value_heads * rule.key_size * rule.value_size
+        self.pages = [Pages(device, size, "f32") for size in sizes]
 
 
-def _parts(array: Tensor, slots: range) -> Iterator[dict[str, Any]]:
-    _, per_slot, size = array.shape
-    for first, count in row_chunks(array.device, len(slots) * per_slot, size):
-        unit = slots.start * per_slot + first
-        yield {"state": row_span(array, unit, count, size), "first_unit": unit, "units": count}
+def _parts(pages: Pages, unit_size: int) -> Iterator[dict[str, Any]]:
+    """A unit is one channel or one head of one state."""
+    for index, part in enumerate(pages.parts):
+        start = index * pages.per_part * pages.size // unit_size
+        for first, count in chunks(part.size // unit_size, pages.device.span_bytes // (4 * unit_size)):
+            yield {"state": row_span(part, first, count, unit_size), "first_unit": start + first, "units": count}
 
 
 def record_delta_net(
     recorder: CommandRecorder, projections: Tensor, positions: Positions, rule: DeltaRule, state: RecurrentState
 ) -> Tensor:
     """A row of `projections` is Q, K, V, and each value head's β and step size. Gives [tokens, heads, value size]."""
-    channels, taps = rule.convolution.shape
-    mixed, output = (
-        recorder.empty((positions.tokens, channels)),
-        recorder.empty((positions.tokens, rule.value_heads, rule.value_size)),
-    )
-    shared: dict[str, Any] = {"projections": projections, "positions": positions.table, "stride": projections.shape[-1]}
-    shared |= {"tokens": positions.tokens, "sequence_tokens": positions.sequence_tokens, "channels": channels}
-    for part in _parts(state.arrays[0], positions.slots):
-        workgroups = groups(positions.sequences * channels, 64)
+    (channels, taps), (tokens, stride) = rule.convolution.shape, projections.shape
+    mixed, output = recorder.empty((tokens, channels)), recorder.empty((tokens, rule.value_heads, rule.value_size))
+    sequences = positions.sequences.shape[0]
+    shared: dict[str, Any] = {"projections": projections, "stride": stride, "channels": channels}
+    shared |= {"sequences": positions.sequences, "sequence_count": sequences}
+    for part in _parts(state.pages[0], taps - 1):
+        workgroups = groups(sequences * channels, 64)
         CONVOLUTION.record(
             recorder, workgroups, template={"taps": taps}, **shared, **part, weights=rule.convolution, output=mixed
         )
-    for part in _parts(state.arrays[1], positions.slots):
+    lanes = power_of_two(groups(rule.key_size, _LANE_KEYS)) if family_of(recorder.device).cooperative else 1
+    for part in _parts(state.pages[1], rule.key_size * rule.value_size):
         RULE.record(
             recorder,
-            positions.sequences * rule.value_heads * groups(rule.value_size, 32),
+            sequences * rule.value_heads * groups(rule.value_size, 32),
             label="delta_rule",
             cost=6 * output.size * rule.key_size,
-            template={"key_size": rule.key_size, "tiled_heads": rule.tiled_heads},
+            template={"key_size": rule.key_size, "tiled_heads": rule.tiled_heads, "lanes": lanes},
             **shared,
             **part,
             mixed=mixed,

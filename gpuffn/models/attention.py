@@ -3,7 +3,9 @@
 import numpy as np
 
 from gpuffn.io.loader import Loader
-from gpuffn.kernels.attention import HeadNorms, Heads, record_attention, record_rotation
+from gpuffn.kernels.attention import attention_passes, record_attention
+from gpuffn.kernels.kv_cache import Heads
+from gpuffn.kernels.rotation import HeadNorms
 from gpuffn.models.batch import Batch
 from gpuffn.models.cache import Cache, KVSpec
 from gpuffn.models.config import DecoderConfig
@@ -29,29 +31,24 @@ class QKNorm(Module):
 
 
 class CausalAttention(Module):
-    """It is two calls, so that the memory of Q, K and V is free again before the second."""
-
     def __init__(self, heads: Heads, rope: Rope, norm: QKNorm | None = None, shared: KVSpec | None = None) -> None:
         """With `shared`, it reads the keys and values of an earlier layer."""
         self.heads, self.rope, self.norm, self.kv = heads, rope, norm, shared or KVSpec(heads)
-        self._use = AttentionUse(heads.size, heads.count // heads.kv_count, rope.config.interleaved, norm is not None)
 
-    def rotate_and_store(self, qkv: Tensor, batch: Batch, cache: Cache) -> Tensor:
-        """Apply the norm and RoPE, put the keys and values into the cache, and return the queries.
+    def __call__(self, qkv: Tensor, batch: Batch, cache: Cache) -> Tensor:
+        """Apply the norm and RoPE, cache the keys and values, and give softmax(Q · Kᵀ · scale) · V over each sequence.
 
         A row of `qkv` may lack V, where the keys are the values too, or K and V, where they are another layer's.
         """
+        heads, kv, positions = self.heads, cache[self.kv], batch.positions
         norms = None if self.norm is None else HeadNorms(self.norm.weight, self.norm.eps, self.norm.values_too)
-        with proven(qkv.device, self._use):
-            queries = record_rotation(
-                recorder(), qkv, batch.positions, self.heads, cache[self.rope], cache[self.kv], norms
-            )
-        track_without_rule("Attention over a cache", [qkv, norms and norms.weights], [queries])
-        return queries
-
-    def __call__(self, queries: Tensor, batch: Batch, cache: Cache) -> Tensor:
-        """softmax(Q · Kᵀ · scale) · V, each query over its own sequence so far."""
-        with proven(queries.device, self._use):
-            output = record_attention(recorder(), queries, batch.positions, self.heads, cache[self.kv])
-        track_without_rule("Attention over a cache", [queries], [output])
+        options = (
+            self.rope.config.interleaved,
+            bool(norms),
+            kv.dtype,
+            len(attention_passes(qkv.device, positions, heads)) > 1,
+        )
+        with proven(qkv.device, AttentionUse(heads.size, heads.count // heads.kv_count, *options)):
+            output = record_attention(recorder(), qkv, positions, heads, cache[self.rope], kv, norms)
+        track_without_rule("Attention over a cache", [qkv, norms and norms.weights], [output])
         return output

@@ -12,5 +12,5 @@ class Batch:
 
     ids: Tensor
     positions: Positions
-    ids_by_slot: bool = False
-    """`ids` has an entry for each slot of the cache, as the sampler leaves them, and not one for each token."""
+    drawn: Tensor
+    """The tokens that the previous step drew. An id of `DRAWN + i` stands for the i-th."""

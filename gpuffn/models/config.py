@@ -6,7 +6,7 @@ from typing import Any
 from gpuffn.errors import FileError
 from gpuffn.io.gguf_names import MAX_LAYERS
 from gpuffn.io.settings import Settings
-from gpuffn.kernels.attention import MAX_HEAD_SIZE, Heads
+from gpuffn.kernels.kv_cache import MAX_HEAD_SIZE, Heads
 
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu", "gelu_new": "gelu"}
 

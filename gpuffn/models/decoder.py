@@ -2,6 +2,7 @@
 
 import functools
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
 from gpuffn.errors import UnsupportedError
@@ -29,10 +30,11 @@ def embedding_and_head(config: DecoderConfig, weights: Loader) -> tuple[Embeddin
 
 
 class Decoder(Module, ABC):
-    """A subclass sets these four attributes, and writes `__call__`. It is called within an open recorder."""
+    """A subclass sets these five attributes, and writes `__call__`. It is called within an open recorder."""
 
     config: DecoderConfig
     embed_tokens: Embedding
+    layers: Sequence[Module]
     norm: RMSNorm
     lm_head: Linear
 
@@ -67,8 +69,3 @@ class Decoder(Module, ABC):
         layers = [each for _, each in self.named_modules() if isinstance(each, Linear) and each is not self.lm_head]
         widest = max((max(part.shape) for layer in layers for part in layer.parts), default=self.config.hidden_size)
         return max(1, self.device.span_bytes // (4 * 3 * widest))
-
-    @property
-    def max_sequences(self) -> int:
-        """In one decode step. The sampler binds a bit for each token of the vocabulary, for every sequence."""
-        return min(self.max_step_tokens, self.device.span_bytes // (self.vocabulary // 8 + 4))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from gpuffn.io.loader import Loader
 from gpuffn.io.settings import Settings
-from gpuffn.kernels.attention import Heads
+from gpuffn.kernels.kv_cache import Heads
 from gpuffn.models.batch import Batch
 from gpuffn.models.cache import Cache
 from gpuffn.models.config import DecoderConfig, activation, common_fields, every, layer_count, layer_types, read_heads

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from gpuffn.errors import FileError
 from gpuffn.io.loader import Loader
 from gpuffn.io.settings import Settings
-from gpuffn.kernels.attention import Heads
+from gpuffn.kernels.kv_cache import Heads
 from gpuffn.models.attention import CausalAttention, QKNorm
 from gpuffn.models.batch import Batch
 from gpuffn.models.cache import Cache, KVSpec

@@ -36,9 +36,8 @@ class Embedding(Module):
         self.weight = weight
 
     def __call__(self, batch: Batch, *, scale: float = 1.0) -> Tensor:
-        by_slot = batch.positions if batch.ids_by_slot else None
-        with proven(self.weight.device, EmbeddingUse(self.weight.dtype, batch.ids_by_slot)):
-            return record_embedding(recorder(), self.weight, batch.ids, scale, by_slot)
+        with proven(self.weight.device, EmbeddingUse(self.weight.dtype)):
+            return record_embedding(recorder(), self.weight, batch.ids, scale, batch.drawn)
 
 
 class RMSNorm(Module):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from gpuffn.io.loader import Loader
 from gpuffn.io.settings import Settings
-from gpuffn.kernels.attention import Heads
+from gpuffn.kernels.kv_cache import Heads
 from gpuffn.models.attention import CausalAttention
 from gpuffn.models.batch import Batch
 from gpuffn.models.cache import Cache
@@ -49,8 +49,8 @@ class Attention(Module):
         self, x: Tensor, batch: Batch, cache: Cache, *, norm: RMSNorm, residual: Tensor | None = None
     ) -> Tensor:
         # RoPE rotates Q and K, and K and V join those of the earlier tokens in the cache.
-        queries = self.attention.rotate_and_store(self.qkv_proj(x, norm=norm), batch, cache)
-        return self.o_proj(self.attention(queries, batch, cache), residual=residual)
+        h = self.attention(self.qkv_proj(x, norm=norm), batch, cache)
+        return self.o_proj(h, residual=residual)
 
 
 class MLP(Module):

@@ -2,7 +2,7 @@
 
 from gpuffn.io.loader import Loader
 from gpuffn.io.settings import Settings
-from gpuffn.kernels.attention import Heads
+from gpuffn.kernels.kv_cache import Heads
 from gpuffn.models.attention import CausalAttention
 from gpuffn.models.config import DecoderConfig, common_fields, layer_count, read_heads
 from gpuffn.models.layers import Linear

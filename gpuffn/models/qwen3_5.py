@@ -7,8 +7,8 @@ import numpy as np
 from gpuffn.errors import UnsupportedError
 from gpuffn.io.loader import Loader
 from gpuffn.io.settings import Settings
-from gpuffn.kernels.attention import Heads
 from gpuffn.kernels.delta_net import DeltaRule, record_delta_net
+from gpuffn.kernels.kv_cache import Heads
 from gpuffn.models.attention import CausalAttention, QKNorm
 from gpuffn.models.batch import Batch
 from gpuffn.models.cache import Cache, RecurrentSpec
@@ -74,8 +74,8 @@ class GatedAttention(Module):
         self.o_proj = Linear.load(weights, {"o_proj": hidden}, heads.count * heads.size, label="attention_output")
 
     def __call__(self, x: Tensor, batch: Batch, cache: Cache, *, norm: RMSNorm, residual: Tensor) -> Tensor:
-        queries = self.attention.rotate_and_store(self.qkv_proj(x, norm=norm), batch, cache)
-        h = self.gate_proj(x, norm=norm, activation="sigmoid", multiplier=self.attention(queries, batch, cache))
+        h = self.attention(self.qkv_proj(x, norm=norm), batch, cache)
+        h = self.gate_proj(x, norm=norm, activation="sigmoid", multiplier=h)
         return self.o_proj(h, residual=residual)
 
 
@@ -134,7 +134,7 @@ class Qwen35Layer(Module):
 class Qwen35(Decoder):
     def __init__(self, config: Qwen35Config, weights: Loader) -> None:
         self.config, rope = config, Rope(config.rope, weights)
-        self.layers = [
+        self.layers: list[Qwen35Layer] = [
             Qwen35Layer(config, weights[f"layers.{index}"], kind, rope) for index, kind in enumerate(config.layer_types)
         ]
         self.embed_tokens, self.lm_head = embedding_and_head(config, weights)

@@ -9,8 +9,8 @@ from gpuffn.checks import Array
 from gpuffn.errors import FileError, UnsupportedError
 from gpuffn.io.loader import Loader
 from gpuffn.io.settings import Settings
-from gpuffn.kernels.attention import Angles, QueryGrowth
-from gpuffn.models.cache import CacheSpec
+from gpuffn.kernels.rotation import Angles, QueryGrowth
+from gpuffn.models.cache import CacheSpec, Group
 from gpuffn.runtime.device import Device
 
 _SETTINGS = {
@@ -40,7 +40,7 @@ class RopeConfig:
 class Rope(CacheSpec[Angles]):
     """The table of rotations, which layers share. `scaled` is False where a tensor rope_freqs is for other layers."""
 
-    kind = "table"
+    group = Group("table")
 
     def __init__(self, config: RopeConfig, weights: Loader, scaled: bool = True) -> None:
         sets, pairs = list(config.frequencies), len(config.frequencies[0])
@@ -52,9 +52,9 @@ class Rope(CacheSpec[Angles]):
             raise FileError(f"{config.origin}: RoPE's scaling factors must not be 0 or NaN")
         self.config, self.frequencies, self.long_after = config, sets, config.long_after
 
-    def allocate(self, device: Device, slots: int, capacity: int) -> Angles:
+    def allocate(self, device: Device, context: int, dtype: str) -> Angles:
         config = self.config
-        return Angles(device, self.frequencies, capacity, config.interleaved, config.magnitude, config.query_growth)
+        return Angles(device, self.frequencies, context, config.interleaved, config.magnitude, config.query_growth)
 
 
 def rope_settings(config: Settings, layer_type: str | None = None) -> Settings:

@@ -47,7 +47,7 @@ def compose(
             ),
         ]
         for file in used:  # grows as it is read, since a file may use others
-            parts.append(_ENVIRONMENT.get_template(file).render(values, use=use))
+            parts.append(_ENVIRONMENT.get_template(file).render({**layouts, **values}, use=use))
     except jinja2.TemplateSyntaxError as error:
         raise ShaderError(f"{error.name or name}:{error.lineno}: {error.message}") from error
     except jinja2.TemplateNotFound as error:

@@ -11,24 +11,23 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 
-from gpuffn import checks
 from gpuffn.engine.model import Model
-from gpuffn.errors import Error
+from gpuffn.errors import ArgumentError, Error
 from gpuffn.serve.access import Access, read_body
-from gpuffn.serve.engine import Engine, Job
 from gpuffn.serve.protocol import ChatRequest, CompletionRequest, GenerationRequest, RequestError
 from gpuffn.serve.replies import Reply
+from gpuffn.serve.worker import Job, Worker
 
 
-def create_app(model: Model, name: str, access: Access, slots: int, queue: int) -> FastAPI:
-    """`slots` sequences run at once, and `queue` more may wait."""
-    engine = Engine(model.make_scheduler(slots, model.context), checks.integer("queue", queue, 0))
+def create_app(model: Model, name: str, access: Access, worker: Worker) -> FastAPI:
+    with contextlib.suppress(Error):  # the first schema reads the whole vocabulary, which would stall every client
+        model.prepare([0], {"schema": {}})
     body_limit, watchers = max(1 << 20, 64 * model.context), set[asyncio.Task[None]]()
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "gpuffn"}
 
     @contextlib.asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        with engine:
+        with worker:
             yield
 
     app = FastAPI(lifespan=lifespan, openapi_url=None, dependencies=[Depends(access.check_host)])
@@ -52,13 +51,15 @@ def create_app(model: Model, name: str, access: Access, slots: int, queue: int) 
     async def complete(request: Request, kind: type[GenerationRequest]) -> Response:
         body = kind.parse(await read_body(request, body_limit))
         prompts, options = body.prompts(), body.options()
-        engine.require_room(len(prompts))
+        worker.require_room(len(prompts))
         try:
             generations = [await run_in_threadpool(model.prepare, prompt, options, text=True) for prompt in prompts]
+            job = worker.submit(generations)
+        except RequestError:
+            raise
         except Error as error:
-            code = "context_length_exceeded" if "must fit the context" in str(error) else None
+            code = error.code if isinstance(error, ArgumentError) else None
             raise RequestError(400, str(error).replace(model.name, name), code=code) from error
-        job = engine.submit(generations)
         watchers.add(watcher := asyncio.create_task(cancel_when_the_client_leaves(request, job)))
         watcher.add_done_callback(watchers.discard)
         reply = Reply(job, name, kind is ChatRequest)
@@ -87,7 +88,7 @@ def create_app(model: Model, name: str, access: Access, slots: int, queue: int) 
 
     @app.get("/health")
     async def health() -> Response:
-        state = {"status": "ok" if engine.is_healthy else "failing", "sequences": engine.sequences}
-        return JSONResponse(state, 200 if engine.is_healthy else 503)
+        state = {"status": "failing" if worker.has_lost_its_device else "ok", "sequences": worker.sequences}
+        return JSONResponse(state, 503 if worker.has_lost_its_device else 200)
 
     return app

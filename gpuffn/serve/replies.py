@@ -8,8 +8,8 @@ from typing import Any
 
 from gpuffn.engine.generation import Completion
 from gpuffn.errors import ArgumentError, Error
-from gpuffn.serve.engine import Job
 from gpuffn.serve.protocol import RequestError
+from gpuffn.serve.worker import Job
 
 
 def _event(body: object) -> str:
@@ -48,8 +48,11 @@ class Reply:
     def _completions(self) -> list[Completion]:
         try:
             return [generation.completion() for generation in self._job.generations]
-        except Error as error:
-            raise RequestError(400 if isinstance(error, ArgumentError) else 500, str(error)) from error
+        except RequestError:
+            raise
+        except Exception as error:
+            message = str(error) if isinstance(error, Error) else "The model failed. The server's log has the cause."
+            raise RequestError(400 if isinstance(error, ArgumentError) else 500, message) from error
 
     async def whole(self) -> dict[str, Any]:
         async for _ in self._job.text():

@@ -13,6 +13,7 @@ from gpuffn import checks
 from gpuffn.errors import ArgumentError, ArgumentTypeError
 from gpuffn.text.chat import ChatTemplate, Messages, checked_messages
 
+_LEAD_TOKENS = 8
 _MARKUP = re.compile(r"(?!.*think)(?=.*[^\w\s]).{2,}", re.IGNORECASE | re.DOTALL)
 
 
@@ -59,7 +60,8 @@ class Tokenizer:
 
     def _ids(self, core: Any, text: str) -> list[int]:
         space = " " if self._adds_space and text.startswith((" ", "▁")) else ""
-        return list(core.encode(space + text, add_special_tokens=False).ids)
+        # Unlike `encode`, this lets other threads run meanwhile.
+        return list(core.encode_batch_fast([space + text], add_special_tokens=False)[0].ids)
 
     def encode(self, text: str, *, add_bos: bool = True) -> list[int]:
         """Token ids, with one BOS where the model has one. A special token's spelling becomes that token."""
@@ -67,6 +69,14 @@ class Tokenizer:
         if add_bos and self._add_bos and self.bos_id is not None and ids[:1] != [self.bos_id]:
             ids.insert(0, self.bos_id)
         return ids
+
+    def encode_after(self, ids: Sequence[int], text: str) -> list[int]:
+        """The ids of `text` where it follows `ids`. Encoded alone, it might get a space in front."""
+        for lead in (self.text_of(list(ids[-_LEAD_TOKENS:]), skip_special_tokens=False), "\n", "0"):
+            before, together = self._ids(self.core, lead), self._ids(self.core, lead + checks.text("text", text))
+            if before and together[: len(before)] == before:  # no token reaches across
+                return together[len(before) :]
+        return self._ids(self.core, text)
 
     def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
         return self.text_of(token_ids("ids", ids), skip_special_tokens)

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gpuffn.formats.format import RUN
-from gpuffn.kernels.attention import SHORT_CONTEXT, Heads
+from gpuffn.kernels.attention import SHORT_CONTEXT
+from gpuffn.kernels.kv_cache import Heads
 from gpuffn.kernels.matmul import Epilogue, Norm, record_matmul
 from gpuffn.kernels.sampling import Sampling
 from gpuffn.kernels.schedules import Problem, Schedule, choose_schedule
@@ -13,7 +14,7 @@ from gpuffn.runtime.device import Device
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import tensor
 from gpuffn.runtime.weight import Strided
-from gpuffn.verify import kernels, references
+from gpuffn.verify import kernels, references, steps
 from gpuffn.verify.case import TOLERANCE, Case, checked
 from gpuffn.verify.weights import random_matrix
 
@@ -109,33 +110,49 @@ class AttentionUse(Use):
     group_size: int
     interleaved: bool
     normed: bool
+    cache_dtype: str = "f16"
+    in_passes: bool = False
 
     def describe(self, device: Device) -> str:
-        options = _named(interleaved=self.interleaved, normed=self.normed)
-        return ", ".join([f"attention, heads of {self.head_size} in groups of {self.group_size}", *options])
+        options = _named(interleaved=self.interleaved, normed=self.normed, in_passes=self.in_passes)
+        sizes = f"heads of {self.head_size} in groups of {self.group_size}"
+        return ", ".join(["attention", sizes, f"{self.cache_dtype} cache", *options])
 
     def check(self, device: Device) -> Case:
-        """Decode and prefill: each whole, and then over a cache in two parts, where decode also splits its positions."""
+        """Decode and prefill, each short and then long enough to be split."""
         heads = Heads(2 * self.group_size, 2, self.head_size, self.head_size**-0.5)
-        sizes = [(140, 1, None), (140, 9, None), (40, 9, 35), (SHORT_CONTEXT + 9, 1, SHORT_CONTEXT)]
-        return _worst(
-            *(
-                kernels.attention(device, heads, length, tokens, self.interleaved, self.normed, part_cells)
-                for length, tokens, part_cells in sizes
-            )
-        )
+        options = self.interleaved, self.normed, self.cache_dtype, 1 + self.in_passes
+        sizes = [(70, 1), (70, 9), (2 * SHORT_CONTEXT + 9, 1), (SHORT_CONTEXT + 9, 9)]
+        return _worst(*(steps.attention(device, heads, length, tokens, *options) for length, tokens in sizes))
 
 
 @dataclass(frozen=True)
 class EmbeddingUse(Use):
     dtype: str
-    by_slot: bool
 
     def describe(self, device: Device) -> str:
-        return ", ".join([f"embedding of {self.dtype}", *_named(by_slot=self.by_slot)])
+        return f"embedding of {self.dtype}"
 
     def check(self, device: Device) -> Case:
-        return kernels.embedding(device, self.dtype, self.by_slot)
+        return kernels.embedding(device, self.dtype, with_drawn=True)
+
+
+@dataclass(frozen=True)
+class GatherUse(Use):
+    def describe(self, device: Device) -> str:
+        return "the rows that need logits"
+
+    def check(self, device: Device) -> Case:
+        return steps.gather(device)
+
+
+@dataclass(frozen=True)
+class LogitsUse(Use):
+    def describe(self, device: Device) -> str:
+        return "penalties, masks and log-probabilities"
+
+    def check(self, device: Device) -> Case:
+        return steps.logits(device)
 
 
 @dataclass(frozen=True)
@@ -161,7 +178,7 @@ class DeltaNetUse(Use):
         return ", ".join([f"Gated DeltaNet, keys of {self.key_size} and {self.taps} taps", *options])
 
     def check(self, device: Device) -> Case:
-        return kernels.delta_net(device, self.key_size, self.taps, self.tiled_heads)
+        return steps.delta_net(device, self.key_size, self.taps, self.tiled_heads)
 
 
 @dataclass(frozen=True)
@@ -173,4 +190,4 @@ class SamplingUse(Use):
 
     def check(self, device: Device) -> Case:
         settings = [Sampling(), *(Sampling(0.8, k, p, seed=5) for k in (0, 40) for p in (1.0, 0.9))]
-        return _worst(*(kernels.sampling(device, min(self.vocabulary, 5003), each) for each in settings))
+        return _worst(*(steps.sampling(device, min(self.vocabulary, 5003), each) for each in settings))

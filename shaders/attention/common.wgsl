@@ -1,53 +1,75 @@
-// What attention's schedules share. A workgroup takes up to QUERIES queries of one sequence that use the same key and
-// value head, over one split of the positions that they can see, and keeps a running softmax.
-// It leaves a partial result for each: a quad of (largest score, sum of weights), then the weighted sum of values.
-// A later dispatch resumes from those, over more positions or another part of the cache; combine.wgsl ends the sum.
-{{- use("lib/positions.wgsl") }}
+// What attention's schedules share. A workgroup takes a tile: up to QUERIES queries of one sequence that use the same
+// key and value head, over one split of the positions that they can see. It keeps a running softmax.
+// With an `output` it has seen all the positions. Otherwise it leaves a partial result for each query: a quad of
+// (largest score, sum of weights), then the weighted sum of values. A later pass resumes from those, over more
+// positions or another part of the cache, and combine.wgsl ends the sum.
+{{- use("attention/cache.wgsl", "lib/sequences.wgsl") }}
 
-const QUADS = {{ padded_size // 4 }}u;
-const OCTETS = {{ padded_size // 8 }}u;
+const QUERIES = {{ queries }}u;
 const LOWEST = -1e30;
 
 struct Tile {
-    first_token: u32,  // of the sequence
-    first_query: u32,  // among the sequence's queries of this key and value head
+    first_token: u32,     // of the sequence
+    first_position: u32,
+    table: u32,
     kv_head: u32,
+    first_query: u32,     // among the sequence's queries of this key and value head
+    queries: u32,
     split: u32,
-    start: u32,        // the positions to visit
+    start: u32,           // the positions to visit
     stop: u32,
-    cell: u32,         // of position 0, relative to this part of the cache, wrapping
-    unused: u32,       // keeps what follows it in workgroup memory aligned
+    unused: vec3u,        // keeps what follows it in workgroup memory aligned
 }
 
 struct Query {
-    exists: bool,      // one that does not repeats the last, and is not stored
-    index: u32,        // token · heads + head
+    exists: bool,  // one that does not repeats the last, and is not stored
+    index: u32,    // token · heads + head
     position: u32,
 }
 
+fn group_size() -> u32 {
+    return params.heads / params.kv_heads;
+}
+
 fn query_of(tile: Tile, offset: u32) -> Query {
-    let count = params.sequence_tokens * params.group_size;
-    let number = min(tile.first_query + offset, count - 1u);
-    let token = tile.first_token + number / params.group_size;
-    let index = (token * params.kv_heads + tile.kv_head) * params.group_size + number % params.group_size;
-    return Query(tile.first_query + offset < count, index, token_info(token).position);
+    let number = tile.first_query + min(offset, max(tile.queries, 1u) - 1u);
+    let token = number / group_size();
+    let index = (tile.first_token + token) * params.heads + tile.kv_head * group_size() + number % group_size();
+    return Query(offset < tile.queries, index, tile.first_position + token);
+}
+
+// As if every earlier sequence ended in a tile of one query. So some tiles are idle, and the host needs no list of them.
+fn first_tile(sequence: u32) -> u32 {
+    return (sequence_of(sequence).first_token * group_size() + sequence * (QUERIES - 1u)) / QUERIES;
 }
 
 fn tile_of(group: u32) -> Tile {
-    let tiles = (params.sequence_tokens * params.group_size + QUERIES - 1u) / QUERIES;
     let number = group / params.splits / params.kv_heads;
-    let token = number / tiles * params.sequence_tokens;
-    var tile = Tile(token, number % tiles * QUERIES, group / params.splits % params.kv_heads, group % params.splits, 0u, 0u, 0u, 0u);
+    var index = 0u;
+    for (var step = 1u << firstLeadingBit(params.sequence_count); step > 0u; step /= 2u) {
+        let later = min(index + step, params.sequence_count - 1u);
+        index = select(index, later, sequence_of(later).tokens > 0u && first_tile(later) <= number);
+    }
+    let sequence = sequence_of(index);
+    let count = sequence.tokens * group_size();
+    let first = (number - first_tile(index)) * QUERIES;
 
-    let base = token_info(token).slot * params.capacity;
-    let earliest = max(query_of(tile, 0u).position + 1u, params.window) - params.window;
-    let start = max(max(earliest, params.first_position) + base, params.first_cell);
-    let end = min(query_of(tile, QUERIES - 1u).position + 1u, params.end_position) + base;
-    let count = max(min(end, params.first_cell + params.cells), start) - start;
-    let share = max((count + params.splits - 1u) / params.splits, LEAST_SHARE);
-    tile.start = start - base + min(tile.split * share, count);
-    tile.stop = start - base + min((tile.split + 1u) * share, count);
-    tile.cell = base - params.first_cell;
+    var tile = Tile();
+    tile.first_token = sequence.first_token;
+    tile.first_position = sequence.first_position;
+    tile.table = token_info(sequence.first_token).table;
+    tile.kv_head = group / params.splits % params.kv_heads;
+    tile.split = group % params.splits;
+    if first < count {
+        tile.first_query = first;
+        tile.queries = min(QUERIES, count - first);
+        let earliest = max(query_of(tile, 0u).position + 1u, params.window) - params.window;
+        let end = min(query_of(tile, QUERIES).position + 1u, earliest + params.end_position);
+        let start = min(earliest + params.first_position, end);
+        let share = max((end - start + params.splits - 1u) / params.splits, LEAST_SHARE);
+        tile.start = min(start + tile.split * share, end);
+        tile.stop = min(tile.start + share, end);
+    }
     return tile;
 }
 
@@ -56,23 +78,26 @@ fn sees(query_position: u32, position: u32) -> bool {
     return query_position - position < params.window;
 }
 
-// The first of a key's 16-byte pieces. Its value follows it.
-fn key_at(tile: Tile, position: u32) -> u32 {
-    return ((tile.cell + position) * params.kv_heads + tile.kv_head) * 2u * OCTETS;
-}
-
 fn partial_at(tile: Tile, query: Query) -> u32 {
     return (query.index * params.splits + tile.split) * (QUADS + 1u);
 }
 
 fn resumed(at: u32, fresh: vec4f) -> vec4f {
-    return {{ "partials_quad(at)" if resume else "fresh" }};
+{%- if in_passes %}
+    return select(fresh, partials_quad(at), params.resume != 0u);
+{%- else %}
+    return fresh;
+{%- endif %}
 }
 
-fn cached(at: u32) -> mat2x4f {
-    let words = cache_quad(at);
-    return mat2x4f(
-        vec4f(unpack2x16float(words.x), unpack2x16float(words.y)),
-        vec4f(unpack2x16float(words.z), unpack2x16float(words.w)),
-    );
+// Quad q of query i is at q · QUERIES + i.
+var<workgroup> query_tile: array<vec4f, QUADS * QUERIES>;
+{%- if projections is defined %}{% include "attention/fused.wgsl" %}{% else %}
+
+fn stage_queries(tile: Tile, local: u32) {
+    for (var i = local; i < tile.queries * QUADS; i += SIZE) {
+        query_tile[i % QUADS * QUERIES + i / QUADS] = query_heads_quad(query_of(tile, i / QUADS).index * QUADS + i % QUADS);
+    }
+    workgroupBarrier();
 }
+{%- endif %}

@@ -1,109 +1,81 @@
-// From the Q, K and V projections to attention's inputs: an RMSNorm of each head where the model has one, RoPE, and
-// the move of keys and values into the f16 cache. A team takes one head of one token.
-// Heads are padded with zeros to `padded_size`, so that attention can load 16 bytes at a time.
+// Rotates the queries, and moves the keys and values into the cache. A team takes one head of one token.
 {% import "lib/rows.wgsl" as rows with context %}
 {{ rows.prelude(teams) }}
-{{- use("lib/positions.wgsl", "lib/half.wgsl") }}
+{{- use("attention/rope.wgsl") }}
+{%- if cache_dtype == "q8_0" %}
 
-const QUERY = 0u;
-const KEY = 1u;
-const VALUE = 2u;
+// `max` may drop a NaN, so a number stands for it.
+const NOT_A_NUMBER = 3e38;
 
-struct Head {
-    kind: u32,
-    first: u32,
-    factor: f32,
-    info: TokenInfo,
+fn magnitudes(values: vec4f) -> vec4f {
+    let bits = bitcast<vec4u>(values) & vec4u(0x7fffffffu);
+    return select(min(abs(values), vec4f(1e38)), vec4f(NOT_A_NUMBER), bits > vec4u(0x7f800000u));
 }
 
-fn normed(head: Head, dimension: u32) -> f32 {
-    let value = projections_load(head.first + dimension) * head.factor;
-{%- if norm_weights %}
-    return value * norm_weights_load(head.kind * params.head_size + dimension);
-{%- else %}
-    return value;
-{%- endif %}
+fn scale_bits(largest: f32) -> u32 {
+    return select(cache_bits(largest), 0x7e00u, largest >= NOT_A_NUMBER);
 }
 
-// An f32 angle is too coarse at large positions. So the host gives (cos, sin) for the multiples of 128 and for the
-// remainders, from f64, and the two rotations are composed.
-fn rotation(info: TokenInfo, pair: u32) -> vec2f {
-    let table = select(0u, params.long_angles, info.long_rope);
-    let fine = 2u * ((table + info.position % 128u) * params.pairs + pair);
-    let coarse = 2u * ((table + 128u + info.position / 128u) * params.pairs + pair);
-    let a = vec2f(angles_load(fine), angles_load(fine + 1u));
-    let b = vec2f(angles_load(coarse), angles_load(coarse + 1u));
-    return vec2f(a.x * b.x - a.y * b.y, a.x * b.y + a.y * b.x);
-}
-
-// Two neighbouring dimensions, from an even one.
-fn rotated(head: Head, dimension: u32) -> vec2f {
-    if dimension >= params.head_size {
-        return vec2f();
+// The 64 dimensions from the octet `first`, which share one word of scales.
+fn store_bytes(head: Head, at: u32, first: u32, stores: bool, local: u32) {
+    let end = select(0u, min(first + 8u, OCTETS), stores);
+    var own = vec2f();
+    for (var turn = 0u; turn < 8u; turn += LANES) {  // FXC wants the same number of turns for all, before a barrier
+        let octet = first + turn + local % LANES;
+        if octet < end {
+            let values = rotated_octet(head, octet);
+            let four = max(magnitudes(values[0]), magnitudes(values[1]));
+            let largest = max(max(four.x, four.y), max(four.z, four.w));
+            own = max(own, select(vec2f(0.0, largest), vec2f(largest, 0.0), octet < first + 4u));
+        }
     }
-    let own = vec2f(normed(head, dimension), normed(head, dimension + 1u));
-    if head.kind == VALUE || dimension >= 2u * params.pairs {
-        return own;
+    let largest = team_max(vec4f(own, 0.0, 0.0), local);
+    let word = scale_bits(largest.x) | (scale_bits(largest.y) << 16u);
+    let factors = 1.0 / max(unpack2x16float(word), vec2f(1e-30));
+    for (var octet = first + local % LANES; octet < end; octet += LANES) {
+        let values = rotated_octet(head, octet) * select(factors.y, factors.x, octet < first + 4u);
+        cache_store(at + 2u * octet, pack4x8snorm(values[0]));
+        cache_store(at + 2u * octet + 1u, pack4x8snorm(values[1]));
+        if octet == first {
+            cache_store(at + QUADS + first / 8u, word);
+        }
     }
-{%- if interleaved %}
-    let cos_sin = rotation(head.info, dimension / 2u);
-    return own * cos_sin.x + vec2f(-own.y, own.x) * cos_sin.y;
-{%- else %}
-    // Dimension i turns with dimension i + pairs.
-    let dimensions = dimension + vec2u(0u, 1u);
-    let early = dimensions < vec2u(params.pairs);
-    let partners = select(dimensions - params.pairs, dimensions + params.pairs, early);
-    let partner = vec2f(normed(head, partners.x), normed(head, partners.y));
-    let first = rotation(head.info, min(dimensions.x, partners.x));
-    let second = rotation(head.info, min(dimensions.y, partners.y));
-    return own * vec2f(first.x, second.x) + select(partner, -partner, early) * vec2f(first.y, second.y);
+}
 {%- endif %}
-}
-
-// A value that f16 cannot hold becomes a NaN of its own, which reaches the logits and which the host can tell apart.
-fn cache_bits(value: f32) -> u32 {
-    let bits = half_bits(value);
-    return select(bits, 0x7e01u, (bits & 0x7fffu) == 0x7c00u);
-}
 
 @compute @workgroup_size(WORKGROUP_SIZE)
 fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index) local: u32) {
-    let all_heads = params.heads + 2u * params.kv_heads;
+    let all_heads = params.heads + 2u * params.stored_heads;
     let row = team_row(workgroup, local);
     let token = min(row / all_heads, params.tokens - 1u);
-    let index = row % all_heads;
-    let kind = u32(index >= params.heads) + u32(index >= params.heads + params.kv_heads);
-    let kv_head = index - params.heads - select(0u, params.kv_heads, kind == VALUE);
-    let column = select(index, params.first_value_head + kv_head, kind == VALUE) * params.head_size;
-    var head = Head(kind, token * params.stride + column, 1.0, token_info(token));
+    let column = row % all_heads;
+    let kind = u32(column >= params.heads) + u32(column >= params.heads + params.kv_heads);
+    let index = select(column, (column - params.heads) % params.kv_heads, kind != QUERY);
+    var head = head_of(token, kind, index);
 {%- if norm_weights %}
-
-    var squares = 0.0;
-    for (var i = local % LANES; i < params.head_size; i += LANES) {
-        let value = projections_load(head.first + i);
-        squares += value * value;
-    }
-    let mean = team_sum(vec4f(squares), local).x / f32(params.head_size);
-    if kind < params.normed_kinds {
-        head.factor = inverseSqrt(mean + params.eps);
-    }
+    head.factor = norm_factor(head, team_sum(vec4f(sum_of_squares(head, local % LANES, LANES)), local).x);
 {%- endif %}
 
-    let cell = head.info.slot * params.capacity + head.info.position - params.first_cell;
-    if row >= params.tokens * all_heads || (kind != QUERY && cell >= params.cells) {
-        return;
+    let exists = row < params.tokens * all_heads && head.info.exists;
+    let key = key_at(head.info.table, head.info.position, index);
+    let at = key + (kind - KEY) * STORED_SIZE;
+    let stores = exists && kind != QUERY && key != ELSEWHERE;
+{%- if cache_dtype == "q8_0" %}
+    for (var first = 0u; first < OCTETS; first += 8u) {
+        store_bytes(head, at, first, stores, local);
     }
-    let scale = params.scale * (1.0 + params.growth_beta * log(f32(1u + head.info.position / params.growth_period)));
-    let words = params.padded_size / 2u;
-    for (var word = local % LANES; word < words; word += LANES) {
-        let pair = rotated(head, 2u * word);
+    let end = select(0u, OCTETS, exists && kind == QUERY);
+{%- else %}
+    let end = select(0u, OCTETS, stores || (exists && kind == QUERY));
+{%- endif %}
+    for (var octet = local % LANES; octet < end; octet += LANES) {
+        let values = rotated_octet(head, octet);
         if kind == QUERY {
-            let at = (token * params.heads + index) * params.padded_size + 2u * word;
-            queries_store(at, pair.x * scale);
-            queries_store(at + 1u, pair.y * scale);
-        } else {
-            let at = ((cell * params.kv_heads + kv_head) * 2u + kind - KEY) * words + word;
-            cache_store(at, cache_bits(pair.x) | (cache_bits(pair.y) << 16u));
-        }
+            let quad = (token * params.heads + index) * QUADS + 2u * octet;
+            queries_store_quad(quad, values[0]);
+            queries_store_quad(quad + 1u, values[1]);
+        }{% if cache_dtype == "f16" %} else {
+            cache_store_quad(at + octet, as_halves(values));
+        }{% endif %}
     }
 }

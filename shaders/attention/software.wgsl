@@ -1,10 +1,10 @@
 // Attention for software adapters: an invocation is one query, held in registers. The workgroup walks the positions
-// together, so every key and value is a broadcast load. With an `output` it has seen them all, and ends the sum itself.
+// together, so every key and value is a broadcast load.
 
-const QUERIES = {{ queries }}u;
+const SIZE = QUERIES;
 const LEAST_SHARE = 16u;
 
-@compute @workgroup_size(QUERIES)
+@compute @workgroup_size(SIZE)
 fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index) local: u32) {
     if group_index(workgroup) >= params.workgroups {
         return;
@@ -13,16 +13,24 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     let query = query_of(tile, local);
     let partial = partial_at(tile, query);
     var softmax = resumed(partial, vec4f(LOWEST, 0.0, 0.0, 0.0)).xy;
+{%- if projections is defined %}
+    stage_queries(tile, local);
+{%- endif %}
 {%- for q in range(padded_size // 4) %}
-    let query{{ q }} = query_heads_quad(query.index * QUADS + {{ q }}u);
+    let query{{ q }} = {{ "query_tile[%du * QUERIES + local]" % q if projections is defined else "query_heads_quad(query.index * QUADS + %du)" % q }};
     var sum{{ q }} = resumed(partial + {{ q + 1 }}u, vec4f());
 {%- endfor %}
 
     for (var position = tile.start; position < tile.stop; position++) {
-        let at = key_at(tile, position);
+        let at = key_at(tile.table, position, tile.kv_head);
+{%- if in_passes %}
+        if at == ELSEWHERE {
+            continue;
+        }
+{%- endif %}
         var products = vec4f();
 {%- for o in range(padded_size // 8) %}
-        let key{{ o }} = cached(at + {{ o }}u);
+        let key{{ o }} = unpacked(load_octet(at, {{ o }}u));
         products += key{{ o }}[0] * query{{ 2 * o }} + key{{ o }}[1] * query{{ 2 * o + 1 }};
 {%- endfor %}
         let visible = sees(query.position, position);
@@ -32,7 +40,7 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
         let weight = select(0.0, exp(score - largest), visible);
         softmax = vec2f(largest, softmax.y * decay + weight);
 {%- for o in range(padded_size // 8) %}
-        let value{{ o }} = cached(at + OCTETS + {{ o }}u);
+        let value{{ o }} = unpacked(load_octet(at + STORED_SIZE, {{ o }}u));
         sum{{ 2 * o }} = sum{{ 2 * o }} * decay + value{{ o }}[0] * weight;
         sum{{ 2 * o + 1 }} = sum{{ 2 * o + 1 }} * decay + value{{ o }}[1] * weight;
 {%- endfor %}
@@ -41,7 +49,7 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     if query.exists {
 {%- if output %}
     {%- for i in range(head_size) %}
-        output_store(query.index * {{ head_size }}u + {{ i }}u, sum{{ i // 4 }}[{{ i % 4 }}] / softmax.y);
+        output_store(query.index * HEAD_SIZE + {{ i }}u, sum{{ i // 4 }}[{{ i % 4 }}] / softmax.y);
     {%- endfor %}
 {%- else %}
         partials_store_quad(partial, vec4f(softmax, 0.0, 0.0));

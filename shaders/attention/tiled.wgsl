@@ -1,26 +1,56 @@
-// Attention for GPUs, 128 positions at a time. First an invocation is a position, and scores its key against all the
-// tile's queries. Then it is a 16-byte piece of the values, and weights that for all of them. So each key and value
-// is read once a tile. A vec4 here is one number for each of a band of four queries.
-{% set bands = range(queries // 4) %}
+// Attention for GPUs. An invocation serves a band of four queries, and a vec4 here has one number for each of them.
+// A band's team takes STEP positions at a time. First each member scores KEYS keys. Then it takes one octet of the
+// values, and weights that. Neighbouring invocations are different bands, so they share each load of a key or a value.
 {#- Loads that are in flight together. Decoding has few workgroups, so nothing else hides their latency. #}
-{% set value_loads = 8 if queries == 4 else 2 %}
-{% set key_loads = value_loads if padded_size % (8 * value_loads) == 0 else 2 if padded_size % 16 == 0 else 1 %}
+{% set octets = padded_size // 8 %}
+{% set key_loads = 1 if queries > 4 or octets % 2 else 2 if octets % 4 else 4 %}
+{% set value_loads = 4 if queries == 4 else 2 %}
 
-const QUERIES = {{ queries }}u;
 const SIZE = 128u;
-const LEAST_SHARE = SIZE;
-const PHASES = SIZE / OCTETS;  // positions whose values are read at once
+const KEYS = {{ keys }}u;
+const BANDS = QUERIES / 4u;
+const TEAM = SIZE / BANDS;
+const STEP = TEAM * KEYS;
+const PHASES = TEAM / OCTETS;  // positions whose values are read at once
+const LEAST_SHARE = 64u;
 
 var<workgroup> shared_tile: Tile;
-var<workgroup> query_tile: array<array<vec4f, QUADS>, QUERIES>;
-var<workgroup> exchange: array<array<vec4f, SIZE>, 3>;
-var<workgroup> maxima: array<array<vec4f, 16>, 2>;
+var<workgroup> exchange: array<vec4f, SIZE * max(KEYS, 2u)>;
+var<workgroup> totals: array<vec4f, SIZE>;
+var<workgroup> key_starts: array<u32, STEP>;
 
-fn band_scores(band: u32, quad: u32, key: vec4f) -> vec4f {
-    let first = band * 4u;
-    return key * mat4x4f(
-        query_tile[first][quad], query_tile[first + 1u][quad], query_tile[first + 2u][quad], query_tile[first + 3u][quad],
-    );
+fn band_quads(band: u32, quad: u32) -> mat4x4f {
+    let at = quad * QUERIES + band;
+    return mat4x4f(query_tile[at], query_tile[at + BANDS], query_tile[at + 2u * BANDS], query_tile[at + 3u * BANDS]);
+}
+
+// Zeros for a key that another pass visits.
+fn load_if_here(key: u32, offset: u32, octet: u32) -> vec4u {
+{%- if in_passes %}
+    return select(vec4u(), load_octet(select(0u, key, key != ELSEWHERE) + offset, octet), key != ELSEWHERE);
+{%- else %}
+    return load_octet(key + offset, octet);
+{%- endif %}
+}
+
+fn team_largest(own: vec4f, local: u32) -> vec4f {
+    totals[local] = own;
+    workgroupBarrier();
+{%- if queries < 32 %}
+    if local < 16u * BANDS {
+        var most = own;
+        for (var i = local + 16u * BANDS; i < SIZE; i += 16u * BANDS) {
+            most = max(most, totals[i]);
+        }
+        totals[local] = most;
+    }
+    workgroupBarrier();
+{%- endif %}
+    var most = own;
+    for (var i = local % BANDS; i < 16u * BANDS; i += BANDS) {
+        most = max(most, totals[i]);
+    }
+    return most;
 }
 
 @compute @workgroup_size(SIZE)
@@ -32,118 +62,121 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
         shared_tile = tile_of(group_index(workgroup));
     }
     let tile = workgroupUniformLoad(&shared_tile);
-    for (var i = local; i < QUERIES * QUADS; i += SIZE) {
-        query_tile[i / QUADS][i % QUADS] = query_heads_quad(query_of(tile, i / QUADS).index * QUADS + i % QUADS);
-    }
-    let octet = local % OCTETS;
-    let phase = local / OCTETS;
-{%- for q in range(queries) %}
-    let query{{ q }} = query_of(tile, {{ q }}u);
-    let earlier{{ q }} = resumed(partial_at(tile, query{{ q }}), vec4f(LOWEST, 0.0, 0.0, 0.0));
+    stage_queries(tile, local);
+    let band = local % BANDS;
+    let member = local / BANDS;
+    let octet = member % OCTETS;
+    let phase = member / OCTETS;
+    let ends = vec4u({% for q in range(4) %}query_of(tile, {{ q }}u * BANDS + band).position, {% endfor %});
+    var largest = vec4f(LOWEST);
+    var total = vec4f();
+{%- for q in range(4) %}
     var sum{{ q }} = mat2x4f();
 {%- endfor %}
-{%- for b in bands %}
-    var largest{{ b }} = vec4f({% for q in range(4 * b, 4 * b + 4) %}earlier{{ q }}.x, {% endfor %});
-    var total{{ b }} = vec4f();
-{%- endfor %}
 
-    for (var start = tile.start; start < tile.stop; start += SIZE) {
-        workgroupBarrier();
-        let position = start + local;
-        let key = key_at(tile, min(position, tile.stop - 1u));
-{%- for b in bands %}
-        var scores{{ b }} = vec4f();
+    for (var start = tile.start; start < tile.stop; start += STEP) {
+{%- for k in range(keys) %}
+        let key{{ k }} = key_at(tile.table, min(start + {{ k }}u * TEAM + member, tile.stop - 1u), tile.kv_head);
+        var scores{{ k }} = vec4f();
 {%- endfor %}
-        for (var i = 0u; i < OCTETS; i += {{ key_loads }}u) {
-{%- for n in range(key_loads) %}
-            let piece{{ n }} = cached(key + i + {{ n }}u);
-{%- endfor %}
-{%- for n in range(key_loads) %}{% for b in bands %}{% for half in range(2) %}
-            scores{{ b }} += band_scores({{ b }}u, 2u * i + {{ 2 * n + half }}u, piece{{ n }}[{{ half }}]);
-{%- endfor %}{% endfor %}{% endfor %}
-        }
-{%- for b in bands %}
-        let visible{{ b }} = vec4({% for q in range(4 * b, 4 * b + 4) %}sees(query{{ q }}.position, position) && position < tile.stop, {% endfor %});
-        scores{{ b }} = select(vec4f(LOWEST), scores{{ b }}, visible{{ b }});
-        exchange[{{ b }}][local] = scores{{ b }};
-{%- endfor %}
-
-        workgroupBarrier();
-        if local < QUERIES * 4u {
-            var most = vec4f(LOWEST);
-            for (var i = local % 16u; i < SIZE; i += 16u) {
-                most = max(most, exchange[local / 16u][i]);
-            }
-            maxima[local / 16u][local % 16u] = most;
-        }
-        workgroupBarrier();
-{%- for b in bands %}
-        let before{{ b }} = largest{{ b }};
-        for (var i = 0u; i < 16u; i++) {
-            largest{{ b }} = max(largest{{ b }}, maxima[{{ b }}][i]);
-        }
-        exchange[{{ b }}][local] = select(vec4f(), exp(scores{{ b }} - largest{{ b }}), visible{{ b }});
-        let decay{{ b }} = exp(before{{ b }} - largest{{ b }});
-        total{{ b }} *= decay{{ b }};
-    {%- for i in range(4) %}
-        sum{{ 4 * b + i }} *= decay{{ b }}[{{ i }}];
-    {%- endfor %}
-{%- endfor %}
-
-        workgroupBarrier();
-        let count = min(SIZE, tile.stop - start);
-        for (var first = phase; phase < PHASES && first < count; first += {{ value_loads }}u * PHASES) {
-{%- for n in range(value_loads) %}
-            let i{{ n }} = first + {{ n }}u * PHASES;
-            let piece{{ n }} = cached(key_at(tile, start + min(i{{ n }}, count - 1u)) + OCTETS + octet);
-{%- endfor %}
-{%- for n in range(value_loads) %}{% for b in bands %}
-            let weights{{ b }}_{{ n }} = select(vec4f(), exchange[{{ b }}][min(i{{ n }}, count - 1u)], i{{ n }} < count);
-            total{{ b }} += weights{{ b }}_{{ n }};
-    {%- for i in range(4) %}
-            sum{{ 4 * b + i }} += piece{{ n }} * weights{{ b }}_{{ n }}[{{ i }}];
+        for (var i = 0u; i < params.octets; i += {{ key_loads }}u) {  // with a constant, AMD unrolls it all
+{%- for n in range(key_loads) %}{% for k in range(keys) %}
+            let piece{{ n }}_{{ k }} = load_if_here(key{{ k }}, 0u, i + {{ n }}u);
+{%- endfor %}{% endfor %}
+{%- for n in range(key_loads) %}{% for half in range(2) %}
+            let quads{{ n }}_{{ half }} = band_quads(band, 2u * i + {{ 2 * n + half }}u);
+    {%- for k in range(keys) %}
+            scores{{ k }} += unpacked(piece{{ n }}_{{ k }})[{{ half }}] * quads{{ n }}_{{ half }};
     {%- endfor %}
 {%- endfor %}{% endfor %}
         }
+        var own = largest;
+{%- for k in range(keys) %}
+        let position{{ k }} = start + {{ k }}u * TEAM + member;
+        let window{{ k }} = select(0u, params.window, position{{ k }} < tile.stop && key{{ k }} != ELSEWHERE);
+        let visible{{ k }} = ends - position{{ k }} < vec4u(window{{ k }});
+        own = max(own, select(vec4f(LOWEST), scores{{ k }}, visible{{ k }}));
+{%- endfor %}
+
+        let before = largest;
+        largest = team_largest(own, local);  // after its barrier, everyone has read the earlier step's weights
+        let decay = exp(before - largest);
+        total *= decay;
+{%- for q in range(4) %}
+        sum{{ q }} *= decay[{{ q }}];
+{%- endfor %}
+{%- for k in range(keys) %}
+        exchange[{{ k }}u * SIZE + local] = select(vec4f(), exp(scores{{ k }} - largest), visible{{ k }});
+        if band == 0u {
+            key_starts[{{ k }}u * TEAM + member] = key{{ k }};
+        }
+{%- endfor %}
+
+        workgroupBarrier();
+        let count = min(STEP, tile.stop - start);
+        for (var first = phase; phase < PHASES && first < count; first += {{ value_loads }}u * PHASES) {
+{%- for n in range(value_loads) %}
+            let i{{ n }} = min(first + {{ n }}u * PHASES, count - 1u);
+            let piece{{ n }} = load_if_here(key_starts[i{{ n }}], STORED_SIZE, octet);
+{%- endfor %}
+{%- for n in range(value_loads) %}
+            let weights{{ n }} = select(vec4f(), exchange[i{{ n }} * BANDS + band], first + {{ n }}u * PHASES < count);
+            let value{{ n }} = unpacked(piece{{ n }});
+            total += weights{{ n }};
+    {%- for q in range(4) %}
+            sum{{ q }} += value{{ n }} * weights{{ n }}[{{ q }}];
+    {%- endfor %}
+{%- endfor %}
+        }
     }
 
-    storageBarrier();  // everyone has read the earlier partials
-{%- for q in range(queries) %}
-    store(tile, query{{ q }}, local, earlier{{ q }}.xy, largest{{ q // 4 }}[{{ q % 4 }}], total{{ q // 4 }}[{{ q % 4 }}], sum{{ q }});
+    totals[local] = total;
+    workgroupBarrier();
+    total = vec4f();
+    for (var i = 0u; i < PHASES; i++) {
+        total += totals[i * OCTETS * BANDS + band];
+    }
+{%- for q in range(4) %}
+    store({{ q }}u * BANDS + band, local, vec2f(largest[{{ q }}], total[{{ q }}]), sum{{ q }});
 {%- endfor %}
 }
 
-// Add up one query's phases, and the earlier partial result. With an `output` there is none, and no more to come.
-fn store(tile: Tile, query: Query, local: u32, earlier: vec2f, largest: f32, total: f32, sum: mat2x4f) {
-    workgroupBarrier();
-    exchange[0][local] = sum[0];
-    exchange[1][local] = sum[1];
-    exchange[2][local] = vec4f(0.0, total, 0.0, 0.0);
-    workgroupBarrier();
-{%- if output %}
-    for (var i = local; query.exists && i < {{ head_size }}u; i += SIZE) {
-        var sums = vec2f();
-        for (var phase = 0u; phase < PHASES; phase++) {
-            sums += vec2f(exchange[i / 4u % 2u][phase * OCTETS + i / 8u][i % 4u], exchange[2][phase * OCTETS].y);
-        }
-        output_store(query.index * {{ head_size }}u + i, sums.x / sums.y);
-    }
-{%- else %}
-    let partial = partial_at(tile, query);
-    let decay = exp(earlier.x - largest);
-    for (var quad = local; query.exists && quad <= QUADS; quad += SIZE) {
-        var result = vec4f(largest, earlier.y * decay, 0.0, 0.0);
-        var source = vec2u(2u, 0u);
-        if quad > 0u {
-            result = resumed(partial + quad, vec4f()) * decay;
-            source = vec2u((quad - 1u) % 2u, (quad - 1u) / 2u);
-        }
-        for (var phase = 0u; phase < PHASES; phase++) {
-            result += exchange[source.x][phase * OCTETS + source.y];
-        }
-        partials_store_quad(partial + quad, result);
-    }
+// The first phase adds up one query's sums from the others, and any earlier partial result.
+fn store(offset: u32, local: u32, softmax: vec2f, own: mat2x4f) {
+    let query = query_of(shared_tile, offset);
+    let partial = partial_at(shared_tile, query);
+    let earlier = resumed(partial, vec4f(LOWEST, 0.0, 0.0, 0.0));
+{%- if in_passes %}
+    storageBarrier();
 {%- endif %}
+    workgroupBarrier();
+    exchange[local] = own[0];
+    exchange[SIZE + local] = own[1];
+    workgroupBarrier();
+    let octet = local / BANDS;
+    if query.exists && octet < OCTETS {
+        var sum = own;
+        for (var i = local + OCTETS * BANDS; i < PHASES * OCTETS * BANDS; i += OCTETS * BANDS) {
+            sum += mat2x4f(exchange[i], exchange[SIZE + i]);
+        }
+{%- if output %}
+        let at = query.index * HEAD_SIZE + 8u * octet;
+    {%- for i in range(8) %}
+        if 8u * octet + {{ i }}u < HEAD_SIZE {
+            output_store(at + {{ i }}u, sum[{{ i // 4 }}][{{ i % 4 }}] / softmax.y);
+        }
+    {%- endfor %}
+{%- else %}
+        let largest = max(softmax.x, earlier.x);
+        let factors = exp(vec2f(softmax.x, earlier.x) - largest);
+        let at = partial + 1u + 2u * octet;
+        partials_store_quad(at, sum[0] * factors.x + resumed(at, vec4f()) * factors.y);
+        partials_store_quad(at + 1u, sum[1] * factors.x + resumed(at + 1u, vec4f()) * factors.y);
+        if octet == 0u {
+            partials_store_quad(partial, vec4f(largest, dot(vec2f(softmax.y, earlier.y), factors), 0.0, 0.0));
+        }
+{%- endif %}
+    }
 }
 
 {% include "attention/common.wgsl" %}

@@ -1,5 +1,5 @@
 // The best of the winners of a row's slices is its next token.
-{{- use("lib/argmax.wgsl", "sample/accept.wgsl") }}
+{{- use("lib/argmax.wgsl") }}
 
 const SIZE = 128u;  // a lane for each slice
 
@@ -9,6 +9,6 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     let slice = row * params.slices + min(local, params.slices - 1u);
     let winner = best_of(vec2u(winners_load(2u * slice), winners_load(2u * slice + 1u)), local);
     if local == 0u {
-        accept(row, winner.y);
+        tokens_store(row, winner.y);
     }
 }

@@ -1,33 +1,23 @@
-// A row of logits and its settings. The steps are transformers': repetition penalty, temperature, top-k, top-p, min-p.
+// A row of logits and its settings. The steps are transformers': temperature, top-k, top-p, min-p.
 // Each filter is a floor under the logits, found without sorting.
-{{- use("lib/positions.wgsl", "lib/threefry.wgsl", "lib/argmax.wgsl") }}
+{{- use("lib/threefry.wgsl", "lib/argmax.wgsl") }}
 
 const SIZE = 256u;
 
 struct Row {
     first: u32,
-    seen: u32,  // where the bits of the sequence's earlier tokens start
     top_k: u32,
     key: vec2u,
     temperature: f32,
     top_p: f32,
     min_p: f32,
-    penalty: f32,
 }
 
 fn row_of(index: u32) -> Row {
     let words = settings_quad(2u * index);  // the key, the number of the draw, top-k
     let floats = bitcast<vec4f>(settings_quad(2u * index + 1u));
-    let seen = token_info(index).slot * ((params.vocabulary + 31u) / 32u);
     let key = threefry(words.xy, vec2u(0u, words.z));
-    return Row(index * params.vocabulary, seen, words.w, key, floats.x, floats.y, floats.z, floats.w);
-}
-
-fn penalized(row: Row, token: u32, value: f32) -> f32 {
-    if row.penalty != 1.0 && ((seen_load(row.seen + token / 32u) >> (token % 32u)) & 1u) != 0u {
-        return select(value / row.penalty, value * row.penalty, value < 0.0);
-    }
-    return value;
+    return Row(index * params.vocabulary, words.w, key, floats.x, floats.y, floats.z);
 }
 
 // Of a row's largest logit. With a NaN or an infinity there, no token can be drawn.

@@ -28,13 +28,9 @@ struct Chunk {
 fn chunk_of(row: Row, slice: Slice, first: u32) -> Chunk {
     let wanted = first + vec4u(0u, 1u, 2u, 3u) * SIZE;
     let at = min(wanted, vec4u(slice.end - 1u));
-    // All four loads come before the penalty's branches, so that they are in flight together.
-{%- for i in "xyzw" %}
-    let {{ i }} = logits_load(row.first + at.{{ i }});
-{%- endfor %}
     let ranks = vec4u(
 {%- for i in "xyzw" %}
-        rank_of(penalized(row, at.{{ i }}, {{ i }})),
+        rank_of(logits_load(row.first + at.{{ i }})),
 {%- endfor %}
     );
     return Chunk(at, ranks, wanted == at);

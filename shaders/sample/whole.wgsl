@@ -1,12 +1,12 @@
 // The next token of each sequence in one dispatch, a workgroup to a row: for software adapters and short rows.
-{{- use("sample/row.wgsl", "sample/accept.wgsl") }}
+{{- use("sample/row.wgsl") }}
 
 var<workgroup> shared_row: Row;
 var<workgroup> histogram: array<atomic<u32>, SIZE>;
 var<workgroup> shared_choice: vec2u;
 
 fn logit(row: Row, token: u32) -> f32 {
-    return penalized(row, token, logits_load(row.first + token));
+    return logits_load(row.first + token);
 }
 
 // Of the tokens at or above `floor`, the highest rank at or above which they weigh `wanted`. A token weighs 1 or, with
@@ -93,8 +93,7 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     if row.temperature > 0.0 {
         token = draw(row, local, value_of(best.x));
     }
-    storageBarrier();
     if local == 0u {
-        accept(index, select(NO_CANDIDATE.y, token, is_finite(best.x)));
+        tokens_store(index, select(NO_CANDIDATE.y, token, is_finite(best.x)));
     }
 }

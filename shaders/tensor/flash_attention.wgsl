@@ -157,7 +157,7 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
         }
         peaks[local] = peak;
         workgroupBarrier();
-        for (var other = 0u; other < params.lanes && first_row < params.rows; other++) {
+        for (var other = 0u; other < params.lanes; other++) {
             peak = max(peak, peaks[local - lane + other]);
         }
         let shrink = decay(largest - peak);

@@ -5,25 +5,18 @@ from typer.testing import CliRunner
 
 import gpuffn as gf
 from gpuffn.cli import app
-from gpuffn.verify import ops
+from gpuffn.kernels.kv_cache import Heads
+from gpuffn.verify import ops, steps
 from tests.support import llama_cpp
 from tests.support.tiny_models import tiny_model
 from tests.support.workloads import exercise
 
 pytestmark = pytest.mark.drivers
 
-EXEMPT = ("attention/", "delta_net/")
-"""Folders of shaders/ whose kernels are known to be over the bounds."""
-
 
 def assert_within_bounds(pipelines, folder="matmul/"):
     assert any(each.shader.startswith(folder) for each in pipelines)
-    faults = [
-        f"{each.shader}: {fault}, with {each.options}"
-        for each in pipelines
-        if not each.shader.startswith(EXEMPT)
-        for fault in each.report.faults
-    ]
+    faults = [f"{each.shader}: {fault}, with {each.options}" for each in pipelines for fault in each.report.faults]
     assert not faults, "\n".join(faults)
 
 
@@ -59,6 +52,24 @@ def test_other_architectures(name, dtype, device, compiled, tmp_path):
     before, model = len(compiled), gf.load(tmp_path, dtype, device=device, progress=False)
     exercise(model, prompts=(1, 33, 200), batches=(3, 8))
     assert_within_bounds(compiled[before:])
+
+
+@pytest.mark.parametrize("dtype", ["f16", "q8_0"])
+@pytest.mark.parametrize(("size", "group"), [(64, 3), (96, 1), (128, 4), (128, 8), (256, 2), (512, 8)])
+def test_attention_of_real_sizes(size, group, dtype, device, compiled):
+    before, heads = len(compiled), Heads(2 * group, 2, size, 1.0)
+    for length, tokens, parts in [(70, 1, 1), (70, 9, 1), (300, 1, 1), (300, 9, 1), (300, 1, 2), (300, 9, 2)]:
+        with pytest.raises(gf.DeviceError, match="wrong result"):  # nothing is computed here
+            steps.attention(device, heads, length, tokens, size == 64, size > 96, dtype, parts)
+    assert_within_bounds(compiled[before:], "attention/")
+
+
+@pytest.mark.parametrize("size", [128, 256])
+def test_delta_net_of_real_sizes(size, device, compiled):
+    before = len(compiled)
+    with pytest.raises(gf.DeviceError, match="wrong result"):
+        steps.delta_net(device, size, 4)
+    assert_within_bounds(compiled[before:], "delta_net/")
 
 
 def test_the_tensor_ops(device, compiled):

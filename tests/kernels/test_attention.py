@@ -2,18 +2,28 @@ import numpy as np
 import pytest
 
 import gpuffn as gf
-from gpuffn.kernels.attention import Angles, HeadNorms, Heads, KVCache, record_attention, record_rotation
-from gpuffn.kernels.positions import Positions
+from gpuffn.kernels.attention import record_attention
+from gpuffn.kernels.kv_cache import Heads, KVCache
+from gpuffn.kernels.positions import BLOCK, BlockTables, Positions
+from gpuffn.kernels.rotation import Angles, HeadNorms, record_rotation
 from tests.support import assert_close, set_family
 from tests.support.oracles import inv_rms
 
 
-def positions_of(device, positions, slots, sequences, capacity=None):
-    table = gf.tensor(
-        [(position, slot, 0, 0) for position, slot in zip(positions, slots, strict=True)], "u32", device=device
-    )
-    bounds = range(capacity) if capacity else range(min(positions), max(positions) + 1)
-    return Positions(table, sequences, bounds, range(min(slots), max(slots) + 1))
+def cache_of(device, heads, blocks, dtype="f16"):
+    cache = KVCache(device, heads, dtype)
+    cache.pages.grow(blocks)
+    return cache
+
+
+def positions_of(cache, spans, tables, padding=0):
+    """`spans` has the positions of each sequence, and `tables` its blocks."""
+    width, device = tables.shape[1], cache.pages.device
+    tokens = [(position, index * width, 0, 1) for index, span in enumerate(spans) for position in span]
+    sequences = [(sum(map(len, spans[:index])), len(span), 0, span.start) for index, span in enumerate(spans)]
+    tensors = (gf.tensor(rows + [(0, 0, 0, 0)] * padding, "u32", device=device) for rows in (tokens, sequences))
+    blocks = BlockTables(gf.tensor(tables, "u32", device=device), tuple(range(len(cache.pages.parts))))
+    return Positions(*tensors, width * BLOCK, len(tokens) == len(spans), {cache.heads.window: blocks})
 
 
 def rotated(x, frequencies, interleaved):
@@ -27,14 +37,22 @@ def rotated(x, frequencies, interleaved):
     return x
 
 
-def reference(projections, heads, frequencies, interleaved, norms):
+def stored(x, dtype):
+    if dtype == "f16":
+        return x.astype(np.float16).astype(float)
+    groups = np.split(x, range(32, x.shape[-1], 32), -1)
+    steps = [np.abs(each).max(-1, keepdims=True).astype(np.float16).astype(float) / 127 for each in groups]
+    return np.concatenate([np.round(each / step) * step for each, step in zip(groups, steps, strict=True)], -1)
+
+
+def reference(projections, heads, frequencies, interleaved, norms, dtype):
     q, k, v = np.split(
         projections.reshape(len(projections), -1, heads.size), [heads.count, heads.count + heads.kv_count], 1
     )
     if norms is not None:
         q, k, v = (x * inv_rms(x) * weight for x, weight in zip((q, k, v), norms, strict=True))
     q, k = (rotated(x, frequencies, interleaved) for x in (q, k))
-    k, v = (np.repeat(x.astype(np.float16).astype(float), heads.count // heads.kv_count, 1) for x in (k, v))
+    k, v = (np.repeat(stored(x, dtype), heads.count // heads.kv_count, 1) for x in (k, v))
     distance = np.subtract.outer(np.arange(len(q)), np.arange(len(q)))
     scores = np.einsum("qhd,khd->hqk", q, k) * heads.scale
     scores[:, (distance < 0) | (distance >= (heads.window or np.inf))] = -np.inf
@@ -42,29 +60,34 @@ def reference(projections, heads, frequencies, interleaved, norms):
     return np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), v).reshape(len(q), -1)
 
 
-def check(device, rng, heads, pairs, interleaved, normed, lengths=(301, 37), chunk=150):
-    """Prefill two sequences in chunks, then decode the last token of both at once."""
-    capacity, frequencies = max(lengths) + 9, 100.0 ** -np.linspace(0, 1, pairs)
-    angles, cache = Angles(device, [frequencies], capacity, interleaved), KVCache(device, heads, 3, capacity)
+def check(device, rng, heads, pairs, interleaved, normed, lengths=(301, 37, 5), chunk=150, dtype="f16"):
+    """Prefill the sequences together in ragged chunks, then decode the last token of all at once."""
+    width, frequencies = max(lengths) // BLOCK + 1, 100.0 ** -np.linspace(0, 1, pairs)
+    tables = rng.permutation(len(lengths) * width).reshape(-1, width)
+    angles, cache = (
+        Angles(device, [frequencies], width * BLOCK, interleaved),
+        cache_of(device, heads, tables.size, dtype),
+    )
     weights = rng.normal(size=(3, heads.size)) if normed else None
     norms = HeadNorms(gf.tensor(weights, device=device), 1e-6, True) if normed else None
     inputs = [
         rng.normal(size=(length, (heads.count + 2 * heads.kv_count) * heads.size)).astype("f4") for length in lengths
     ]
-    expected = [reference(x.astype(float), heads, frequencies, interleaved, weights) for x in inputs]
-
-    def attend(x, positions):
+    expected = [reference(x.astype(float), heads, frequencies, interleaved, weights, dtype) for x in inputs]
+    steps = [
+        [range(start, min(start + chunk, length - 1)) for length in lengths]
+        for start in range(0, max(lengths) - 1, chunk)
+    ]
+    for spans in [*steps, [range(length - 1, length) for length in lengths]]:
+        live = [index for index, span in enumerate(spans) if span]
+        x, wanted = (np.concatenate([each[index][spans[index]] for index in live]) for each in (inputs, expected))
+        positions = positions_of(cache, [spans[index] for index in live], tables[live], padding=1)
         with gf.CommandRecorder(device) as recorder:
-            queries = record_rotation(recorder, gf.tensor(x, device=device), positions, heads, angles, cache, norms)
-            return record_attention(recorder, queries, positions, heads, cache)
-
-    # A key that lies near the middle between two f16 values may round the other way.
-    for slot, x, wanted in zip((2, 0), inputs, expected, strict=True):
-        for start in range(0, len(x) - 1, chunk):
-            rows = list(range(start, min(start + chunk, len(x) - 1)))
-            assert_close(attend(x[rows], positions_of(device, rows, [slot] * len(rows), 1)), wanted[rows], 1e-3)
-    got = attend([x[-1] for x in inputs], positions_of(device, [length - 1 for length in lengths], [2, 0], 2, capacity))
-    assert_close(got, [wanted[-1] for wanted in expected], 1e-3)
+            padded = gf.tensor(np.pad(x, ((0, 1), (0, 0)), constant_values=np.nan), device=device)
+            got = record_attention(recorder, padded, positions, heads, angles, cache, norms)
+        # A key that lies near the middle between two stored values may round the other way.
+        assert_close(got.numpy()[:-1], wanted, 1e-3 if dtype == "f16" else 3e-3)
+    return recorder.get_stats().op_label_counts
 
 
 @pytest.mark.parametrize(
@@ -85,22 +108,32 @@ def test_the_largest_head(schedules, device, rng):
     check(device, rng, Heads(2, 1, 512, 0.04), 64, False, False, lengths=(20, 3))
 
 
+@pytest.mark.parametrize("heads", [Heads(4, 2, 64, 0.125), Heads(3, 1, 74, 0.1, window=40)], ids=["whole", "ragged"])
+def test_the_8_bit_cache(heads, schedules, device, rng):
+    check(device, rng, heads, 12, False, heads.window, lengths=(150, 37), dtype="q8_0")
+
+
+def test_rope_takes_no_dispatch_in_decode(schedules, device, rng):
+    assert check(device, rng, Heads(10, 1, 4, 30.0), 1, True, False, lengths=(20, 3)) == {"attention": 1}
+
+
 def test_a_cache_in_parts_and_work_in_pieces(schedules, small_device, rng, monkeypatch):
     set_family(monkeypatch, small_device, schedules)
     monkeypatch.setattr(small_device, "work_budget", 500_000)
-    check(small_device, rng, Heads(4, 2, 64, 0.125, window=250), 32, False, False, chunk=25)
+    check(small_device, rng, Heads(4, 2, 64, 0.125, window=250), 32, False, False, chunk=15)
 
 
 def test_a_context_beyond_the_loop_cap(schedules, device):
     """With keys of 0, attention is the mean of the values."""
     length, heads = 140_000, Heads(1, 1, 8, 1.0)
-    cache, values = KVCache(device, heads, 1, length), np.linspace(0, 1, length).astype(np.float16)
+    cache, values = cache_of(device, heads, length // BLOCK), np.linspace(0, 1, length).astype(np.float16)
     cells = np.zeros((length, 2, 8), np.float16)
     cells[:, 1] = values[:, None]
-    cache.parts[0].write(cells.reshape(length, 16).view(np.uint32))
+    cache.pages.parts[0].write(cells.reshape(-1, 16 * BLOCK).view(np.uint32))
+    positions = positions_of(cache, [range(length - 2, length)], np.arange(length // BLOCK)[None])
     with gf.CommandRecorder() as recorder:
         got = record_attention(
-            recorder, gf.zeros((2, 1, 8)), positions_of(device, [length - 2, length - 1], [0, 0], 1), heads, cache
+            recorder, gf.zeros((2, 8)), positions, heads, Angles(device, [[1.0]], length, True), cache
         )
     assert_close(got, np.full((2, 8), values.astype(float).mean()))
 
@@ -115,9 +148,8 @@ def test_a_context_beyond_the_loop_cap(schedules, device):
 )
 def test_known_rotations(position, frequencies, interleaved, query, expected, device):
     heads = Heads(1, 1, 4, 1.0)
-    angles, cache = Angles(device, [frequencies], position + 1, interleaved), KVCache(device, heads, 1, position + 1)
+    angles, cache = Angles(device, [frequencies], position + 1, interleaved), cache_of(device, heads, 1)
+    positions = positions_of(cache, [range(position, position + 1)], np.zeros((1, position // BLOCK + 1), int))
     with gf.CommandRecorder() as recorder:
-        got = record_rotation(
-            recorder, gf.tensor([query * 3], "f32"), positions_of(device, [position], [0], 1), heads, angles, cache
-        )
+        got = record_rotation(recorder, gf.tensor([query * 3], "f32"), positions, heads, angles, cache)
     np.testing.assert_allclose(got.numpy()[0, 0, :4], expected, atol=1e-6)

@@ -9,24 +9,45 @@ import transformers
 
 import gpuffn as gf
 from gpuffn.engine.runner import Runner
-from gpuffn.kernels.positions import Positions
-from gpuffn.kernels.sampling import ALL_FILTERS, NO_FILTERS, NO_TOKEN, Filters, Sampler, Sampling
+from gpuffn.kernels.logits import EDIT_FIELDS, LOGPROB_FIELDS, record_edits, record_logprobs, record_masks
+from gpuffn.kernels.sampling import ALL_FILTERS, NO_FILTERS, NO_TOKEN, Filters, Sampling, filters_for, record_sampling
 from gpuffn.runtime.adapters import AdapterInfo
-from gpuffn.verify import kernels
+from gpuffn.verify import steps
 from tests.support import set_family
 from tests.support.tiny_models import tiny_model
 
 
+@dataclasses.dataclass(frozen=True)
+class Options(Sampling):
+    repetition_penalty: float = 1.0
+
+
+def step(logits, each, seen=(0,), device=None, filters=None):
+    """The tokens and the dispatches of one step. Row r has options `each[r]` and draw r."""
+    device, count, vocabulary = device or gf.default_device(), len(each), logits.shape[-1]
+    words = np.frombuffer(b"".join(options.words(row) for row, options in enumerate(each)), np.uint32)
+    edits = [
+        (row, token, o.repetition_penalty, 0)
+        for row, o in enumerate(each)
+        for token in seen
+        if o.repetition_penalty != 1
+    ]
+    rows, tokens = (
+        gf.tensor(np.broadcast_to(logits, (count, vocabulary)), device=device),
+        gf.zeros(count, "u32", device=device),
+    )
+    with gf.CommandRecorder(device) as recorder:
+        record_edits(
+            recorder, rows, gf.tensor(np.array(edits, EDIT_FIELDS).view(np.uint32).reshape(-1, 4), device=device)
+        )
+    with gf.CommandRecorder(device) as recorder:
+        settings = gf.tensor(words.reshape(count, -1), device=device)
+        record_sampling(recorder, rows, settings, tokens, filters or filters_for(device, vocabulary, each))
+    return tokens.numpy().tolist(), recorder.get_stats().dispatches
+
+
 def draw(logits, options, count, seen=(0,)):
-    """`count` draws, each in a slot of its own."""
-    sampler = Sampler(gf.default_device(), count, logits.shape[-1])
-    for slot in range(count if options.repetition_penalty != 1 else 0):
-        sampler.begin(slot, seen)
-    positions = Positions(gf.tensor([(0, slot, 0, 0) for slot in range(count)], "u32"), count, range(1), range(count))
-    with gf.CommandRecorder() as recorder:
-        settings = gf.tensor([options.words(number) for number in range(count)])
-        sampler.record(recorder, gf.tensor(np.broadcast_to(logits, (count, logits.shape[-1]))), positions, settings)
-    return sampler.tokens.numpy()
+    return np.array(step(logits, [options] * count, seen, filters=ALL_FILTERS)[0])
 
 
 def exact_chances(logits, options, seen):
@@ -44,11 +65,11 @@ def exact_chances(logits, options, seen):
 @pytest.mark.parametrize(
     "options",
     [
-        Sampling(1.0),
-        Sampling(2.0, top_k=7),
-        Sampling(0.7, top_p=0.8),
-        Sampling(1.5, min_p=0.2),
-        Sampling(1.3, top_k=30, top_p=0.9, min_p=0.05, repetition_penalty=1.7, seed=-3),
+        Options(1.0),
+        Options(2.0, top_k=7),
+        Options(0.7, top_p=0.8),
+        Options(1.5, min_p=0.2),
+        Options(1.3, top_k=30, top_p=0.9, min_p=0.05, repetition_penalty=1.7, seed=-3),
     ],
     ids=["plain", "top-k", "top-p", "min-p", "all"],
 )
@@ -71,12 +92,12 @@ def test_each_draw_is_jaxs_and_every_token_can_win(vocabulary):
     keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.PRNGKey(0), np.arange(3000))
     expected = jax.vmap(lambda key: jax.random.categorical(key, np.zeros(vocabulary)))(keys).tolist()
     assert len(set(expected)) == vocabulary
-    assert draw(np.zeros(vocabulary), Sampling(1.0), 3000).tolist() == expected
-    assert draw(np.eye(vocabulary), Sampling(), vocabulary).tolist() == list(range(vocabulary))
+    assert draw(np.zeros(vocabulary), Options(1.0), 3000).tolist() == expected
+    assert draw(np.eye(vocabulary), Options(), vocabulary).tolist() == list(range(vocabulary))
 
 
 @pytest.mark.parametrize(
-    "options", [Sampling(), Sampling(5.0, top_k=1), Sampling(5.0, top_p=0.0), Sampling(5.0, min_p=1.0), Sampling(1e-30)]
+    "options", [Options(), Options(5.0, top_k=1), Options(5.0, top_p=0.0), Options(5.0, min_p=1.0), Options(1e-30)]
 )
 def test_the_largest_of_151_936_comes_last(options, schedules):
     assert draw(np.linspace(-1, 1, 151_936), options, 1).tolist() == [151_935]
@@ -85,46 +106,32 @@ def test_the_largest_of_151_936_comes_last(options, schedules):
 def test_the_largest_vocabulary_with_every_filter(schedules):
     logits = np.zeros(1 << 20)
     logits[-2:] = 30, 31
-    assert draw(logits, Sampling(1.0, top_k=5000, top_p=0.5, repetition_penalty=1.1), 1).tolist() == [(1 << 20) - 1]
+    assert draw(logits, Options(1.0, top_k=5000, top_p=0.5, repetition_penalty=1.1), 1).tolist() == [(1 << 20) - 1]
 
 
 def test_ties_go_to_the_first_and_the_penalty_applies_to_greedy():
     logits = np.array([-np.inf, 2, -1, 2, 1.5])
-    assert draw(logits, Sampling(), 1).tolist() == [1]
-    assert draw(logits, Sampling(repetition_penalty=2.0), 1, seen=[1, 3]).tolist() == [4]
+    assert draw(logits, Options(), 1).tolist() == [1]
+    assert draw(logits, Options(repetition_penalty=2.0), 1, seen=[1, 3]).tolist() == [4]
 
 
 KINDS = [
-    Sampling(),
-    Sampling(top_k=3, top_p=0.5, repetition_penalty=3.0),
-    Sampling(1.0, seed=1),
-    Sampling(1.5, min_p=0.2, seed=2),
-    Sampling(4.0, top_k=7, seed=3),
-    Sampling(3.0, top_k=1500, seed=4),
-    Sampling(1.0, top_k=10**6, seed=5),
-    Sampling(2.0, top_p=0.3, seed=6),
-    Sampling(1.3, top_k=30, top_p=0.6, min_p=0.05, repetition_penalty=1.7, seed=7),
+    Options(),
+    Options(top_k=3, top_p=0.5, repetition_penalty=3.0),
+    Options(1.0, seed=1),
+    Options(1.5, min_p=0.2, seed=2),
+    Options(4.0, top_k=7, seed=3),
+    Options(3.0, top_k=1500, seed=4),
+    Options(1.0, top_k=10**6, seed=5),
+    Options(2.0, top_p=0.3, seed=6),
+    Options(1.3, top_k=30, top_p=0.6, min_p=0.05, repetition_penalty=1.7, seed=7),
 ]
-
-
-def step(logits, each, seen=(0,), device=None, filters=None):
-    """The tokens and the dispatches of one step. Row r has options `each[r]` and draw r, and slots are reversed."""
-    device, count = device or gf.default_device(), len(each)
-    sampler, words = Sampler(device, count, logits.shape[-1]), np.array([o.words(r) for r, o in enumerate(each)])
-    for slot in range(count):
-        sampler.begin(slot, seen)
-    table = gf.tensor([(0, slot, 0, 0) for slot in reversed(range(count))], "u32", device=device)
-    with gf.CommandRecorder(device) as recorder:
-        rows = gf.tensor(np.broadcast_to(logits, (count, logits.shape[-1])), device=device)
-        positions, settings = Positions(table, count, range(1), range(count)), gf.tensor(words, device=device)
-        sampler.record(recorder, rows, positions, settings, filters or sampler.filters_for(words))
-    return sampler.tokens.numpy()[::-1].tolist(), recorder.get_stats().dispatches
 
 
 def oracle_token(logits, options, number, seen=(0,)):
     """JAX's draw from what transformers' filters leave."""
     if not options.temperature:
-        return exact_chances(logits, Sampling(1.0, repetition_penalty=options.repetition_penalty), seen).argmax()
+        return exact_chances(logits, Options(1.0, repetition_penalty=options.repetition_penalty), seen).argmax()
     with np.errstate(divide="ignore"):
         filtered = np.log(exact_chances(logits, options, seen))
     return int(jax.random.categorical(jax.random.fold_in(jax.random.PRNGKey(options.seed), number), filtered))
@@ -162,7 +169,7 @@ def test_a_floor_is_exact_in_every_digit(start, spacing, schedules, rng):
     logits = np.full(4099, -np.inf)
     logits[rng.permutation(BORDERS)] = (np.float32(start).view("i4") + np.arange(8, dtype="i4") * spacing).view("f4")
     best = np.argsort(-logits).tolist()
-    kinds = {3: Sampling(9.0, top_k=3), 4: Sampling(9.0, top_p=0.45), 2: Sampling(9.0, top_k=5, top_p=0.3)}
+    kinds = {3: Options(9.0, top_k=3), 4: Options(9.0, top_p=0.45), 2: Options(9.0, top_k=5, top_p=0.3)}
     for kept, options in kinds.items():
         assert set(step(logits, [options] * 24)[0]) == set(best[:kept])
 
@@ -171,19 +178,36 @@ def test_ties_across_slices(schedules):
     logits = np.zeros((len(BORDERS), 4099))
     for row in range(len(BORDERS)):
         logits[row, BORDERS[row:]] = 1
-    assert step(logits, [Sampling()] * len(BORDERS))[0] == BORDERS
-    for options in Sampling(1.0, top_k=2), Sampling(1.0, top_p=1e-4), Sampling(1.0, min_p=1.0):
+    assert step(logits, [Options()] * len(BORDERS))[0] == BORDERS
+    for options in Options(1.0, top_k=2), Options(1.0, top_p=1e-4), Options(1.0, min_p=1.0):
         assert set(step(logits[0], [options] * 48)[0]) == set(BORDERS)
 
 
-def test_a_winner_is_penalized_in_the_next_step(schedules):
-    logits, sampler = np.zeros(4099), Sampler(gf.default_device(), 2, 4099)
-    logits[[4098, 5, 2048]] = 4, 3.5, 3
-    positions = Positions(gf.tensor([(0, 1, 0, 0)], "u32"), 1, range(1), range(2))
-    for expected in (4098, 5, 2048, 4098):
-        with gf.CommandRecorder() as recorder:
-            sampler.record(recorder, gf.tensor(logits), positions, gf.tensor(Sampling(repetition_penalty=2.0).words(0)))
-        assert sampler.tokens.numpy().tolist() == [0, expected]
+@pytest.mark.parametrize(("vocabulary", "top"), [(37, 37), (1031, 0), (70_001, 20)])
+def test_log_probabilities_and_the_likeliest(vocabulary, top, rng):
+    logits = np.round(4 * rng.normal(size=(3, vocabulary)), 1).astype(np.float32)  # with ties
+    logits[0, 5], logits[1, 3::256] = -np.inf, 30  # one lane has all the winners
+    settings = gf.tensor(
+        [np.frombuffer(Sampling().words(0, target), np.uint32) for target in (NO_TOKEN, 7, vocabulary - 1)]
+    )
+    results = gf.zeros((3, 2 * top + 2), "u32")
+    with gf.CommandRecorder() as recorder:
+        record_logprobs(recorder, gf.tensor(logits), settings, gf.tensor([2, 2, 2], "u32"), results)
+    got = results.numpy().view(LOGPROB_FIELDS)
+    tokens = np.column_stack([[2, 7, vocabulary - 1], np.argsort(-logits, kind="stable")[:, :top]])
+    assert got["token"].tolist() == tokens.tolist()
+    expected = np.take_along_axis(torch.tensor(logits).double().log_softmax(-1).numpy(), tokens, 1)
+    np.testing.assert_allclose(got["logprob"], expected, atol=1e-4)
+
+
+def test_masks_over_the_binding_limit(small_device, rng):
+    logits, allowed = rng.normal(size=(5, 4099)).astype(np.float32), rng.random((5, 4128)) < 0.5
+    rows, masks = (
+        gf.tensor(each, device=small_device) for each in (logits, np.packbits(allowed, 1, "little").view("u4"))
+    )
+    with gf.CommandRecorder(small_device) as recorder:
+        record_masks(recorder, rows, masks)
+    assert np.array_equal(rows, np.where(allowed[:, :4099], logits, -np.inf))
 
 
 @pytest.mark.parametrize("value", [np.nan, -np.nan, np.inf, -np.inf])
@@ -216,14 +240,13 @@ def test_a_large_vocabulary_takes_many_workgroups_and_only_the_passes_it_needs(o
 
 
 def test_the_filters_of_a_step_are_those_of_any_row(sliced):
-    sampler = Sampler(gf.default_device(), 1, 5003)
     for rows, filters in [([0, 1, 2, 3], NO_FILTERS), ([1, 4], Filters(True, False)), ([4, 0, 7], ALL_FILTERS)]:
-        assert sampler.filters_for(np.array([KINDS[row].words(0) for row in rows])) == filters
+        assert filters_for(gf.default_device(), 5003, [KINDS[row] for row in rows]) == filters
 
 
 @pytest.mark.parametrize("options", [None, *KINDS])
 def test_the_benchmarks_case_checks_each_kind(options, device, schedules):
-    assert kernels.sampling(device, 5003, options).nbytes == 4 * 5003
+    assert steps.sampling(device, 5003, options).nbytes == 4 * 5003
 
 
 class TestInAModel:
@@ -239,19 +262,20 @@ class TestInAModel:
         ]
         set_family(monkeypatch, device, "hardware")
         monkeypatch.setattr(AdapterInfo, "is_software", False)  # for the device that plans
-        model, recorded, record = gf.load(tmp_path, context=32), [], Runner.record_decode
-        pool = model.scheduler.runner.pool
+        model, recorded, record = gf.load(tmp_path, context=32), [], Runner.record
+        pool = model.engine.runner.graphs.pool
         planned = set(pool.free)
-        monkeypatch.setattr(Runner, "record_decode", lambda *given: recorded.append(given[3:]) or record(*given))
+        monkeypatch.setattr(
+            Runner, "record", lambda *given: recorded.append((given[1].is_decode, given[2])) or record(*given)
+        )
 
         alone = [model.generate([5, 6], **options).tokens for options in each]
-        assert [sample for forward, sample in recorded if forward] == [NO_FILTERS, None]
-        assert len(recorded) == 2 + 3
+        assert sorted(recorded) == [(False, False), (False, True), (True, False), (True, True)]
         assert set(pool.free) == planned
         for options, tokens in zip(KINDS, alone, strict=True):
             logits = model.logits([5, 6, *tokens[:-1]])[1:].astype(float)
             assert tokens == [oracle_token(row, options, n, [5, 6, *tokens[:n]]) for n, row in enumerate(logits)]
 
-        monkeypatch.setattr(Runner, "record_decode", record)
+        monkeypatch.setattr(Runner, "record", record)
         each[4]["logits_hook"] = lambda history, logits: logits
         assert [result.tokens for result in model.generate_batch([[5, 6]] * len(each), each=each, max_batch=3)] == alone

@@ -2,11 +2,13 @@ import gc
 import json
 
 import jsonschema
+import llguidance
 import pytest
 
 import gpuffn as gf
 from gpuffn.engine import runner
 from tests.support.gguf_writer import write_gguf
+from tests.support.tiny_models import tiny_model
 
 PROMPTS = [
     "a",
@@ -34,21 +36,64 @@ def test_a_sequence_does_not_depend_on_its_neighbours(name, tiny):
     assert model.generate_batch(PROMPTS, each=EACH, max_batch=2) == alone
 
 
-def test_sequences_join_and_leave_within_the_budget(model, device, monkeypatch, schedules):
+def test_sequences_join_and_leave_within_the_budget(model, monkeypatch, schedules):
     alone = [model.generate(prompt, **options) for prompt, options in zip(PROMPTS, EACH, strict=True)]
-    gc.collect()  # what earlier tests left in tracebacks
-    steps, decode, before = [], runner.Runner.decode, device.allocated_bytes
+    steps, run = [], runner.Runner.run
     monkeypatch.setattr(
         runner.Runner,
-        "decode",
-        lambda self, rows, *rest: steps.append((self.cache.nbytes, rows)) or decode(self, rows, *rest),
+        "run",
+        lambda self, runs, *rest: steps.append((self.cache.nbytes, len(runs))) or run(self, runs, *rest),
     )
-    budget = 3 * model.plan.estimate(60).kv_cache
-    assert model.generate_batch(PROMPTS, each=EACH, cache_budget=budget) == alone
+    budget = 2 * model.plan.estimate(60).kv_cache
+    assert model.generate_batch(PROMPTS, each=EACH, cache_budget=budget, max_batch=3) == alone
     assert max(size for size, _ in steps) <= budget
-    assert max(len(rows) for _, rows in steps) == 3
+    assert max(count for _, count in steps) == 3
     assert len(steps) < sum(len(each.tokens) for each in alone) * 0.6
-    assert device.allocated_bytes == before
+
+
+def test_a_sequence_ends_where_it_would_outgrow_the_budget(tmp_path):
+    tiny_model("llama", tmp_path, max_position_embeddings=8192)
+    model = gf.load(tmp_path)
+    (completion,) = model.generate_batch([[1] * 4090], cache_budget=model.plan.estimate(4096).kv_cache, ignore_eos=True)
+    assert (len(completion.tokens), completion.finish_reason) == (6, "length")
+
+
+def test_a_long_prompt_starts_in_its_turn(tmp_path):
+    tiny_model("llama", tmp_path, max_position_embeddings=1024)
+    prompts, started = [[index, 1] for index in range(30)], {}
+    prompts[4] = [4] * 600
+    gf.load(tmp_path).generate_batch(
+        prompts, max_batch=3, max_tokens=3, logits_hook=lambda ids, _: started.update({ids[0]: 1})
+    )
+    assert list(started) == list(range(30))
+
+
+def test_a_failure_is_raised_at_once(model):
+    seen = set()
+
+    def hook(ids, logits):
+        seen.add(ids[0])
+        logits[0] /= 1 / (ids[0] != 3)
+
+    with pytest.raises(ZeroDivisionError):
+        model.generate_batch([[index] for index in range(200)], logits_hook=hook, max_batch=4)
+    assert len(seen) <= 4
+
+
+def test_a_returned_error_holds_no_device_memory(tiny, device):
+    gc.collect()
+    before, model = device.allocated_bytes, gf.load(tiny("llama")[0])
+    errors = model.generate_batch(["a", None], logits_hook=lambda *_: 1 / 0, return_errors=True)
+    del model
+    assert (device.allocated_bytes, "1 / 0" in errors[0].__notes__[0]) == (before, True)
+
+
+def test_a_schema_is_compiled_once_and_no_logits_visit_the_host(model, monkeypatch):
+    model.generate("a", schema=SCHEMA)
+    monkeypatch.setattr(llguidance, "LLMatcher", None)
+    monkeypatch.setattr(gf.Tensor, "numpy", None)
+    completions = model.generate_batch(["a", "b"], each=[{"schema": SCHEMA}, {"max_tokens": 3}])
+    jsonschema.validate(json.loads(completions[0].text), SCHEMA)
 
 
 def test_one_bad_sequence(model):

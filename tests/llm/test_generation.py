@@ -8,7 +8,7 @@ import torch
 import gpuffn as gf
 from gpuffn.engine import generation, runner
 from gpuffn.runtime.readback import Readback
-from tests.support import assert_close, forcing
+from tests.support import assert_close, decode_labels, forcing
 from tests.support.tiny_models import END, START, edit_json, oracle_logits, tiny_model
 
 PROMPT = [5, 6, 7, 8]
@@ -27,10 +27,10 @@ def test_greedy_tokens_are_transformers(name, penalty, tiny):
 
 def test_a_decode_step_is_one_small_graph_that_creates_nothing(model, device, monkeypatch):
     model.generate(PROMPT, max_tokens=2)
-    labels = model.scheduler.runner.record_decode(1, model.context).get_stats().op_label_counts
+    labels = decode_labels(model)
     assert labels.pop("embedding") == labels.pop("head") == labels.pop("sample") == 1
     assert labels["fused_ffn"] == 2
-    assert sum(labels.values()) <= 7 * 2
+    assert sum(labels.values()) == 5 * 2
 
     stream, replays, reads = model.stream(PROMPT[:1], ignore_eos=True, max_tokens=12), [], []
     next(stream)
@@ -45,14 +45,14 @@ def test_a_decode_step_is_one_small_graph_that_creates_nothing(model, device, mo
 
 
 def test_the_next_token_is_queued_before_this_one_is_read(model, monkeypatch):
-    events, decode = [], runner.Runner.decode
+    events, decode = [], runner.Runner.run
 
     def logged(*arguments):
         events.append("queue")
         result = decode(*arguments)
         return lambda: events.append("read") or result()
 
-    monkeypatch.setattr(runner.Runner, "decode", logged)
+    monkeypatch.setattr(runner.Runner, "run", logged)
     model.generate(PROMPT, max_tokens=4, ignore_eos=True)
     assert events == ["queue", "read", "queue", "queue", "read", "queue", "read", "read"]
 
@@ -60,8 +60,8 @@ def test_the_next_token_is_queued_before_this_one_is_read(model, monkeypatch):
 @pytest.mark.parametrize("count", [2, 3, 9])
 def test_the_decode_rate_is_that_of_whole_steps(count, model, monkeypatch):
     """On a clock that advances a second as each step is queued."""
-    steps, decode = [], runner.Runner.decode
-    monkeypatch.setattr(runner.Runner, "decode", lambda *given: steps.append(1) or decode(*given))
+    steps, decode = [], runner.Runner.run
+    monkeypatch.setattr(runner.Runner, "run", lambda *given: steps.append(1) or decode(*given))
     monkeypatch.setattr(generation, "time", types.SimpleNamespace(perf_counter=steps.__len__))
     stats = model.generate(PROMPT, max_tokens=count, ignore_eos=True).stats
     assert (stats.prefill_seconds, stats.decode_seconds, stats.decode_steps) == (1, count - 1, count - 1)
@@ -83,7 +83,7 @@ def test_chunks_small_bindings_and_small_submits_keep_the_logits(name, tiny, sma
     ids, submits = np.arange(250) % 199, []
     expected, submit = oracle_logits(tiny(name)[1], ids), small_device.wgpu.queue.submit
     model = gf.load(tiny(name)[0], device=small_device)
-    assert model.scheduler.runner.chunk < 100
+    assert model.engine.runner.step_tokens < 100
     monkeypatch.setattr(small_device, "work_budget", 3 << 20)
     monkeypatch.setattr(small_device.wgpu.queue, "submit", lambda buffers: submits.append(1) or submit(buffers))
     assert_close(model.logits(ids), expected, 3e-3)
@@ -186,11 +186,11 @@ def test_threads_share_a_model(model):
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3.5"])
-@pytest.mark.parametrize("method", ["prefill", "decode"])
+@pytest.mark.parametrize("method", ["run", "copy"])
 def test_ctrl_c_after_work_was_queued(name, method, tiny, monkeypatch):
     model, original = gf.load(tiny(name)[0]), getattr(runner.Runner, method)
     expected = gf.load(tiny(name)[0]).generate(PROMPT * 2, max_tokens=8)
-    model.generate(PROMPT, max_tokens=1)
+    model.generate([*PROMPT, 1, 2] if name == "llama" else PROMPT, max_tokens=1)
 
     def interrupted(*arguments):
         original(*arguments)
@@ -212,7 +212,8 @@ def test_token_ids_need_no_tokenizer(folder, model):
 
 def test_the_context(tmp_path, tiny):
     tiny_model("llama", tmp_path, max_position_embeddings=131072)
-    assert gf.load(tmp_path).context == 4096
+    assert gf.load(tiny("llama")[0]).context == 256
+    assert gf.load(tmp_path).context == 32768
     model = gf.load(tmp_path, context=10)
     assert (len(model.generate(PROMPT, ignore_eos=True).tokens), model.generate(PROMPT, max_tokens=0).tokens) == (6, [])
     for call in (model.generate, model.logits, model.stream):
@@ -236,6 +237,11 @@ def test_the_context(tmp_path, tiny):
         (PROMPT, {"max_tokens": -1}, "max_tokens"),
         (PROMPT, {"stop": [""]}, "stop"),
         (PROMPT, {"beams": 2}, "beams"),
+        (PROMPT, {"logprobs": -1}, "logprobs"),
+        (PROMPT, {"presence_penalty": 3}, "presence_penalty"),
+        (PROMPT, {"logit_bias": {260: 1}}, "each token in logit_bias"),
+        (PROMPT, {"logit_bias": {1: 101}}, "logit_bias"),
+        (PROMPT, {"stop_token_ids": [999]}, "stop_token_ids"),
         (PROMPT, {"enable_thinking": True}, "needs messages"),
         (PROMPT, {"logits_hook": lambda ids, logits: logits[:3]}, "logits_hook"),
         (PROMPT, {"logits_hook": lambda ids, logits: logits * np.nan}, "finite"),

@@ -14,7 +14,7 @@ from tests.support import assert_close, run_cli
 from tests.support.tiny_models import edit_json
 
 IDS = list(range(3, 12))
-LAYER = {"qkv", "rope", "attention", "attention_output", "fused_ffn", "ffn_down"}
+LAYER = {"qkv", "attention", "attention_output", "fused_ffn", "ffn_down"}
 
 
 def test_the_callers_recorder_and_tape_are_left_alone(tiny, model):
@@ -55,7 +55,7 @@ def test_a_model_is_a_tree_with_no_cycles(name, kinds, tiny, device):
     try:
         model = gf.load(folder)
         model.generate(IDS, max_tokens=2)
-        assert sorted(spec.kind for spec in model._decoder.cache_specs()) == kinds
+        assert sorted(spec.group.kind for spec in model._decoder.cache_specs()) == kinds
         key = "layers.1.mlp.down_proj.weight"
         assert np.array_equal(model._decoder.state_dict()[key], oracle.state_dict()[f"model.{key}"])
         del model
@@ -75,8 +75,8 @@ def test_a_profile_has_each_kernel_of_prefill_and_of_decode(model):
         with pytest.raises(gf.StateError, match="already"), model.profile():
             pass
     assert completion == model.generate(IDS, max_tokens=3, ignore_eos=True)
-    assert (profile.prefill_tokens, profile.decode_steps) == (len(IDS) - 1, 3)
-    assert profile.prefill.keys() - {"rmsnorm_stats"} == LAYER | {"embedding"}
+    assert (profile.prefill_tokens, profile.decode_steps) == (len(IDS), 2)
+    assert profile.prefill.keys() - {"rmsnorm_stats"} == LAYER | {"embedding", "rope", "gather", "head", "sample"}
     assert profile.decode.keys() == LAYER | {"embedding", "head", "sample"}
     assert min(sum(profile.prefill.values()), sum(profile.decode.values())) > 0
     with model.profile() as profile:
@@ -118,7 +118,7 @@ def test_a_kernel_prints_what_it_compiles(compiled):
 def test_a_models_shaders_are_those_that_it_runs(tiny, model, compiled):
     other = gf.load(tiny("llama")[0], device=gf.Device())
     logits = other.logits(IDS)
-    other.generate(IDS[:1], max_tokens=1)
+    other.generate_batch([IDS[:1], IDS[::-1]], max_tokens=1, max_batch=1)
     ran = set(compiled)
     for tokens in (1, len(IDS)):
         shaders = other.shaders(tokens)
@@ -134,7 +134,7 @@ def test_the_commands(tiny):
         return CliRunner().invoke(app, ["wgsl", str(tiny("llama")[0]), *arguments])
 
     done = run_cli("run", tiny("llama")[0], "Hello", "--raw", "--max-tokens", "2", "--profile")
-    assert re.search(r"Prefill, \d+ tokens\n.*fused_ffn .*Decode, 2 steps\n.*head .*total ", done.stderr, re.DOTALL)
+    assert re.search(r"Prefill, \d+ tokens\n.*fused_ffn .*Decode, 1 steps\n.*head .*total ", done.stderr, re.DOTALL)
     assert "GPU ms" not in done.stdout
     assert {line.split()[0] for line in wgsl().stdout.splitlines()} > LAYER
     assert re.search(r"@compute.*// fused_ffn: the kernel", wgsl("fused_ffn").stdout, re.DOTALL)

@@ -1,11 +1,14 @@
 import gc
 import json
 
+import numpy as np
 import pytest
 
 import gpuffn as gf
-from tests.support import SMOLLM2, llama_cpp, run_cli
-from tests.support.tiny_models import MODELS
+from gpuffn.engine.limits import CacheSizing
+from gpuffn.models.cache import Group
+from tests.support import SMOLLM2, decode_labels, llama_cpp, run_cli
+from tests.support.tiny_models import MODELS, tiny_model
 
 
 @pytest.mark.parametrize(
@@ -25,9 +28,31 @@ def test_the_estimate_is_within_5_percent_after_a_full_context(name, quantize, c
 
 
 def test_the_parts_of_a_real_model():
-    estimate = gf.estimate_memory(llama_cpp.smollm2_folder(), context=1000)
+    estimate = gf.estimate_memory(llama_cpp.smollm2_folder(), context=1008)
     assert estimate.weights == pytest.approx(134_515_008 * 2, rel=1e-3)
-    assert estimate.kv_cache == 30 * 2 * 3 * 64 * 1000 * 2
+    assert estimate.kv_cache == 30 * 2 * 3 * 64 * 1008 * 2
+    several = gf.estimate_memory(llama_cpp.smollm2_folder(), context=1000, cache_dtype="q8_0", sequences=3)
+    assert several.kv_cache == 3 * estimate.kv_cache * 17 // 32
+
+
+def test_windowed_layers_keep_only_their_windows():
+    """In Gemma 3 4B's shape."""
+    groups = {Group("full"): 5, Group("windowed", 1024): 29}
+    sizing = CacheSizing({group: layers * 16 * 2 * 4 * 256 * 2 for group, layers in groups.items()}, 512)
+    assert sizing.nbytes(sizing.blocks(1, 32768)) < 34 * 32768 * 2 * 4 * 256 * 2 / 3
+
+
+@pytest.mark.parametrize("name", ["gemma3", "mistral"])
+def test_the_cache_follows_use(name, tmp_path, device):
+    tiny_model(name, tmp_path, max_position_embeddings=32768)
+    model = gf.load(tmp_path)
+    model.generate([1, 2], max_tokens=2)
+    labels, cache, planned = decode_labels(model), model.engine.runner.cache, model.plan.estimate(3000).kv_cache
+    assert cache.nbytes <= model.plan.estimate(1024).kv_cache
+    model.generate(np.arange(3000) % 251, max_tokens=2)
+    assert planned <= cache.nbytes <= model.plan.estimate(4096).kv_cache
+    assert model.plan.estimate().kv_cache < 32768 / 16 * model.plan.estimate(16).kv_cache / 3
+    assert decode_labels(model) == labels
 
 
 def test_a_hub_id_needs_no_weights_and_no_adapter(tmp_path):

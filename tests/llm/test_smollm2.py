@@ -51,7 +51,9 @@ def test_logits_and_greedy_text_are_transformers(kind):
     logits = model.logits(ids[0])
     assert logits.dtype == np.float32
     assert_close(logits, expected, 2e-3)
-    completion = model.chat(STORY, max_tokens=20)
+    completion = model.chat(STORY, max_tokens=20, logprobs=0)
+    logprobs = torch.tensor(expected[prompt.shape[1] - 1 :]).log_softmax(-1)[range(20), completion.tokens]
+    assert [each.logprob for each in completion.logprobs] == pytest.approx(logprobs.tolist(), abs=0.01)
     assert completion.text == tokenizer.decode(ids[0, prompt.shape[1] :], skip_special_tokens=True)
     assert completion.stats.prompt_tokens == prompt.shape[1]
 
@@ -75,6 +77,13 @@ def test_quantizing_to_q4_k_is_as_good_as_llama_cpps_file():
     their_loss, our_loss = (mean_kl(exact, each) for each in rounded)
     print(f"over {len(ids)} tokens: mean KL {our_loss:.4f} against {their_loss:.4f}, {ours:,} bytes against {theirs:,}")
     assert our_loss <= 1.1 * their_loss
+
+
+def test_the_8_bit_cache_stays_close():
+    ids = gf.load_tokenizer(SMOLLM2).encode(ESSAY)
+    divergence = mean_kl(*(gf.load(llama_cpp.smollm2_gguf(), cache_dtype=each).logits(ids) for each in ("f16", "q8_0")))
+    print(f"mean KL over {len(ids)} tokens: {divergence:.5f}")
+    assert 0 < divergence < 0.005
 
 
 def test_quantized_at_load_from_the_command_line(device):

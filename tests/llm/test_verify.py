@@ -61,7 +61,7 @@ def pipelines(device):
 def exercise(model):
     for length in (3, 6, 12, 30, 70):
         model.generate([length] * length, max_tokens=2)
-    model.generate([1, 2], max_tokens=2, temperature=1.0, top_k=5, top_p=0.5)
+    model.generate([1, 2], max_tokens=2, temperature=1.0, top_k=5, top_p=0.5, logprobs=2, presence_penalty=1)
     model.generate_batch([[1, 2], [3]], max_tokens=3, progress=False)
 
 
@@ -81,10 +81,13 @@ def test_doctor_checks_every_shader_that_a_model_uses(name, family, tiny, monkey
 def test_a_check_is_made_once_for_an_adapter_a_driver_and_a_text(tiny, checks_run, monkeypatch):
     def checks_of_a_new_device(info=None):
         checks_run.clear()
-        gf.load(tiny("llama")[0], device=gf.Device(info)).generate([1, 2, 3], max_tokens=2)
+        gf.load(tiny("llama")[0], device=gf.Device(info)).generate([1, 2, 3], max_tokens=2, logprobs=1)
         return {type(use) for use in checks_run}
 
-    kinds, info = {uses.MatmulUse, uses.AttentionUse, uses.EmbeddingUse, uses.SamplingUse}, gf.default_device().info
+    kinds, info = (
+        {uses.MatmulUse, uses.AttentionUse, uses.EmbeddingUse, uses.GatherUse, uses.LogitsUse, uses.SamplingUse},
+        gf.default_device().info,
+    )
     assert checks_of_a_new_device() == kinds
     assert checks_of_a_new_device() == set()
     assert checks_of_a_new_device(dataclasses.replace(info, driver=f"{info.driver}.1")) == kinds
@@ -111,7 +114,7 @@ def test_a_cache_that_cannot_be_written_or_read_stops_nothing(tiny, tmp_path, ch
     [
         ("vec4f(unpack4xU8(word))", "vec4f(unpack4xU8(word).yxzw)"),
         ("low0 = multiply_add(low, x0, low0);", ""),
-        ("total0 *= decay0;", "total0 *= 0.5 * decay0; largest0 += 1.0;"),
+        ("total += weights0;", "total += 0.5 * weights0;"),
     ],
     ids=["decoder", "tiled product", "attention"],
 )

@@ -54,6 +54,15 @@ def run_cli(*arguments, **options):
     return run_python("-m", "gpuffn", *arguments, **options)
 
 
+def decode_labels(model):
+    """The dispatches of one sequence's decode step."""
+    with model.engine.runner.graphs.recorder() as recorder:
+        model.engine.runner.record(model.engine.runner.shape(1, 1, 1, 1), draws=True)
+        labels = recorder.get_stats().op_label_counts
+        recorder.abort()
+    return labels
+
+
 def forcing(tokens):
     """A hook under which the model says `tokens`, and then token 0."""
     remaining = iter(tokens)

@@ -14,6 +14,17 @@ import openai
 
 from tests.support import ROOT
 
+_FAULTY = """
+import itertools, gpuffn.cli, gpuffn.engine.runner as module
+run, numbers = module.Runner.run, itertools.count()
+def faulty(runner, *arguments):
+    number = next(numbers)
+    {}
+    return run(runner, *arguments)
+module.Runner.run = faulty
+gpuffn.cli.main()
+"""
+
 
 def wait_until(condition, seconds=120):
     deadline = time.monotonic() + seconds
@@ -24,9 +35,13 @@ def wait_until(condition, seconds=120):
 
 
 @contextlib.contextmanager
-def serving(*arguments, **environment):
-    """A real server on a free loopback port. It must not have logged a traceback by the end."""
-    command = [sys.executable, "-m", "gpuffn", "serve", *map(str, arguments), "--port", "0"]
+def serving(*arguments, fault="", **environment):
+    """A real server on a free loopback port. It must not have logged a traceback by the end.
+
+    `fault` is Python that it runs before each step, with the step's `number` and its `runner`.
+    """
+    program = ["-c", _FAULTY.format(fault)] if fault else ["-m", "gpuffn"]
+    command = [sys.executable, *program, "serve", *map(str, arguments), "--port", "0"]
     with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("w") as errors:
         process = subprocess.Popen(command, cwd=ROOT, env=os.environ | environment, stderr=errors)
         try:
@@ -39,7 +54,7 @@ def serving(*arguments, **environment):
                     return json.load(reply)["sequences"]
 
             client = openai.OpenAI(base_url=f"http://{host}/v1", api_key="none", max_retries=0)
-            yield types.SimpleNamespace(host=host, client=client, process=process, sequences=sequences)
+            yield types.SimpleNamespace(host=host, client=client, process=process, sequences=sequences, log=log)
         finally:
             process.terminate()
             process.wait(60)

@@ -1,4 +1,4 @@
-"""A thread that runs the scheduler for the requests of an event loop."""
+"""A thread that runs the engine for the requests of an event loop."""
 
 import asyncio
 import contextlib
@@ -6,12 +6,14 @@ import logging
 import threading
 from collections.abc import AsyncIterator, Sequence
 
+from gpuffn.engine.batch import Budget
+from gpuffn.engine.engine import Engine
 from gpuffn.engine.generation import Generation
-from gpuffn.engine.scheduler import Scheduler
-from gpuffn.errors import DeviceError
+from gpuffn.errors import Error
 from gpuffn.serve.protocol import RequestError
 
 _log = logging.getLogger("gpuffn.serve")
+_STOPPING = "The server is shutting down"
 
 
 class Job:
@@ -46,13 +48,18 @@ class Job:
                     yield index, "".join(pieces)
 
 
-class Engine:
-    def __init__(self, scheduler: Scheduler, queue: int) -> None:
-        self._scheduler, self.capacity = scheduler, scheduler.runner.slots + queue
+class Worker:
+    def __init__(self, engine: Engine, budget: Budget, queue: int) -> None:
+        """Beside the sequences that run, `queue` more may wait."""
+        engine.set_limits(budget.limits, budget.nbytes)
+        self._engine, self._budget, self.capacity = engine, budget, budget.limits.sequences + queue
         self._jobs: list[Job] = []
         self._condition, self._stopping = threading.Condition(), False
         self._thread = threading.Thread(target=self._run, name="gpuffn engine", daemon=True)
-        self.is_healthy = True
+
+    @property
+    def has_lost_its_device(self) -> bool:
+        return self._engine.runner.device.guard.is_lost
 
     @property
     def sequences(self) -> int:
@@ -60,35 +67,52 @@ class Engine:
         return sum(not generation.finish_reason for job in self._jobs for generation in job.generations)
 
     def require_room(self, count: int) -> None:
+        if self._stopping:
+            raise RequestError(503, _STOPPING)
         if count > self.capacity:
             raise RequestError(400, f"A request may have at most {self.capacity} prompts, got {count}", "prompt")
         if self.sequences + count > self.capacity:
             raise RequestError(429, "The queue is full. Try again shortly.", code="rate_limit_exceeded")
 
     def submit(self, generations: Sequence[Generation]) -> Job:
+        for generation in generations:
+            self._budget.fit(generation)
         with self._condition:
             self.require_room(len(generations))
-            self._scheduler.waiting.extend(generations)
+            for generation in generations:
+                self._engine.submit(generation)
             self._jobs = [*self._jobs, job := Job(generations)]
             self._condition.notify()
         return job
+
+    def refuse_all(self) -> None:
+        """End the requests that are left, without waiting for the step that is running."""
+        with self._condition:
+            self._stopping = True
+            self._condition.notify()
+        for job in self._jobs:
+            job.cancel(RequestError(503, _STOPPING))
+            job.notify()
+
+    def _step(self, jobs: list[Job]) -> None:
+        """A step that fails costs the requests that were running, and none that wait."""
+        try:
+            failure = self._engine.step()
+        except Exception as error:
+            failure = error
+            for job in jobs:
+                job.cancel(error)
+        if failure:
+            _log.error("A step failed: %s", failure, exc_info=None if isinstance(failure, Error) else failure)
 
     def _run(self) -> None:
         while True:
             with self._condition:
                 self._condition.wait_for(lambda: self._jobs or self._stopping)
                 if self._stopping:
-                    self._scheduler.settle()
                     return
                 jobs = self._jobs
-            try:
-                self._scheduler.step()
-                self.is_healthy = True
-            except Exception as error:
-                _log.exception("A step failed")
-                self.is_healthy = False
-                for job in jobs:
-                    job.cancel(DeviceError(f"The model failed: {error}"))
+            self._step(jobs)
             finished = [job for job in jobs if job.is_done]  # before they are told, so that each hears of its end
             for job in jobs:
                 job.notify()
@@ -99,7 +123,6 @@ class Engine:
         self._thread.start()
 
     def __exit__(self, *error: object) -> None:
-        with self._condition:
-            self._stopping = True
-            self._condition.notify()
+        self.refuse_all()
         self._thread.join()
+        self._engine.settle()

@@ -1,0 +1,226 @@
+"""One loop for every way of using a model: a scheduler, a runner, and recovery from whatever stops them."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Protocol, TypeVar
+
+from gpuffn.engine.isolation import isolated
+from gpuffn.engine.limits import Limits
+from gpuffn.engine.request import Request
+from gpuffn.engine.runner import Runner
+from gpuffn.engine.sampler import Outputs
+from gpuffn.engine.scheduler import Run, Scheduler, Step
+from gpuffn.errors import NumericalError, OutOfMemoryError, StateError
+from gpuffn.kernels.sampling import NO_TOKEN
+from gpuffn.models.cache import Group
+from gpuffn.runtime.guard import require_first_process
+
+T = TypeVar("T")
+CLOSED = "This model has been closed"
+
+
+class Drafter(Protocol):
+    def is_due(self, running: list[Request]) -> bool:
+        """Whether to wait for the latest tokens, so that drafts can follow them."""
+
+    def propose(self, running: list[Request]) -> None:
+        """Set the `drafts` of some."""
+
+
+class Engine:
+    """It has no thread of its own: whoever wants a result calls `step` until it is there."""
+
+    def __init__(self, runner: Runner, limits: Limits, drafter: Drafter | None = None) -> None:
+        self._runner: Runner | None = runner
+        self.limits, self._drafter = limits, drafter
+        self._ceilings: Mapping[Group, int] = {}
+        """The sizes past which the device had no memory."""
+        self._arrivals: deque[Request] = deque()
+        self._requests: dict[Request, None] = {}
+        self._in_flight: tuple[Step, Outputs] | None = None
+        self._lock = threading.RLock()
+        self._is_busy = self._was_stopped = self._is_torn = False
+        self._start_afresh()
+
+    @property
+    def runner(self) -> Runner:
+        if not self._runner:
+            raise StateError(CLOSED)
+        return self._runner
+
+    def submit(self, request: Request) -> None:
+        """Any thread may, at any time."""
+        self._arrivals.append(request)
+
+    def step(self) -> Exception | None:
+        """Queue a step, and then read the previous one. A failure ends the requests that were running, and is returned."""
+        return self._guarded(self._step)
+
+    def settle(self) -> None:
+        """Read the outputs that are still on their way."""
+        if self._runner:
+            self._guarded(self._settle)
+
+    def finish(self, request: Request) -> None:
+        """Run it to its end. Its error, if any, is the caller's to raise."""
+        try:
+            self.submit(request)
+            while not request.finish_reason:
+                self.step()
+            self.settle()
+        finally:
+            request.cancel()
+
+    def set_limits(self, limits: Limits, budget: int | None = None) -> None:
+        """A cache that is over `budget` bytes already is emptied."""
+
+        def change() -> None:
+            self._settle()
+            self.limits = limits
+            if budget is not None and self.runner.cache.nbytes > budget:
+                self._bookkeeping(self._empty)
+            self._bookkeeping(lambda: self.scheduler.set_limits(self._capped_limits()))
+
+        self.exclusively(change)
+
+    def close(self) -> None:
+        with self._lock:
+            self._require_not_busy()
+            for request in [*self._requests, *self._arrivals]:
+                request.cancel(StateError(CLOSED))
+            self._runner = self._drafter = self._in_flight = None
+
+    def _require_not_busy(self) -> None:
+        if self._is_busy:
+            raise StateError("A model cannot be used from within one of its own steps, as by a logits_hook")
+
+    def exclusively(self, work: Callable[[], T]) -> T:
+        """Ctrl-C may end `work` anywhere, and any handler too. So it is the next caller who puts things right."""
+        require_first_process()
+        with self._lock:
+            self._require_not_busy()
+            self.runner  # noqa: B018 (raises if closed)
+            try:
+                self._is_busy = True
+                if self._was_stopped:
+                    self._recover()
+                self._was_stopped = True
+                result = isolated(work)
+                self._was_stopped = False
+            finally:
+                self._is_busy = False
+        return result
+
+    def _guarded(self, work: Callable[[], None]) -> Exception | None:
+        def attempt() -> Exception | None:
+            try:
+                work()
+            except Exception as error:
+                if not (running := self.scheduler.running):
+                    raise
+                for request in running:
+                    request.cancel(error)
+                self._recover()
+                return error
+            return None
+
+        return self.exclusively(attempt)
+
+    def _bookkeeping(self, work: Callable[[], T]) -> T:
+        """If this is cut short, the scheduler cannot be trusted. Elsewhere Ctrl-C leaves the cache as good as it was."""
+        self._is_torn = True
+        result = work()
+        self._is_torn = False
+        return result
+
+    def _capped_limits(self) -> Limits:
+        blocks = {group: min(most, self._ceilings.get(group, most)) for group, most in self.limits.blocks.items()}
+        return self.limits._replace(blocks=blocks)
+
+    def _start_afresh(self) -> None:
+        self._in_flight = None
+        self.scheduler = Scheduler(self._capped_limits(), self.runner.cache.long_after, self.runner.cache.sizes)
+        self.scheduler.waiting.extend(self._requests)
+
+    def _empty(self) -> None:
+        self.runner.free()
+        self._start_afresh()
+
+    def _recover(self) -> None:
+        """Nobody knows how far the queue got. Each request goes on from the tokens that it has."""
+        self._in_flight = None
+        for request in self._requests:
+            request.drafts = []
+            request.repair()
+        self._bookkeeping(self._start_afresh if self._is_torn else self.scheduler.rewind)
+
+    def _schedule(self) -> Step:
+        while self._arrivals:
+            if (request := self._arrivals[0]) not in self._requests:
+                self._requests[request] = None
+                self.scheduler.waiting.append(request)
+            self._arrivals.popleft()
+        self._requests = {request: None for request in self._requests if not request.finish_reason}
+        return self.scheduler.schedule()
+
+    def _must_read_first(self) -> bool:
+        """A first token is read at once, so that it is not late and later steps are timed whole."""
+        runs = self._in_flight[0].runs if self._in_flight else ()
+        if any(run.drafts or (run.outputs and not run.request.has_output) for run in runs):
+            return True
+        return bool(self._drafter and self._drafter.is_due(self.scheduler.running))
+
+    def _step(self) -> None:
+        if self._must_read_first():
+            self._settle()
+        if self._drafter and not self._in_flight:
+            self._drafter.propose(self.scheduler.running)
+        step = self._bookkeeping(self._schedule)
+        if not self._has_grown():
+            return
+        if step.copies:
+            self.runner.copy(step.copies)
+        if step.runs:
+            self._in_flight = step, self.runner.run(step.runs, self._settle)
+        else:
+            self._settle()
+
+    def _has_grown(self) -> bool:
+        """Where the device has no more memory, the cache starts again with its present size for a limit."""
+        held = dict(self.runner.cache.sizes)
+        try:
+            self.runner.grow({pool.group: pool.size for pool in self.scheduler.pools})
+        except OutOfMemoryError:
+            could_wait = any(0 < held[pool.group] < min(pool.size, pool.limit) for pool in self.scheduler.pools)
+            self._ceilings, self._is_torn = held if could_wait else self._ceilings, True
+            self.runner.free()
+            if not could_wait:
+                raise
+            self._bookkeeping(self._start_afresh)
+            return False
+        return True
+
+    def _settle(self) -> None:
+        in_flight, self._in_flight = self._in_flight, None
+        if in_flight:
+            step, outputs = in_flight[0], in_flight[1]()
+            for run, own in zip(step.runs, outputs, strict=True):
+                if NO_TOKEN in [output.token for output in own]:
+                    self._on_nan(run)
+            self._bookkeeping(lambda: self.scheduler.update(step, outputs))
+
+    def _on_nan(self, run: Run) -> None:
+        """Attention carries a NaN to earlier positions of the same step, which others may share. So it is tried alone."""
+        request = run.request
+        if self.scheduler.is_spoiled(request):
+            return
+        has_overflowed = self.runner.cache.has_overflowed(run.tables, range(run.start, run.end))
+        if has_overflowed and (request.is_retry or request.shows_nan):
+            request.cancel(NumericalError("A key or a value of this model is over 65,504, and overflows the f16 cache"))
+        elif request.shows_nan:
+            return
+        elif request.is_retry:
+            request.cancel(NumericalError("The model's logits are NaN or infinite: its weights may be damaged"))
+        request.is_retry = True
+        self._bookkeeping(lambda: self.scheduler.spoil(request))

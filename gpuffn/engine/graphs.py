@@ -1,0 +1,52 @@
+"""A model's recordings, kept by the shapes that they serve."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
+
+from gpuffn.engine.profile import Profiler
+from gpuffn.runtime.current import within
+from gpuffn.runtime.device import Device
+from gpuffn.runtime.graph import Graph
+from gpuffn.runtime.memory import Pool
+from gpuffn.runtime.recorder import CommandRecorder
+
+T = TypeVar("T")
+_MOST_GRAPHS = 48
+
+
+class Graphs:
+    def __init__(self, device: Device, scratch: Sequence[int], profiler: Profiler) -> None:
+        """`scratch` has the sizes of the buffers that the largest steps need, which are then set aside at once."""
+        self.device, self.profiler = device, profiler
+        # Steps run one after another and leave nothing in their intermediates, so they all share these.
+        self.pool = Pool(device, slack=math.inf)
+        self.pool.returned += [device.allocate(size) for size in scratch]
+        self._kept: OrderedDict[Hashable, tuple[Graph, Any]] = OrderedDict()
+        self.timed: list[CommandRecorder] = []
+        """What has been recorded for the profile."""
+
+    def recorder(self, timed: bool = False) -> CommandRecorder:
+        recorder = CommandRecorder(self.device, "step", profile=timed)
+        recorder.pool = self.pool
+        return recorder
+
+    def get(self, key: Hashable, record: Callable[[], T]) -> tuple[Graph, T]:
+        """The graph of what `record` does in an open recorder, and what it returned."""
+        is_timed = self.profiler.active is not None
+        if key in self._kept and not is_timed:
+            self._kept.move_to_end(key)
+            return self._kept[key]
+        result = within(recorder := self.recorder(is_timed), record)
+        made = recorder.capture(), result
+        if is_timed:  # each dispatch has a pass of its own, which later steps must not pay for
+            self.timed.append(recorder)
+        else:
+            self._kept[key] = made
+            if len(self._kept) > _MOST_GRAPHS:
+                self._kept.popitem(last=False)
+        return made
+
+    def clear(self) -> None:
+        self._kept.clear()

@@ -1,0 +1,119 @@
+"""From a source to a model on a device that can be trusted."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from gpuffn.engine.model import Model
+from gpuffn.engine.plan import USUAL_CONTEXT, Plan
+from gpuffn.engine.prompts import Prompts
+from gpuffn.errors import ArgumentError, UnsupportedError
+from gpuffn.io.checkpoint import Checkpoint
+from gpuffn.io.source import Source, open_checkpoint
+from gpuffn.models.cache import RECURRENT
+from gpuffn.runtime.device import Device
+from gpuffn.text.tokenizer import Tokenizer
+from gpuffn.verify.proof import on_a_sound_device, prove
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    quantize: str | None = None
+    context: int | None = None
+    precision: str = "exact"
+    cache_dtype: str = "f16"
+    draft: Source | Checkpoint | Model | None = None
+
+
+def load(
+    source: Source | Checkpoint,
+    quantize: str | None = None,
+    context: int | None = None,
+    device: Device | None = None,
+    *,
+    progress: bool = True,
+    precision: str = "exact",
+    cache_dtype: str = "f16",
+    draft: Source | Checkpoint | Model | None = None,
+) -> Model:
+    """Load a GGUF file, a Hugging Face folder, a Hub id, or `id:Q4_K_M` for one file of a GGUF repository.
+
+    Weights keep their stored values unless `quantize` names a dtype. `context` is the most tokens in a sequence: by
+    default the model's own limit, up to 32,768. With `precision="fast"`, a GPU may round the activations of a prompt to
+    8 bits. `cache_dtype="q8_0"` nearly halves the cache. `draft` speeds up decoding and leaves the text as it is: it is
+    a smaller model with the same vocabulary, or "prompt" to draft from the sequence's own earlier text.
+    """
+    options = LoadOptions(quantize, context, precision, cache_dtype, draft)
+    return load_for(lambda prompts: None, source, options, device, progress)
+
+
+def _require_rewinding(plan: Plan) -> None:
+    if any(spec.group == RECURRENT for spec in plan.decoder.cache_specs()):
+        raise UnsupportedError(
+            f"draft needs models that can be wound back, and {plan.checkpoint.name} has recurrent layers, which cannot"
+        )
+
+
+def _require_one_vocabulary(plan: Plan, draft: Plan) -> None:
+    """Models of one family pad their vocabularies differently, so their tokenizers decide where they have them."""
+    if plan.checkpoint.has_tokenizer and draft.checkpoint.has_tokenizer:
+        own, theirs = (each.checkpoint.tokenizer.core for each in (plan, draft))
+        shared = range(min(own.get_vocab_size(), theirs.get_vocab_size()))
+        # A GGUF names its padding, and an instructed model may have a few more special tokens.
+        differing = sum(own.id_to_token(index) != theirs.id_to_token(index) for index in shared)
+        is_same = differing + abs(own.get_vocab_size() - theirs.get_vocab_size()) <= len(shared) // 100
+    else:
+        is_same = plan.decoder.vocabulary == draft.decoder.vocabulary
+    if not is_same:
+        raise ArgumentError(f"draft must have the vocabulary of {plan.checkpoint.name}, got {draft.checkpoint.name}")
+
+
+def _uploaded(plan: Plan, context: int, needed: int, device: Device, progress: bool) -> Model:
+    with plan.fitting(device, needed):
+        plan.checkpoint.has_tokenizer  # noqa: B018 (read now, so that the model needs no file later)
+        plan.checkpoint.fetch()
+        model = Model(plan, context, device, progress)
+    plan.checkpoint.require_unchanged()
+    return model
+
+
+def load_for(
+    check: Callable[[Prompts], object],
+    source: Source | Checkpoint,
+    options: LoadOptions,
+    device: Device | None,
+    progress: bool,
+) -> Model:
+    """`load`, where `check` tries what the caller will ask of the model before any weight is downloaded or read."""
+    checkpoint, given = open_checkpoint(source), options.draft
+    draft = given if given is None or given == "prompt" or isinstance(given, Model) else open_checkpoint(given)
+
+    def proven_plans(device: Device) -> list[Plan]:
+        sources = [checkpoint, draft] if isinstance(draft, Checkpoint) else [checkpoint]
+        plans = [Plan(each, options.quantize, device, options.precision, options.cache_dtype) for each in sources]
+        context = plans[0].checked_context(options.context)
+        check(Prompts(plans[0], context))
+        if draft:
+            _require_rewinding(plans[0])
+        for other in [draft.plan] if isinstance(draft, Model) else plans[1:]:
+            _require_rewinding(other)
+            _require_one_vocabulary(plans[0], other)
+        for each in plans:
+            prove(device, each.uses(context))
+        return plans
+
+    device, (plan, *others) = on_a_sound_device(device, proven_plans)
+    context = plan.checked_context(options.context)
+    if context > plan.decoder.max_positions:
+        warnings.warn(
+            f"{checkpoint.name} was trained on {plan.decoder.max_positions} tokens, not {context}", stacklevel=3
+        )
+    needed = context if options.context else min(context, USUAL_CONTEXT)
+    model, *drafts = (_uploaded(each, context, needed, device, progress) for each in (plan, *others))
+    model.draft = draft if isinstance(draft, Model | str) else next(iter(drafts), None)
+    return model
+
+
+def load_tokenizer(source: Source) -> Tokenizer:
+    """The tokenizer of any source that `load` takes, without its weights."""
+    return open_checkpoint(source).load_tokenizer()

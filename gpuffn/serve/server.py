@@ -1,0 +1,33 @@
+"""The server's life: it ends on a signal or with its device, and no request is left without an answer."""
+
+import asyncio
+import socket
+
+import uvicorn
+from fastapi import FastAPI
+
+from gpuffn.errors import DeviceError
+from gpuffn.serve.worker import Worker
+
+_GRACE_SECONDS = 5
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, app: FastAPI, worker: Worker) -> None:
+        super().__init__(
+            uvicorn.Config(app, log_level="warning", server_header=False, timeout_graceful_shutdown=2 * _GRACE_SECONDS)
+        )
+        self._worker = worker
+
+    async def on_tick(self, counter: int) -> bool:
+        return await super().on_tick(counter) or self._worker.has_lost_its_device
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._worker.refuse_all)
+        await super().shutdown(sockets)
+
+
+def run_server(app: FastAPI, worker: Worker, listener: socket.socket) -> None:
+    _Server(app, worker).run([listener])
+    if worker.has_lost_its_device:
+        raise DeviceError("The device was lost, so the server has stopped. Start it again.")

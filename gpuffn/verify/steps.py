@@ -1,0 +1,123 @@
+"""The kernels of a model's step that work on the cache or on the logits, on random data of any size."""
+
+import numpy as np
+
+from gpuffn import random
+from gpuffn.kernels.attention import record_attention
+from gpuffn.kernels.delta_net import DeltaRule, RecurrentState, record_delta_net
+from gpuffn.kernels.gather import record_gather
+from gpuffn.kernels.kv_cache import Heads, KVCache
+from gpuffn.kernels.logits import EDIT_FIELDS, LOGPROB_FIELDS, record_edits, record_logprobs, record_masks
+from gpuffn.kernels.operands import chunks, groups
+from gpuffn.kernels.positions import BLOCK, BlockTables, Positions
+from gpuffn.kernels.rotation import Angles, HeadNorms, record_rotation
+from gpuffn.kernels.sampling import Sampling, filters_for, record_sampling
+from gpuffn.runtime.device import Device
+from gpuffn.runtime.recorder import CommandRecorder
+from gpuffn.runtime.tensor import Tensor, tensor, zeros
+from gpuffn.verify import references
+from gpuffn.verify.case import Case, checked, require_close
+from gpuffn.verify.kernels import normal
+
+
+def _words(device: Device, data: bytes, *shape: int) -> Tensor:
+    return tensor(np.frombuffer(data, np.uint32).reshape(shape), device=device)
+
+
+def _positions(device: Device, first: int, count: int, length: int, parts: int = 1) -> Positions:
+    """Of one sequence, whose blocks are in reverse order."""
+    places = tensor([(position, 0, 0, 1) for position in range(first, first + count)], "u32", device=device)
+    tables = BlockTables(tensor(np.arange(groups(length, BLOCK))[::-1], "u32", device=device), tuple(range(parts)))
+    return Positions(places, tensor([(0, count, 0, first)], "u32", device=device), length, count == 1, {None: tables})
+
+
+def attention(
+    device: Device,
+    heads: Heads,
+    length: int,
+    tokens: int,
+    interleaved: bool = False,
+    normed: bool = False,
+    dtype: str = "f16",
+    parts: int = 1,
+) -> Case:
+    """The last `tokens` of a sequence of `length`."""
+    frequencies = 1e4 ** -np.linspace(0, 1, heads.size // 2)
+    inputs, weights = normal(length, heads.count + 2 * heads.kv_count, heads.size), 1 + normal(3, heads.size) / 8
+    angles, cache = Angles(device, [frequencies], length, interleaved), KVCache(device, heads, dtype)
+    cache.pages.per_part = min(cache.pages.per_part, groups(groups(length, BLOCK), parts))
+    cache.pages.grow(groups(length, BLOCK))
+    norms = HeadNorms(tensor(weights, device=device), 1e-6, False) if normed else None
+
+    def operands(first: int, count: int) -> tuple[Tensor, Positions]:
+        projections = tensor(inputs[first : first + count].reshape(count, -1), device=device)
+        return projections, _positions(device, first, count, length, len(cache.pages.parts))
+
+    for first, count in chunks(length - tokens, 256):
+        with CommandRecorder(device) as recorder:
+            record_rotation(recorder, *operands(first, count), heads, angles, cache, norms)
+    q, k, v = np.split(inputs, [heads.count, heads.count + heads.kv_count], 1)
+    if normed:
+        q, k, v = references.normed(q) * weights[0], references.normed(k) * weights[1], v * weights[2]
+    if interleaved:
+        q, k = (np.concatenate([each[..., ::2], each[..., 1::2]], -1) for each in (q, k))
+    recorder = CommandRecorder(device)
+    output = record_attention(recorder, *operands(length - tokens, tokens), heads, angles, cache, norms)
+    results = [(output, references.attention(q[-tokens:], k, v, frequencies))]
+    work = 2 * heads.count * heads.size * sum(range(length - tokens + 1, length + 1))
+    tolerance = 1e-3 if dtype == "f16" else 3e-2  # a key may round the other way, and the reference has no 8-bit cache
+    return checked(recorder, results, tolerance, nbytes=cache.pages.nbytes, multiply_adds=work)
+
+
+def delta_net(device: Device, size: int = 8, tap_count: int = 3, tiled_heads: bool = False) -> Case:
+    tokens, heads = 5, 2
+    projections, taps = normal(tokens, 4 * size + 2 * heads), normal(4 * size, tap_count)
+    rates, recorder = -np.abs(normal(2, heads)), CommandRecorder(device)
+    rule = DeltaRule(1, heads, size, size, tiled_heads, *(tensor(each, device=device) for each in (taps, rates)))
+    positions, state = _positions(device, 0, tokens, tokens), RecurrentState(device, rule)
+    for pages in state.pages:
+        pages.grow(1)
+    output = record_delta_net(recorder, tensor(projections, device=device), positions, rule, state)
+    return checked(recorder, [(output, references.delta_net(projections, taps, rates, size))])
+
+
+def gather(device: Device) -> Case:
+    x, rows, recorder = normal(5, 67), np.array([4, 0, 2], np.uint32), CommandRecorder(device)
+    output = record_gather(recorder, tensor(x, device=device), tensor(rows, device=device), recorder.empty((3, 67)))
+    return checked(recorder, [(output, x[rows])], 0)
+
+
+def sampling(device: Device, vocabulary: int, options: Sampling | None = None) -> Case:
+    """Against the same Gumbel noise on the host. The default has top-k and top-p."""
+    options, logits = options or Sampling(temperature=0.8, top_k=40, top_p=0.9, seed=5), normal(1, vocabulary)
+    kept = np.argsort(-logits[0], kind="stable")[: options.top_k or None]
+    expected = kept[0]
+    if options.temperature:
+        words = random.split(random.fold_in(random.key(options.seed), 0), vocabulary)
+        noise = -np.log(-np.log(np.maximum(((words[:, 0] ^ words[:, 1]) >> 9) * 2.0**-23, 1e-38)))
+        chances = references.softmax(logits[0, kept].astype(np.float64) / options.temperature)
+        kept = kept[(np.cumsum(chances) - chances <= options.top_p) & (chances >= options.min_p * chances[0])]
+        expected = kept[np.argmax(logits[0, kept] / options.temperature + noise[kept])]
+    recorder, tokens = CommandRecorder(device), zeros(1, "u32", device=device)
+    operands = tensor(logits, device=device), _words(device, options.words(0), 1, -1), tokens
+    record_sampling(recorder, *operands, filters_for(device, vocabulary, [options]))
+    return checked(recorder, [(tokens, [expected])], 0, nbytes=logits.nbytes)
+
+
+def logits(device: Device) -> Case:
+    """A penalty, a shift and a mask, and then the log-probabilities of what is left."""
+    values, allowed, recorder = normal(1, 1031), np.arange(1056) % 3 > 0, CommandRecorder(device)
+    row, results = tensor(values, device=device), zeros((1, 8), "u32", device=device)
+    edits = np.array([(0, 7, 2.0, 9.0), (0, 1030, 1.0, 8.0)], EDIT_FIELDS)
+    record_edits(recorder, row, _words(device, edits.tobytes(), 2, 4))
+    record_masks(recorder, row, _words(device, np.packbits(allowed, bitorder="little").tobytes(), 1, -1))
+    settings, token = _words(device, Sampling().words(0), 1, -1), tensor([5], "u32", device=device)
+    record_logprobs(recorder, row, settings, token, results)
+    expected = np.where(allowed[:1031], values[0], -np.inf)
+    expected[[7, 1030]] = min(expected[7] / 2, expected[7] * 2) + 9, expected[1030] + 8
+    tokens = [5, *np.argsort(-expected)[:3]]
+    case = checked(recorder, [(results.span(0, 1), tokens[:1])], 0)
+    (got,) = results.numpy().view(LOGPROB_FIELDS)
+    require_close(got["token"], tokens, 0)
+    require_close(got["logprob"], np.log(references.softmax(expected)[tokens]))
+    return case
