@@ -172,10 +172,13 @@ def _replacement(name: str, held: Weight, value: object) -> Weight | None:
     if value is not None and not isinstance(value, Weight):
         values = convert(name, value, "f32")
         checks.same_shape(name, values.shape, held.shape)
-        value = Parameter(values, device=held.device) if isinstance(held, WeightBuffer) else held
-        value.write(values)
-        return value
-    if isinstance(held, Parameter):
+        if isinstance(held, Tensor):
+            held.write(values)
+            return held
+        value = Parameter(values, device=held.device)
+    if isinstance(held, WeightBuffer):
+        held.retire()
+    elif isinstance(held, Parameter):
         if (
             isinstance(value, Parameter)
             and not value.is_attached

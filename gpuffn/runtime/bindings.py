@@ -103,7 +103,8 @@ class Weights:
             recorder.use(name, value.tensor, False)
             return Bound(BindingLayout("strided", "f32"), bound, (*value.shape, start, *value.strides))
         require_device(name, value.device, recorder.device)
-        format, storage = value.format, value.storage
+        recorder.use(name, value, False)
+        format, storage = value.format, value.memory.storage
         stride = format.packed_row_bytes(value.columns) // 16
         params = value.rows, value.columns, value.first * stride, stride, format.packed_blocks(value.columns)
         return Bound(BindingLayout("packed", format.name, format=format), Range(storage, 0, storage.nbytes), params)

@@ -66,7 +66,7 @@ class Shader(NamedTuple):
 class _Rehearsal(CommandRecorder):
     """For binding tensors to learn their layouts, which must not count as reading or writing them."""
 
-    def use(self, name: str, tensor: Tensor, writes: bool) -> None:
+    def use(self, name: str, tensor: object, writes: bool) -> None:
         pass
 
 

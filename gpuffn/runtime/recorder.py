@@ -24,6 +24,7 @@ from gpuffn.runtime.memory import Memory, Pool, Status
 from gpuffn.runtime.profiling import Timer, format_profile_report
 from gpuffn.runtime.tensor import DTYPES, Tensor, require_tensor
 from gpuffn.runtime.watch import require_usable, watch_encoder
+from gpuffn.runtime.weight import PackedRows
 
 
 class DispatchInfo(NamedTuple):
@@ -111,7 +112,7 @@ class CommandRecorder:
         nbytes = math.prod(sizes) * DTYPES[dtype].itemsize
         return Tensor(Memory(self.device, self.pool.take(nbytes), nbytes, self.status, self.pool), sizes, dtype)
 
-    def use(self, name: str, tensor: Tensor, writes: bool) -> None:
+    def use(self, name: str, tensor: Tensor | PackedRows, writes: bool) -> None:
         memory = tensor.memory
         memory.version += writes
         if memory.origin is self.status:

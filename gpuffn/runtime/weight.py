@@ -11,7 +11,8 @@ from gpuffn.errors import ArgumentError
 from gpuffn.formats import convert
 from gpuffn.formats.format import Format
 from gpuffn.formats.table import get_format
-from gpuffn.runtime.device import Device, Storage, resolve_device
+from gpuffn.runtime.device import Device, resolve_device
+from gpuffn.runtime.memory import Memory
 from gpuffn.runtime.tensor import Tensor, as_tensor, require_device
 
 
@@ -20,7 +21,7 @@ class PackedRows(NamedTuple):
 
     device: Device
     format: Format
-    storage: Storage
+    memory: Memory
     first: int
     rows: int
     columns: int
@@ -81,7 +82,7 @@ class WeightBuffer:
         self.boundaries = range(0, shape[0], self._part_rows)
         """The first row of each part. A part is a buffer that fits one binding."""
         sizes = [min(self._part_rows, shape[0] - start) * self._row_bytes for start in self.boundaries]
-        self._parts = [device.allocate(size) for size in sizes]
+        self._parts = [Memory(device, device.allocate(size), size) for size in sizes]
 
     def __repr__(self) -> str:
         return f"WeightBuffer(shape={self.shape}, dtype={self.dtype!r})"
@@ -98,6 +99,11 @@ class WeightBuffer:
         part, first = divmod(start, self._part_rows)
         return PackedRows(self.device, self.format, self._parts[part], first, stop - start, self.shape[1])
 
+    def retire(self) -> None:
+        """Make the graphs that use it refuse to run."""
+        for part in self._parts:
+            part.retire()
+
     def fill(self, read: Callable[[int, int], Array], rows: int, first: int = 0) -> Iterator[int]:
         """Upload `rows` rows from row `first`, and yield the count of each slice. `read` gives them as ggml's bytes."""
         columns = self.shape[1]
@@ -105,7 +111,7 @@ class WeightBuffer:
             while len(packed):
                 part, row = divmod(first, self._part_rows)
                 piece, packed = packed[: self._part_rows - row], packed[self._part_rows - row :]
-                self.device.upload(self._parts[part], row * self._row_bytes, piece.reshape(-1))
+                self.device.upload(self._parts[part].storage, row * self._row_bytes, piece.reshape(-1))
                 first += len(piece)
                 yield len(piece)
 

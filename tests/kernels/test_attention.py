@@ -120,7 +120,7 @@ def test_rope_takes_no_dispatch_in_decode(schedules, device, rng):
 def test_a_cache_in_parts_and_work_in_pieces(schedules, small_device, rng, monkeypatch):
     set_family(monkeypatch, small_device, schedules)
     monkeypatch.setattr(small_device, "work_budget", 500_000)
-    check(small_device, rng, Heads(4, 2, 64, 0.125, window=250), 32, False, False, chunk=15)
+    check(small_device, rng, Heads(4, 2, 64, 0.125, window=250), 32, False, False, chunk=12)
 
 
 def test_a_context_beyond_the_loop_cap(schedules, device):

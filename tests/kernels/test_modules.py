@@ -102,6 +102,11 @@ def test_an_assigned_weight_is_the_new_one_everywhere(wrap):
     for stale in (graph.replay, lambda: optimizer.step([[[1.0, 1.0]]])):
         with pytest.raises(gf.StateError, match="replaced"):
             stale()
+    for replacement in (gf.weight([[1.0, 0.0]], "f16"), [[0.0, 1.0]]):
+        layer(x, recorder=(recorder := gf.CommandRecorder()))
+        graph, layer.weight = recorder.capture(), replacement
+        with pytest.raises(gf.StateError, match="replaced"):
+            graph.replay()
 
 
 @pytest.mark.parametrize("how", ["write", "record", "replay"])
