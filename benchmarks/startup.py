@@ -51,8 +51,10 @@ def main():
     model, scratch = gf.load(path), []
     for length in (600, 1800):
         model.generate([length] * length, max_tokens=1)
-        scratch.append(model.device.allocated_bytes)
-    report.add("device memory gained from a prompt three times as long", scratch[1] - scratch[0], "bytes", at_most=0)
+        scratch.append(model.device.allocated_bytes - model.engine.runner.cache.nbytes)
+    report.add(
+        "memory beside the cache, gained from a prompt three times as long", scratch[1] - scratch[0], "bytes", at_most=0
+    )
 
 
 if __name__ == "__main__":

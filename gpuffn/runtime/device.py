@@ -217,6 +217,7 @@ class Device:
         with self.lock, self.guard:
             self._require_live()
             promise = self.wgpu.queue.on_submitted_work_done_async()
+        await native.let_other_tasks_run()  # the work may be done already, and the promise would then not yield
         try:
             await promise
         except RuntimeError as error:

@@ -127,6 +127,13 @@ def wait_for(device: Any, submit_number: int) -> None:
     _api().lib.wgpuDevicePoll(device._internal, True, [submit_number])
 
 
+async def let_other_tasks_run() -> None:
+    """Under asyncio or trio."""
+    from wgpu._async import async_sleep
+
+    await async_sleep(0)
+
+
 def look_for_loss(device: Any) -> None:
     """A submit or a wait that finds a loss aborts the process. These two calls only note it, and then report it."""
     api = _api()
