@@ -52,9 +52,8 @@ def main():
     for length in (600, 1800):
         model.generate([length] * length, max_tokens=1)
         scratch.append(model.device.allocated_bytes - model.engine.runner.cache.nbytes)
-    report.add(
-        "memory beside the cache, gained from a prompt three times as long", scratch[1] - scratch[0], "bytes", at_most=0
-    )
+    gain = scratch[1] - scratch[0]  # only the block tables may grow
+    report.add("memory beside the cache, gained from a prompt three times as long", gain, "bytes", at_most=16_000)
 
 
 if __name__ == "__main__":

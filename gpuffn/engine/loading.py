@@ -69,7 +69,7 @@ def _require_one_vocabulary(plan: Plan, draft: Plan) -> None:
 
 
 def _uploaded(plan: Plan, context: int, needed: int, device: Device, progress: bool) -> Model:
-    with plan.fitting(device, needed):
+    with plan.fitting(device, context, needed):
         plan.checkpoint.has_tokenizer  # noqa: B018 (read now, so that the model needs no file later)
         plan.checkpoint.fetch()
         model = Model(plan, context, device, progress)

@@ -3,7 +3,7 @@
 import bisect
 import contextlib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gpuffn import checks
 from gpuffn.engine.runner import Runner
@@ -62,6 +62,7 @@ class Plan:
         self.checkpoint, self._device = open_checkpoint(source), PlanningDevice(like)
         self.decoder = build_decoder(self.checkpoint, self._device, self.quantize, precision)
         self.weights = self._device.allocated_bytes
+        self._sizing = Runner(self.decoder, 1, self.cache_dtype).sizing
         self._runs: dict[tuple[int, int], tuple[MemoryEstimate, list[int]]] = {}
 
     def checked_context(self, context: int | None) -> int:
@@ -77,7 +78,7 @@ class Plan:
             runner.rehearse(decode := runner.shape(count, count, count, length))
             within(runner.graphs.recorder(), lambda: runner.sampler.record(Draw(decode.outputs, ALL_FILTERS)))
             runner.free()
-            cache = runner.sizing.nbytes(runner.sizing.blocks(sequences, context))
+            cache = self._sizing.nbytes(self._sizing.blocks(sequences, context))
             estimate = MemoryEstimate(
                 self.weights, cache, self._device.allocated_bytes - self.weights, context, sequences
             )
@@ -105,9 +106,12 @@ class Plan:
         return bisect.bisect_right(contexts, budget, key=lambda context: self.estimate(context, sequences).total)
 
     @contextlib.contextmanager
-    def fitting(self, device: Device, context: int) -> Iterator[None]:
-        """Refuse, with the estimate, what is known not to fit, and what the driver will not allocate in this block."""
-        estimate = self.estimate(context)
+    def fitting(self, device: Device, context: int, needed: int) -> Iterator[None]:
+        """Refuse, with the estimate, what is known not to fit, and what the driver will not allocate in this block.
+
+        Of the `context`, `needed` tokens must fit.
+        """
+        estimate = replace(self.estimate(context), kv_cache=self._sizing.one_sequence(needed))
         try:
             if (free := device.free_bytes) is not None and estimate.total > free:
                 raise OutOfMemoryError(f"{device.info.name} has room for {free / 1e9:,.2f} GB more")
@@ -115,7 +119,7 @@ class Plan:
         except OutOfMemoryError as error:
             parts = {"weights": estimate.weights, "cache": estimate.kv_cache, "scratch": estimate.scratch}
             raise OutOfMemoryError(
-                f"{self.checkpoint.name} needs an estimated {estimate.total / 1e9:,.2f} GB with a context of {context:,} "
+                f"{self.checkpoint.name} needs an estimated {estimate.total / 1e9:,.2f} GB with a context of {needed:,} "
                 f"({', '.join(f'{name} {size / 1e9:,.2f}' for name, size in parts.items())}). {error}. "
                 "Use a shorter context, or quantize."
             ) from error
