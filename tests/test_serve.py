@@ -197,7 +197,10 @@ def test_it_exits_with_its_device(folder):
 def test_on_sigterm_requests_finish_or_get_an_error(folder):
     with serving(folder, "--context", 65536, fault="import time; time.sleep(0.02)") as server:
         next(stream := server.client.completions.create(**ENDLESS, stream=True))
-        short, endless = (post(server, {"prompt": "a", "max_tokens": n, "ignore_eos": True}) for n in (30, 60_000))
+        body = {"prompt": "a", "max_tokens": 30, "ignore_eos": True}
+        endless = post(server, body | {"max_tokens": 60_000})
+        assert post(server, body).getresponse().status == 200  # compiles the shaders for three sequences
+        short = post(server, body)
         wait_until(lambda: server.sequences() == 3)
         server.process.terminate()
         assert json.load(short.getresponse())["usage"]["completion_tokens"] == 30
