@@ -150,7 +150,8 @@ class Graph:
 
     def submit(self, command_buffers: Callable[[], Iterable[Any]]) -> Milestone:
         for status in self._needs:
-            status.require_submitted("An operand")
+            if status.state != "submitted":  # a model's step has hundreds, and a call for each would show
+                status.require_submitted("An operand")
         with self.device.lock, self.device.guard:
             milestone = self.device.submit(command_buffers(), self._tasks)
         self.status.state, self.status.submitted_at = "submitted", next(clock)
