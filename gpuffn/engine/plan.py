@@ -94,8 +94,8 @@ class Plan:
     def uses(self, context: int, token_counts: Iterable[int] = ()) -> list[Use]:
         """What the model asks of each op in decode, in the longest step, and in steps of `token_counts`."""
         self._run(context, 1)
-        runner = Runner(self.decoder, context, self.cache_dtype)
         for count in token_counts:
+            runner = Runner(self.decoder, context, self.cache_dtype)
             if count <= runner.step_tokens:
                 runner.rehearse(runner.shape(count, 1, min(count, runner.max_outputs), 1))
         return uses_on(self._device)

@@ -10,7 +10,7 @@ from gpuffn.engine.limits import CacheSizing, Limits
 from gpuffn.engine.profile import Profiler
 from gpuffn.engine.request import Request
 from gpuffn.engine.sampler import Outputs, Sampler
-from gpuffn.engine.scheduler import Run
+from gpuffn.engine.scheduler import Run, with_rows
 from gpuffn.engine.step_inputs import Shape, StepInputs, length_bound, padded
 from gpuffn.kernels.gather import record_gather
 from gpuffn.kernels.operands import groups, power_of_two
@@ -103,9 +103,7 @@ class Runner:
         self.device.upload(
             inputs.words.memory.storage, 0, np.frombuffer(inputs.packed(runs, self._drawn_rows), np.uint8)
         )
-        self._drawn_rows, row = {}, -1
-        for run in runs:
-            self._drawn_rows[run.request] = row = row + run.outputs
+        self._drawn_rows = {run.request: rows[-1] for run, rows in with_rows(runs) if rows}
         if draws:
             result = self.sampler.replay(graph, runs)
             read_earlier_tokens()

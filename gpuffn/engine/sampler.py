@@ -1,6 +1,6 @@
 """From a step's logits to its outputs: hooks, penalties, masks, the draw and log-probabilities."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from gpuffn.checks import Array
 from gpuffn.engine.graphs import Graphs
 from gpuffn.engine.request import Output, TokenLogprob
-from gpuffn.engine.scheduler import Run
+from gpuffn.engine.scheduler import Run, with_rows
 from gpuffn.kernels.logits import EDIT_FIELDS, LOGPROB_FIELDS, record_edits, record_logprobs, record_masks
 from gpuffn.kernels.operands import groups, power_of_two
 from gpuffn.kernels.sampling import NO_FILTERS, NO_TOKEN, SETTINGS_WORDS, Filters, filters_for, record_sampling
@@ -34,12 +34,6 @@ class Draw(NamedTuple):
     top: int | None = None
     on_a_copy: bool = False
     """The logits are changed, and their log-probabilities are wanted as they were."""
-
-
-def _with_rows(runs: Sequence[Run]) -> Iterator[tuple[Run, range]]:
-    first = 0
-    for run in runs:
-        yield run, range(first, first := first + run.outputs)
 
 
 class Sampler:
@@ -91,7 +85,7 @@ class Sampler:
 
     def _edits(self, runs: Sequence[Run]) -> Array:
         pieces = [np.empty(0, EDIT_FIELDS)]
-        for run, rows in _with_rows(runs):
+        for run, rows in with_rows(runs):
             for index, row in enumerate(() if run.request.is_plain else rows):
                 if (edits := run.request.edits(run.drafts[:index])) is not None:
                     edits["row"] = row
@@ -103,7 +97,7 @@ class Sampler:
 
     def _masks(self, runs: Sequence[Run], count: int) -> bytes:
         size = 4 * groups(self._vocabulary, 32)
-        masks = {rows[0]: mask for run, rows in _with_rows(runs) if rows and (mask := run.request.mask()) is not None}
+        masks = {rows[0]: mask for run, rows in with_rows(runs) if rows and (mask := run.request.mask()) is not None}
         return b"".join(masks[row][:size] if row in masks else b"\xff" * size for row in range(count if masks else 0))
 
     def draw(self, runs: Sequence[Run], count: int) -> Outputs:
@@ -120,13 +114,13 @@ class Sampler:
         if draw.on_a_copy:
             with self._graphs.recorder() as copying:
                 copying.copy(self.logits(count), logits)
-        for run, rows in _with_rows(runs):
+        for run, rows in with_rows(runs):
             if rows and run.request.reads_logits and not run.request.finish_reason:
                 own = logits.span(rows.start * self._vocabulary, len(rows), self._vocabulary)
                 if (changed := run.request.on_logits(run.end - run.outputs, own.numpy())) is not None:
                     own.write(changed)
         graph, (inputs, logprobs) = self._graphs.get(draw, lambda: self.record(draw))
-        settings = b"".join(run.request.settings(at) for run in runs for at in range(run.end - run.outputs, run.end))
+        settings = b"".join(run.settings for run in runs)
         data = settings.ljust(4 * SETTINGS_WORDS * count, b"\0") + edits.tobytes() + masks
         self._device.upload(inputs.memory.storage, 0, np.frombuffer(data, np.uint8))
         return self.replay(graph, runs, logprobs)
@@ -142,13 +136,13 @@ class Sampler:
         def outputs() -> list[list[Output]]:
             drawn = tokens.result().cast("I")
             if logprobs is None:
-                return [[Output(drawn[row]) for row in rows] for _, rows in _with_rows(runs)]
+                return [[Output(drawn[row]) for row in rows] for _, rows in with_rows(runs)]
             table = np.frombuffer(listed.result(), LOGPROB_FIELDS, logprobs.size // 2).reshape(logprobs.shape[0], -1)
 
             def output(row: int, top: int | None) -> Output:
                 (token, logprob), *likeliest = table[row, : 1 + (top or 0)].tolist()
                 return Output(drawn[row], None if top is None else TokenLogprob(token, logprob, likeliest))
 
-            return [[output(row, run.request.logprobs) for row in rows] for run, rows in _with_rows(runs)]
+            return [[output(row, run.request.logprobs) for row in rows] for run, rows in with_rows(runs)]
 
         return outputs

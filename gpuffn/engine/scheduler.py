@@ -4,7 +4,7 @@ There is no prefill phase and no decode phase: a request only has tokens that ha
 """
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -36,6 +36,18 @@ class Run(NamedTuple):
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
+
+    @property
+    def settings(self) -> bytes:
+        """Those of the draw at each of its outputs."""
+        return b"".join(map(self.request.settings, range(self.end - self.outputs, self.end)))
+
+
+def with_rows(runs: Sequence[Run]) -> Iterator[tuple[Run, range]]:
+    """Each run, with its rows among the step's logits."""
+    first = 0
+    for run in runs:
+        yield run, range(first, first := first + run.outputs)
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """A step as one array of words, padded to a shape that many steps share."""
 
+import itertools
 from array import array
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -47,9 +48,10 @@ class Shape(NamedTuple):
 
 class StepInputs:
     def __init__(self, shape: Shape, drawn: Tensor) -> None:
-        self._shape, self.words = shape, zeros(sum(shape.sections), "u32", device=drawn.device)
-        starts = [sum(shape.sections[:index]) for index in range(len(shape.sections))]
-        places, sequences, settings, ids, self.output_rows, *tables = map(self.words.span, starts, shape.sections)
+        self._shape, self._sizes = shape, shape.sections
+        *starts, total = itertools.accumulate(self._sizes, initial=0)
+        self.words = zeros(total, "u32", device=drawn.device)
+        places, sequences, settings, ids, self.output_rows, *tables = map(self.words.span, starts, self._sizes)
         by_window = {
             group.window: BlockTables(table, parts) for (group, parts), table in zip(shape.parts, tables, strict=True)
         }
@@ -65,19 +67,18 @@ class StepInputs:
     def packed(self, runs: Sequence[Run], drawn_rows: Mapping[Request, int]) -> bytes:
         """`drawn_rows` says which of the previous step's tokens is each request's."""
         shape, width = self._shape, self._shape.length // BLOCK
-        places, sequences, settings, ids, output_rows, *tables = sections = [array("I") for _ in shape.sections]
+        places, sequences, settings, ids, output_rows, *tables = sections = [array("I") for _ in self._sizes]
         for index, run in enumerate(runs):
             count, end, request = len(run.tokens), run.end, run.request
             sequences.extend((len(ids), count, run.state, run.start))
             ids.extend([DRAWN + drawn_rows[request]] if run.tokens[0] == UNREAD else run.tokens)
             for position in range(run.start, end):
                 places.extend((position, index * width, run.long_rope, 1))
-            for position in range(end - run.outputs, end):
-                settings.frombytes(request.settings(position))
+            settings.frombytes(run.settings)
             output_rows.extend(range(len(ids) - run.outputs, len(ids)))
             for table, (group, _) in zip(tables, shape.parts, strict=True):
                 table.extend(blocks := run.tables[group][:width])
                 table.frombytes(bytes(4 * (width - len(blocks))))
         return b"".join(
-            [each.tobytes().ljust(4 * size, b"\0") for each, size in zip(sections, shape.sections, strict=True)]
+            [each.tobytes().ljust(4 * size, b"\0") for each, size in zip(sections, self._sizes, strict=True)]
         )
