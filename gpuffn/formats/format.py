@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from gpuffn.checks import Array
+from gpuffn.formats.grids import Grid
 
 RUN = 32
 
@@ -27,6 +28,11 @@ class Bytes:
     @property
     def size(self) -> int:
         return 1 << (self.count - 1).bit_length()
+
+
+@dataclass(frozen=True)
+class RunBytes(Bytes):
+    """A plane that copies `count` bytes for each run. In the ggml block they follow one another from `start`."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +70,17 @@ class Format:
     """The weights that share a scale: a run, or half of one."""
     zero: int = 0
     """The byte of its WGSL decoder that stands for 0, in a dtype that has no offsets."""
+    grid: Grid | None = None
+    """The table that its quants index. On the GPU it lies before the rows, in each of a weight's buffers."""
+
+    @property
+    def grid_bytes(self) -> int:
+        return self.grid.nbytes if self.grid else 0
+
+    @property
+    def bits(self) -> float:
+        """For a weight."""
+        return 8 * self.fields.itemsize / self.block_size
 
     @property
     def suits_int8(self) -> bool:
@@ -79,7 +96,7 @@ class Format:
         return max(1, self.block_size // RUN)
 
     def is_per_run(self, plane: Bytes | Bits) -> bool:
-        return isinstance(plane, Bits) or self.runs_per_block == 1
+        return isinstance(plane, Bits | RunBytes) or self.runs_per_block == 1
 
     @cached_property
     def plane_starts(self) -> tuple[int, ...]:
@@ -109,8 +126,9 @@ class Format:
         for plane, start, stop in zip(self.planes, self.plane_starts, self.plane_starts[1:], strict=False):
             target = packed[:, start * blocks : stop * blocks].reshape(count, blocks, -1)
             if isinstance(plane, Bytes):
-                item = f"V{plane.count}"  # one wide item copies several times faster than its bytes
-                target[..., : plane.count].view(item)[...] = source[..., plane.start :][..., : plane.count].view(item)
+                size = plane.count * (self.runs_per_block if isinstance(plane, RunBytes) else 1)
+                item = f"V{size}"  # one wide item copies several times faster than its bytes
+                target[..., :size].view(item)[...] = source[..., plane.start :][..., :size].view(item)
             else:
                 assert quants is not None
                 target.view("<u4")[...] = _cut_bits(quants, plane).T.reshape(count, blocks, -1)

@@ -7,6 +7,7 @@ import numpy as np
 from gpuffn.checks import Array
 
 _IQ4_LEVELS = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], np.float32)
+_FP4_LEVELS = np.outer([1, -1], [0, 1, 2, 3, 4, 6, 8, 12]).astype(np.float32).ravel()  # doubled
 
 
 def _fields(blocks: Array, name: str, words: int, width: int) -> Array:
@@ -121,4 +122,10 @@ def decode_iq4_xs(blocks: Array) -> Array:
     scales = (blocks["scales_low"][:, None] >> 4 * runs & 15) | (blocks["scales_high"][:, None] >> 2 * runs & 3) << 4
     levels = _IQ4_LEVELS[_values(nibble_quants(blocks), 8).astype(np.uint8)]
     values: Array = _half(blocks, "d") * (scales[..., None].astype("f4") - 32) * levels
+    return values
+
+
+def decode_mxfp4(blocks: Array) -> Array:
+    scales = np.ldexp(np.float32(1), blocks["e"].astype(np.int32) - 128)
+    values: Array = scales[:, None, None] * _FP4_LEVELS[_values(nibble_quants(blocks)).astype(np.uint8)]
     return values

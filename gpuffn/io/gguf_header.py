@@ -23,9 +23,8 @@ _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: 
 _STRING, _ARRAY = 8, 9
 _DTYPES = {entry.ggml_type: entry.name for entry in FORMATS.values()}
 _OTHER_DTYPES = {
-    **{9: "q8_1", 15: "q8_k", 16: "iq2_xxs", 17: "iq2_xs", 18: "iq3_xxs", 19: "iq1_s", 21: "iq3_s", 22: "iq2_s"},
-    **{24: "i8", 25: "i16", 26: "i32", 27: "i64", 28: "f64", 29: "iq1_m", 34: "tq1_0", 35: "tq2_0", 39: "mxfp4"},
-    **{40: "nvfp4", 41: "q1_0"},
+    **{9: "q8_1", 15: "q8_k", 24: "i8", 25: "i16", 26: "i32", 27: "i64", 28: "f64"},
+    **{34: "tq1_0", 35: "tq2_0", 40: "nvfp4", 41: "q1_0"},
 }
 
 

@@ -96,8 +96,7 @@ class Schedule(NamedTuple):
 def problem_class(problem: Problem) -> str:
     """Large problems of one class share a tuned recipe."""
     format = FORMATS[problem.dtypes[0]]
-    bits = 8 * format.fields.itemsize / format.block_size
-    dtype = "floats" if format.is_float else "5 to 8 bits" if bits > 5 else "2 to 4 bits"
+    dtype = "floats" if format.is_float else "5 to 8 bits" if format.bits > 5 else "2 to 4 bits"
     shape = "fused FFN" if problem.gated else "widening" if problem.rows > problem.columns else "narrowing"
     batch = "1" if problem.tokens == 1 else "2 to 16" if problem.tokens <= 2 * VECTOR_BATCH else "over 16"
     return f"{shape}, {dtype}, B = {batch}"

@@ -106,7 +106,8 @@ class Weights:
         recorder.use(name, value, False)
         format, storage = value.format, value.memory.storage
         stride = format.packed_row_bytes(value.columns) // 16
-        params = value.rows, value.columns, value.first * stride, stride, format.packed_blocks(value.columns)
+        start = format.grid_bytes // 16 + value.first * stride
+        params = value.rows, value.columns, start, stride, format.packed_blocks(value.columns)
         return Bound(BindingLayout("packed", format.name, format=format), Range(storage, 0, storage.nbytes), params)
 
 

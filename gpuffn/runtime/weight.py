@@ -68,21 +68,28 @@ class Strided:
         return Strided(tensor, (tensor.size // tensor.shape[-1], tensor.shape[-1]))
 
 
+def rows_in_a_binding(device: Device, format: Format, columns: int) -> int:
+    return (device.span_bytes - format.grid_bytes) // format.packed_row_bytes(columns)
+
+
 class WeightBuffer:
     """A matrix of shape (out, in), packed as its dtype is. Make one with `weight` or `weight_from_blocks`."""
 
     def __init__(self, device: Device, format: Format, shape: tuple[int, int]) -> None:
         self.device, self.format, self.shape = device, format, shape
         self._row_bytes = format.packed_row_bytes(shape[1])
-        self._part_rows = device.span_bytes // self._row_bytes
-        if not self._part_rows:
+        self._part_rows = rows_in_a_binding(device, format, shape[1])
+        if self._part_rows < 1:
             raise ArgumentError(
                 f"a weight's row must fit a binding of {device.span_bytes:,} bytes, got {self._row_bytes:,}"
             )
         self.boundaries = range(0, shape[0], self._part_rows)
         """The first row of each part. A part is a buffer that fits one binding."""
         sizes = [min(self._part_rows, shape[0] - start) * self._row_bytes for start in self.boundaries]
-        self._parts = [Memory(device, device.allocate(size), size) for size in sizes]
+        self._parts = [Memory(device, device.allocate(format.grid_bytes + size), size) for size in sizes]
+        for part in self._parts:
+            if format.grid:
+                device.upload(part.storage, 0, format.grid.packed())
 
     def __repr__(self) -> str:
         return f"WeightBuffer(shape={self.shape}, dtype={self.dtype!r})"
@@ -111,7 +118,8 @@ class WeightBuffer:
             while len(packed):
                 part, row = divmod(first, self._part_rows)
                 piece, packed = packed[: self._part_rows - row], packed[self._part_rows - row :]
-                self.device.upload(self._parts[part].storage, row * self._row_bytes, piece.reshape(-1))
+                offset = self.format.grid_bytes + row * self._row_bytes
+                self.device.upload(self._parts[part].storage, offset, piece.reshape(-1))
                 first += len(piece)
                 yield len(piece)
 

@@ -1,5 +1,6 @@
 """Random packed weights whose values are known."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -37,6 +38,18 @@ class RandomMatrix:
         return products[..., np.arange(self.shape[0]) % len(distinct)]
 
 
+def _set_units(dtype: str, blocks: Array, draw: Callable[[], Array]) -> None:
+    """The floats by which each block's integers are multiplied."""
+    if dtype == "mxfp4":
+        blocks["e"] = 128 + np.rint(np.log2(np.abs(draw())))
+    elif dtype == "iq1_m":
+        nibbles = draw().astype(np.float16).view(np.uint16)[:, None] >> np.arange(0, 16, 4, dtype=np.uint16)
+        blocks["scales"] = blocks["scales"] & 0xFFF | nibbles << 12
+    for name in blocks.dtype.names or ():
+        if blocks.dtype[name] == np.float16:
+            blocks[name] = draw()
+
+
 def random_matrix(dtype: str, rows: int, columns: int, rng: np.random.Generator) -> RandomMatrix:
     """Values have a spread of 1/√columns, which keeps a product's of about 1."""
     format, count = get_format(dtype), min(rows, _DISTINCT_ROWS)
@@ -46,11 +59,7 @@ def random_matrix(dtype: str, rows: int, columns: int, rng: np.random.Generator)
         )
     data = rng.integers(0, 256, (count, format.row_bytes(columns)), np.uint8)
     blocks = data.reshape(-1).view(format.fields)
-    units = [name for name in format.fields.names or () if format.fields[name] == np.float16]
-    for name in units:
-        blocks[name] = 1
-    unit = (columns * np.mean(format.decode(blocks) ** 2)) ** -0.5
-    signs = rng.choice([-1, 1], len(blocks))
-    for name in units:
-        blocks[name] = unit * signs * rng.uniform(0.5, 1.5, len(blocks))
+    _set_units(dtype, blocks, lambda: np.ones(len(blocks)))
+    units = (columns * np.mean(format.decode(blocks) ** 2)) ** -0.5 * rng.choice([-1, 1], len(blocks))
+    _set_units(dtype, blocks, lambda: units * rng.uniform(0.5, 1.5, len(blocks)))
     return RandomMatrix(dtype, (rows, columns), data)

@@ -17,6 +17,9 @@ struct {{ format.name | upper }}_Run {
 {%- for plane in format.planes %}
     {{ plane.name }}: {{ plane_type(plane) }},
 {%- endfor %}
+{%- for part in range(8 // format.grid.width if format.grid else 0) %}
+    grid{{ part }}: vec4u,
+{%- endfor %}
 }
 {%- endmacro %}
 
@@ -33,8 +36,10 @@ struct {{ format.name | upper }}_Run {
         packed.{{ plane.name }} = vec2u({{ name }}[first + at / 2u][word], {{ name }}[first + at / 2u][word + 1u]);
     {%- elif plane.size == 4 %}
         packed.{{ plane.name }} = {{ name }}[first + at / 4u][at % 4u];
-    {%- else %}
+    {%- elif plane.size == 2 %}
         packed.{{ plane.name }} = ({{ name }}[first + at / 8u][at / 2u % 4u] >> (at % 2u * 16u)) & 0xffffu;
+    {%- else %}
+        packed.{{ plane.name }} = ({{ name }}[first + at / 16u][at / 4u % 4u] >> (at % 4u * 8u)) & 0xffu;
     {%- endif %}
     }
 {%- endfor %}
@@ -69,8 +74,16 @@ fn {{ name }}_run(row: u32, run: u32, block: {{ Run }}) -> {{ Run }} {
     var packed = block;
     packed.index = run % {{ format.runs_per_block }}u;
     {{ load_planes(name, format, true) }}
+{%- for part in range(8 // format.grid.width if format.grid else 0) %}
+    packed.grid{{ part }} = vec4u({% for i in range(4) %}{{ name }}_grid({{ format.name }}_entry(packed, {{ 4 * part + i }}u)), {% endfor %});
+{%- endfor %}
     return packed;
 }
+{%- if format.grid %}
+fn {{ name }}_grid(entry: u32) -> u32 {
+    return {{ name }}[entry / 4u][entry % 4u];
+}
+{%- endif %}
 {%- if format.is_float %}
 fn {{ name }}_scales(packed: {{ Run }}) -> vec4f {
     return whole_run(1.0, 0.0);
