@@ -6,15 +6,19 @@ KERNEL_TESTS := $(PYTEST) tests/kernels
 # --confcutdir keeps tests/conftest.py out, which turns on checks in the shaders that users do not get.
 DRIVER_TESTS := -m pytest -q -m drivers --confcutdir tests/drivers tests/drivers
 MESA_26 := VK_ICD_FILENAMES=$(CURDIR)/.cache/mesa26/share/vulkan/icd.d/lvp_icd.$(shell uname -m).json
-BENCHMARKS ?= ffn smollm2 llama_8b sequences drafts startup recorder tensors training quantize
+BENCHMARKS ?= ffn smollm2 experts embeddings llama_8b sequences drafts startup recorder tensors training quantize
 
-.PHONY: demo test test-portability test-mesa26 test-install test-drivers test-windows lint bench bench-mesa26 bench-host driver llama.cpp
+.PHONY: demo test test-large test-portability test-mesa26 test-install test-drivers test-windows lint bench bench-mesa26 bench-host driver llama.cpp
 
 demo: .venv/.base driver
 	$(BIN)/gpuffn run HuggingFaceTB/SmolLM2-135M-Instruct "What is the capital of France?"
 
 test: .venv/.test driver llama.cpp
 	$(PYTEST)
+
+# Real models of over 1 GB.
+test-large: .venv/.test driver llama.cpp
+	$(BIN)/python -m pytest -q -m large tests/llm/test_granite.py
 
 # The kernel tests on Mesa's software adapters. `make test` has lavapipe's usual subgroup size, 8.
 # Mesa's shader cache does not tell the sizes apart, so each has its own.

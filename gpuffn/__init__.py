@@ -1,10 +1,11 @@
 """A WebGPU compute runtime: language models on any vendor's GPU, in WGSL that you can read."""
 
 from gpuffn import nn, optim, random
+from gpuffn.engine.encoder import Encoder
 from gpuffn.engine.generation import Completion
-from gpuffn.engine.loading import load, load_tokenizer
+from gpuffn.engine.loading import estimate_memory, load, load_tokenizer
 from gpuffn.engine.model import Model
-from gpuffn.engine.plan import MemoryEstimate, estimate_memory
+from gpuffn.engine.plan import MemoryEstimate
 from gpuffn.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -101,6 +102,7 @@ __all__ = [
     "Completion",
     "Device",
     "DeviceError",
+    "Encoder",
     "Error",
     "FileError",
     "FusedFFNSavings",

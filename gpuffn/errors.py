@@ -12,6 +12,12 @@ class ArgumentError(Error, ValueError):
     """"context_length_exceeded" for a prompt that is too long."""
 
 
+def too_long(message: str) -> ArgumentError:
+    error = ArgumentError(message)
+    error.code = "context_length_exceeded"
+    return error
+
+
 class ArgumentTypeError(Error, TypeError):
     """An argument has the wrong type or dtype."""
 

@@ -13,6 +13,7 @@ from gpuffn.kernels import (
     batched_matmul,
     delta_net,
     embedding,
+    experts,
     flash_attention,
     gate,
     gather,
@@ -20,6 +21,7 @@ from gpuffn.kernels import (
     losses,
     matmul_kernels,
     normalize,
+    pooling,
     reduce,
     rmsnorm,
     rope,
@@ -102,13 +104,14 @@ def test_each_schedule_with_each_dtype_and_each_option(schedule):
         {"slots": 3, "extras": ["norm_weight", "bias"]},
         {"extras": ["residual"], "accumulate": True, "soft_limit": True},
     ]
-    options += [{"extras": ["multiplier"], "activation": name} for name in ("sigmoid", "gelu")]
+    options += [{"extras": ["multiplier"], "activation": name} for name in ("sigmoid", "gelu_erf")]
     norms = [], ["norm_weight"], ["norm_weight", "inv_rms"]
     options += [
         {"gated": True, "extras": norm, "aligned": not half, "half": half, "quads": not half}
         for norm in norms
         for half in BOTH
     ]
+    options += [{"gated": True, "extras": ["routes", "bias"], "activation": "clamped_swiglu"}, {"extras": ["routes"]}]
     options += [{"gated": gated, "extras": ["partials"]} for gated in BOTH if schedule.shader.startswith("tiled")]
     for each in options:
         compose_product(schedule, WEIGHTS[6], **each)
@@ -152,6 +155,10 @@ def other_variants():
         delta_net.RULE: combinations(key_size=[4, 36], tiled_heads=[True], lanes=[1, 2]),
         gate.GATE: combinations(**floats, activation=["silu", "gelu"], present=[[], ["grad_output", "grad_up"]]),
         gather.gather_kernel("f32", "f32"): [{"add": True, "missing": None}, {"add": False, "missing": "nan()"}],
+        experts.ROUTE: combinations(experts=[32], size=[128], present=[[], ["scales"]]),
+        experts.MIX: combinations(present=[[], ["places", "shared_output", "shared_gate", "residual"]]),
+        pooling.POOL: combinations(mode=["max", "weightedmean", "lasttoken"]),
+        attention.COMBINE: combinations(present=[[], ["sinks"]]),
         sort.MERGE: combinations(present=[[], ["indices"]]),
         reduce.reduce_kernel("f16"): combinations(kind=["sum", "max"], type=["f32"]),
         reduce.reduce_kernel("i32"): combinations(kind=["min"], type=["i32"]),
@@ -181,7 +188,7 @@ def other_variants():
         threefry.DRAW: [{"kind": kind, "present": present} for kind, present in draws],
     }
     plain = [
-        attention.COMBINE,
+        experts.GROUP,
         losses.SQUARED_ERROR,
         adamw.ADAMW,
         gather.SCATTER,
@@ -211,7 +218,7 @@ def other_variants():
     for kind, kernel in flash_attention.KERNELS.items():
         table.setdefault(kernel, []).append({"kind": kind, "present": ["mask"], "half": True})
         if kind != "grad_mask":
-            table[kernel].append({"kind": kind})
+            table[kernel].append({"kind": kind, "present": ["spans"]})
     return [(kernel, options) for kernel, variants in table.items() for options in variants]
 
 

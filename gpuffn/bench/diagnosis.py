@@ -9,11 +9,12 @@ import numpy as np
 
 from gpuffn.bench import products
 from gpuffn.bench.models import SHAPES, RandomLlama
-from gpuffn.engine.plan import Plan
+from gpuffn.engine.plan import BasePlan, Plan
 from gpuffn.engine.runner import STEP_TOKENS
 from gpuffn.engine.step_inputs import padded
 from gpuffn.errors import Error
 from gpuffn.formats.table import FORMATS
+from gpuffn.io.pooling import MODES
 from gpuffn.kernels.kv_cache import Heads
 from gpuffn.kernels.linear import record_linear
 from gpuffn.kernels.schedules import Problem, default_recipe, make_schedule
@@ -24,7 +25,7 @@ from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.weight import weight_from_blocks
 from gpuffn.verify import kernels, ops, steps
 from gpuffn.verify.case import Case, checked
-from gpuffn.verify.uses import AttentionUse, LogitsUse, Use, tolerance_of
+from gpuffn.verify.uses import AttentionUse, ExpertsUse, LogitsUse, PoolingUse, Use, tolerance_of
 
 
 class Finding(NamedTuple):
@@ -53,6 +54,10 @@ def _subnormal_scale(device: Device) -> Case:
 def _under(device: Device, software: bool, build: Callable[[], Case]) -> Case:
     with Assuming(device.capabilities.plainest(software)):
         return build()
+
+
+def _experts(tokens: int) -> Use:
+    return ExpertsUse(Problem(tokens, 96, 256, ("q4_k", "q4_k", "mxfp4"), True), 8, 2, "silu", residual=True)
 
 
 def _use_cases(device: Device, uses: Iterable[Use]) -> dict[str, Callable[[], Case]]:
@@ -88,6 +93,8 @@ def _cases(device: Device) -> Iterator[tuple[str, Callable[[], Case]]]:
             steps.attention, device, Heads(4, 2, 8, 8**-0.5), 70, 21, dtype="q8_0", parts=2
         ),
         "Gated DeltaNet": partial(steps.delta_net, device, 40),
+        "experts, decode": partial(_experts(1).check, device),
+        "experts, prefill": partial(_experts(128).check, device),
         "GRU and its gradients": partial(kernels.recurrent, device, "GRU"),
     }
     for name, build in by_kind.items():
@@ -97,6 +104,7 @@ def _cases(device: Device) -> Iterator[tuple[str, Callable[[], Case]]]:
         yield f"{kind} and its gradients", partial(kernels.recurrent, device, kind)
     yield "FFN layer and its gradients", partial(kernels.ffn_layer, device)
     yield "penalties, masks and log-probabilities", partial(steps.logits, device)
+    yield "pooling", partial(PoolingUse(MODES).check, device)
     yield "Rprop", partial(kernels.rprop, device, 1031)
     yield "Threefry", partial(kernels.random_bits, device, 1031)
     yield "random draws", partial(kernels.random_draws, device)
@@ -106,7 +114,7 @@ def _cases(device: Device) -> Iterator[tuple[str, Callable[[], Case]]]:
     yield from _use_cases(device, _llama_uses(device)).items()
 
 
-def diagnose(device: Device, plan: Plan | None = None) -> Iterator[Finding]:
+def diagnose(device: Device, plan: BasePlan | None = None) -> Iterator[Finding]:
     """With a `plan`, the checks are those of every shader that its model can use."""
     if plan:
         uses = plan.uses(plan.checked_context(None), {padded(count) for count in range(1, STEP_TOKENS)})

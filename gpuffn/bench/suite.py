@@ -9,6 +9,7 @@ from gpuffn.bench.ceilings import Ceilings
 from gpuffn.bench.models import SHAPES, RandomLlama, check_model, time_model
 from gpuffn.bench.timing import seconds_each
 from gpuffn.engine.loading import load
+from gpuffn.engine.model import Model
 from gpuffn.errors import OutOfMemoryError
 from gpuffn.formats.table import FORMATS
 from gpuffn.kernels.kv_cache import Heads
@@ -72,6 +73,7 @@ def measure_models(device: Device, ceilings: Ceilings, seconds: float) -> Iterat
         except OutOfMemoryError as error:
             yield {"name": name, "skipped": str(error)}
             continue
+        assert isinstance(model, Model)
         check_model(model, checkpoint)
         prefill, rate = time_model(model, prompt, decode)
         table = checkpoint.tensors["embed_tokens.weight"]

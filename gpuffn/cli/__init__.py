@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from gpuffn.cli import bench, chat, doctor, perplexity, plan, run, savings, serve, tune, wgsl
+from gpuffn.cli import bench, chat, doctor, perplexity, plan, quantize, run, savings, serve, tune, wgsl
 from gpuffn.cli.common import note
 from gpuffn.errors import Error
 from gpuffn.runtime.adapter_cache import version
@@ -43,6 +43,7 @@ for _command in (
     chat.chat,
     serve.serve,
     plan.plan,
+    quantize.quantize,
     perplexity.perplexity,
     savings.savings,
     bench.bench,

@@ -8,7 +8,7 @@ import typer
 
 from gpuffn.bench.diagnosis import diagnose
 from gpuffn.cli import common
-from gpuffn.engine.plan import Plan
+from gpuffn.engine.loading import make_plan
 from gpuffn.runtime.adapters import AdapterInfo, adapters
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.probes import subgroup_size
@@ -53,7 +53,9 @@ def doctor(
     device = Device(adapter)  # with no adapter, its error says what to install
     report |= {"adapter": device.info.name, "subgroup_size": subgroup_size(device)}
     show(f"\nRelative errors on {device.info.name}, subgroup size {report['subgroup_size'] or 'none'}:")
-    for finding in diagnose(device, None if model is None else Plan(model, quantize, device, precision, cache_dtype)):
+    for finding in diagnose(
+        device, None if model is None else make_plan(model, quantize, device, precision, cache_dtype)
+    ):
         report["checks"].append(finding._asdict())
         show(
             f"    FAILED: {finding.failure}: {finding.name}"

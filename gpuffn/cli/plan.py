@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from gpuffn.cli import common
-from gpuffn.engine.plan import Plan
+from gpuffn.engine.loading import make_plan
 
 
 def plan(
@@ -20,7 +20,7 @@ def plan(
 ) -> None:
     """Show the device memory that a model needs, from its headers alone."""
     limit = None if budget is None else common.parse_bytes("--budget", budget)
-    planned = Plan(model, quantize, cache_dtype=cache_dtype)
+    planned = make_plan(model, quantize, cache_dtype=cache_dtype)
     estimate = planned.estimate(context, sequences)
     report = asdict(estimate) | {"total": estimate.total}
     if limit is not None:
@@ -36,7 +36,7 @@ def plan(
         return
     longest = report["longest_context"]
     if not json:
-        own = ", which is the model's own limit" if longest == planned.decoder.max_positions else ""
+        own = ", which is the model's own limit" if longest == planned.max_positions else ""
         fits = f"The longest context in {budget} is {longest:,} tokens{own}."
         print(f"\n{fits}" if longest else f"\nIt does not fit in {budget}.")
     if not longest:

@@ -3,17 +3,23 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
-from gpuffn.engine.model import Model
-from gpuffn.engine.plan import USUAL_CONTEXT, Plan
+from gpuffn.engine.encoder import Encoder, cannot_generate
+from gpuffn.engine.encoder_plan import STEP_TOKENS, EncoderPlan
+from gpuffn.engine.model import Model, no_pooling
+from gpuffn.engine.plan import USUAL_CONTEXT, BasePlan, MemoryEstimate, Plan
 from gpuffn.engine.prompts import Prompts
 from gpuffn.errors import ArgumentError, UnsupportedError
 from gpuffn.io.checkpoint import Checkpoint
 from gpuffn.io.source import Source, open_checkpoint
+from gpuffn.models import generates
 from gpuffn.models.cache import RECURRENT
 from gpuffn.runtime.device import Device
 from gpuffn.text.tokenizer import Tokenizer
 from gpuffn.verify.proof import on_a_sound_device, prove
+
+M = TypeVar("M", Model, Encoder)
 
 
 @dataclass(frozen=True)
@@ -35,16 +41,46 @@ def load(
     precision: str = "exact",
     cache_dtype: str = "f16",
     draft: Source | Checkpoint | Model | None = None,
-) -> Model:
+) -> Model | Encoder:
     """Load a GGUF file, a Hugging Face folder, a Hub id, or `id:Q4_K_M` for one file of a GGUF repository.
 
     Weights keep their stored values unless `quantize` names a dtype. `context` is the most tokens in a sequence: by
     default the model's own limit, up to 32,768. With `precision="fast"`, a GPU may round the activations of a prompt to
     8 bits. `cache_dtype="q8_0"` nearly halves the cache. `draft` speeds up decoding and leaves the text as it is: it is
     a smaller model with the same vocabulary, or "prompt" to draft from the sequence's own earlier text.
+
+    An embedding model or a reranker gives an `Encoder`, and any other a `Model`.
     """
     options = LoadOptions(quantize, context, precision, cache_dtype, draft)
-    return load_for(lambda prompts: None, source, options, device, progress)
+    if generates(checkpoint := open_checkpoint(source)):
+        return load_for(lambda prompts: None, checkpoint, options, device, progress)
+    return load_encoder(checkpoint, options, device, progress)
+
+
+def make_plan(
+    source: Source | Checkpoint,
+    quantize: str | None = None,
+    like: Device | None = None,
+    precision: str = "exact",
+    cache_dtype: str = "f16",
+) -> BasePlan:
+    checkpoint = open_checkpoint(source)
+    return (Plan if generates(checkpoint) else EncoderPlan)(checkpoint, quantize, like, precision, cache_dtype)
+
+
+def estimate_memory(
+    source: Source,
+    *,
+    quantize: str | None = None,
+    context: int | None = None,
+    cache_dtype: str = "f16",
+    sequences: int = 1,
+) -> MemoryEstimate:
+    """What `load` with these arguments would hold on the device, once `sequences` have each filled the context.
+
+    It reads headers only, and needs no adapter.
+    """
+    return make_plan(source, quantize, cache_dtype=cache_dtype).estimate(context, sequences)
 
 
 def _require_rewinding(plan: Plan) -> None:
@@ -68,13 +104,30 @@ def _require_one_vocabulary(plan: Plan, draft: Plan) -> None:
         raise ArgumentError(f"draft must have the vocabulary of {plan.checkpoint.name}, got {draft.checkpoint.name}")
 
 
-def _uploaded(plan: Plan, context: int, needed: int, device: Device, progress: bool) -> Model:
+def _uploaded(kind: type[M], plan: Any, context: int, is_asked_for: bool, device: Device, progress: bool) -> M:
+    needed = context if is_asked_for else min(context, USUAL_CONTEXT)
     with plan.fitting(device, context, needed):
         plan.checkpoint.has_tokenizer  # noqa: B018 (read now, so that the model needs no file later)
         plan.checkpoint.fetch()
-        model = Model(plan, context, device, progress)
+        model = kind(plan, context, device, progress)
     plan.checkpoint.require_unchanged()
     return model
+
+
+def load_encoder(source: Source | Checkpoint, options: LoadOptions, device: Device | None, progress: bool) -> Encoder:
+    if generates(checkpoint := open_checkpoint(source)):
+        raise UnsupportedError(no_pooling(checkpoint.name))
+    if options.draft is not None:
+        raise ArgumentError(f"draft is for generating, and {cannot_generate(checkpoint.name)}")
+    checkpoint.tokenizer  # noqa: B018 (it takes only text, so a fault shows before the weights load)
+
+    def proven_plan(device: Device) -> EncoderPlan:
+        plan = EncoderPlan(checkpoint, options.quantize, device, options.precision, options.cache_dtype)
+        prove(device, plan.uses(plan.checked_context(options.context), [STEP_TOKENS]))
+        return plan
+
+    device, plan = on_a_sound_device(device, proven_plan)
+    return _uploaded(Encoder, plan, plan.checked_context(options.context), bool(options.context), device, progress)
 
 
 def load_for(
@@ -87,6 +140,9 @@ def load_for(
     """`load`, where `check` tries what the caller will ask of the model before any weight is downloaded or read."""
     checkpoint, given = open_checkpoint(source), options.draft
     draft = given if given is None or given == "prompt" or isinstance(given, Model) else open_checkpoint(given)
+    for each in (checkpoint, draft):
+        if isinstance(each, Checkpoint) and not generates(each):
+            raise UnsupportedError(cannot_generate(each.name))
 
     def proven_plans(device: Device) -> list[Plan]:
         sources = [checkpoint, draft] if isinstance(draft, Checkpoint) else [checkpoint]
@@ -108,8 +164,9 @@ def load_for(
         warnings.warn(
             f"{checkpoint.name} was trained on {plan.decoder.max_positions} tokens, not {context}", stacklevel=3
         )
-    needed = context if options.context else min(context, USUAL_CONTEXT)
-    model, *drafts = (_uploaded(each, context, needed, device, progress) for each in (plan, *others))
+    model, *drafts = (
+        _uploaded(Model, each, context, bool(options.context), device, progress) for each in (plan, *others)
+    )
     model.draft = draft if isinstance(draft, Model | str) else next(iter(drafts), None)
     return model
 

@@ -3,8 +3,7 @@
 import math
 import threading
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
-from typing import Any, Self, Unpack
+from typing import Any, NoReturn, Unpack
 
 from numpy.typing import ArrayLike
 
@@ -15,43 +14,38 @@ from gpuffn.engine.drafts import ModelDrafts, PromptDrafts, Speculation
 from gpuffn.engine.engine import CLOSED, Engine
 from gpuffn.engine.generation import Completion, Generation
 from gpuffn.engine.limits import Limits
+from gpuffn.engine.loaded import Loaded
 from gpuffn.engine.options import Options
 from gpuffn.engine.plan import Plan
-from gpuffn.engine.profile import Profile, Profiler
 from gpuffn.engine.prompts import Prompt, Prompts
 from gpuffn.engine.request import AllLogits
 from gpuffn.engine.runner import Runner
 from gpuffn.engine.stream import Stream
-from gpuffn.errors import ArgumentError, ArgumentTypeError, Error, StateError
+from gpuffn.errors import ArgumentError, ArgumentTypeError, Error, StateError, UnsupportedError
 from gpuffn.models import build_decoder
 from gpuffn.models.decoder import Decoder
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.kernel import Shader
 from gpuffn.text.chat import Messages, checked_messages
-from gpuffn.text.tokenizer import Tokenizer
 
 _LAYER_BYTES = 4e6  # a layer's dispatches take about as long as reading this much more
 
 
-class Model:
+def no_pooling(name: str) -> str:
+    return f"{name} has no pooling, so it cannot embed or rerank: it is a model for generating text"
+
+
+class Model(Loaded):
     """Make one with `load`. What it has computed stays in its cache, so a prompt costs only what is new in it."""
 
     def __init__(self, plan: Plan, context: int, device: Device, progress: bool) -> None:
-        self.plan, self.context, self.device = plan, context, device
-        self.name, self.vocabulary_size = plan.checkpoint.name, plan.decoder.vocabulary
+        super().__init__(plan.checkpoint, context, device)
+        self.plan, self.vocabulary_size = plan, plan.decoder.vocabulary
         self.draft: Model | str | None = None
         self._prompts = Prompts(plan, context)
-        self._decoder: Decoder | None = build_decoder(plan.checkpoint, device, plan.quantize, plan.precision, progress)
+        self._decoder: Decoder | None = build_decoder(plan.loader(device), progress)
         self._engine: Engine | None = None
-        self._profiler = Profiler()
         self._lock = threading.Lock()
-
-    def __repr__(self) -> str:
-        return f"Model({self.name!r}, context={self.context}, device={self.device})"
-
-    @property
-    def tokenizer(self) -> Tokenizer:
-        return self._prompts.tokenizer
 
     @property
     def engine(self) -> Engine:
@@ -79,11 +73,11 @@ class Model:
             self._engine.close()
         self._decoder = self._engine = self.draft = None
 
-    def __enter__(self) -> Self:
-        return self
+    def _cannot_encode(self, *arguments: Any, **options: Any) -> NoReturn:
+        """Only an `Encoder` does this."""
+        raise UnsupportedError(no_pooling(self.name))
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    embed = rerank = _cannot_encode
 
     def logits(self, token_ids: ArrayLike) -> Array:
         """float32 [tokens, vocabulary], from an empty context."""
@@ -101,13 +95,6 @@ class Model:
         requests = self._prompts.scorings(context, continuations)
         run_all(self.engine, requests, progress=False)
         return [math.fsum(request.logprob_values) for request in requests]
-
-    def profile(self) -> AbstractContextManager[Profile]:
-        """`with model.profile() as profile:` adds up the GPU time, by kernel, of all that the model runs in the block.
-
-        Compiling is not counted. Each step is waited for, so the wall time in the block is longer than usual.
-        """
-        return self._profiler.running(self.device)
 
     def shaders(self, tokens: int = 1) -> list[Shader]:
         """The shaders that a step runs on this device: a decode step for one token, and prefill for more."""

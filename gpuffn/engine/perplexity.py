@@ -18,7 +18,7 @@ class Perplexity(NamedTuple):
 
 def text_windows(tokenizer: Tokenizer, text: str, size: int) -> list[list[int]]:
     """Each starts with BOS, where the model has one. What is left over at the end is dropped."""
-    ids, start = tokenizer.encode(text), tokenizer.encode("")
+    ids, start = tokenizer.encode(text, add_eos=False), list(tokenizer.opening)
     if len(ids) < size:
         raise ArgumentError(f"The text must fill a window of {size} tokens, got {len(ids)}. Give a smaller --context.")
     return [start + ids[first + len(start) : first + size] for first in range(0, len(ids) - size + 1, size)]

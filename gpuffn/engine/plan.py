@@ -2,6 +2,7 @@
 
 import bisect
 import contextlib
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
@@ -11,6 +12,7 @@ from gpuffn.engine.sampler import Draw
 from gpuffn.errors import OutOfMemoryError
 from gpuffn.formats import convert
 from gpuffn.io.checkpoint import Checkpoint
+from gpuffn.io.loader import Loader
 from gpuffn.io.source import Source, open_checkpoint
 from gpuffn.kernels.kv_cache import CACHE_DTYPES
 from gpuffn.kernels.sampling import ALL_FILTERS
@@ -45,8 +47,10 @@ class MemoryEstimate:
         return self.weights + self.kv_cache + self.scratch
 
 
-class Plan:
+class BasePlan(ABC):
     """Making one checks all of a checkpoint's settings and shapes, from its headers."""
+
+    max_positions: int
 
     def __init__(
         self,
@@ -60,9 +64,63 @@ class Plan:
         self.cache_dtype = checks.dtype("cache_dtype", cache_dtype, CACHE_DTYPES)
         self.quantize = None if quantize is None else convert.encoder(quantize, "quantize")
         self.checkpoint, self._device = open_checkpoint(source), PlanningDevice(like)
-        self.decoder = build_decoder(self.checkpoint, self._device, self.quantize, precision)
-        self.weights = self._device.allocated_bytes
-        self._sizing = Runner(self.decoder, 1, self.cache_dtype).sizing
+        self._build(weights := self.loader(self._device))
+        self.weights, self.targets = self._device.allocated_bytes, weights.targets
+
+    def loader(self, device: Device) -> Loader:
+        return Loader(self.checkpoint, device, self.quantize, self.precision)
+
+    @abstractmethod
+    def _build(self, weights: Loader) -> None: ...
+
+    @abstractmethod
+    def checked_context(self, context: int | None) -> int: ...
+
+    @abstractmethod
+    def _estimate(self, context: int, sequences: int) -> MemoryEstimate: ...
+
+    @abstractmethod
+    def _least(self, context: int, needed: int) -> MemoryEstimate:
+        """What must fit for the model to start."""
+
+    @abstractmethod
+    def uses(self, context: int, token_counts: Iterable[int] = ()) -> list[Use]: ...
+
+    def estimate(self, context: int | None = None, sequences: int = 1) -> MemoryEstimate:
+        return self._estimate(self.checked_context(context), checks.integer("sequences", sequences, 1, 1 << 20))
+
+    def longest_context(self, budget: int, sequences: int = 1) -> int:
+        """The longest context, up to the model's own, that fits `budget` bytes; 0 if none does."""
+        contexts = range(1, min(self.max_positions, MAX_CONTEXT) + 1)
+        return bisect.bisect_right(contexts, budget, key=lambda context: self.estimate(context, sequences).total)
+
+    @contextlib.contextmanager
+    def fitting(self, device: Device, context: int, needed: int) -> Iterator[None]:
+        """Refuse, with the estimate, what is known not to fit, and what the driver will not allocate in this block.
+
+        Of the `context`, `needed` tokens must fit.
+        """
+        estimate = self._least(context, needed)
+        try:
+            if (free := device.free_bytes) is not None and estimate.total > free:
+                raise OutOfMemoryError(f"{device.info.name} has room for {free / 1e9:,.2f} GB more")
+            yield
+        except OutOfMemoryError as error:
+            parts = {"weights": estimate.weights, "cache": estimate.kv_cache, "scratch": estimate.scratch}
+            raise OutOfMemoryError(
+                f"{self.checkpoint.name} needs an estimated {estimate.total / 1e9:,.2f} GB with a context of {needed:,} "
+                f"({', '.join(f'{name} {size / 1e9:,.2f}' for name, size in parts.items())}). {error}. "
+                "Use a shorter context, or quantize."
+            ) from error
+
+
+class Plan(BasePlan):
+    """Of a language model."""
+
+    def _build(self, weights: Loader) -> None:
+        self.decoder = build_decoder(weights)
+        self.max_positions = self.decoder.max_positions
+        self._sizing = Runner(self.decoder, 1, self.cache_dtype).sizing  # the runner's own memory goes with it
         self._runs: dict[tuple[int, int], tuple[MemoryEstimate, list[int]]] = {}
 
     def checked_context(self, context: int | None) -> int:
@@ -85,8 +143,11 @@ class Plan:
             self._runs = {(context, sequences): (estimate, [storage.nbytes for storage in runner.graphs.pool.free])}
         return self._runs[context, sequences]
 
-    def estimate(self, context: int | None = None, sequences: int = 1) -> MemoryEstimate:
-        return self._run(self.checked_context(context), checks.integer("sequences", sequences, 1, 1 << 20))[0]
+    def _estimate(self, context: int, sequences: int) -> MemoryEstimate:
+        return self._run(context, sequences)[0]
+
+    def _least(self, context: int, needed: int) -> MemoryEstimate:
+        return replace(self.estimate(context), kv_cache=self._sizing.one_sequence(needed))
 
     def scratch_sizes(self, context: int) -> list[int]:
         return self._run(context, 1)[1]
@@ -99,42 +160,3 @@ class Plan:
             if count <= runner.step_tokens:
                 runner.rehearse(runner.shape(count, 1, min(count, runner.max_outputs), 1))
         return uses_on(self._device)
-
-    def longest_context(self, budget: int, sequences: int = 1) -> int:
-        """The longest context, up to the model's own, that fits `budget` bytes; 0 if none does."""
-        contexts = range(1, min(self.decoder.max_positions, MAX_CONTEXT) + 1)
-        return bisect.bisect_right(contexts, budget, key=lambda context: self.estimate(context, sequences).total)
-
-    @contextlib.contextmanager
-    def fitting(self, device: Device, context: int, needed: int) -> Iterator[None]:
-        """Refuse, with the estimate, what is known not to fit, and what the driver will not allocate in this block.
-
-        Of the `context`, `needed` tokens must fit.
-        """
-        estimate = replace(self.estimate(context), kv_cache=self._sizing.one_sequence(needed))
-        try:
-            if (free := device.free_bytes) is not None and estimate.total > free:
-                raise OutOfMemoryError(f"{device.info.name} has room for {free / 1e9:,.2f} GB more")
-            yield
-        except OutOfMemoryError as error:
-            parts = {"weights": estimate.weights, "cache": estimate.kv_cache, "scratch": estimate.scratch}
-            raise OutOfMemoryError(
-                f"{self.checkpoint.name} needs an estimated {estimate.total / 1e9:,.2f} GB with a context of {needed:,} "
-                f"({', '.join(f'{name} {size / 1e9:,.2f}' for name, size in parts.items())}). {error}. "
-                "Use a shorter context, or quantize."
-            ) from error
-
-
-def estimate_memory(
-    source: Source,
-    *,
-    quantize: str | None = None,
-    context: int | None = None,
-    cache_dtype: str = "f16",
-    sequences: int = 1,
-) -> MemoryEstimate:
-    """What `load` with these arguments would hold on the device, once `sequences` have each filled the context.
-
-    It reads headers only, and needs no adapter.
-    """
-    return Plan(source, quantize, cache_dtype=cache_dtype).estimate(context, sequences)

@@ -14,7 +14,7 @@ from gpuffn.engine.penalties import Penalties
 from gpuffn.engine.plan import Plan
 from gpuffn.engine.request import Scoring
 from gpuffn.engine.schema import Schema
-from gpuffn.errors import ArgumentError, MissingFileError, UnsupportedError
+from gpuffn.errors import ArgumentError, MissingFileError, UnsupportedError, too_long
 from gpuffn.text.chat import Messages
 from gpuffn.text.stream import TextStream
 from gpuffn.text.tokenizer import Tokenizer, token_ids
@@ -42,17 +42,19 @@ class Prompts:
         except (MissingFileError, UnsupportedError):
             return None
 
+    def _opened(self, prompt: object) -> object:
+        """Text that is to be continued gets no closing token."""
+        return self.tokenizer.encode(prompt, add_eos=False) if isinstance(prompt, str) else prompt
+
     def checked_ids(self, name: str, value: object, reply: int = 0) -> list[int]:
         ids = token_ids(name, value, self._vocabulary)
         if not ids:
             raise ArgumentError(f"{name} must have at least one token, got none")
         if len(ids) + reply > self._context:
-            error = ArgumentError(
+            raise too_long(
                 f"{name} must fit the context of {self._context} tokens{', with room for a reply' * reply}, "
                 f"got {len(ids)} tokens. Shorten it, or load the model with a longer context."
             )
-            error.code = "context_length_exceeded"
-            raise error
         return ids
 
     def prepare(self, prompt: Prompt | Messages, options: Mapping[str, Any], text: bool = False) -> Generation:
@@ -68,7 +70,7 @@ class Prompts:
             prompt = self.tokenizer.encode_chat(messages, **variables)
         elif variables:
             raise ArgumentError(f"{', '.join(variables)} needs messages for a chat template, got a plain prompt")
-        ids = self.checked_ids("prompt", self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt, 1)
+        ids = self.checked_ids("prompt", self._opened(prompt), 1)
         starts_turn, stable = bool(messages) and not variables.get("continue_final_message"), len(ids)
         if starts_turn and self._forgets:  # the next turn may spell the start of this answer differently
             stable = common_prefix(ids, self.tokenizer.encode_chat(messages, add_generation_prompt=False, **variables))
@@ -110,7 +112,7 @@ class Prompts:
     def scorings(self, context: Prompt | Messages, continuations: Iterable[Prompt]) -> list[Scoring]:
         if messages := _messages(context):
             context = self.tokenizer.encode_chat(self.tokenizer.template.without_loss(messages, {}))
-        ids = self.checked_ids("context", self.tokenizer.encode(context) if isinstance(context, str) else context)
+        ids = self.checked_ids("context", self._opened(context))
         scorings = []
         for index, each in enumerate(continuations):
             name = f"continuations[{index}]"

@@ -1,9 +1,11 @@
 """What the two checkpoint formats have in common. Settings and tensors go by transformers' names."""
 
+import bisect
 import functools
+import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -11,8 +13,11 @@ import numpy as np
 
 from gpuffn.checks import Array
 from gpuffn.errors import FileError, UnsupportedError
+from gpuffn.formats import convert
+from gpuffn.formats.format import Format
 from gpuffn.formats.table import FORMATS
 from gpuffn.io.files import DownloadError, Folder
+from gpuffn.io.pooling import Pooling
 from gpuffn.io.settings import Settings
 from gpuffn.text.tokenizer import Tokenizer
 
@@ -41,22 +46,58 @@ class StoredTensor:
     dtype: str
     """A weight dtype, or the file's name for one that gpuffn lacks."""
     read: Callable[[int, int], Array]
-    """Entries [start, stop) of the first axis, as ggml's bytes."""
+    """Rows [start, stop), as ggml's bytes. A row is the last axis, and the other axes count them."""
     role: str = ""
     """Its name within the model."""
 
+    @property
+    def row_count(self) -> int:
+        return math.prod(self.shape[:-1])
+
     def rows(self, first: int, count: int) -> "StoredTensor":
-        shape = (count, *self.shape[1:])
+        shape = count, self.shape[-1]
         return replace(self, shape=shape, read=lambda start, stop: self.read(first + start, first + stop))
+
+    def floats(self, start: int = 0, stop: int | None = None) -> Array:
+        """Rows as float32."""
+        stop = self.row_count if stop is None else stop
+        return convert.decode_rows(
+            self.read(start, stop).reshape(stop - start, -1), FORMATS[self.dtype], self.shape[-1]
+        )
+
+    def read_as(self, target: Format, start: int, stop: int) -> Array:
+        """uint8 [rows, bytes a row]."""
+        if target.name == self.dtype:
+            return self.read(start, stop).reshape(stop - start, -1)
+        return convert.encode_rows(self.floats(start, stop), target, self.name)
+
+    def mapped(self, change: Callable[[Array], Array]) -> "StoredTensor":
+        """With a function applied to each value."""
+
+        def read(start: int, stop: int) -> Array:
+            return np.ascontiguousarray(change(self.floats(start, stop)), np.float32).reshape(-1).view(np.uint8)
+
+        return replace(self, dtype="f32", read=read)
+
+
+def concatenated(parts: Sequence[StoredTensor]) -> StoredTensor:
+    """The rows of tensors of one dtype, one after another."""
+    starts = list(itertools.accumulate((part.row_count for part in parts), initial=0))
+
+    def read(start: int, stop: int) -> Array:
+        touched = range(bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, stop))
+        pieces = [parts[i].read(max(start - starts[i], 0), min(stop, starts[i + 1]) - starts[i]) for i in touched]
+        return np.concatenate([piece.reshape(-1) for piece in pieces])
+
+    return replace(parts[0], shape=(starts[-1], *parts[0].shape[-1:]), read=read)
 
 
 def stored_tensor(folder: Folder, file: str, name: str, entry: TensorEntry) -> StoredTensor:
     def read(start: int, stop: int) -> Array:
-        format = FORMATS[entry.dtype]
-        size = math.prod(entry.shape[1:]) * format.fields.itemsize
-        data = np.empty((stop - start) * size // format.block_size, np.uint8)
+        size = entry.shape[-1] if entry.dtype == "u8" else FORMATS[entry.dtype].row_bytes(entry.shape[-1])
+        data = np.empty((stop - start) * size, np.uint8)
         with folder.open(file) as stream:
-            stream.seek(entry.offset + start * size // format.block_size)
+            stream.seek(entry.offset + start * size)
             if stream.readinto(data.data) < len(data):  # type: ignore[attr-defined]
                 raise FileError(f"{folder.describe(file)} was truncated while it was being read")
         return data
@@ -85,6 +126,11 @@ class Checkpoint(ABC):
     @abstractmethod
     def tensors(self) -> Mapping[str, StoredTensor]:
         """The text model's, by their names within it, such as "layers.0.mlp.up_proj.weight". Reads headers only."""
+
+    @property
+    def pooling(self) -> Pooling | None:
+        """For a model that embeds or scores texts."""
+        return None
 
     @abstractmethod
     def fetch(self) -> None:

@@ -100,12 +100,12 @@ class Folder:
         except UnicodeError as error:
             raise FileError(f"{self.describe(name)} is not UTF-8: {error}") from error
 
-    def settings(self, name: str, optional: bool = False) -> Settings:
-        if optional and not self.has(name):
-            return Settings(self.describe(name), {})
+    def json(self, name: str) -> object:
         text = self.text(name)
         try:
-            values = json.loads(text)
+            return json.loads(text)
         except (ValueError, RecursionError) as error:
             raise FileError(f"{self.describe(name)} is not valid JSON: {error}") from error
-        return Settings(self.describe(name), values)
+
+    def settings(self, name: str, optional: bool = False) -> Settings:
+        return Settings(self.describe(name), {} if optional and not self.has(name) else self.json(name))

@@ -6,16 +6,19 @@ import re
 from gpuffn.errors import FileError, UnsupportedError
 from gpuffn.io import gguf_names
 from gpuffn.io.checkpoint import Checkpoint, StoredTensor, TensorEntry, stored_tensor
+from gpuffn.io.experts import with_stacked_experts
 from gpuffn.io.files import Folder
 from gpuffn.io.gguf_header import Header, read_header
+from gpuffn.io.gguf_pooling import read_pooling
 from gpuffn.io.gguf_repairs import OTHER_MODELS, repaired
 from gpuffn.io.gguf_tensors import as_in_transformers
 from gpuffn.io.gguf_tokenizer import build_tokenizer, named_end_tokens
+from gpuffn.io.pooling import Pooling
 from gpuffn.io.settings import Settings
 from gpuffn.text.tokenizer import Tokenizer
 
 SHARD = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})\.gguf", re.DOTALL)
-_SAMPLING = {
+SAMPLING = {
     "temp": "temperature",
     "top_k": "top_k",
     "top_p": "top_p",
@@ -25,15 +28,15 @@ _SAMPLING = {
 
 
 class GGUFCheckpoint(Checkpoint):
-    def __init__(self, folder: Folder, file: str) -> None:
+    def __init__(self, folder: Folder, file: str, name: str | None = None) -> None:
         self._folder, self._files = folder, [file]
         if match := SHARD.fullmatch(file):
             self._files = [f"{match[1]}-{index + 1:05}-of-{match[3]}.gguf" for index in range(max(1, int(match[3])))]
-        for name in self._files:
-            folder.require(name)
-        self.name = folder.describe(self._files[0])
-        self._first = self._header(self._files[0])
-        self._metadata = repaired(Settings(self.name, self._first.metadata), self._first.tensors)
+        for each in self._files:
+            folder.require(each)
+        self.name = name or folder.describe(self._files[0])
+        self.header = self._header(self._files[0])
+        self._metadata = repaired(Settings(self.name, self.header.metadata), self.header.tensors)
         if (kind := self._metadata.get("general.type")) in ("adapter", "imatrix", "mmproj"):
             raise UnsupportedError(f"{self.name} is not a model: its general.type is {kind!r}")
         if (count := self._metadata.integer("split.count", 1, 0)) > 1 and count != len(self._files):
@@ -47,7 +50,7 @@ class GGUFCheckpoint(Checkpoint):
 
     @functools.cached_property
     def _entries(self) -> dict[str, tuple[str, TensorEntry]]:
-        headers = zip(self._files, [self._first, *map(self._header, self._files[1:])], strict=True)
+        headers = zip(self._files, [self.header, *map(self._header, self._files[1:])], strict=True)
         return {name: (file, entry) for file, header in headers for name, entry in header.tensors.items()}
 
     @property
@@ -60,7 +63,7 @@ class GGUFCheckpoint(Checkpoint):
 
     @functools.cached_property
     def generation(self) -> Settings:
-        values = {new: self._metadata.get(f"general.sampling.{old}") for old, new in _SAMPLING.items()}
+        values = {new: self._metadata.get(f"general.sampling.{old}") for old, new in SAMPLING.items()}
         samples = any(values[key] is not None for key in ("temperature", "top_k", "top_p", "min_p"))
         values["suppress_tokens"] = self._metadata.get("tokenizer.ggml.suppress_tokens")
         return Settings(self.name, values | {"do_sample": samples, "eos_token_id": named_end_tokens(self._metadata)})
@@ -68,11 +71,21 @@ class GGUFCheckpoint(Checkpoint):
     @functools.cached_property
     def tensors(self) -> dict[str, StoredTensor]:
         architecture, layers = self._metadata.text("general.architecture"), self.settings.integer("num_hidden_layers")
-        return {
-            translated: as_in_transformers(translated, stored_tensor(self._folder, file, name, entry))
-            for name, (file, entry) in self._entries.items()
+        tensors = {
+            translated: as_in_transformers(translated, stored)
+            for name, stored in self.own_tensors.items()
             if not name.startswith(OTHER_MODELS) and (translated := gguf_names.tensor_name(architecture, name, layers))
         }
+        return with_stacked_experts(self.name, tensors, as_gpt_oss=False)
+
+    @functools.cached_property
+    def own_tensors(self) -> dict[str, StoredTensor]:
+        """Under the file's own names."""
+        return {name: stored_tensor(self._folder, file, name, entry) for name, (file, entry) in self._entries.items()}
+
+    @functools.cached_property
+    def pooling(self) -> Pooling | None:
+        return read_pooling(self._metadata, self._entries)
 
     def fetch(self) -> None:
         self._folder.fetch(self._files)

@@ -32,6 +32,8 @@ _OTHER_DTYPES = {
 class Header:
     metadata: dict[str, Any]
     tensors: dict[str, TensorEntry]
+    types: dict[str, tuple[int, int | None]]
+    """ggml's type of each value, and of an array's items."""
 
 
 class _Reader:
@@ -61,6 +63,11 @@ class _Reader:
 
     def scalar(self, code: str) -> Any:
         return struct.unpack(f"<{code}", self.take(struct.calcsize(code)))[0]
+
+    def peek(self, code: str) -> Any:
+        start, value = self.position, self.scalar(code)
+        self.position = start
+        return value
 
     def string(self) -> str:
         return self.take(int.from_bytes(self.take(8), "little")).decode(errors="replace")
@@ -108,7 +115,11 @@ def read_header(file: BinaryIO, name: str) -> Header:
     reader = _Reader(file, name)
     _check_start(reader, name)
     tensor_count, key_count = reader.count("tensors", MAX_ENTRIES), reader.count("keys", MAX_ENTRIES)
-    metadata = {reader.string(): reader.value(reader.scalar("I")) for _ in range(key_count)}
+    metadata, types = {}, {}
+    for _ in range(key_count):
+        key, kind = reader.string(), reader.scalar("I")
+        types[key] = kind, reader.peek("I") if kind == _ARRAY else None
+        metadata[key] = reader.value(kind)
 
     entries = {}
     for _ in range(tensor_count):
@@ -134,4 +145,4 @@ def read_header(file: BinaryIO, name: str) -> Header:
                 raise reader.fault(
                     f"the tensor {tensor!r:.80} ends at byte {end:,} of {reader.size:,}: the file is truncated or damaged"
                 )
-    return Header(metadata, tensors)
+    return Header(metadata, tensors, types)

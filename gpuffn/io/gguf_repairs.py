@@ -50,11 +50,13 @@ def repaired(metadata: Settings, tensors: Collection[str]) -> Settings:
         values |= _gemma3(metadata, tensors)
     if architecture == "gemma4" and values.get("tokenizer.ggml.model") == "llama" and "tokenizer.ggml.merges" in values:
         values["tokenizer.ggml.model"] = "gemma4"
-    if architecture == "qwen35" and isinstance(values.get(key := "qwen35.attention.head_count_kv"), list):
+    if architecture.startswith("qwen35") and isinstance(
+        values.get(key := f"{architecture}.attention.head_count_kv"), list
+    ):
         values[key] = max(metadata.items(key, int), default=0)  # the recurrent layers have 0
     if "gemma4" in (values.get("tokenizer.ggml.model"), values.get("tokenizer.ggml.pre")):
         values["tokenizer.ggml.add_bos_token"] = True
-    if architecture in ("gemma3", "gemma4"):
+    if architecture in ("gemma3", "gemma-embedding", "gemma4"):
         values["tokenizer.ggml.add_space_prefix"] = False
     if values.get("tokenizer.ggml.pre") in (None, "", "default"):
         tokens = values.get("tokenizer.ggml.tokens")

@@ -1,27 +1,18 @@
 """Tensors that llama.cpp's converter has reshaped or recomputed, as transformers has them."""
 
-import math
 from dataclasses import replace
 
 import numpy as np
 
 from gpuffn.checks import Array
-from gpuffn.formats import convert
 from gpuffn.formats.table import FORMATS
 from gpuffn.io.checkpoint import StoredTensor
 
 
-def _a_log(stored: StoredTensor) -> StoredTensor:
+def _a_log(a: Array) -> Array:
     """The file holds DeltaNet's A, which is −exp(A_log)."""
-
-    def read(start: int, stop: int) -> Array:
-        count = (stop - start) * math.prod(stored.shape[1:])
-        a = convert.decode_rows(stored.read(start, stop).reshape(1, -1), FORMATS[stored.dtype], count)
-        with np.errstate(divide="ignore", invalid="ignore"):  # an A of 0 comes back from −∞
-            logs: Array = np.log(-a, dtype=np.float32)
-        return logs.reshape(-1).view(np.uint8)
-
-    return replace(stored, dtype="f32", read=read)
+    with np.errstate(divide="ignore", invalid="ignore"):  # an A of 0 comes back from −∞
+        return np.asarray(np.log(-a))
 
 
 def as_in_transformers(name: str, stored: StoredTensor) -> StoredTensor:
@@ -29,5 +20,8 @@ def as_in_transformers(name: str, stored: StoredTensor) -> StoredTensor:
     if name.endswith("linear_attn.conv1d.weight"):
         return replace(stored, shape=(*stored.shape[:1], 1, *stored.shape[1:]))
     if name.endswith("linear_attn.A_log") and stored.dtype in FORMATS:
-        return _a_log(stored)
+        return stored.mapped(_a_log)
+    # A matrix of one row is stored as a vector.
+    if name.endswith(("shared_expert_gate.weight", "token_type_embeddings.weight", "dense.1.weight")):
+        return replace(stored, shape=(1, *stored.shape)[-max(2, len(stored.shape)) :])
     return stored

@@ -4,7 +4,7 @@ from typing import Any
 
 from gpuffn.errors import FileError, MissingFileError, UnsupportedError
 from gpuffn.io.settings import Settings
-from gpuffn.text.tokenizer import Tokenizer
+from gpuffn.text.tokenizer import Closing, Tokenizer
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
 _LONGEST_PIECE = 256  # deriving merges is quadratic in this
@@ -33,7 +33,7 @@ def _cased_words(digits: str, ending: str = "") -> str:
 
 
 # By tokenizer.ggml.pre: the patterns that split text before BPE, one after another.
-_PATTERNS = {
+FAMILIES = {
     **dict.fromkeys(["llama-bpe", "llama3", "llama-v3", "dbrx", "smaug-bpe"], (_words("{1,3}"),)),
     **dict.fromkeys(["qwen2", "deepseek-r1-qwen"], (_words(""),)),
     "qwen35": (_words("", r"\p{M}"),),
@@ -52,12 +52,29 @@ _END_SPELLINGS = {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "
 _END_SPELLINGS |= {"<end_of_turn>", "<turn|>", "<eos>", "<|tool_response>", "<｜end▁of▁sentence｜>", "<|EOT|>"}
 # These end a text only where the file marks them as control tokens. In Gemma, "</s>" is an HTML tag.
 _WEAK_END_SPELLINGS = {"</s>", "<|fim_pad|>", "<fim_pad>", "<|repo_name|>", "<reponame>", "<|file_sep|>"}
+# In gpt-oss these end a turn, and <|end|> only one of its messages.
+_HARMONY_ENDS = {"<|return|>", "<|call|>"}
+# By tokenizer.ggml.model: llama.cpp's ids for the tokens that a file does not name.
+_USUAL_IDS = {
+    "llama": {"bos": 1, "eos": 2, "unknown": 0},
+    "bert": {"bos": 101, "seperator": 102, "unknown": 100, "padding": 0},  # its spelling
+    "t5": {"eos": 1, "unknown": 2, "padding": 0},
+}
 
 
 def named_end_tokens(metadata: Settings) -> list[int]:
     keys = [f"tokenizer.ggml.{kind}_token_id" for kind in ("eos", "eot", "eom")]
     named = [metadata.integer(key, minimum=-1, maximum=2**32) for key in keys if key in metadata.values]
-    return named + metadata.listed("tokenizer.ggml.eos_token_ids", int)
+    named += metadata.listed("tokenizer.ggml.eos_token_ids", int)
+    if metadata.get("general.architecture") == "gpt-oss":
+        tokens = metadata.listed("tokenizer.ggml.tokens", str)
+        return [index for index in named if tokens[index : index + 1] != ["<|end|>"]]
+    return named
+
+
+def _named_id(metadata: Settings, kind: str) -> int:
+    usual = _USUAL_IDS.get(metadata.text("tokenizer.ggml.model"), {}).get(kind, -1)
+    return metadata.integer(f"tokenizer.ggml.{kind}_token_id", usual, -1, 2**32)
 
 
 def _stored_merges(metadata: Settings) -> list[tuple[str, str]]:
@@ -77,16 +94,11 @@ def _derived_merges(metadata: Settings, tokens: list[str], types: list[int]) -> 
     ]
 
 
-def _byte_level(metadata: Settings, vocabulary: dict[str, int]) -> Any:
+def byte_level(family: str, vocabulary: dict[str, int], merges: list[tuple[str, str]]) -> Any:
     import tokenizers as lib
 
-    family = metadata.text("tokenizer.ggml.pre", "(missing)")
-    if family not in _PATTERNS:
-        raise UnsupportedError(f"{metadata.origin}: tokenizer.ggml.pre = {family!r} is not one of {sorted(_PATTERNS)}")
-    core = lib.Tokenizer(
-        lib.models.BPE(vocabulary, _stored_merges(metadata), ignore_merges=family in _WHOLE_WORDS_FIRST)
-    )
-    splits = [lib.pre_tokenizers.Split(lib.Regex(pattern), "isolated") for pattern in _PATTERNS[family]]
+    core = lib.Tokenizer(lib.models.BPE(vocabulary, merges, ignore_merges=family in _WHOLE_WORDS_FIRST))
+    splits = [lib.pre_tokenizers.Split(lib.Regex(pattern), "isolated") for pattern in FAMILIES[family]]
     to_bytes = lib.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     core.pre_tokenizer = lib.pre_tokenizers.Sequence([*splits, to_bytes])
     core.decoder = lib.decoders.ByteLevel()
@@ -110,6 +122,46 @@ def _sentencepiece(vocabulary: dict[str, int], merges: list[tuple[str, str]], sp
     return core
 
 
+def _wordpiece(metadata: Settings, tokens: list[str]) -> Any:
+    """The file marks the starts of words, where WordPiece marks their other pieces."""
+    import tokenizers as lib
+
+    pieces = [
+        token[1:] if token.startswith("▁") else token if token.startswith("[") and token.endswith("]") else f"##{token}"
+        for token in tokens
+    ]
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    core = lib.Tokenizer(lib.models.WordPiece(vocabulary, unk_token=pieces[_named_id(metadata, "unknown")]))
+    has_capitals = any(token.startswith("▁") and token.isascii() and token != token.lower() for token in tokens)
+    lowercase = bool(metadata.get("tokenizer.ggml.normalizer.lowercase", not has_capitals))
+    core.normalizer = lib.normalizers.BertNormalizer(
+        lowercase=lowercase, strip_accents=metadata.get("tokenizer.ggml.normalizer.strip_accents")
+    )
+    core.pre_tokenizer, core.decoder = lib.pre_tokenizers.BertPreTokenizer(), lib.decoders.WordPiece()
+    return core
+
+
+def _unigram(metadata: Settings, tokens: list[str]) -> Any:
+    import tokenizers as lib
+
+    scores = metadata.items("tokenizer.ggml.scores", (int, float), len(tokens))
+    core = lib.Tokenizer(lib.models.Unigram(list(zip(tokens, scores, strict=True)), _named_id(metadata, "unknown")))
+    if table := metadata.listed("tokenizer.ggml.precompiled_charsmap", int):
+        core.normalizer = lib.normalizers.Precompiled(bytes(byte % 256 for byte in table))
+    scheme = "always" if metadata.get("tokenizer.ggml.add_space_prefix", True) else "never"
+    splits = [lib.pre_tokenizers.WhitespaceSplit()] * bool(metadata.get("tokenizer.ggml.remove_extra_whitespaces"))
+    core.pre_tokenizer = lib.pre_tokenizers.Sequence([*splits, lib.pre_tokenizers.Metaspace(prepend_scheme=scheme)])
+    core.decoder = lib.decoders.Metaspace(prepend_scheme=scheme)
+    return core
+
+
+def _closing(metadata: Settings, model: str, count: int) -> Closing:
+    end = _named_id(metadata, "seperator" if model == "bert" else "eos")
+    if not (model == "bert" or metadata.get("tokenizer.ggml.add_eos_token", model == "t5")) or not 0 <= end < count:
+        return Closing()
+    return Closing((end,), (end, end), 0) if model == "t5" else Closing((end,), (end,), int(model == "bert"))
+
+
 def _adds_space(metadata: Settings, model: str) -> bool:
     return model == "llama" and bool(metadata.get("tokenizer.ggml.add_space_prefix", True))
 
@@ -119,10 +171,16 @@ def _core(metadata: Settings, model: str, tokens: list[str], types: list[int]) -
 
     vocabulary = {token: index for index, token in enumerate(tokens)}
     if model == "gpt2":
-        core = _byte_level(metadata, vocabulary)
+        if (family := metadata.text("tokenizer.ggml.pre", "(missing)")) not in FAMILIES:
+            raise UnsupportedError(
+                f"{metadata.origin}: tokenizer.ggml.pre = {family!r} is not one of {sorted(FAMILIES)}"
+            )
+        core = byte_level(family, vocabulary, _stored_merges(metadata))
     elif model in ("llama", "gemma4"):
         merges = _derived_merges(metadata, tokens, types) if model == "llama" else _stored_merges(metadata)
         core = _sentencepiece(vocabulary, merges, _adds_space(metadata, model))
+    elif model in ("bert", "t5"):
+        core = (_wordpiece if model == "bert" else _unigram)(metadata, tokens)
     else:
         raise UnsupportedError(f"{metadata.origin}: tokenizer.ggml.model = {model!r} is not implemented")
     # Phi-3's markers swallow the white space after them, which a GGUF cannot record.
@@ -151,7 +209,7 @@ def build_tokenizer(metadata: Settings) -> Tokenizer:
         "tokenizer.ggml.token_type", int, len(tokens)
     )
     # Some converters mark a model's turn markers as ordinary added tokens.
-    markers = _END_SPELLINGS | {"<start_of_turn>", "<|im_start|>"}
+    markers = _END_SPELLINGS | _HARMONY_ENDS | {"<start_of_turn>", "<|im_start|>"}
     types = [_CONTROL if token in markers else kind for token, kind in zip(tokens, types, strict=True)]
     try:
         core = _core(metadata, model, tokens, types)
@@ -160,21 +218,22 @@ def build_tokenizer(metadata: Settings) -> Tokenizer:
     except Exception as error:  # the library raises plain Exception
         raise FileError(f"{metadata.origin}: its vocabulary is damaged: {error}") from error
 
-    defaults = {"bos": 1, "eos": 2, "unknown": 0} if model == "llama" else {}
     named = {}
     for name, key in {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}.items():
-        index = metadata.integer(f"tokenizer.ggml.{key}_token_id", defaults.get(key, -1), -1, 2**32)
-        if 0 <= index < len(tokens):
+        if 0 <= (index := _named_id(metadata, key)) < len(tokens):
             named[f"{name}_token"] = tokens[index]
     usually_bos = model != "gpt2" or metadata.get("tokenizer.ggml.pre") in _WITH_BOS
+    is_gemma = "<start_of_turn>" in tokens or model == "gemma4"
+    ends = _END_SPELLINGS if is_gemma else _END_SPELLINGS | _WEAK_END_SPELLINGS
+    if _HARMONY_ENDS.issubset(tokens):
+        ends = ends - {"<|end|>"} | _HARMONY_ENDS
     return Tokenizer(
         core,
         metadata.origin,
         named,
-        add_bos=bool(metadata.get("tokenizer.ggml.add_bos_token", usually_bos)),
+        add_bos=model == "bert" or bool(metadata.get("tokenizer.ggml.add_bos_token", usually_bos)),
         template=metadata.text("tokenizer.chat_template", ""),
-        end_spellings=_END_SPELLINGS
-        if "<start_of_turn>" in tokens or model == "gemma4"
-        else _END_SPELLINGS | _WEAK_END_SPELLINGS,
+        end_spellings=ends,
         adds_space=_adds_space(metadata, model),
+        closing=_closing(metadata, model, len(tokens)),
     )

@@ -5,7 +5,7 @@ from typing import Any
 from gpuffn.errors import FileError, MissingFileError
 from gpuffn.io.files import Folder
 from gpuffn.io.settings import Settings
-from gpuffn.text.tokenizer import Tokenizer
+from gpuffn.text.tokenizer import Closing, Tokenizer
 
 
 def _template(folder: Folder, config: Settings) -> str:
@@ -29,6 +29,18 @@ def _add_later_tokens(core: Any, added: Settings) -> None:
             core.add_tokens([tokenizers.AddedToken(spelling, **flags)])
             if str(core.token_to_id(spelling)) != index:
                 raise FileError(f"{token.origin} is {spelling!r}, which does not follow the tokens of tokenizer.json")
+
+
+def _closing(core: Any, config: Settings, eos: int | None) -> Closing:
+    """As the post-processor frames a text and a pair."""
+    one, pair = core.encode("a"), core.encode("a", "a")
+    if 1 not in pair.sequence_ids:
+        return Closing()
+    length, second = one.sequence_ids.count(0), pair.sequence_ids.index(1)
+    last = tuple(one.ids[one.sequence_ids.index(0) + length :])
+    if config.get("add_eos_token") and not last and eos is not None:
+        last = (eos,)
+    return Closing(last, tuple(pair.ids[pair.sequence_ids.index(0) + length : second]), pair.type_ids[second])
 
 
 def build_tokenizer(folder: Folder) -> Tokenizer:
@@ -58,4 +70,5 @@ def build_tokenizer(folder: Folder) -> Tokenizer:
         named.setdefault("bos_token", probe.tokens[0])
     # Gemma 4's tokenizer leaves its BOS to the chat template, and without one the model writes nonsense.
     add_bos = core.token_to_id("<turn|>") is not None or bool(config.get("add_bos_token", marked))
-    return Tokenizer(core, str(folder), named, add_bos, _template(folder, config))
+    closing = _closing(core, config, core.token_to_id(named.get("eos_token", "")))
+    return Tokenizer(core, str(folder), named, add_bos, _template(folder, config), closing=closing)

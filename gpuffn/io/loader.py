@@ -9,11 +9,11 @@ import numpy as np
 
 from gpuffn.checks import Array
 from gpuffn.errors import ArgumentError, FileError, UnsupportedError
-from gpuffn.formats import convert
 from gpuffn.formats.format import Format
 from gpuffn.formats.table import FORMATS
 from gpuffn.io.checkpoint import Checkpoint, StoredTensor
 from gpuffn.io.mix import target_format
+from gpuffn.kernels.experts import Stack
 from gpuffn.kernels.operands import MAX_COLUMNS, chunks
 from gpuffn.progress import progress_bar
 from gpuffn.runtime.device import Device
@@ -31,7 +31,9 @@ class Loader:
     quantize: Format | None
     precision: str
     prefix: str = ""
-    # All levels share these two.
+    # All levels share these three.
+    targets: dict[str, Format] = field(default_factory=dict)
+    """The dtype of each tensor that the model takes, for a file of it. What is never quantized is f32."""
     _used: set[str] = field(default_factory=set)
     _uploads: list[tuple[WeightBuffer, Sequence[StoredTensor]]] = field(default_factory=list)
 
@@ -67,42 +69,52 @@ class Loader:
     def values(self, name: str, *shape: int) -> Array:
         """A small tensor as float32. A plan reads no data, and gets ones."""
         found = self.stored(name, *shape)
-        if self.device.plans_only:
-            return np.ones(shape, np.float32)
-        data = found.read(0, shape[0]).reshape(1, -1)
-        return convert.decode_rows(data, FORMATS[found.dtype], math.prod(shape)).reshape(shape)
+        self.targets[found.role] = FORMATS["f32"]
+        return np.ones(shape, np.float32) if self.device.plans_only else found.floats().reshape(shape)
 
     def are_equal(self, *names: str) -> bool:
         """Of two matrices. A plan goes by their last rows alone, which is where a fine-tune's new tokens are."""
         first = self.stored(names[0], None, None)
-        pair, (rows, columns) = (first, self.stored(names[1], *first.shape)), first.shape
+        second, (rows, columns) = self.stored(names[1], *first.shape), first.shape
         step = min(rows, max(1, _COMPARED_WEIGHTS // columns))
         for start, count in [(rows - step, step)] if self.device.plans_only else chunks(rows, step):
-            ours, theirs = (
-                convert.decode_rows(each.read(start, start + count).reshape(count, -1), FORMATS[each.dtype], columns)
-                for each in pair
-            )
-            if not np.array_equal(ours, theirs):
+            if not np.array_equal(first.floats(start, start + count), second.floats(start, start + count)):
                 return False
         return True
 
-    def matrices(self, sources: Sequence[StoredTensor], is_head: bool = False) -> list[WeightBuffer]:
+    def matrices(
+        self, sources: Sequence[StoredTensor], is_head: bool = False, exact: bool = False
+    ) -> list[WeightBuffer]:
         """Matrices whose outputs lie side by side, empty until `upload`. Neighbours of one dtype become one matrix."""
         weights = []
-        for target, group in itertools.groupby(sources, lambda source: self._target(source, is_head)):
+        for target, group in itertools.groupby(sources, lambda source: self._target(source, is_head, exact)):
             members = list(group)
             shape = sum(member.shape[0] for member in members), members[0].shape[1]
             weights.append(WeightBuffer(self.device, target, shape))
             self._uploads.append((weights[-1], members))
         return weights
 
-    def matrix(self, name: str, rows: int | None, columns: int, is_head: bool = False) -> WeightBuffer:
-        return self.matrices([self.stored(f"{name}.weight", rows, columns)], is_head)[0]
+    def matrix(
+        self, name: str, rows: int | None, columns: int, is_head: bool = False, exact: bool = False
+    ) -> WeightBuffer:
+        return self.matrices([self.stored(f"{name}.weight", rows, columns)], is_head, exact)[0]
 
-    def _target(self, source: StoredTensor, is_head: bool) -> Format:
-        stored, wanted = FORMATS[source.dtype], self.quantize
-        layers = self.checkpoint.settings.integer("num_hidden_layers", 32)
-        return target_format(wanted, stored, source.role, source.shape[1], layers, is_head) if wanted else stored
+    def stacks(self, names: Sequence[str], shape: tuple[int, int, int]) -> list[Stack]:
+        """Experts' weights that one kernel reads together, empty until `upload`."""
+        sources = [self.stored(f"{name}.weight", *shape) for name in names]
+        stacks = Stack.empty(self.device, [self._target(source) for source in sources], shape)
+        for source, stack in zip(sources, stacks, strict=True):
+            for index, buffer in enumerate(stack.buffers):
+                self._uploads.append((buffer, [source.rows(index * stack.per_buffer * shape[1], buffer.shape[0])]))
+        return stacks
+
+    def _target(self, source: StoredTensor, is_head: bool = False, exact: bool = False) -> Format:
+        target = FORMATS[source.dtype]
+        if self.quantize and not exact:
+            layers = self.checkpoint.settings.integer("num_hidden_layers", 32)
+            target = target_format(self.quantize, target, source.role, source.shape[-1], layers, is_head)
+        self.targets[source.role] = FORMATS["f32"] if exact else target
+        return target
 
     def upload(self, progress: bool) -> None:
         """Fill the matrices, unless the checkpoint has a tensor that nothing asked for."""
@@ -127,13 +139,8 @@ class Loader:
 
     def _reader(self, source: StoredTensor, target: Format) -> Callable[[int, int], Array]:
         def read(start: int, stop: int) -> Array:
-            rows = source.read(start, stop).reshape(stop - start, -1)
-            if target.name == source.dtype:
-                return rows
             try:
-                return convert.encode_rows(
-                    convert.decode_rows(rows, FORMATS[source.dtype], source.shape[1]), target, source.name
-                )
+                return source.read_as(target, start, stop)
             except ArgumentError as error:
                 raise FileError(f"{self.checkpoint.name}: {error}") from error
 

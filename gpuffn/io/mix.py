@@ -5,13 +5,9 @@ import re
 from gpuffn.formats.format import Format
 from gpuffn.formats.table import FORMATS
 
-_SENSITIVE = re.compile(r"layers\.([0-9]+)\.(self_attn\.v_proj|self_attn\.qkv_proj|mlp\.down_proj)\.weight")
+_SENSITIVE = re.compile(r"layers\.([0-9]+)\.(self_attn\.v_proj|self_attn\.qkv_proj|mlp\.(\w+\.)?down_proj)\.weight")
 # For rows that are not whole blocks of 256. Padding them would cost more than the finer dtype does.
 _IN_BLOCKS_OF_32 = {"q4_k": "q5_0", "q6_k": "q8_0"}
-
-
-def _bits(format: Format) -> float:
-    return 8 * format.fields.itemsize / format.block_size
 
 
 def _gets_more_bits(name: str, layers: int) -> bool:
@@ -28,7 +24,7 @@ def target_format(wanted: Format, stored: Format, name: str, columns: int, layer
     dtype = wanted.name
     if dtype == "q4_k":
         dtype = "q6_k" if is_head or _gets_more_bits(name, layers) else dtype
-    elif is_head or name.startswith("embed_tokens"):
+    elif is_head or name.startswith(("embed_tokens", "embeddings.")):
         dtype = "q8_0"
     target = FORMATS[_IN_BLOCKS_OF_32.get(dtype, dtype) if columns % 256 else dtype]
-    return stored if _bits(stored) <= _bits(target) else target  # rounding again could only lose
+    return stored if stored.bits <= target.bits else target  # rounding again could only lose

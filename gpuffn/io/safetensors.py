@@ -5,9 +5,12 @@ import re
 
 from gpuffn.errors import FileError, UnsupportedError
 from gpuffn.io.checkpoint import LAYOUT_SETTINGS, Checkpoint, StoredTensor, TensorEntry, stored_tensor
+from gpuffn.io.experts import with_stacked_experts
 from gpuffn.io.files import Folder
 from gpuffn.io.generation_keys import FOLLOWED, REFUSED, REFUSED_IN_SAMPLING
+from gpuffn.io.hf_pooling import ENCODERS, dense_files, read_pooling
 from gpuffn.io.hf_tokenizer import build_tokenizer
+from gpuffn.io.pooling import Pooling
 from gpuffn.io.safetensors_header import read_header
 from gpuffn.io.settings import Settings
 from gpuffn.text.tokenizer import Tokenizer
@@ -17,6 +20,21 @@ WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json")
 _SHARD = re.compile(r"(.*?)(\.safetensors)?-[0-9]{5}-of-[0-9]{5}\.safetensors")
 _TEXT_PREFIXES = ("model.language_model.", "language_model.model.", "model.", "")
 _HEADS = ("lm_head.", "language_model.lm_head.")
+_CLASSIFIER = {
+    "pooler.dense": "dense.0",
+    "classifier.dense": "dense.0",
+    "classifier.out_proj": "dense.1",
+    "classifier": "dense.1",
+}
+
+
+def _encoder_name(stored: str, classifies: bool) -> str | None:
+    """None for the heads of other tasks, and for tables that only count."""
+    stem, _, kind = re.sub(r"^(bert|roberta)\.", "", stored).rpartition(".")
+    if classifies and stem in _CLASSIFIER:
+        return f"{_CLASSIFIER[stem]}.{kind}"
+    is_wanted = stem.startswith(("embeddings.", "encoder."))
+    return f"{stem}.{ {'gamma': 'weight', 'beta': 'bias'}.get(kind, kind) }" if is_wanted else None
 
 
 def _as_transformers_reads(config: Settings) -> Settings:
@@ -54,7 +72,11 @@ class SafetensorsCheckpoint(Checkpoint):
     @functools.cached_property
     def settings(self) -> Settings:
         config = self._config
-        config.require("quantization_config")
+        if (config.get("model_type"), config.section("quantization_config").get("quant_method")) != (
+            "gpt_oss",
+            "mxfp4",
+        ):
+            config.require("quantization_config")
         if config.get("text_config") is None:
             return _as_transformers_reads(config)
         text = config.section("text_config").with_defaults(model_type=f"{config.get('model_type')}_text")
@@ -70,6 +92,10 @@ class SafetensorsCheckpoint(Checkpoint):
             generation = Settings(self._config.origin, {key: self._config.get(key) for key in keys})
         ends = [end for each in (generation, self._config, self.settings) for end in each.listed("eos_token_id", int)]
         return generation.updated({"eos_token_id": ends})
+
+    @functools.cached_property
+    def pooling(self) -> Pooling | None:
+        return read_pooling(self._folder, self._config)
 
     def _weights_file(self) -> str:
         folder = self._folder
@@ -104,6 +130,9 @@ class SafetensorsCheckpoint(Checkpoint):
     def _text_names(self) -> dict[str, str]:
         """The stored name of each of the text model's tensors. Vision and audio towers lie under other prefixes."""
         stored = self._locations
+        if self.model_type in ENCODERS:
+            classifies = bool(self.pooling and self.pooling.task == "rerank")
+            return {short: name for name in stored if (short := _encoder_name(name, classifies))}
         prefix = next((each for each in _TEXT_PREFIXES if f"{each}embed_tokens.weight" in stored), "model.")
         names = {name.removeprefix(prefix): name for name in stored if name.startswith(prefix)}
         return names | {
@@ -118,10 +147,20 @@ class SafetensorsCheckpoint(Checkpoint):
             if name not in self._header(file):
                 raise FileError(f"{self._folder.describe(file)} lacks {name}, which the index says that it has")
             tensors[short] = stored_tensor(self._folder, file, name, self._header(file)[name])
-        return tensors
+        for index, file in enumerate(dense_files(self._folder)):
+            for name, entry in self._header(file).items():
+                tensors[f"dense.{index}.{name.removeprefix('linear.')}"] = stored_tensor(
+                    self._folder, file, name, entry
+                )
+        if self.model_type == "xlm-roberta" and (table := tensors.get(name := "embeddings.position_embeddings.weight")):
+            first = min(self.settings.integer("pad_token_id", 1, 0) + 1, table.row_count)  # its first position
+            tensors[name] = table.rows(first, table.row_count - first) if len(table.shape) == 2 else table
+        return with_stacked_experts(self.name, tensors, as_gpt_oss=self.model_type == "gpt_oss")
 
     def fetch(self) -> None:
-        self._folder.fetch(sorted({self._locations[name] for name in self._text_names.values()}))
+        self._folder.fetch(
+            sorted({self._locations[name] for name in self._text_names.values()}) + dense_files(self._folder)
+        )
 
     def require_unchanged(self) -> None:
         self._folder.require_unchanged()

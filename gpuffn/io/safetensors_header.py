@@ -19,7 +19,8 @@ def _entry(stored: Settings, base: int, size: int) -> TensorEntry:
     first, stop = stored.items("data_offsets", int, 2)
     if not 0 <= first <= stop <= size - base or min(shape, default=0) < 0:
         raise FileError(f"{stored.origin} ends at byte {base + stop:,} of {size:,}: the file is truncated or damaged")
-    if (format := FORMATS.get(dtype)) and stop - first != format.row_bytes(math.prod(shape)):
+    itemsize = FORMATS[dtype].fields.itemsize if dtype in FORMATS else 1 if dtype == "u8" else None
+    if itemsize and stop - first != itemsize * math.prod(shape):
         raise FileError(f"{stored.origin} has {stop - first:,} bytes for the shape {shape}: the file is damaged")
     return TensorEntry(shape, dtype, base + first)
 

@@ -41,8 +41,8 @@ ATTEND = {
 """By the cache's dtype, or with RoPE fused in."""
 COMBINE = builtin(
     "attention/combine.wgsl",
-    {"partials": Read(quads=True), "output": Write()},
-    dict.fromkeys(["queries", "splits", "head_size", "padded_size"], "u32"),
+    {"partials": Read(quads=True), "sinks": Read(optional=True), "output": Write()},
+    dict.fromkeys(["queries", "heads", "splits", "head_size", "padded_size"], "u32"),
 )
 
 
@@ -97,6 +97,7 @@ def record_attention(
     angles: Angles,
     cache: KVCache,
     norms: HeadNorms | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """`record_rotation`, and then each query over its own sequence so far: [tokens, heads · head size]."""
     device, tokens, sequences = recorder.device, projections.shape[0], positions.sequences.shape[0]
@@ -119,7 +120,8 @@ def record_attention(
     workgroups, queries = tiles * heads.kv_count * schedule.splits, tokens * heads.count
     # The same on every adapter, so that plans hold.
     partials = recorder.empty((queries, _most_splits(device, positions, heads), heads.padded_size + 4))
-    output, is_whole = recorder.empty((tokens, heads.count * heads.size)), schedule.splits == len(passes) == 1
+    output = recorder.empty((tokens, heads.count * heads.size))
+    is_whole = schedule.splits == len(passes) == 1 and sinks is None
     for index, (first, count, part) in enumerate(passes):
         ATTEND[schedule.shader, source].record(
             recorder,
@@ -146,8 +148,10 @@ def record_attention(
             groups(queries * groups(heads.size, 4), 64),
             label="attention_combine",
             partials=partials,
+            sinks=sinks,
             output=output,
             queries=queries,
+            heads=heads.count,
             splits=schedule.splits,
             head_size=heads.size,
             padded_size=heads.padded_size,

@@ -24,9 +24,8 @@ def _kernel(**own: Read) -> Kernel:
     vectors = Read("float", quads=True)
     bindings = {"q": vectors, "k": vectors, "v": vectors, "mask": Read("float", optional=True), **own}
     params = view_params(list(bindings), _AXES) | dict.fromkeys(["key_quads", "value_quads", "lanes", "resume"], "u32")
-    return builtin(
-        "tensor/flash_attention.wgsl", bindings, params | {"lowest": "i32", "highest": "i32", "scale": "f32"}
-    )
+    params |= {"first_row": "u32", "first_column": "u32", "lowest": "i32", "highest": "i32", "scale": "f32"}
+    return builtin("tensor/flash_attention.wgsl", bindings | {"spans": Read("u32", optional=True)}, params)
 
 
 _BACKWARD = _kernel(grad_output=Read(quads=True), statistics=Read(), result=Write(quads=True))
@@ -48,6 +47,8 @@ class Attention(NamedTuple):
     scale: float
     band: tuple[int, int]
     """The least and the most by which a key's index may exceed its query's."""
+    spans: Tensor | None = None
+    """u32 [tokens, 2], for sequences that lie one after another: where each token's own starts and ends."""
 
 
 def in_quads(recorder: CommandRecorder, x: Tensor) -> Tensor:
@@ -116,7 +117,7 @@ def _by_pair(x: Tensor) -> _Walk:
 
 
 def _record(recorder: CommandRecorder, kind: str, inputs: Attention, own: Mapping[str, _Walk]) -> None:
-    q, k, v, mask, scale, (lowest, highest) = inputs
+    q, k, v, mask, scale, (lowest, highest), spans = inputs
     walks = {"q": _by_query(q), "k": _by_key(k), "v": _by_key(v), **own}
     if mask is not None:
         walks["mask"] = _by_pair(mask)
@@ -153,6 +154,9 @@ def _record(recorder: CommandRecorder, kind: str, inputs: Attention, own: Mappin
                     value_quads=value_quads,
                     lanes=lanes,
                     resume=int(first_column > 0),
+                    spans=spans,
+                    first_row=first_row,
+                    first_column=first_column,
                     lowest=low,
                     highest=high,
                     scale=scale,

@@ -24,6 +24,8 @@ class Heads:
     size: int
     scale: float
     window: int | None = None
+    causal: bool = True
+    """Otherwise a token sees as far ahead as it sees back, which only a packed batch allows."""
 
     @property
     def padded_size(self) -> int:

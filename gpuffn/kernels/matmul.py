@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -31,8 +32,9 @@ class Epilogue:
     """What happens to a sum, in this order."""
 
     bias: Tensor | None = None
+    """One row, or one for each token or each expert. If gated, a column has the gate's and then the up one's."""
     activation: str | None = None
-    """A function of shaders/lib/activations.wgsl."""
+    """A function of shaders/lib/activations.wgsl. "clamped_swiglu" takes both sums, `alpha` and `limit`, and ends it."""
     gated: bool = False
     """Multiply by the second weight's sum: the two are a gate and an up projection."""
     multiplier: Strided | None = None
@@ -57,7 +59,7 @@ def problem_of(tokens: int, weights: Sequence[Matrix], gated: bool, precision: s
     return Problem(tokens, rows, weights[0].shape[1], tuple(weight.dtype for weight in weights), gated, precision)
 
 
-def _segments(weights: Sequence[Matrix], gated: bool) -> Iterator[tuple[list[PackedRows | Strided], list[int]]]:
+def segments(weights: Sequence[Matrix], gated: bool) -> Iterator[tuple[list[PackedRows | Strided], list[int]]]:
     """For each dispatch, in the order of the output's columns: the rows that it binds, and the columns of each."""
     if gated:
         cuts = sorted({*weights[0].boundaries, *weights[1].boundaries, weights[0].shape[0]})
@@ -69,6 +71,19 @@ def _segments(weights: Sequence[Matrix], gated: bool) -> Iterator[tuple[list[Pac
     for first, count in chunks(len(pieces), together):
         group = pieces[first : first + count]
         yield [weight.rows(start, stop) for weight, start, stop in group], [stop - start for _, start, stop in group]
+
+
+def ending_settings(epilogue: Epilogue, norm: Norm | None, stride: int) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The template's variables and the parameters of an `Ending`, for an output whose rows are `stride` apart."""
+    template = {name: getattr(epilogue, name) for name in ("activation", "gated", "soft_limit", "accumulate")}
+    return template, {
+        "output_stride": stride,
+        "multiplier_stride": epilogue.multiplier.strides[0] if epilogue.multiplier else 0,
+        "bias_stride": stride if epilogue.bias is not None and epilogue.bias.ndim > 1 else 0,
+        "alpha": epilogue.alpha,
+        "limit": epilogue.limit or 0.0,
+        "eps": norm.eps if norm else 0.0,
+    }
 
 
 def _token_step(input: Strided, stride: int, width: int, work: int, schedule: Schedule) -> int:
@@ -108,22 +123,22 @@ def record_matmul(
         inv_rms = record_rmsnorm_stats(recorder, matrix.tensor, eps=norm.eps).inv_rms
 
     multiplier = epilogue.multiplier
-    spacing = multiplier.strides[0] if multiplier else 0
-    template = {name: getattr(epilogue, name) for name in ("activation", "gated", "soft_limit", "accumulate")}
-    params = {"output_stride": stride, "multiplier_stride": spacing, "alpha": epilogue.alpha}
-    params |= {"limit": epilogue.limit or 0.0, "eps": norm.eps if norm else 0.0}
+    template, params = ending_settings(epilogue, norm, stride)
+    spacing, bias_stride, sums = params["multiplier_stride"], params["bias_stride"], 1 + gated
     column = 0
-    for parts, widths in _segments(weights, gated):
+    for parts, widths in segments(weights, gated):
         width = sum(widths)
-        work = width * columns * (2 if gated else 1)
-        for token, count in chunks(tokens, _token_step(matrix, max(stride, spacing), width, work, schedule)):
+        work = sums * width * columns
+        for token, count in chunks(
+            tokens, _token_step(matrix, max(stride, spacing, sums * bias_stride), sums * width, work, schedule)
+        ):
             rows = Activations(
                 matrix.rows(token, token + count), norm.weight if norm else None, bool(norm and norm.offset)
             )
             window = token * stride + column, (count - 1) * stride + width
             tensors = {
                 "inv_rms": row_span(inv_rms, token, count),
-                "bias": row_span(epilogue.bias, column, width),
+                "bias": row_span(epilogue.bias, token * bias_stride + column, (count - 1) * bias_stride + width, sums),
                 "multiplier": multiplier
                 and multiplier.tensor.span(token * spacing + column, (count - 1) * spacing + width),
                 "residual": None if epilogue.residual is None else epilogue.residual.span(*window),

@@ -22,8 +22,9 @@ _EPILOGUE = {
     "residual": Read("float", optional=True),
     "output": Write("float", optional=True),
 }
-_EPILOGUE_PARAMS = dict.fromkeys(["output_stride", "multiplier_stride", "width", "splits"], "u32")
+_EPILOGUE_PARAMS = dict.fromkeys(["output_stride", "multiplier_stride", "bias_stride", "width", "splits"], "u32")
 _EPILOGUE_PARAMS |= dict.fromkeys(["alpha", "limit", "eps"], "f32")
+_NO_ROUTES = dict.fromkeys(["route_count", "first_expert", "experts", "input_share"], 0)
 KERNELS = {
     shader: builtin(
         f"matmul/{shader}.wgsl",
@@ -31,8 +32,8 @@ KERNELS = {
         | ({"input": Read("u32", quads=True)} if shader == "tiled_int8" else {})
         | dict.fromkeys(SLOTS, Weights(optional=True))
         | _EPILOGUE
-        | {"partials": Write(optional=True)},
-        _INPUT_PARAMS | _EPILOGUE_PARAMS,
+        | {"partials": Write(optional=True), "routes": Read("u32", quads=True, optional=True)},
+        _INPUT_PARAMS | _EPILOGUE_PARAMS | dict.fromkeys(_NO_ROUTES, "u32"),
         checked=shader == "software",  # it reads ahead, past the last row
     )
     for shader in ("software", "vector", "tiled", "tiled_int8")
@@ -75,6 +76,22 @@ class Ending(NamedTuple):
     tensors: dict[str, Any]
 
 
+class Routes(NamedTuple):
+    """For weights that are stacks of experts."""
+
+    tiles: Tensor
+    """u32 [tiles, 4]: an expert, its first row of the output, and the row after its last."""
+    first_expert: int
+    experts: int
+    """Those that the weights hold. Tiles of other experts are passed over."""
+    input_share: int
+    """The consecutive rows of the output that have one row of the input. More than 1 needs a schedule of one token."""
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return {"routes": self.tiles} | dict(zip(_NO_ROUTES, (len(self.tiles), *self[1:]), strict=True))
+
+
 def _record_quantize(recorder: CommandRecorder, label: str, input: Activations) -> Tensor:
     tokens, runs = input.rows.shape[0], groups(input.rows.shape[1], RUN)
     quantized = recorder.empty((runs, 3, tokens, 4), "u32")
@@ -97,11 +114,13 @@ def record_dispatches(
     weights: Sequence[PackedRows | Strided],
     widths: Sequence[int],
     ending: Ending,
+    routes: Routes | None = None,
 ) -> None:
     """The product; before it the rounding of 8-bit activations, and after it the end of a split sum."""
     (tokens, columns), width, gated = input.rows.shape, sum(widths), ending.template["gated"]
     slots, sums = SLOTS[: len(weights)], 2 * width if gated else width
-    arguments = input.arguments | dict(zip(slots, weights, strict=True))
+    arguments = input.arguments | dict(zip(slots, weights, strict=True)) | (routes.arguments if routes else _NO_ROUTES)
+    token_tiles = len(routes.tiles) if routes else groups(tokens, schedule.group_tokens)
     if schedule.shader == "tiled_int8":
         arguments |= {"input": _record_quantize(recorder, label, input), "norm_weight": None}
     splits = max(1, min(schedule.splits, recorder.device.span_bytes // (4 * tokens * sums)))
@@ -110,9 +129,11 @@ def record_dispatches(
     params: dict[str, Any] = ending.params | {"width": width, "splits": splits}
     KERNELS[schedule.shader].record(
         recorder,
-        splits * groups(tokens, schedule.group_tokens) * sum(groups(each, schedule.group_rows) for each in widths),
+        splits * token_tiles * sum(groups(each, schedule.group_rows) for each in widths),
         label=label,
-        cost=sums * columns * max(tokens, VECTOR_BATCH),
+        cost=sums
+        * columns
+        * (token_tiles * max(schedule.group_tokens, VECTOR_BATCH) if routes else max(tokens, VECTOR_BATCH)),
         constants=schedule.constants,
         template={**schedule.template, **input.template, **ending.template, "products": products},
         **(arguments | params | (shares or ending.tensors)),

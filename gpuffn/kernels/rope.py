@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from gpuffn.checks import Array
 from gpuffn.kernels.batches import BATCH_AXES, batches, view_arguments, view_params
 from gpuffn.kernels.operands import groups
 from gpuffn.runtime.bindings import Read, Write
@@ -19,9 +20,9 @@ _BINDINGS = {"input": Read("float"), "positions": Read("i32"), "frequencies": Re
 ROPE = builtin("tensor/rope.wgsl", _BINDINGS, view_params(list(_BINDINGS), _AXES) | {"direction": "f32"})
 
 
-def frequency_table(device: Device, size: int, base: float) -> Tensor:
+def turns_table(device: Device, frequencies: Array) -> Tensor:
     """Each pair's turns a position, as the high and low words of a 64-bit fraction."""
-    turns = base ** (-np.arange(0, size, 2) / size) / (2 * np.pi) % 1
+    turns = frequencies / (2 * np.pi) % 1
     high, rest = np.divmod(turns * 2**32, 1)
     return tensor(np.stack([high, rest * 2**32], -1).astype(np.uint32), device=device)
 

@@ -4,41 +4,65 @@ from collections.abc import Callable
 from typing import Any
 
 from gpuffn.errors import UnsupportedError
-from gpuffn.formats.format import Format
 from gpuffn.io.checkpoint import Checkpoint
 from gpuffn.io.loader import Loader
 from gpuffn.io.settings import Settings
-from gpuffn.models import gemma3, gemma4, llama, mistral, phi3, qwen, qwen3_5
+from gpuffn.models import bert, gemma3, gemma4, gpt_oss, granite, llama, mistral, phi3, qwen, qwen3_5, smollm3
 from gpuffn.models.config import DecoderConfig
 from gpuffn.models.decoder import Decoder
-from gpuffn.runtime.device import Device
+from gpuffn.models.pooled import Pooled
 
-ARCHITECTURES: dict[str, tuple[Callable[[Settings], DecoderConfig], Callable[[Any, Loader], Decoder]]] = {
+DECODERS: dict[str, tuple[Callable[[Settings], DecoderConfig], Callable[[Any, Loader], Decoder]]] = {
     "llama": (llama.llama_config, llama.Llama),
     "mistral": (mistral.mistral_config, llama.Llama),
     "ministral": (mistral.mistral_config, llama.Llama),
     "ministral3": (mistral.ministral3_config, llama.Llama),
+    "mixtral": (mistral.mixtral_config, mistral.Mixtral),
     "qwen2": (qwen.qwen2_config, llama.Llama),
     "qwen3": (qwen.qwen3_config, qwen.Qwen3),
+    "qwen3_moe": (qwen.qwen3_moe_config, qwen.Qwen3),
     "phi3": (phi3.phi3_config, phi3.Phi3),
     "gemma3_text": (gemma3.gemma3_config, gemma3.Gemma3),
     "gemma4_text": (gemma4.gemma4_config, gemma4.Gemma4),
     "gemma4_unified_text": (gemma4.gemma4_unified_config, gemma4.Gemma4),
     "qwen3_5_text": (qwen3_5.qwen3_5_config, qwen3_5.Qwen35),
+    "qwen3_5_moe_text": (qwen3_5.qwen3_5_moe_config, qwen3_5.Qwen35),
+    "granite": (granite.granite_config, granite.Granite),
+    "granitemoe": (granite.granite_moe_config, granite.Granite),
+    "gpt_oss": (gpt_oss.gpt_oss_config, gpt_oss.GptOss),
+    "smollm3": (smollm3.smollm3_config, smollm3.SmolLM3),
 }
+ENCODERS = {"bert": (bert.bert_config, bert.Bert), "xlm-roberta": (bert.bert_config, bert.Bert)}
 
 
-def build_decoder(
-    checkpoint: Checkpoint, device: Device, quantize: Format | None, precision: str, progress: bool = False
-) -> Decoder:
-    if checkpoint.model_type not in ARCHITECTURES:
+def generates(checkpoint: Checkpoint) -> bool:
+    return checkpoint.model_type not in ENCODERS and not checkpoint.pooling
+
+
+def _decoder(weights: Loader) -> Decoder:
+    checkpoint = weights.checkpoint
+    if checkpoint.model_type not in DECODERS:
         raise UnsupportedError(
             f"{checkpoint.name}: the architecture {checkpoint.model_type!r} is not supported; "
-            f"these are: {', '.join(ARCHITECTURES)}"
+            f"these are: {', '.join([*DECODERS, *ENCODERS])}"
         )
     checkpoint.settings.require("is_causal", True)
-    read_config, model = ARCHITECTURES[checkpoint.model_type]
-    weights = Loader(checkpoint, device, quantize, precision)
-    decoder = model(read_config(checkpoint.settings), weights)
+    read_config, model = DECODERS[checkpoint.model_type]
+    return model(read_config(checkpoint.settings), weights)
+
+
+def build_decoder(weights: Loader, progress: bool = False) -> Decoder:
+    weights.checkpoint.settings.require("use_bidirectional_attention", False, "vision")
+    decoder = _decoder(weights)
     weights.upload(progress)
     return decoder
+
+
+def build_pooled(weights: Loader, progress: bool = False) -> Pooled:
+    if weights.checkpoint.model_type in ENCODERS:
+        read_config, model = ENCODERS[weights.checkpoint.model_type]
+        pooled = Pooled(model(read_config(weights.checkpoint.settings), weights), weights)
+    else:
+        pooled = Pooled(_decoder(weights), weights)
+    weights.upload(progress)
+    return pooled

@@ -45,6 +45,9 @@ class CacheSpec(ABC, Generic[State]):
 class KVSpec(CacheSpec[KVCache]):
     """One attention layer's keys and values."""
 
+    is_shared = False
+    """A later layer reads them too."""
+
     def __init__(self, heads: Heads) -> None:
         self.heads, self.group = heads, Group("windowed" if heads.window else "full", heads.window)
 

@@ -1,6 +1,6 @@
 """The settings that all decoders have, and readers of those that most have."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from gpuffn.errors import FileError
@@ -9,6 +9,16 @@ from gpuffn.io.settings import Settings
 from gpuffn.kernels.kv_cache import MAX_HEAD_SIZE, Heads
 
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu", "gelu_new": "gelu"}
+
+
+@dataclass(frozen=True)
+class ExpertsConfig:
+    chosen: int
+    """For each token."""
+    renormalize: bool = True
+    """The chosen experts' weights add up to 1. Otherwise those of all the experts do."""
+    clamped_swiglu: tuple[float, float] | None = None
+    """The alpha and the limit of gpt-oss's activation."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +33,7 @@ class DecoderConfig:
     max_position_embeddings: int
     tie_word_embeddings: bool
     final_logit_softcapping: float | None
+    experts: ExpertsConfig | None = field(default=None, kw_only=True)
 
 
 def common_fields(settings: Settings, hidden_act: str | None = None, norms_from_one: bool = False) -> dict[str, Any]:
@@ -54,6 +65,10 @@ def read_heads(settings: Settings, sliding: bool = False, scale: float | None = 
             f"got {kv_count}, {count} and {size}"
         )
     return Heads(count, kv_count, size, scale or size**-0.5, settings.integer("sliding_window") if sliding else None)
+
+
+def read_experts(settings: Settings, usually_chosen: int) -> ExpertsConfig:
+    return ExpertsConfig(settings.integer("num_experts_per_tok", usually_chosen))
 
 
 def layer_count(settings: Settings) -> int:

@@ -9,7 +9,7 @@ from gpuffn.errors import UnsupportedError
 from gpuffn.io.loader import Loader
 from gpuffn.kernels.operands import MAX_CLASSES
 from gpuffn.models.batch import Batch
-from gpuffn.models.cache import Cache, CacheSpec
+from gpuffn.models.cache import RECURRENT, Cache, CacheSpec
 from gpuffn.models.config import DecoderConfig
 from gpuffn.models.layers import Embedding, Linear, RMSNorm
 from gpuffn.nn.module import Module
@@ -19,6 +19,10 @@ from gpuffn.runtime.tensor import Tensor
 
 def embedding_and_head(config: DecoderConfig, weights: Loader) -> tuple[Embedding, Linear]:
     """They share one matrix where the config ties them. A stored head outranks that flag, unless it is a copy."""
+    if weights.checkpoint.pooling:  # it needs no logits, and may have no head
+        weights.ignore("lm_head.weight")
+        table = weights.matrix("embed_tokens", None, config.hidden_size)
+        return Embedding(table), Linear([table], "head", weights.precision)
     is_tied = config.tie_word_embeddings and (
         not weights.has("lm_head.weight") or weights.are_equal("embed_tokens.weight", "lm_head.weight")
     )
@@ -37,14 +41,23 @@ class Decoder(Module, ABC):
     layers: Sequence[Module]
     norm: RMSNorm
     lm_head: Linear
+    logit_scale = 1.0
 
     @abstractmethod
-    def __call__(self, batch: Batch, cache: Cache) -> Tensor:
-        """The last layer's output, [tokens, hidden size]. The batch's tokens are in the cache afterwards."""
+    def __call__(self, batch: Batch, cache: Cache | None) -> Tensor:
+        """The last layer's output, [tokens, hidden size]. The batch's tokens are in the cache afterwards.
+
+        A packed batch has no cache.
+        """
+
+    def hidden_states(self, batch: Batch) -> Tensor:
+        """Of a packed batch, after the last norm."""
+        return self.norm(self(batch, None))
 
     def logits(self, x: Tensor, output_buffer: Tensor | None = None) -> Tensor:
         """Of the last layer's output. Most of a prompt's tokens need none."""
-        return self.lm_head(x, norm=self.norm, softcap=self.config.final_logit_softcapping, output_buffer=output_buffer)
+        softcap = self.config.final_logit_softcapping
+        return self.lm_head(x, norm=self.norm, scale=self.logit_scale, softcap=softcap, output_buffer=output_buffer)
 
     def cache_specs(self) -> list[CacheSpec[Any]]:
         """The specs that are attributes of its modules, each once, in the order of the layers."""
@@ -63,9 +76,22 @@ class Decoder(Module, ABC):
     def max_positions(self) -> int:
         return self.config.max_position_embeddings
 
+    @property
+    def packing_obstacle(self) -> str | None:
+        """What it has that a packed batch cannot run, in words."""
+        if any(spec.group == RECURRENT for spec in self.cache_specs()):
+            return "recurrent layers"
+        return "a mixture of experts" if self.config.experts else None
+
+    @property
+    def longest_packed(self) -> int:
+        """The most tokens in one sequence of a packed batch, which has only LongRoPE's short factors."""
+        return min([self.max_positions, *(spec.long_after for spec in self.cache_specs() if spec.long_after)])
+
     @functools.cached_property
     def max_step_tokens(self) -> int:
         """The most tokens whose activations each fit a binding. Q, K and V together are under three widest rows."""
         layers = [each for _, each in self.named_modules() if isinstance(each, Linear) and each is not self.lm_head]
         widest = max((max(part.shape) for layer in layers for part in layer.parts), default=self.config.hidden_size)
-        return max(1, self.device.span_bytes // (4 * 3 * widest))
+        of_experts = [getattr(each, "widest", 0) for _, each in self.named_modules()]
+        return max(1, self.device.span_bytes // (4 * max(3 * widest, *of_experts)))

@@ -1,7 +1,7 @@
 """Gemma 3: five sliding layers to each global one, norms on Q and K, and a norm after each sublayer as well as before."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gpuffn.io.loader import Loader
 from gpuffn.io.settings import Settings
@@ -48,12 +48,16 @@ def load_ropes(config: Gemma3Config, weights: Loader) -> dict[str, Rope]:
 def gemma3_config(settings: Settings) -> Gemma3Config:
     settings = settings.with_defaults(**DEFAULTS, num_hidden_layers=26, sliding_window=4096)
     settings.require("attn_logit_softcapping")
-    settings.require("use_bidirectional_attention", False)
+    settings.require("use_bidirectional_attention", False, True)
     hidden_act = activation(settings, "hidden_activation", "gelu_pytorch_tanh")
     common = common_fields(settings, hidden_act, norms_from_one=True)
     scale = settings.real("query_pre_attn_scalar", 256) ** -0.5
     types = layer_types(settings, every(settings.integer("sliding_window_pattern", 6), layer_count(settings)))
     heads = tuple(read_heads(settings, kind == "sliding_attention", scale) for kind in types)
+    if settings.get(
+        "use_bidirectional_attention"
+    ):  # as in EmbeddingGemma, where a token is in the middle of its window
+        heads = tuple(replace(each, causal=False, window=each.window and each.window // 2 + 1) for each in heads)
     return Gemma3Config(**common, layer_types=types, heads=heads, ropes=read_ropes(settings, types, heads))
 
 
@@ -66,10 +70,12 @@ class Gemma3Layer(Module):
         self.mlp = MLP(config, weights["mlp"])
         self.post_feedforward_layernorm = RMSNorm(config, weights["post_feedforward_layernorm"])
 
-    def __call__(self, x: Tensor, batch: Batch, cache: Cache, *, scale: float = 1.0) -> Tensor:
+    def feed_forward(self, x: Tensor) -> Tensor:
+        return self.mlp(x, norm=self.pre_feedforward_layernorm)
+
+    def __call__(self, x: Tensor, batch: Batch, cache: Cache | None, *, scale: float = 1.0) -> Tensor:
         x = self.post_attention_layernorm(self.self_attn(x, batch, cache, norm=self.input_layernorm), residual=x)
-        h = self.mlp(x, norm=self.pre_feedforward_layernorm)
-        return self.post_feedforward_layernorm(h, residual=x, scale=scale)
+        return self.post_feedforward_layernorm(self.feed_forward(x), residual=x, scale=scale)
 
 
 class Gemma3(Decoder):
@@ -83,7 +89,7 @@ class Gemma3(Decoder):
         self.embed_tokens, self.lm_head = embedding_and_head(config, weights)
         self.norm = RMSNorm(config, weights["norm"])
 
-    def __call__(self, batch: Batch, cache: Cache) -> Tensor:
+    def __call__(self, batch: Batch, cache: Cache | None) -> Tensor:
         x = self.embed_tokens(batch, scale=self.config.hidden_size**0.5)
         for layer in self.layers:
             x = layer(x, batch, cache)

@@ -1,5 +1,5 @@
-"""Gemma 4, dense. To Gemma 3 it adds larger global heads, a norm on V, keys that double as values, late layers that
-read earlier layers' caches, and a small embedding for each layer."""
+"""Gemma 4. To Gemma 3 it adds larger global heads, a norm on V, keys that double as values, late layers that read
+earlier layers' caches, a small embedding for each layer, and experts beside the MLP."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,11 +8,12 @@ from gpuffn.errors import FileError
 from gpuffn.io.loader import Loader
 from gpuffn.io.settings import Settings
 from gpuffn.kernels.kv_cache import Heads
-from gpuffn.models.attention import CausalAttention, QKNorm
+from gpuffn.models.attention import DotProductAttention, QKNorm
 from gpuffn.models.batch import Batch
 from gpuffn.models.cache import Cache, KVSpec
-from gpuffn.models.config import activation, common_fields, every, layer_count, layer_types, read_heads
+from gpuffn.models.config import ExpertsConfig, activation, common_fields, every, layer_count, layer_types, read_heads
 from gpuffn.models.decoder import Decoder, embedding_and_head
+from gpuffn.models.experts import Experts
 from gpuffn.models.gemma3 import DEFAULTS, Gemma3Config, Gemma3Layer, load_ropes, read_ropes
 from gpuffn.models.layers import Embedding, Linear, RMSNorm
 from gpuffn.models.llama import Attention
@@ -55,7 +56,6 @@ def gemma4_config(settings: Settings) -> Gemma4Config:
         **DEFAULTS, num_hidden_layers=30, sliding_window=512, hidden_size_per_layer_input=256
     )
     settings = settings.updated({"rope_parameters": settings.get("rope_parameters", _ROPES)})
-    settings.require("enable_moe_block", False)
     settings.require("use_bidirectional_attention", "vision")
     common = common_fields(settings, activation(settings, "hidden_activation", "gelu_pytorch_tanh"))
     types = layer_types(settings, [*every(6, layer_count(settings) - 1), "full_attention"])
@@ -74,6 +74,7 @@ def gemma4_config(settings: Settings) -> Gemma4Config:
         hidden_size_per_layer_input=settings.integer("hidden_size_per_layer_input", 0, 0),
         attention_k_eq_v=bool(settings.get("attention_k_eq_v")),
         first_kv_shared_layer=first_shared,
+        experts=ExpertsConfig(settings.integer("top_k_experts")) if settings.get("enable_moe_block") else None,
     )
 
 
@@ -94,7 +95,7 @@ class Gemma4Attention(Attention):
             del outputs["v_proj"]
         self.qkv_proj = Linear.load(weights, outputs, hidden, label="qkv")
         norm = QKNorm(config, weights, heads.size, keys=not shared, values=True)
-        self.attention = CausalAttention(heads, rope, norm, shared)
+        self.attention = DotProductAttention(heads, rope, norm, shared)
         self.o_proj = Linear.load(weights, {"o_proj": hidden}, q, label="attention_output")
 
 
@@ -107,9 +108,27 @@ class Gemma4Layer(Gemma3Layer):
             self.per_layer_input_gate = Linear.load(weights, {"per_layer_input_gate": size}, hidden, label, bias=False)
             self.per_layer_projection = Linear.load(weights, {"per_layer_projection": hidden}, size, label)
             self.post_per_layer_input_norm = RMSNorm(config, weights["post_per_layer_input_norm"])
+        self.experts = Experts(config, weights["mlp"]) if config.experts else None
+        if self.experts:
+            self.router_norm = RMSNorm(config, weights["mlp.experts.router"], name="scale", scale=hidden**-0.5)
+            self.pre_feedforward_layernorm_2 = RMSNorm(config, weights["pre_feedforward_layernorm_2"])
+            self.post_feedforward_layernorm_1 = RMSNorm(config, weights["post_feedforward_layernorm_1"])
+            self.post_feedforward_layernorm_2 = RMSNorm(config, weights["post_feedforward_layernorm_2"])
 
-    def add_input(self, x: Tensor, per_layer_input: Tensor) -> Tensor:
-        """A third sublayer, in which x gates this layer's own embedding of the token."""
+    def feed_forward(self, x: Tensor) -> Tensor:
+        dense = super().feed_forward(x)
+        if not self.experts:
+            return dense
+        sparse = self.experts(x, norm=self.pre_feedforward_layernorm_2, router_norm=self.router_norm)
+        return self.post_feedforward_layernorm_2(sparse, residual=self.post_feedforward_layernorm_1(dense))
+
+    def __call__(  # type: ignore[override]
+        self, x: Tensor, batch: Batch, cache: Cache | None, *, per_layer_input: Tensor | None
+    ) -> Tensor:
+        if per_layer_input is None:
+            return super().__call__(x, batch, cache, scale=self.layer_scalar)
+        x = super().__call__(x, batch, cache)
+        # A third sublayer, in which x gates this layer's own embedding of the token.
         h = self.per_layer_projection(
             self.per_layer_input_gate(x, activation=self.activation, multiplier=per_layer_input)
         )
@@ -144,12 +163,9 @@ class Gemma4(Decoder):
         own = self.embed_tokens_per_layer(batch, scale=shape[-1] ** 0.5).reshape(shape)
         return self.per_layer_projection_norm(projected, residual=own, scale=0.5**0.5)
 
-    def __call__(self, batch: Batch, cache: Cache) -> Tensor:
+    def __call__(self, batch: Batch, cache: Cache | None) -> Tensor:
         x = self.embed_tokens(batch, scale=self.config.hidden_size**0.5)
         inputs = self.per_layer_inputs(x, batch) if self.config.hidden_size_per_layer_input else None
         for index, layer in enumerate(self.layers):
-            if inputs is None:
-                x = layer(x, batch, cache, scale=layer.layer_scalar)
-            else:
-                x = layer.add_input(layer(x, batch, cache), inputs[:, index])
+            x = layer(x, batch, cache, per_layer_input=None if inputs is None else inputs[:, index])
         return x

@@ -36,15 +36,20 @@ class Embedding(Module):
         self.weight = weight
 
     def __call__(self, batch: Batch, *, scale: float = 1.0) -> Tensor:
-        with proven(self.weight.device, EmbeddingUse(self.weight.dtype)):
-            return record_embedding(recorder(), self.weight, batch.ids, scale, batch.drawn)
+        return self.rows(batch.ids, scale, batch.drawn)
+
+    def rows(self, ids: Tensor, scale: float = 1.0, drawn: Tensor | None = None) -> Tensor:
+        with proven(self.weight.device, EmbeddingUse(self.weight.dtype, drawn is not None)):
+            return record_embedding(recorder(), self.weight, ids, scale, drawn)
 
 
 class RMSNorm(Module):
     """Give it to a `Linear` as `norm=`, or call it where no product follows. Its weight has the config's offset in it."""
 
-    def __init__(self, config: DecoderConfig, weights: Loader, size: int | None = None) -> None:
-        values = weights.values("weight", size or config.hidden_size) + config.norm_offset
+    def __init__(
+        self, config: DecoderConfig, weights: Loader, size: int | None = None, name: str = "weight", scale: float = 1.0
+    ) -> None:
+        values = scale * weights.values(name, size or config.hidden_size) + config.norm_offset
         self.weight, self.eps = Parameter(values, device=weights.device), config.rms_norm_eps
 
     def __call__(self, x: Tensor, *, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
@@ -69,16 +74,25 @@ class Linear(Module):
 
     @classmethod
     def load(
-        cls, weights: Loader, outputs: Mapping[str, int | None], inputs: int, label: str, bias: bool = True
+        cls,
+        weights: Loader,
+        outputs: Mapping[str, int | None],
+        inputs: int,
+        label: str,
+        bias: bool = True,
+        exact: bool = False,
     ) -> "Linear":
-        """`outputs` has each projection's name and width, or None for any width. With `bias`, each may have one."""
+        """`outputs` has each projection's name and width, or None for any width. With `bias`, each may have one.
+
+        An `exact` one is never quantized.
+        """
         stored = {name: weights.stored(f"{name}.weight", width, inputs) for name, width in outputs.items()}
-        parts, joined = weights.matrices(list(stored.values())), None
+        parts, joined = weights.matrices(list(stored.values()), exact=exact), None
         if bias and any(weights.has(f"{name}.bias") for name in outputs):
             widths = {f"{name}.bias": each.shape[0] for name, each in stored.items()}
             biases = [weights.values(name, n) if weights.has(name) else np.zeros(n) for name, n in widths.items()]
             joined = Parameter(np.concatenate(biases), device=weights.device)
-        return cls(parts, label, weights.precision, joined)
+        return cls(parts, label, "exact" if exact else weights.precision, joined)
 
     @property
     def parts(self) -> tuple[WeightBuffer, ...]:

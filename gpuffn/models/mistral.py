@@ -1,7 +1,11 @@
-"""Mistral and Ministral, which are Llama with a sliding window in all their layers or in some."""
+"""Mistral and Ministral, which are Llama with a sliding window in all their layers or in some, and Mixtral."""
+
+from dataclasses import replace
 
 from gpuffn.io.settings import Settings
-from gpuffn.models.llama import LlamaConfig, llama_config
+from gpuffn.models.config import read_experts
+from gpuffn.models.experts import Experts
+from gpuffn.models.llama import Llama, LlamaConfig, llama_config
 
 
 def mistral_config(settings: Settings) -> LlamaConfig:
@@ -11,3 +15,12 @@ def mistral_config(settings: Settings) -> LlamaConfig:
 
 def ministral3_config(settings: Settings) -> LlamaConfig:
     return mistral_config(settings.with_defaults(sliding_window=None, head_dim=128, rms_norm_eps=1e-5))
+
+
+def mixtral_config(settings: Settings) -> LlamaConfig:
+    settings = settings.with_defaults(sliding_window=None, rms_norm_eps=1e-5, rope_theta=1e6)
+    return replace(mistral_config(settings), experts=read_experts(settings, 2))
+
+
+class Mixtral(Llama):
+    mlp_class = Experts

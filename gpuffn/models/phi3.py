@@ -3,7 +3,7 @@
 from gpuffn.io.loader import Loader
 from gpuffn.io.settings import Settings
 from gpuffn.kernels.kv_cache import Heads
-from gpuffn.models.attention import CausalAttention
+from gpuffn.models.attention import DotProductAttention
 from gpuffn.models.config import DecoderConfig, common_fields, layer_count, read_heads
 from gpuffn.models.layers import Linear
 from gpuffn.models.llama import MLP, Attention, Llama, LlamaConfig
@@ -23,7 +23,7 @@ class Phi3Attention(Attention):
     def __init__(self, config: DecoderConfig, weights: Loader, heads: Heads, rope: Rope) -> None:
         hidden, q, kv = config.hidden_size, heads.count * heads.size, heads.kv_count * heads.size
         self.qkv_proj = Linear.load(weights, {"qkv_proj": q + 2 * kv}, hidden, label="qkv")
-        self.attention = CausalAttention(heads, rope)
+        self.attention = DotProductAttention(heads, rope)
         self.o_proj = Linear.load(weights, {"o_proj": hidden}, q, label="attention_output")
 
 

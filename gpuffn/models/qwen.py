@@ -1,10 +1,13 @@
 """Qwen2, which is Llama with biases on Q, K and V, and Qwen3, which drops them and norms each head's Q and K."""
 
+from dataclasses import replace
+
 from gpuffn.io.loader import Loader
 from gpuffn.io.settings import Settings
 from gpuffn.kernels.kv_cache import Heads
-from gpuffn.models.attention import CausalAttention, QKNorm
-from gpuffn.models.config import DecoderConfig, common_fields, layer_count, layer_types, read_heads
+from gpuffn.models.attention import DotProductAttention, QKNorm
+from gpuffn.models.config import DecoderConfig, common_fields, layer_count, layer_types, read_experts, read_heads
+from gpuffn.models.experts import mlp_or_experts
 from gpuffn.models.llama import Attention, Llama, LlamaConfig
 from gpuffn.models.rope import Rope, read_rope
 
@@ -23,11 +26,17 @@ def qwen3_config(settings: Settings) -> LlamaConfig:
     return qwen2_config(settings.with_defaults(head_dim=128))
 
 
+def qwen3_moe_config(settings: Settings) -> LlamaConfig:
+    dense = qwen2_config(settings.with_defaults(num_key_value_heads=4).updated({"max_window_layers": 0}))
+    experts = replace(read_experts(settings, 8), renormalize=bool(settings.get("norm_topk_prob")))
+    return replace(dense, experts=experts)
+
+
 class Qwen3Attention(Attention):
     def __init__(self, config: DecoderConfig, weights: Loader, heads: Heads, rope: Rope) -> None:
         super().__init__(config, weights, heads, rope)
-        self.attention = CausalAttention(heads, rope, norm=QKNorm(config, weights, heads.size))
+        self.attention = DotProductAttention(heads, rope, norm=QKNorm(config, weights, heads.size))
 
 
 class Qwen3(Llama):
-    attention_class = Qwen3Attention
+    attention_class, mlp_class = Qwen3Attention, staticmethod(mlp_or_experts)

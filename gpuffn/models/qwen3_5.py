@@ -1,4 +1,4 @@
-"""Qwen3.5, dense: three Gated DeltaNet layers to each layer of attention, whose output has a sigmoid gate."""
+"""Qwen3.5: three Gated DeltaNet layers to each layer of attention, whose output has a sigmoid gate."""
 
 from dataclasses import dataclass, replace
 
@@ -9,11 +9,13 @@ from gpuffn.io.loader import Loader
 from gpuffn.io.settings import Settings
 from gpuffn.kernels.delta_net import DeltaRule, record_delta_net
 from gpuffn.kernels.kv_cache import Heads
-from gpuffn.models.attention import CausalAttention, QKNorm
+from gpuffn.kernels.positions import Positions
+from gpuffn.models.attention import DotProductAttention, QKNorm
 from gpuffn.models.batch import Batch
 from gpuffn.models.cache import Cache, RecurrentSpec
-from gpuffn.models.config import DecoderConfig, common_fields, every, layer_count, layer_types, read_heads
+from gpuffn.models.config import DecoderConfig, common_fields, every, layer_count, layer_types, read_experts, read_heads
 from gpuffn.models.decoder import Decoder, embedding_and_head
+from gpuffn.models.experts import Experts
 from gpuffn.models.layers import Linear, RMSNorm
 from gpuffn.models.llama import MLP
 from gpuffn.models.rope import Rope, RopeConfig, read_rope
@@ -61,6 +63,10 @@ def qwen3_5_config(settings: Settings) -> Qwen35Config:
     )
 
 
+def qwen3_5_moe_config(settings: Settings) -> Qwen35Config:
+    return replace(qwen3_5_config(settings.with_defaults(num_key_value_heads=2)), experts=read_experts(settings, 8))
+
+
 class GatedAttention(Module):
     def __init__(self, config: Qwen35Config, weights: Loader, rope: Rope) -> None:
         hidden, heads = config.hidden_size, config.heads
@@ -70,10 +76,10 @@ class GatedAttention(Module):
         kv = [weights.stored(f"{kind}_proj.weight", heads.kv_count * heads.size, hidden) for kind in "kv"]
         self.qkv_proj = Linear(weights.matrices(pieces[::2] + kv), "qkv", weights.precision)
         self.gate_proj = Linear(weights.matrices(pieces[1::2]), "attention_gate", weights.precision)
-        self.attention = CausalAttention(heads, rope, norm=QKNorm(config, weights, heads.size))
+        self.attention = DotProductAttention(heads, rope, norm=QKNorm(config, weights, heads.size))
         self.o_proj = Linear.load(weights, {"o_proj": hidden}, heads.count * heads.size, label="attention_output")
 
-    def __call__(self, x: Tensor, batch: Batch, cache: Cache, *, norm: RMSNorm, residual: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, batch: Batch, cache: Cache | None, *, norm: RMSNorm, residual: Tensor) -> Tensor:
         h = self.attention(self.qkv_proj(x, norm=norm), batch, cache)
         h = self.gate_proj(x, norm=norm, activation="sigmoid", multiplier=h)
         return self.o_proj(h, residual=residual)
@@ -103,16 +109,31 @@ class GatedDeltaNet(Module):
         self.out_proj = Linear.load(weights, {"out_proj": hidden}, heads * size, label="delta_output")
         self._use = DeltaNetUse(key_size, taps, tiled)
 
-    def delta_rule(self, inputs: Tensor, batch: Batch, cache: Cache) -> Tensor:
+    def delta_rule(self, inputs: Tensor, batch: Batch, cache: Cache | None) -> Tensor:
         """A short convolution of Q, K and V, then each token updates the state and reads it: [tokens, heads, size]."""
+        assert cache and isinstance(batch.positions, Positions)
         with proven(inputs.device, self._use):
             output = record_delta_net(recorder(), inputs, batch.positions, self.state.rule, cache[self.state])
         track_without_rule("Gated DeltaNet", [inputs, self.conv1d, self.rates], [output])
         return output
 
-    def __call__(self, x: Tensor, batch: Batch, cache: Cache, *, norm: RMSNorm, residual: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, batch: Batch, cache: Cache | None, *, norm: RMSNorm, residual: Tensor) -> Tensor:
         h = self.norm(self.delta_rule(self.in_proj(x, norm=norm), batch, cache)).reshape(len(x), -1)
         return self.out_proj(self.in_proj_z(x, norm=norm, activation="silu", multiplier=h), residual=residual)
+
+
+class ExpertsWithShared(Module):
+    """Beside the chosen experts is one that every token uses, under a gate of its own."""
+
+    def __init__(self, config: Qwen35Config, weights: Loader) -> None:
+        self.experts, self.shared_expert = Experts(config, weights), MLP(config, weights["shared_expert"])
+        self.shared_expert_gate = Linear.load(
+            weights, {"shared_expert_gate": 1}, config.hidden_size, label="router", bias=False, exact=True
+        )
+
+    def __call__(self, x: Tensor, *, norm: RMSNorm, residual: Tensor) -> Tensor:
+        shared = self.shared_expert(x, norm=norm), self.shared_expert_gate(x, norm=norm, activation="sigmoid")
+        return self.experts(x, norm=norm, residual=residual, shared=shared)
 
 
 class Qwen35Layer(Module):
@@ -123,9 +144,9 @@ class Qwen35Layer(Module):
         else:
             self.self_attn = GatedAttention(config, weights["self_attn"], rope)
         self.post_attention_layernorm = RMSNorm(config, weights["post_attention_layernorm"])
-        self.mlp = MLP(config, weights["mlp"])
+        self.mlp = (ExpertsWithShared if config.experts else MLP)(config, weights["mlp"])
 
-    def __call__(self, x: Tensor, batch: Batch, cache: Cache) -> Tensor:
+    def __call__(self, x: Tensor, batch: Batch, cache: Cache | None) -> Tensor:
         attention = self.linear_attn if self.is_linear else self.self_attn
         x = attention(x, batch, cache, norm=self.input_layernorm, residual=x)
         return self.mlp(x, norm=self.post_attention_layernorm, residual=x)
@@ -140,7 +161,7 @@ class Qwen35(Decoder):
         self.embed_tokens, self.lm_head = embedding_and_head(config, weights)
         self.norm = RMSNorm(config, weights["norm"])
 
-    def __call__(self, batch: Batch, cache: Cache) -> Tensor:
+    def __call__(self, batch: Batch, cache: Cache | None) -> Tensor:
         x = self.embed_tokens(batch)
         for layer in self.layers:
             x = layer(x, batch, cache)

@@ -1,5 +1,6 @@
 """RoPE's frequencies, under each kind of scaling and each spelling of it."""
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -9,9 +10,11 @@ from gpuffn.checks import Array
 from gpuffn.errors import FileError, UnsupportedError
 from gpuffn.io.loader import Loader
 from gpuffn.io.settings import Settings
+from gpuffn.kernels.rope import turns_table
 from gpuffn.kernels.rotation import Angles, QueryGrowth
 from gpuffn.models.cache import CacheSpec, Group
 from gpuffn.runtime.device import Device
+from gpuffn.runtime.tensor import Tensor
 
 _SETTINGS = {
     *("rope_type", "type", "rope_theta", "factor", "partial_rotary_factor", "rotary_size", "original", "longest"),
@@ -34,7 +37,9 @@ class RopeConfig:
     query_growth: QueryGrowth
     factor_tensors: tuple[str, ...]
     """For each set, the tensor that it has yet to be divided by, if the factors are not settings."""
-    origin: str
+    theta: float
+    settings: Settings
+    """What it was read from."""
 
 
 class Rope(CacheSpec[Angles]):
@@ -49,8 +54,14 @@ class Rope(CacheSpec[Angles]):
         for index, name in enumerate(config.factor_tensors):
             sets[index] = sets[index] / weights.values(name, pairs)
         if not np.isfinite(sets).all():
-            raise FileError(f"{config.origin}: RoPE's scaling factors must not be 0 or NaN")
+            raise FileError(f"{config.settings.origin}: RoPE's scaling factors must not be 0 or NaN")
         self.config, self.frequencies, self.long_after = config, sets, config.long_after
+        self._device = weights.device
+
+    @functools.cached_property
+    def turns(self) -> Tensor:
+        """For a packed batch."""
+        return turns_table(self._device, self.frequencies[0])
 
     def allocate(self, device: Device, context: int, dtype: str) -> Angles:
         config = self.config
@@ -144,4 +155,4 @@ def read_rope(
     magnitude *= rope.real("attn_factor", 1.0)
     interleaved = bool(settings.get("rope_interleaved"))
     growth = QueryGrowth(rope.real("llama_4_scaling_beta", 0, zero=True), rope.integer("original"))
-    return RopeConfig(tuple(sets), interleaved, magnitude, long_after, growth, factor_tensors, rope.origin)
+    return RopeConfig(tuple(sets), interleaved, magnitude, long_after, growth, factor_tensors, theta, rope)

@@ -99,11 +99,26 @@ def attention(
     scores, and booleans say which to keep. A query that sees no key gives zeros.
     """
     query, key, value = float_operand("q", q), float_operand("k", k), float_operand("v", v)
-    leading, grouped = _leading_shapes(query, key, value)
-    (queries, key_size), (keys, value_size) = query.shape[-2:], value.shape[-2:]
+    leading, _ = _leading_shapes(query, key, value)
+    (queries, key_size), keys = query.shape[-2:], key.shape[-2]
     band = _band(queries, keys, causal, window)
     factor = key_size**-0.5 if scale is None else checks.real("scale", scale)
     bias = None if mask is None else _additive_mask(mask, (*leading, queries, keys))
+    return banded_attention(query, key, value, factor, band, bias)
+
+
+def banded_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    factor: float,
+    band: tuple[int, int],
+    bias: Tensor | None = None,
+    spans: Tensor | None = None,
+) -> Tensor:
+    """`attention` in the terms of its kernel, within an open recorder."""
+    leading, grouped = _leading_shapes(query, key, value)
+    (queries, key_size), (keys, value_size) = query.shape[-2:], value.shape[-2:]
     operands, shape, dtype = (
         [query, key, value, bias],
         (*leading, queries, value_size),
@@ -122,6 +137,7 @@ def attention(
         None if bias is None else _by_query_head(bias, grouped, (queries, keys)),
         factor,
         band,
+        spans,
     )
     wide, statistics = record_attention(recorder(), inputs)
     output = untracked(lambda: wide[..., :value_size].reshape(shape))

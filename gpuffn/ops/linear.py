@@ -36,6 +36,7 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": elementwise.silu,
     "sigmoid": elementwise.sigmoid,
     "gelu": lambda x: elementwise.gelu(x, "tanh"),
+    "gelu_erf": elementwise.gelu,
 }
 
 
@@ -108,8 +109,8 @@ def linear(
     """x · weightᵀ + bias, in f32. The weight is [out, in]; a tuple of packed ones gives their results side by side.
 
     The options are fused into the same dispatch, in this order: `norm`, an `nn.RMSNorm`, is applied to x. The result
-    goes through `activation` ("silu", "gelu" in the tanh form, or "sigmoid"), is multiplied by `multiplier` and by
-    `scale`, is bounded by softcap · tanh(y / softcap), and has `residual` added. `label` names it in a profile.
+    goes through `activation` ("silu", "gelu" in the tanh form, "gelu_erf" or "sigmoid"), is multiplied by `multiplier`
+    and by `scale`, is bounded by softcap · tanh(y / softcap), and has `residual` added. `label` names it in a profile.
     """
     device = (active := recorder()).device
     are_several = isinstance(weight, tuple) and set(map(type, weight)) == {WeightBuffer}

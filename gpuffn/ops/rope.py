@@ -7,7 +7,7 @@ import numpy as np
 from gpuffn import checks
 from gpuffn.errors import ArgumentError, ArgumentTypeError
 from gpuffn.kernels.operands import Operand
-from gpuffn.kernels.rope import MAX_SIZE, frequency_table, record_rope
+from gpuffn.kernels.rope import MAX_SIZE, record_rope, turns_table
 from gpuffn.ops.common import broadcast, float_operand, operand, recorder, tensor_op
 from gpuffn.runtime.tape import track
 from gpuffn.runtime.tensor import Tensor, convert, tensor
@@ -44,7 +44,12 @@ def rope(x: Operand, positions: Operand, *, base: float = 10000.0, interleaved: 
         )
     if not isinstance(interleaved, bool | np.bool_):
         raise ArgumentTypeError(f"interleaved must be True or False, got {interleaved!r:.60}")
-    places, frequencies = _positions(positions, input.shape), frequency_table(input.device, input.shape[-1], base)
+    turns = turns_table(input.device, base ** (-np.arange(0, input.shape[-1], 2) / input.shape[-1]))
+    return rotated(input, _positions(positions, input.shape), turns, interleaved)
+
+
+def rotated(input: Tensor, places: Tensor, frequencies: Tensor, interleaved: bool) -> Tensor:
+    """`rope` in the terms of its kernel, within an open recorder."""
     output = record_rope(recorder(), input, places, frequencies, interleaved)
 
     def rule(grads: list[Any], _: list[bool]) -> list[Tensor]:

@@ -7,7 +7,7 @@ import re
 import secrets
 import threading
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpuffn import checks
 from gpuffn.errors import ArgumentError, ArgumentTypeError
@@ -34,6 +34,16 @@ def _map_text(value: Any, change: Callable[[str], str]) -> Any:
     return change(value) if isinstance(value, str) else value
 
 
+class Closing(NamedTuple):
+    """The special tokens that follow a text, as BERT's [SEP] does."""
+
+    last: tuple[int, ...] = ()
+    between: tuple[int, ...] = ()
+    """The two texts of a pair."""
+    second_type: int = 0
+    """The token type of a pair's second text."""
+
+
 class Tokenizer:
     def __init__(
         self,
@@ -44,13 +54,15 @@ class Tokenizer:
         template: str,
         end_spellings: Collection[str] = (),
         adds_space: bool = False,
+        closing: Closing = Closing(),  # noqa: B008 (immutable)
     ) -> None:
         """With `adds_space`, a text that starts with a space gets another, as in SentencePiece."""
         self.core, self.chat_template, self.template = core, template, ChatTemplate(template, origin, named)
         self._adds_space, self._lock = adds_space, threading.Lock()
         self.bos_id: int | None = core.token_to_id(named.get("bos_token", ""))
         self.eos_id: int | None = core.token_to_id(named.get("eos_token", ""))
-        self._add_bos = add_bos and self.bos_id is not None
+        self.opening: tuple[int, ...] = (self.bos_id,) if add_bos and self.bos_id is not None else ()
+        self.closing, self.named_tokens = closing, named
         self._added = core.get_added_tokens_decoder()
         self.special_spellings: dict[int, str] = {
             index: token.content for index, token in self._added.items() if token.special
@@ -63,12 +75,19 @@ class Tokenizer:
         # Unlike `encode`, this lets other threads run meanwhile.
         return list(core.encode_batch_fast([space + text], add_special_tokens=False)[0].ids)
 
-    def encode(self, text: str, *, add_bos: bool = True) -> list[int]:
-        """Token ids, with one BOS where the model has one. A special token's spelling becomes that token."""
+    def encode(
+        self, text: str, pair: str | None = None, *, add_bos: bool = True, add_eos: bool | None = None
+    ) -> list[int]:
+        """Token ids, with one BOS and a closing token where the model has them. `add_eos` defaults to `add_bos`.
+
+        A special token's spelling becomes that token. `pair` is a second text, as a reranker takes one.
+        """
         ids = self._ids(self.core, checks.text("text", text))
-        if add_bos and self._add_bos and self.bos_id is not None and ids[:1] != [self.bos_id]:
-            ids.insert(0, self.bos_id)
-        return ids
+        if add_bos and ids[:1] != [self.bos_id]:
+            ids[:0] = self.opening
+        if pair is not None:
+            ids += [*self.closing.between, *self._ids(self.core, checks.text("pair", pair))]
+        return ids + list(self.closing.last) if (add_bos if add_eos is None else add_eos) else ids
 
     def encode_after(self, ids: Sequence[int], text: str) -> list[int]:
         """The ids of `text` where it follows `ids`. Encoded alone, it might get a space in front."""

@@ -7,7 +7,8 @@ import numpy as np
 
 from gpuffn.checks import Array
 from gpuffn.ops import elementwise, indexing, norms, reductions
-from gpuffn.ops.attention import attention
+from gpuffn.ops.attention import attention, banded_attention
+from gpuffn.ops.common import tensor_op
 from gpuffn.ops.gradients import value_and_grad
 from gpuffn.ops.rope import rope
 from gpuffn.optim import AdamW
@@ -19,6 +20,7 @@ from gpuffn.verify.case import Case, checked, require_close
 from gpuffn.verify.kernels import normal
 
 _ROWS = np.array([4, 0, 4, 2])
+_LENGTHS = np.array([5, 1, 31])
 
 
 class Expression(NamedTuple):
@@ -37,6 +39,18 @@ def _rotated(x: Array) -> Array:
 def _attention(q: Array, k: Array, v: Array, mask: Array) -> Array:
     future = np.triu(np.full(mask.shape, -np.inf), 1 + k.shape[-2] - q.shape[-2])
     return np.asarray(references.softmax(q @ k.swapaxes(-1, -2) / np.sqrt(q.shape[-1]) + mask + future) @ v)
+
+
+@tensor_op
+def _packed_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    ends = np.cumsum(_LENGTHS)
+    spans = tensor(np.repeat(np.stack([ends - _LENGTHS, ends], -1), _LENGTHS, 0), "u32", device=q.device)
+    return banded_attention(q, k, v, q.shape[-1] ** -0.5, (-q.shape[-2], 0), spans=spans)
+
+
+def _between_sequences() -> Array:
+    sequence = np.repeat(np.arange(len(_LENGTHS)), _LENGTHS)
+    return np.where(sequence == sequence[:, None], 0, -np.inf)
 
 
 OPS = {
@@ -61,15 +75,31 @@ OPS = {
         _attention,
         [(2, 19, 12), (1, 37, 12), (1, 37, 8), (19, 37)],
     ),
+    "packed attention": Expression(
+        _packed_attention,
+        lambda q, k, v: _attention(q, k, v, _between_sequences()),
+        [(2, 37, 12), (1, 37, 12), (1, 37, 8)],
+    ),
 }
+
+
+def _operands(device: Device, name: str) -> tuple[list[Array], list[Tensor]]:
+    rng = np.random.default_rng(0)
+    arrays = [rng.standard_normal(shape, np.float32).astype(float) for shape in OPS[name].shapes]
+    return arrays, [tensor(each, device=device) for each in arrays]
+
+
+def forward(device: Device, name: str) -> Case:
+    arrays, operands = _operands(device, name)
+    with CommandRecorder(device) as recorder:
+        return checked(recorder, [(OPS[name].ours(*operands), OPS[name].reference(*arrays))])
 
 
 def with_gradients(device: Device, name: str) -> Case:
     """The gradients are checked along one random direction, against a central difference."""
     ours, reference, shapes = OPS[name]
-    rng = np.random.default_rng(0)
-    arrays = [rng.standard_normal(shape, np.float32).astype(float) for shape in shapes]
-    operands, expected = [tensor(each, device=device) for each in arrays], reference(*arrays)
+    rng, (arrays, operands) = np.random.default_rng(1), _operands(device, name)
+    expected = reference(*arrays)
     weights = normal(*expected.shape)
     with CommandRecorder(device) as recorder:
         _, grads = value_and_grad(lambda: (ours(*operands) * weights).sum(), operands)

@@ -1,5 +1,6 @@
 """The kernels' maths in float64 NumPy."""
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -19,7 +20,15 @@ def gelu(x: Array) -> Array:
     return np.asarray(x * sigmoid(2 * np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
 
 
-ACTIVATIONS = {"sigmoid": sigmoid, "silu": silu, "gelu": gelu}
+def gelu_erf(x: Array) -> Array:
+    return np.asarray(x * (0.5 + 0.5 * np.vectorize(math.erf)(x / np.sqrt(2))))
+
+
+def clamped_swiglu(gate: Array, up: Array, alpha: float, limit: float) -> Array:
+    return np.asarray(silu(alpha * np.minimum(gate, limit)) / alpha * (np.clip(up, -limit, limit) + 1))
+
+
+ACTIVATIONS = {"sigmoid": sigmoid, "silu": silu, "gelu": gelu, "gelu_erf": gelu_erf}
 
 
 def normed(x: Array, eps: float = 1e-6) -> Array:
@@ -31,7 +40,7 @@ def softmax(x: Array) -> Array:
     return np.asarray(weights / weights.sum(-1, keepdims=True))
 
 
-def attention(q: Array, k: Array, v: Array, frequencies: Array) -> Array:
+def attention(q: Array, k: Array, v: Array, frequencies: Array, sinks: Array | None = None) -> Array:
     """Of the last queries of a sequence. Each is [tokens, heads, size]; RoPE turns the two halves of a head."""
 
     def rotated(x: Array, first: int) -> Array:
@@ -44,7 +53,10 @@ def attention(q: Array, k: Array, v: Array, frequencies: Array) -> Array:
     keys, values = (x.astype(np.float16).astype(float).transpose(1, 0, 2)[:, None] for x in (rotated(k, 0), v))
     scores = queries @ keys.swapaxes(-1, -2) * size**-0.5
     scores[..., np.arange(len(k)) > np.arange(first, len(k))[:, None]] = -np.inf
-    return np.asarray(softmax(scores) @ values).transpose(2, 0, 1, 3).reshape(len(q), -1)
+    weights = softmax(scores)
+    if sinks is not None:
+        weights *= sigmoid(np.logaddexp.reduce(scores, -1, keepdims=True) - sinks.reshape(k.shape[1], -1, 1, 1))
+    return np.asarray(weights @ values).transpose(2, 0, 1, 3).reshape(len(q), -1)
 
 
 def recurrent(kind: str, weights: Mapping[str, Array], x: Array) -> Array:

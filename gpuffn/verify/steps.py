@@ -3,12 +3,14 @@
 import numpy as np
 
 from gpuffn import random
+from gpuffn.checks import Array
 from gpuffn.kernels.attention import record_attention
 from gpuffn.kernels.delta_net import DeltaRule, RecurrentState, record_delta_net
 from gpuffn.kernels.gather import record_gather
 from gpuffn.kernels.kv_cache import Heads, KVCache
 from gpuffn.kernels.logits import EDIT_FIELDS, LOGPROB_FIELDS, record_edits, record_logprobs, record_masks
 from gpuffn.kernels.operands import chunks, groups
+from gpuffn.kernels.pooling import record_pooling
 from gpuffn.kernels.positions import BLOCK, BlockTables, Positions
 from gpuffn.kernels.rotation import Angles, HeadNorms, record_rotation
 from gpuffn.kernels.sampling import Sampling, filters_for, record_sampling
@@ -40,6 +42,7 @@ def attention(
     normed: bool = False,
     dtype: str = "f16",
     parts: int = 1,
+    with_sinks: bool = False,
 ) -> Case:
     """The last `tokens` of a sequence of `length`."""
     frequencies = 1e4 ** -np.linspace(0, 1, heads.size // 2)
@@ -61,9 +64,10 @@ def attention(
         q, k, v = references.normed(q) * weights[0], references.normed(k) * weights[1], v * weights[2]
     if interleaved:
         q, k = (np.concatenate([each[..., ::2], each[..., 1::2]], -1) for each in (q, k))
-    recorder = CommandRecorder(device)
-    output = record_attention(recorder, *operands(length - tokens, tokens), heads, angles, cache, norms)
-    results = [(output, references.attention(q[-tokens:], k, v, frequencies))]
+    recorder, sinks = CommandRecorder(device), 4 + normal(heads.count) if with_sinks else None
+    given = None if sinks is None else tensor(sinks, device=device)
+    output = record_attention(recorder, *operands(length - tokens, tokens), heads, angles, cache, norms, given)
+    results = [(output, references.attention(q[-tokens:], k, v, frequencies, sinks))]
     work = 2 * heads.count * heads.size * sum(range(length - tokens + 1, length + 1))
     tolerance = 1e-3 if dtype == "f16" else 3e-2  # a key may round the other way, and the reference has no 8-bit cache
     return checked(recorder, results, tolerance, nbytes=cache.pages.nbytes, multiply_adds=work)
@@ -85,6 +89,21 @@ def gather(device: Device) -> Case:
     x, rows, recorder = normal(5, 67), np.array([4, 0, 2], np.uint32), CommandRecorder(device)
     output = record_gather(recorder, tensor(x, device=device), tensor(rows, device=device), recorder.empty((3, 67)))
     return checked(recorder, [(output, x[rows])], 0)
+
+
+def pooling(device: Device, modes: tuple[str, ...]) -> Case:
+    """Of a text of 3 tokens, and of one of 6 whose first is a prompt's."""
+    x, recorder = normal(9, 67), CommandRecorder(device)
+    texts = tensor([(0, 0, 3, 0), (3, 4, 9, 0)], "u32", device=device)
+
+    def pooled(rows: Array, first: int) -> Array:
+        weighted = np.average(rows, 0, first + 1 + np.arange(len(rows)))
+        results = {"cls": rows[0], "lasttoken": rows[-1], "max": rows.max(0), "weightedmean": weighted}
+        results |= {"mean": rows.mean(0), "mean_sqrt_len_tokens": rows.sum(0) / len(rows) ** 0.5}
+        return np.concatenate([results[mode] for mode in modes])
+
+    output = record_pooling(recorder, tensor(x, device=device), texts, modes)
+    return checked(recorder, [(output, [pooled(x[:3], 0), pooled(x[4:], 1)])])
 
 
 def sampling(device: Device, vocabulary: int, options: Sampling | None = None) -> Case:

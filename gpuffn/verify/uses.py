@@ -6,15 +6,17 @@ import numpy as np
 
 from gpuffn.formats.format import RUN
 from gpuffn.kernels.attention import SHORT_CONTEXT
+from gpuffn.kernels.experts import Layout, choose_layout
 from gpuffn.kernels.kv_cache import Heads
 from gpuffn.kernels.matmul import Epilogue, Norm, record_matmul
+from gpuffn.kernels.operands import power_of_two
 from gpuffn.kernels.sampling import Sampling
 from gpuffn.kernels.schedules import Problem, Schedule, choose_schedule
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import tensor
 from gpuffn.runtime.weight import Strided
-from gpuffn.verify import kernels, references, steps
+from gpuffn.verify import experts, kernels, ops, references, steps
 from gpuffn.verify.case import TOLERANCE, Case, checked
 from gpuffn.verify.weights import random_matrix
 
@@ -112,16 +114,17 @@ class AttentionUse(Use):
     normed: bool
     cache_dtype: str = "f16"
     in_passes: bool = False
+    sinks: bool = False
 
     def describe(self, device: Device) -> str:
-        options = _named(interleaved=self.interleaved, normed=self.normed, in_passes=self.in_passes)
+        options = _named(interleaved=self.interleaved, normed=self.normed, in_passes=self.in_passes, sinks=self.sinks)
         sizes = f"heads of {self.head_size} in groups of {self.group_size}"
         return ", ".join(["attention", sizes, f"{self.cache_dtype} cache", *options])
 
     def check(self, device: Device) -> Case:
         """Decode and prefill, each short and then long enough to be split."""
         heads = Heads(2 * self.group_size, 2, self.head_size, self.head_size**-0.5)
-        options = self.interleaved, self.normed, self.cache_dtype, 1 + self.in_passes
+        options = self.interleaved, self.normed, self.cache_dtype, 1 + self.in_passes, self.sinks
         sizes = [(70, 1), (70, 9), (2 * SHORT_CONTEXT + 9, 1), (SHORT_CONTEXT + 9, 9)]
         return _worst(*(steps.attention(device, heads, length, tokens, *options) for length, tokens in sizes))
 
@@ -129,12 +132,69 @@ class AttentionUse(Use):
 @dataclass(frozen=True)
 class EmbeddingUse(Use):
     dtype: str
+    with_drawn: bool
 
     def describe(self, device: Device) -> str:
-        return f"embedding of {self.dtype}"
+        return ", ".join([f"embedding of {self.dtype}", *_named(with_drawn=self.with_drawn)])
 
     def check(self, device: Device) -> Case:
-        return kernels.embedding(device, self.dtype, with_drawn=True)
+        return kernels.embedding(device, self.dtype, self.with_drawn)
+
+
+@dataclass(frozen=True)
+class ExpertsUse(Use):
+    problem: Problem
+    count: int
+    chosen: int
+    activation: str
+    biases: bool = False
+    scales: bool = False
+    shared: bool = False
+    residual: bool = False
+
+    @property
+    def _options(self) -> dict[str, bool]:
+        return {name: getattr(self, name) for name in ("biases", "scales", "shared", "residual")}
+
+    def _layout(self, device: Device) -> Layout:
+        return choose_layout(device, self.problem, self.count, self.chosen)
+
+    def describe(self, device: Device) -> str:
+        problem, layout = self.problem, self._layout(device)
+        options = _named(**self._options, ragged=problem.columns % RUN, ragged_down=problem.rows % RUN)
+        words = ", ".join([*problem.dtypes, self.activation, *options])
+        return f"up to {power_of_two(self.count)} experts of {words}: {layout.gate_up}; {layout.down}"
+
+    def check(self, device: Device) -> Case:
+        problem, layout = self.problem, self._layout(device)
+        hidden, width = (min(size, 9 * RUN + size % RUN) for size in (problem.columns, problem.rows))
+        tolerance = max(tolerance_of(layout.gate_up), tolerance_of(layout.down))
+        sizes = hidden, width, self.count
+        return experts.experts(device, layout, problem.dtypes, *sizes, self.activation, tolerance, **self._options)
+
+
+@dataclass(frozen=True)
+class OpUse(Use):
+    """One of the tensor ops. Its shaders vary a little with the shapes, so this checks the usual ones."""
+
+    name: str
+
+    def describe(self, device: Device) -> str:
+        return f"tensor ops, forward: {self.name}"
+
+    def check(self, device: Device) -> Case:
+        return ops.forward(device, self.name)
+
+
+@dataclass(frozen=True)
+class PoolingUse(Use):
+    modes: tuple[str, ...]
+
+    def describe(self, device: Device) -> str:
+        return f"pooling by {', '.join(self.modes)}"
+
+    def check(self, device: Device) -> Case:
+        return steps.pooling(device, self.modes)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,5 @@
 // The end of attention: each query's partial results are merged and divided by the sum of the weights.
+// A head's sink is one more score, which takes its share of the softmax and has no value.
 
 @compute @workgroup_size(64)
 fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index) local: u32) {
@@ -8,8 +9,8 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     if query >= params.queries {
         return;
     }
-    var largest = -1e30;
-    var total = 0.0;
+    var largest = {{ "sinks_load(query % params.heads)" if sinks else "-1e30" }};
+    var total = {{ "1.0" if sinks else "0.0" }};
     var sum = vec4f();
     for (var split = 0u; split < params.splits; split++) {
         let partial = (query * params.splits + split) * (params.padded_size / 4u + 1u);

@@ -25,6 +25,29 @@ fn gelu(x: f32) -> f32 {
     return x * sigmoid(gelu_argument(x));
 }
 
+// The standard normal distribution, from Abramowitz and Stegun's formula 26.2.17. It is within 1e-7.
+fn normal_density(x: f32) -> f32 {
+    let bounded = min(abs(x), 20.0);
+    return 0.39894228 * exp(-0.5 * bounded * bounded);
+}
+
+fn normal_distribution(x: f32) -> f32 {
+    let t = 1.0 / (1.0 + 0.2316419 * abs(x));
+    let tail = normal_density(x) * t * (0.31938153 + t * (-0.356563782 + t * (1.781477937 + t * (-1.821255978 + t * 1.330274429))));
+    return select(1.0 - tail, tail, x < 0.0);
+}
+
+fn gelu_erf(x: f32) -> f32 {
+    return x * normal_distribution(x);
+}
+
+// gpt-oss's. The gate has only an upper limit.
+fn clamped_swiglu(gate: f32, up: f32, alpha: f32, limit: f32) -> f32 {
+    let bounded = min(gate, limit);
+    let value = bounded * sigmoid(alpha * bounded) * (clamp(up, -limit, limit) + 1.0);
+    return select(value, gate + up, is_nan(gate + up));
+}
+
 fn silu_slope(x: f32) -> f32 {
     return sigmoid(x) * (1.0 + x * sigmoid(-x));
 }

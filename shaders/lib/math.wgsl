@@ -95,15 +95,3 @@ fn integer_power(a: u32, b: u32) -> u32 {
     }
     return result;
 }
-
-// The standard normal distribution, from Abramowitz and Stegun's formula 26.2.17. It is within 1e-7.
-fn normal_density(x: f32) -> f32 {
-    let bounded = min(abs(x), 20.0);
-    return 0.39894228 * exp(-0.5 * bounded * bounded);
-}
-
-fn normal_distribution(x: f32) -> f32 {
-    let t = 1.0 / (1.0 + 0.2316419 * abs(x));
-    let tail = normal_density(x) * t * (0.31938153 + t * (-0.356563782 + t * (1.781477937 + t * (-1.821255978 + t * 1.330274429))));
-    return select(1.0 - tail, tail, x < 0.0);
-}

@@ -4,10 +4,12 @@
 
 // The same for a whole workgroup, so barriers may depend on it.
 struct Tile {
-    token: u32,   // the workgroup's first
-    row: u32,     // likewise, within its weight
-    column: u32,  // of the output, for the weight's row 0
-    split: u32,   // which share of the sum it takes
+    token: u32,      // the workgroup's first
+    row: u32,        // likewise, within its weight
+    end_token: u32,  // it takes no token from here on
+    end_row: u32,    // nor any row
+    column: u32,     // of the output, for the weight's row 0
+    split: u32,      // which share of the sum it takes
     subgroup_size: u32,
 }
 
@@ -19,6 +21,18 @@ fn main(
     @builtin(subgroup_size) subgroup_size: u32,
 {%- endif %}
 ) {
+    let shuffle_size = {{ "subgroup_size" if subgroups else "1u" }};
+{%- if routes %}
+    // The weight is a stack of experts. A route is an expert, and the first and the end of the tokens that go to it.
+    let index = group_index(workgroup);
+    let route = routes_quad(index % params.route_count);
+    let first_row = (route.x - params.first_expert) * params.width;
+    let row = index / params.route_count * GROUP_ROWS;
+    expert = route.x;
+    if route.x - params.first_expert < params.experts && route.y < route.z && row < params.width {
+        matmul_0(Tile(route.y, first_row + row, route.z, first_row + params.width, 0u - first_row, 0u, shuffle_size), local);
+    }
+{%- else %}
     let splits = {{ "params.splits" if partials else "1u" }};
     let split = group_index(workgroup) % splits;
     let index = group_index(workgroup) / splits;
@@ -35,7 +49,8 @@ fn main(
     // No early return: FXC would take the barriers after it to be in divergent flow.
     {% for weights in products %}{% set n = loop.index0 -%}
     if row{{ n }} < params.{{ weights[0] }}_rows {
-        matmul_{{ n }}(Tile(token, row{{ n }}, column{{ n }}, split, {{ "subgroup_size" if subgroups else "1u" }}), local);
+        matmul_{{ n }}(Tile(token, row{{ n }}, params.tokens, params.{{ weights[0] }}_rows, column{{ n }}, split, shuffle_size), local);
     }{{ " else " if not loop.last }}
     {%- endfor %}
+{%- endif %}
 }

@@ -13,10 +13,10 @@ fn add_dot(sum: f32, a: vec4f, b: vec4f) -> f32 {
 
 {% macro declare(weights, first_row) -%}
 {%- for r in range(rows) %}
-    let row{{ r }} = min({{ first_row }} + {{ r }}u, params.{{ weights[0] }}_rows - 1u);
+    let row{{ r }} = min({{ first_row }} + {{ r }}u, tile.end_row - 1u);
 {%- endfor %}
 {%- for t in range(tokens) %}
-    let token{{ t }} = min(tile.token + {{ t }}u, params.tokens - 1u);
+    let token{{ t }} = min(tile.token + {{ t }}u, tile.end_token - 1u){{ " / params.input_share" if routes and tokens == 1 }};
     var squares{{ t }} = 0.0;
     {%- for w in weights %}{% for r in range(rows) %}
     var {{ w }}_sum{{ r }}_{{ t }} = 0.0;

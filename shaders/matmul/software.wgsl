@@ -12,7 +12,7 @@ override GROUP_ROWS: u32 = WORKGROUP_SIZE * {{ rows }}u;
 // with nothing waiting on the loads, as far as the cache is likely to hold them.
 fn prefetch_{{ w }}(tile: Tile, local: u32) -> u32 {
     let first = params.{{ w }}_start + tile.row * params.{{ w }}_stride;
-    let count = min(min(GROUP_ROWS, params.{{ w }}_rows - tile.row) * params.{{ w }}_stride, 16384u);
+    let count = min(min(GROUP_ROWS, tile.end_row - tile.row) * params.{{ w }}_stride, 16384u);
     var words = 0u;
     for (var at = first; at < first + count; at += 16u * WORKGROUP_SIZE) {
         words ^= {% for i in range(4) %}{{ w }}[at + 4u * (local + {{ i }}u * WORKGROUP_SIZE)].x{{ ";" if loop.last else " ^ " }}{% endfor %}
@@ -108,12 +108,12 @@ fn matmul_{{ loop.index0 }}(tile: Tile, local: u32) {
         }
     }
 
-    for (var token = tile.token; token < min(tile.token + TOKENS, params.tokens); token++) {
+    for (var token = tile.token; token < min(tile.token + TOKENS, tile.end_token); token++) {
     {%- for step in (1, 2, 4) if subgroups and norm_weight and not inv_rms %}
         squares0 += subgroupShuffleXor(squares0, {{ step }}u);
     {%- endfor %}
     {%- for r in range(rows) %}
-        if first_row + {{ r }}u < params.{{ weights[0] }}_rows {
+        if first_row + {{ r }}u < tile.end_row {
             finish(token, tile.column + row{{ r }}, vec2f({{ weights[0] }}_sum{{ r }}_0, {{ weights[-1] }}_sum{{ r }}_0), squares0);
         }
     {%- endfor %}

@@ -21,7 +21,7 @@ fn multiply_add(columns: mat4x4f, x: vec4f, sums: vec4f) -> vec4f {
 {% for weights in products %}
 fn matmul_{{ loop.index0 }}(tile: Tile, local: u32) {
     let tile_row = local / {{ sharers }}u;
-    let row = min(tile.row + tile_row % GROUP_ROWS, params.{{ weights[0] }}_rows - 1u);
+    let row = min(tile.row + tile_row % GROUP_ROWS, tile.end_row - 1u);
     {{- tiles.declare() }}
 
     let runs = tile_runs(tile);
@@ -31,7 +31,7 @@ fn matmul_{{ loop.index0 }}(tile: Tile, local: u32) {
         let norm = norm_at(run * 8u + copied_quad);
     {%- for c in range(copies) %}
         let copied_token{{ c }} = local / 8u + {{ c * size // 8 }}u;
-        let copy{{ c }} = input_at(min(tile.token + copied_token{{ c }}, params.tokens - 1u), run * 8u + copied_quad);
+        let copy{{ c }} = input_at(min(tile.token + copied_token{{ c }}, tile.end_token - 1u), run * 8u + copied_quad);
     {%- endfor %}
     {%- for w in weights %}
         if tile_row / GROUP_ROWS == {{ loop.index0 }}u {
@@ -59,7 +59,7 @@ fn matmul_{{ loop.index0 }}(tile: Tile, local: u32) {
         }
         workgroupBarrier();
     }
-{{ tiles.store_sums(weights) }}
+{{ tiles.store_sums() }}
 }
 {% endfor %}
 {% include "matmul/input.wgsl" %}

@@ -53,8 +53,8 @@ fn {{ name }}_pieces(run: u32, at: u32) -> Pieces {
 {% for weights in products %}
 fn matmul_{{ loop.index0 }}(tile: Tile, local: u32) {
     let tile_row = local / DEPTH;
-    let row = min(tile.row + tile_row % GROUP_ROWS, params.{{ weights[0] }}_rows - 1u);
-    let token = min(tile.token + local % TOKENS, params.tokens - 1u);
+    let row = min(tile.row + tile_row % GROUP_ROWS, tile.end_row - 1u);
+    let token = min(tile.token + local % TOKENS, tile.end_token - 1u);
     {{- tiles.declare() }}
 
     let runs = tile_runs(tile);
@@ -92,7 +92,7 @@ fn matmul_{{ loop.index0 }}(tile: Tile, local: u32) {
         }
         workgroupBarrier();
     }
-{{ tiles.store_sums(weights) }}
+{{ tiles.store_sums() }}
 }
 {% endfor %}
 {% if not partials %}{% include "matmul/epilogue.wgsl" %}{% endif %}

@@ -25,8 +25,8 @@ fn tile_runs(tile: Tile) -> vec2u {
     return {{ "runs * (tile.split + vec2u(0u, 1u)) / params.splits" if partials else "vec2u(0u, runs)" }};
 }
 
-fn store(tile: Tile, token: u32, row: u32, rows: u32, sums: vec2f) {
-    if row >= rows {
+fn store(tile: Tile, token: u32, row: u32, sums: vec2f) {
+    if row >= tile.end_row {
         return;
     }
 {%- if partials %}
@@ -49,12 +49,12 @@ fn store(tile: Tile, token: u32, row: u32, rows: u32, sums: vec2f) {
 {%- endmacro %}
 
 {# The sums move down a place for each token, so the loop needs no array. #}
-{% macro store_sums(weights) %}
-    for (var token = tile.token + token_lane(local); token < min(tile.token + TOKENS, params.tokens); token += TOKEN_LANES) {
+{% macro store_sums() %}
+    for (var token = tile.token + token_lane(local); token < min(tile.token + TOKENS, tile.end_token); token += TOKEN_LANES) {
         for (var i = 0u; i < GROUP_ROWS / ROW_LANES; i++) {
             let sums = vec2f(low0[i % 4u], high0[i % 4u]);
             let row = tile.row + row_lane(local) + i * ROW_LANES;
-            store(tile, token, row, params.{{ weights[0] }}_rows, select(sums, sums.yx, i >= 4u));
+            store(tile, token, row, select(sums, sums.yx, i >= 4u));
         }
     {%- for t in range(1, tokens) %}
         low{{ t - 1 }} = low{{ t }};

@@ -149,14 +149,14 @@ fn matmul_{{ loop.index0 }}(tile: Tile, local: u32) {
         }
     }
 
-    for (var token = tile.token; token < min(tile.token + TOKENS, params.tokens); token++) {
+    for (var token = tile.token; token < min(tile.token + TOKENS, tile.end_token); token++) {
         let total = team_total(Sums(
         {%- for w in (weights[0], weights[-1]) %}
             vec4f({% for r in range(4) %}{{ w ~ "_sum" ~ r ~ "_0" if r < rows else "0.0" }}, {% endfor %}),
         {%- endfor %}
             squares0,
         ), local, tile.subgroup_size);
-        if lane < {{ rows }}u && first_row + lane < params.{{ weights[0] }}_rows {
+        if lane < {{ rows }}u && first_row + lane < tile.end_row {
             finish(token, tile.column + first_row + lane, vec2f(total.first[lane], total.second[lane]), total.squares);
         }
         {{- registers.next_token(weights) }}

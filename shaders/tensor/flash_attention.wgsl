@@ -3,7 +3,8 @@
 // every column of the team into its own four values of the rows' results. So nothing is summed across invocations.
 // Rows are queries and columns are keys, except for the keys' gradients, where it is the other way round.
 {% import "lib/batches.wgsl" as batches %}
-{{ batches.prelude(bindings) }}
+{% set views = bindings | reject("eq", "spans") | list %}
+{{ batches.prelude(views) }}
 {{- use("lib/math.wgsl") }}
 
 const WORKGROUP_SIZE = 128u;
@@ -20,7 +21,7 @@ var<workgroup> grad_scores: array<vec4f, 4u * WORKGROUP_SIZE>;
 var<private> batch: vec3u;
 var<private> rows: vec4u;  // past the end, the last again
 
-{% for name in bindings %}
+{% for name in views %}
 fn {{ name }}_at(columns: vec4u) -> vec4u {
     return {{ name }}_batch(batch) + rows * params.{{ name }}_rows + columns * params.{{ name }}_columns;
 }
@@ -53,9 +54,24 @@ fn multiply_into_{{ into }}(slot: u32, columns: vec4u) {
 {{ multiply("q", "k", "key_quads", "weights") }}
 {% if kind != "output" %}{{ multiply("grad_output", "v", "value_quads", "grad_scores") }}{% endif %}
 
+{%- if spans %}
+
+// The columns, from x up to y, of a row's own sequence. Sequences lie one after another.
+fn span_of(row: u32) -> vec2i {
+    let at = 2u * (params.first_row + min(row, params.rows - 1u));
+    return vec2i(vec2u(spans_load(at), spans_load(at + 1u))) - i32(params.first_column);
+}
+
+var<private> span_starts: vec4i;
+var<private> span_ends: vec4i;
+{%- endif %}
+
 // The columns, from x up to y, that any of `count` rows can see.
 fn seen_by(first: u32, count: u32) -> vec2u {
-    let ends = vec2i(i32(first) + params.lowest, i32(min(first + count, params.rows)) + params.highest);
+    var ends = vec2i(i32(first) + params.lowest, i32(min(first + count, params.rows)) + params.highest);
+    {%- if spans %}
+    ends = vec2i(max(ends.x, span_of(first).x), min(ends.y, span_of(first + count - 1u).y));
+    {%- endif %}
     return select(vec2u(), vec2u(clamp(ends, vec2i(), vec2i(i32(params.columns)))), first < params.rows);
 }
 
@@ -66,8 +82,11 @@ fn score(product: vec4f, column: u32) -> vec4f {
     value += {{ gather("mask", "at") }};
     {%- endif %}
     let ahead = vec4i(i32(column)) - vec4i(rows);
-    let outside = max(params.lowest - ahead, ahead - params.highest) > vec4i();
-    return select(value, vec4f(-infinity()), outside);
+    var beyond = max(params.lowest - ahead, ahead - params.highest);
+    {%- if spans %}
+    beyond = max(beyond, max(span_starts - i32(column), i32(column) + 1 - span_ends));
+    {%- endif %}
+    return select(value, vec4f(-infinity()), beyond > vec4i());
 }
 
 // exp(x) for x ≤ 0, which is exactly 0 for −∞ and keeps a NaN on every driver.
@@ -110,6 +129,10 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     let first_row = tile_row + local / params.lanes * 4u;
     batch = tile_batch;
     rows = min(first_row + vec4u(0u, 1u, 2u, 3u), vec4u(params.rows - 1u));
+    {%- if spans %}
+    span_starts = vec4i({% for i in "xyzw" %}span_of(rows.{{ i }}).x, {% endfor %});
+    span_ends = vec4i({% for i in "xyzw" %}span_of(rows.{{ i }}).y, {% endfor %});
+    {%- endif %}
     let tile_sees = seen_by(tile_row, tile_rows);
     let team_sees = seen_by(first_row, 4u);
 

@@ -5,8 +5,11 @@ from typer.testing import CliRunner
 
 import gpuffn as gf
 from gpuffn.cli import app
+from gpuffn.formats.table import FORMATS
 from gpuffn.kernels.kv_cache import Heads
+from gpuffn.kernels.schedules import Problem
 from gpuffn.verify import ops, steps
+from gpuffn.verify.uses import ExpertsUse, MatmulUse
 from tests.support import llama_cpp
 from tests.support.tiny_models import tiny_model
 from tests.support.workloads import exercise
@@ -45,6 +48,7 @@ def test_smollm2(options, device, compiled):
         ("gemma3", "q5_0"),
         ("gemma4 edge", "q4_k"),
         ("qwen3.5", "q6_k"),
+        ("gpt-oss", "q8_0"),
     ],
 )
 def test_other_architectures(name, dtype, device, compiled, tmp_path):
@@ -70,6 +74,39 @@ def test_delta_net_of_real_sizes(size, device, compiled):
     with pytest.raises(gf.DeviceError, match="wrong result"):
         steps.delta_net(device, size, 4)
     assert_within_bounds(compiled[before:], "delta_net/")
+
+
+@pytest.mark.parametrize(
+    ("width", "hidden", "count", "chosen", "dtypes"),
+    [
+        (768, 2048, 128, 8, ("q4_k", "q4_k", "q6_k")),
+        (14336, 4096, 8, 2, ("iq2_xxs", "iq2_xxs", "iq3_s")),
+        (2880, 2880, 32, 4, ("mxfp4",) * 3),
+    ],
+    ids=["Qwen3 30B", "Mixtral", "gpt-oss 20B"],
+)
+def test_experts_of_real_sizes(width, hidden, count, chosen, dtypes, device, compiled):
+    before, activation = len(compiled), "clamped_swiglu" if "mxfp4" in dtypes else "silu"
+    for tokens in (1, 32, 512):
+        problem = Problem(tokens, width, hidden, dtypes, True)
+        with pytest.raises(gf.DeviceError, match="wrong result"):  # nothing is computed here
+            ExpertsUse(problem, count, chosen, activation, biases="mxfp4" in dtypes, residual=True).check(device)
+    assert_within_bounds(compiled[before:], "experts/")
+
+
+@pytest.mark.parametrize("dtype", [name for name, format in FORMATS.items() if format.grid])
+def test_the_dtypes_with_grids(dtype, device, compiled):
+    before = len(compiled)
+    for tokens in (1, 4, 512):
+        with pytest.raises(gf.DeviceError, match="wrong result"):
+            MatmulUse(Problem(tokens, 14336, 4096, (dtype,) * 2, True), norm=True, activation="silu").check(device)
+    assert_within_bounds(compiled[before:])
+
+
+def test_an_encoder(device, compiled):
+    before = len(compiled)
+    gf.load("sentence-transformers/all-MiniLM-L6-v2", device=device).embed(["a few words"] * 50)
+    assert_within_bounds(compiled[before:])
 
 
 def test_the_tensor_ops(device, compiled):

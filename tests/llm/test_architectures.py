@@ -35,7 +35,7 @@ def test_prefill_and_decode_are_transformers(name, tiny):
     assert_close(decoded_logits(model, IDS), expected, 3e-3)
 
 
-@pytest.mark.parametrize("name", ["llama3", "gemma4 edge", "qwen3.5"])
+@pytest.mark.parametrize("name", ["llama3", "gemma4 edge", "qwen3.5", "gpt-oss"])
 def test_hardware_schedules(name, tiny, device, monkeypatch):
     set_family(monkeypatch, device, "hardware")
     assert_close(decoded_logits(gf.load(tiny(name)[0]), IDS, 30), oracle_logits(tiny(name)[1], IDS)[29:], 3e-3)
@@ -169,7 +169,8 @@ def test_16_bit_checkpoints_and_ragged_sizes(dtype, tmp_path):
         ("qwen3", {"layer_types": ["chunked_attention"] * 2}, "chunked_attention"),
         ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
-        ("gemma4", {"enable_moe_block": True}, "enable_moe_block"),
+        ("gemma4", {"enable_moe_block": True}, "top_k_experts"),
+        ("mixtral", {"num_experts_per_tok": 5}, "5 experts cannot be chosen from 4"),
     ],
 )
 def test_what_is_not_implemented_is_refused_before_any_upload(name, changes, words, tmp_path, device, monkeypatch):

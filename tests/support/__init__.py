@@ -7,6 +7,8 @@ import numpy as np
 
 ROOT = Path(__file__).parents[2]
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SPEC_FLOOR = {
     "max-buffer-size": 256 << 20,
     "max-storage-buffer-binding-size": 128 << 20,

@@ -1,6 +1,7 @@
 """A Hugging Face folder as the GGUF that llama.cpp expects of its architecture, through the gguf package."""
 
 import json
+import re
 
 import gguf
 import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16)
@@ -10,6 +11,7 @@ from safetensors.numpy import load_file
 
 ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3", "gemma4_text": "gemma4", "qwen3_5_text": "qwen35"}
 ARCHITECTURES |= {"ministral": "llama", "ministral3": "mistral3", "gemma4_unified_text": "gemma4"}
+ARCHITECTURES |= {"mixtral": "llama", "qwen3_moe": "qwen3moe", "qwen3_5_moe_text": "qwen35moe", "gpt_oss": "gpt-oss"}
 
 
 def _vocabulary(writer, folder, config, pre):
@@ -69,7 +71,18 @@ def _settings(writer, config, architecture):
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_vocab_size(config.vocab_size)
     widths, rope = config.intermediate_size, config.rope_parameters
-    if architecture in ("gemma3", "gemma4", "phi3"):
+    if experts := getattr(config, "num_local_experts", None) or getattr(config, "num_experts", None):
+        writer.add_expert_count(experts)
+        writer.add_expert_used_count(getattr(config, "top_k_experts", None) or config.num_experts_per_tok)
+        writer.add_expert_feed_forward_length(getattr(config, "moe_intermediate_size", widths))
+    if architecture == "qwen35moe":
+        writer.add_expert_shared_feed_forward_length(config.shared_expert_intermediate_size)
+    if architecture.startswith("granite"):
+        writer.add_attention_scale(config.attention_multiplier)
+        writer.add_embedding_scale(config.embedding_multiplier)
+        writer.add_residual_scale(config.residual_multiplier)
+        writer.add_logit_scale(config.logits_scaling)
+    if architecture in ("gemma3", "gemma4", "phi3", "gpt-oss"):
         writer.add_sliding_window(config.sliding_window or 0)
     if architecture.startswith("gemma"):
         writer.add_rope_freq_base_swa(rope["sliding_attention"]["rope_theta"])
@@ -84,7 +97,7 @@ def _settings(writer, config, architecture):
         writer.add_key_length_swa(layers[0].head_dim)
         writer.add_value_length_swa(layers[0].head_dim)
         writer.add_rope_dimension_count_swa(layers[0].head_dim)
-    if architecture == "qwen35":
+    if architecture.startswith("qwen35"):
         writer.add_ssm_conv_kernel(config.linear_conv_kernel_dim)
         writer.add_ssm_state_size(config.linear_key_head_dim)
         writer.add_ssm_group_count(config.linear_num_key_heads)
@@ -115,13 +128,46 @@ def _delta_net(config, name, values):
 
 
 def _converted(config, architecture, name, values):
-    if architecture in ("llama", "mistral3") and (kind := name.split(".")[-2]) in ("q_proj", "k_proj"):
+    if architecture in ("llama", "mistral3", "granite", "granitemoe", "smollm3") and (kind := name.split(".")[-2]) in (
+        "q_proj",
+        "k_proj",
+    ):
         heads = config.num_attention_heads if kind == "q_proj" else config.num_key_value_heads
         halves = np.arange(len(values)).reshape(heads, 2, -1)
         return values[halves.transpose(0, 2, 1).ravel()]
     if ".linear_attn." in name:
         return _delta_net(config, name, values)
-    return values + 1 if architecture in ("gemma3", "qwen35") and name.endswith("norm.weight") else values
+    return values + 1 if architecture in ("gemma3", "qwen35", "qwen35moe") and name.endswith("norm.weight") else values
+
+
+def _expert_tensors(architecture, stored):
+    """Takes them out of `stored`, and gives them under llama.cpp's names."""
+    tensors, single = {}, {}
+    for name in [name for name in stored if re.search(r"experts\.|_moe\.|router|mlp\.gate\.|expert_gate|sinks", name)]:
+        values, block = stored.pop(name).astype(np.float32), f"blk.{name.split('.')[2]}"
+        kind = "bias" if name.endswith("bias") else "weight"
+        if match := re.search(r"experts\.(\d+)\.([a-z]+\d?)", name):
+            projection = {"w1": "gate", "w2": "down", "w3": "up"}.get(match[2], match[2])
+            single.setdefault(f"{block}.ffn_{projection}_exps.weight", {})[int(match[1])] = values
+        elif "gate_up_proj" in name and architecture == "gpt-oss":
+            values = values.swapaxes(1, 2) if kind == "weight" else values
+            tensors |= {f"{block}.ffn_gate_exps.{kind}": values[:, ::2], f"{block}.ffn_up_exps.{kind}": values[:, 1::2]}
+        elif "gate_up_proj" in name and architecture == "gemma4":
+            tensors[f"{block}.ffn_gate_up_exps.weight"] = values
+        elif "gate_up_proj" in name or "input_linear" in name:
+            tensors[f"{block}.ffn_gate_exps.weight"], tensors[f"{block}.ffn_up_exps.weight"] = np.split(values, 2, 1)
+        elif "down_proj" in name or "output_linear" in name:
+            is_transposed = architecture == "gpt-oss" and kind == "weight"
+            tensors[f"{block}.ffn_down_exps.{kind}"] = values.swapaxes(1, 2) if is_transposed else values
+        else:
+            own = {
+                "sinks": "attn_sinks.weight",
+                "scale": "ffn_gate_inp.scale",
+                "per_expert_scale": "ffn_down_exps.scale",
+            }
+            router = "ffn_gate_inp_shexp.weight" if "shared" in name else f"ffn_gate_inp.{kind}"
+            tensors[f"{block}.{own.get(name.split('.')[-1], router)}"] = values.squeeze()
+    return tensors | {name: np.stack([each[index] for index in range(len(each))]) for name, each in single.items()}
 
 
 def write_gguf(folder, path, pre="gpt-2", matrices=np.float32, edit=None, **writer_options):
@@ -133,9 +179,12 @@ def write_gguf(folder, path, pre="gpt-2", matrices=np.float32, edit=None, **writ
     _vocabulary(writer, folder, config, pre)
     member = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names = gguf.get_tensor_name_map(member, config.num_hidden_layers)
-    for name, stored in sorted(load_file(folder / "model.safetensors").items(), key=lambda item: "lm_head" in item[0]):
+    tensors |= _expert_tensors(architecture, weights := load_file(folder / "model.safetensors"))
+    for name, stored in sorted(weights.items(), key=lambda item: "lm_head" in item[0]):
         spelled = name.replace("dt_bias", "dt_proj.bias").replace("layer_scalar", "layer_scalar.weight")
         new_name = names.get_name(spelled, try_suffixes=(".weight", ".bias"))
+        if architecture == "gpt-oss":
+            new_name = new_name.replace("ffn_norm", "post_attention_norm")
         tensors[new_name] = _converted(config, architecture, name, stored.astype(np.float32))
     if edit:
         edit(writer, tensors)

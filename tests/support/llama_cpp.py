@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import json
 import os
 import subprocess
 import tempfile
@@ -14,7 +15,7 @@ import pytest
 from huggingface_hub import snapshot_download
 from safetensors.numpy import load_file
 
-from tests.support import ROOT, SMOLLM2
+from tests.support import ROOT, SMOLLM2, run_cli
 from tests.support.oracles import ggml_type
 
 PREFIX = Path(os.environ.get("LLAMA_CPP", ROOT / ".cache" / "llama.cpp"))
@@ -28,7 +29,9 @@ def installed(pattern):
 
 def run(tool, *arguments, **environment):
     command = [installed(f"bin/{tool}"), *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, errors="replace", env=os.environ | environment)
+    done = subprocess.run(
+        command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", env=os.environ | environment
+    )
     assert done.returncode == 0, done.stderr[-3000:]
     return done.stdout
 
@@ -64,6 +67,28 @@ def last_logits(path, prompt):
         )
         stem = Path(folder, f"llamacpp-{Path(path).stem}")
         return np.fromfile(f"{stem}-tokens.bin", np.int32).tolist(), np.fromfile(f"{stem}.bin", np.float32)
+
+
+def embeddings(path, texts, *options, **environment):
+    printed = run(
+        "llama-embedding", "-m", path, "-p", "\n".join(texts), "--embd-output-format", "array", *options, **environment
+    )
+    return np.array(json.loads(printed))
+
+
+def greedy_text(path, prompt, tokens):
+    options = "-n", tokens, "--temp", 0, "-no-cnv", "--no-display-prompt", "-c", 256, "--no-warmup"
+    return run("llama-completion", "-m", path, "-p", prompt, *options).removesuffix("\n\n")
+
+
+def quantized(source, dtype):
+    """As `gpuffn quantize` writes it, kept between runs."""
+    path = ROOT / ".cache" / f"{source.split('/')[-1]}-{dtype}.gguf"
+    if not path.exists():
+        path.parent.mkdir(exist_ok=True)
+        done = run_cli("quantize", source, path, "--type", dtype, timeout=900)
+        assert done.returncode == 0, done.stderr
+    return path
 
 
 @functools.cache

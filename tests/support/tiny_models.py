@@ -1,6 +1,7 @@
 """Tiny random models from transformers: random norms and biases too, unequal head counts, and short windows."""
 
 import json
+import math
 
 import tokenizers
 import torch
@@ -36,6 +37,17 @@ _GEMMA4 = {
     "vocab_size_per_layer_input": VOCABULARY,
     "final_logit_softcapping": 3.0,
 }
+_QWEN35 = {
+    "num_hidden_layers": 4,
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "rope_parameters": {"rope_theta": 500.0, "partial_rotary_factor": 0.25, "mrope_section": [2, 1, 1]},
+}
+_GRANITE = {"embedding_multiplier": 5.0, "residual_multiplier": 0.4, "logits_scaling": 3.0, "attention_multiplier": 0.1}
+_EXPERTS = {"num_experts": 6, "moe_intermediate_size": 32}
 MODELS = {
     "llama": ("LlamaConfig", {}),
     "llama3": (
@@ -107,16 +119,29 @@ MODELS = {
         {key: value for key, value in _GEMMA4.items() if "per_layer" not in key}
         | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
     ),
-    "qwen3.5": (
-        "Qwen3_5TextConfig",
+    "qwen3.5": ("Qwen3_5TextConfig", _QWEN35),
+    "granite": ("GraniteConfig", _GRANITE),
+    "smollm3": ("SmolLM3Config", {"num_hidden_layers": 4}),
+    "granite moe": ("GraniteMoeConfig", _GRANITE | {"num_local_experts": 5, "num_experts_per_tok": 3}),
+    "mixtral": ("MixtralConfig", {"num_local_experts": 4}),
+    "qwen3 moe": ("Qwen3MoeConfig", _EXPERTS | {"head_dim": 24, "num_experts_per_tok": 2, "norm_topk_prob": True}),
+    "qwen3.5 moe": (
+        "Qwen3_5MoeTextConfig",
+        _QWEN35 | _EXPERTS | {"num_experts_per_tok": 2, "shared_expert_intermediate_size": 64},
+    ),
+    "gemma4 moe": (
+        "Gemma4TextConfig",
+        _GEMMA4 | _EXPERTS | {"hidden_size_per_layer_input": 0, "enable_moe_block": True, "top_k_experts": 2},
+    ),
+    "gpt-oss": (
+        "GptOssConfig",
         {
-            "num_hidden_layers": 4,
-            "head_dim": 32,
-            "linear_num_key_heads": 2,
-            "linear_num_value_heads": 4,
-            "linear_key_head_dim": 16,
-            "linear_value_head_dim": 16,
-            "rope_parameters": {"rope_theta": 500.0, "partial_rotary_factor": 0.25, "mrope_section": [2, 1, 1]},
+            "head_dim": 16,
+            "sliding_window": 7,
+            "num_local_experts": 6,
+            "num_experts_per_tok": 2,
+            # llama.cpp rounds the ends of YaRN's ramp, which the model does not. With this theta they are whole.
+            "rope_parameters": {"rope_type": "yarn", **_SCALED, "rope_theta": (16 / math.pi) ** 4, "truncate": False},
         },
     ),
 }
@@ -138,10 +163,13 @@ def randomized(model):
     generator = torch.Generator().manual_seed(0)
     for name, values in model.state_dict().items():
         noise = torch.randn(values.shape, generator=generator)
-        if values.ndim == 2:
+        if values.ndim == 2 and "bias" not in name:
             values.copy_(noise * values.shape[1] ** -0.5)
+        elif values.ndim == 3 and "experts" in name:  # gpt-oss's are large enough to reach its limit of 7
+            is_clamped = model.config.model_type == "gpt_oss" and "gate_up" in name
+            values.copy_(noise * (0.5 if is_clamped else 0.01 if model.config.model_type == "gpt_oss" else 0.125))
         elif values.is_floating_point():
-            values.copy_(noise * 0.3 + (values if "norm" in name or "scalar" in name else 0))
+            values.copy_(noise * 0.3 + (values if "norm" in name or "scal" in name else 0))
         # Gemma 4 has no 1/√size on its scores and leaves that to this weight. At a weight of 1, attention is so sharp
         # that the f16 cache alone moves the logits by 2e-3 to 5e-3.
         if "k_norm" in name and model.config.model_type.startswith("gemma4"):

@@ -1,0 +1,81 @@
+"""A mixture of experts in place of the MLP: a router picks a few of many small MLPs for each token."""
+
+import numpy as np
+
+from gpuffn.errors import FileError, UnsupportedError
+from gpuffn.io.loader import Loader
+from gpuffn.kernels.experts import MAX_EXPERTS, choose_layout, record_experts, record_routing
+from gpuffn.kernels.matmul import Epilogue, Norm
+from gpuffn.kernels.schedules import Problem
+from gpuffn.models.config import DecoderConfig
+from gpuffn.models.layers import Linear, RMSNorm
+from gpuffn.models.llama import MLP
+from gpuffn.nn.module import Module, Parameter
+from gpuffn.ops.common import recorder
+from gpuffn.runtime.tape import track_without_rule
+from gpuffn.runtime.tensor import Tensor
+from gpuffn.verify.proof import proven
+from gpuffn.verify.uses import ExpertsUse
+
+
+class Experts(Module):
+    """io/experts.py gives every checkpoint's experts the names and shapes that this reads."""
+
+    def __init__(self, config: DecoderConfig, weights: Loader) -> None:
+        assert config.experts
+        weights, hidden, self.config = weights["experts"], config.hidden_size, config.experts
+        self.router = Linear.load(weights, {"router": None}, hidden, label="router", exact=True)
+        count, width = self.router.out_features, weights.stored("gate_proj.weight", None, None, hidden).shape[1]
+        if count > MAX_EXPERTS:
+            raise UnsupportedError(f"{config.origin}: {count:,} experts are over the limit of {MAX_EXPERTS:,}")
+        if self.config.chosen > count:
+            raise FileError(f"{config.origin}: {self.config.chosen} experts cannot be chosen from {count}")
+        self.stacks = weights.stacks(["gate_proj", "up_proj"], (count, width, hidden))
+        self.stacks += weights.stacks(["down_proj"], (count, hidden, width))
+        self.precision, self.widest = weights.precision, self.config.chosen * max(width, hidden)
+        self.gate_up_bias = self.down_bias = self.scales = None
+        if weights.has("gate_proj.bias"):
+            both = [weights.values(f"{name}_proj.bias", count, width) for name in ("gate", "up")]
+            self.gate_up_bias = Parameter(np.stack(both, -1), device=weights.device)
+            self.down_bias = Parameter(weights.values("down_proj.bias", count, hidden), device=weights.device)
+        if weights.has("down_proj.scale"):
+            self.scales = Parameter(weights.values("down_proj.scale", count), device=weights.device)
+        alpha, limit = self.config.clamped_swiglu or (1.0, None)
+        self.activation = activation = "clamped_swiglu" if limit else config.hidden_act
+        self._gating = Epilogue(self.gate_up_bias, activation, gated=True, alpha=alpha, limit=limit)
+
+    def __call__(
+        self,
+        x: Tensor,
+        *,
+        norm: RMSNorm,
+        residual: Tensor | None = None,
+        scale: float = 1.0,
+        router_norm: RMSNorm | None = None,
+        shared: tuple[Tensor, Tensor] | None = None,
+    ) -> Tensor:
+        """`shared` is the output of an expert that every token uses, and its weight for each token."""
+        logits, (count, width, hidden) = self.router(x, norm=router_norm or norm), self.stacks[0].shape
+        problem = Problem(len(x), width, hidden, tuple(each.dtype for each in self.stacks), True, self.precision)
+        options = (each is not None for each in (self.down_bias, self.scales, shared, residual))
+        with proven(x.device, ExpertsUse(problem, count, self.config.chosen, self.activation, *options)):
+            output = record_experts(
+                recorder(),
+                x,
+                record_routing(recorder(), logits, self.config.chosen, self.config.renormalize, self.scales),
+                self.stacks,
+                choose_layout(x.device, problem, count, self.config.chosen),
+                norm=Norm(norm.weight, norm.eps),
+                gating=self._gating,
+                down_bias=self.down_bias,
+                shared=shared,
+                scale=scale,
+                residual=residual,
+            )
+        track_without_rule("A mixture of experts", [x, logits, residual], [output])
+        return output
+
+
+def mlp_or_experts(config: DecoderConfig, weights: Loader) -> MLP | Experts:
+    """Some models have a few dense layers among the others."""
+    return Experts(config, weights) if config.experts and not weights.has("gate_proj.weight") else MLP(config, weights)

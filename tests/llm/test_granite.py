@@ -1,0 +1,43 @@
+"""The real Granite 3.1 mixture of experts, 2.7 GB."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import gpuffn as gf
+from tests.support import GRANITE, llama_cpp
+
+pytestmark = pytest.mark.large
+QUESTION = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "What is the capital of France?"}]
+
+
+def test_logits_are_transformers():
+    oracle = transformers.AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.float32)
+    ids = (
+        transformers.AutoTokenizer.from_pretrained(GRANITE)
+        .apply_chat_template(QUESTION, add_generation_prompt=True)
+        .input_ids
+    )
+    with torch.no_grad():
+        expected = oracle(torch.tensor([ids]), output_router_logits=True)
+    del oracle
+    with gf.load(GRANITE) as model:
+        assert model.tokenizer.encode_chat(QUESTION) == ids
+        errors = np.abs(model.logits(ids) - expected.logits[0].numpy()).max(-1) / expected.logits.abs().max().item()
+        assert "Paris" in model.chat(QUESTION, max_tokens=12).text
+    # Where the eighth and the ninth expert nearly tie, rounding may pick the other.
+    best = torch.stack(expected.router_logits).topk(9).values
+    is_clear = ((best[..., 7] - best[..., 8]).min(0).values > 2e-4).numpy()
+    print(
+        f"{is_clear.sum()} of {len(ids)} tokens have no near tie: {errors[is_clear].max():.1e}; all: {errors.max():.1e}"
+    )
+    assert is_clear.mean() > 0.8
+    assert errors[is_clear].max() < 3e-3
+
+
+def test_llama_cpp_gives_the_same_text_from_the_file_that_we_wrote():
+    path, prompt = llama_cpp.quantized(GRANITE, "q4_k"), "The days of the week are Monday, Tuesday,"
+    with gf.load(path) as model:
+        assert "Paris" in model.chat(QUESTION, max_tokens=12).text
+        assert model.generate(prompt, max_tokens=10).text == llama_cpp.greedy_text(path, prompt, 10)
