@@ -35,11 +35,15 @@ def main():
         llama_cpp.quantized(MINILM, "f32"),
         {"GGML_VK_VISIBLE_DEVICES": "0"} if report.info.is_software else {},
     )
+
+    def theirs(count):  # the values are not compared: on lavapipe they are NaN
+        return seconds(
+            lambda: llama_cpp.run("llama-embedding", "-m", path, "-p", "\n".join(sample[:count]), "-ngl", 99, **visible)
+        )
+
     # The difference between two runs leaves out its start-up. The first run compiles.
-    _, few, many = (
-        seconds(lambda n=n: llama_cpp.embeddings(path, sample[:n], "-ngl", 99, **visible)) for n in (16, 16, 80)
-    )
-    report.add("llama-embedding on Vulkan", 64 / (many - few), "texts/s")
+    _, few, many = map(theirs, (16, 16, 48))
+    report.add("llama-embedding on Vulkan", 32 / (many - few), "texts/s")
 
     costs = []
     for count in (1000, 1000, 10_000):

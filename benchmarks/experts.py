@@ -12,7 +12,7 @@ from gpuffn.io.files import Folder
 from gpuffn.io.gguf import GGUFCheckpoint
 from tests.support import GRANITE, llama_cpp
 
-PROMPT, DECODE, ROUNDS = 64, 16, 3
+PROMPT, DECODE, ROUNDS = 64, 16, 7
 
 
 class FourTimes(GGUFCheckpoint):
@@ -47,14 +47,15 @@ def main():
     model, larger = gf.load(path), gf.load(FourTimes(Folder(path.parent), path.name))
     assert "Paris" in model.chat([{"role": "user", "content": "What is the capital of France?"}], max_tokens=12).text
     decode(larger), prefill(model)
-    rounds = [(decode(model), decode(larger), prefill(model)) for _ in range(ROUNDS)]
-    usual, fourfold, prompt = map(statistics.median, zip(*rounds, strict=True))
-    (theirs,) = vulkan(path, report.info, prompts=(0,), decode=DECODE // 2, rounds=ROUNDS)
+    rounds = [(decode(model), decode(larger)) for _ in range(ROUNDS)]  # in turns, since the machine's speed drifts
+    usual, growth = statistics.median(a for a, _ in rounds), statistics.median(a / b for a, b in rounds)
+    prompt = statistics.median(prefill(model) for _ in range(3))
+    (theirs,) = vulkan(path, report.info, prompts=(0,), decode=DECODE // 2, rounds=3)
     report.add("prefill, gpuffn", prompt, "tokens/s")
     report.add("decode, gpuffn", usual, "tokens/s")
     report.add("decode, llama.cpp Vulkan", theirs, "tokens/s")
     report.add("decode, gpuffn over llama.cpp Vulkan", usual / theirs, "×", 4 if report.info.is_software else None)
-    report.add("a decode step with 128 experts, over one with 32", usual / fourfold, "×", at_most=1.1)
+    report.add("a decode step with 128 experts, over one with 32", growth, "×", at_most=1.1)
 
 
 if __name__ == "__main__":

@@ -92,7 +92,12 @@ def compose_product(schedule, weights, slots=1, gated=False, extras=(), **option
     products = (names,) if gated else tuple((name,) for name in names)
     template |= {"products": products, "gated": gated, **schedule.template}
     ends = () if "partials" in extras else ("output",)
-    compose(matmul_kernels.KERNELS[schedule.shader], (*names, *extras, *ends), weights=weights, **template)
+    compose(
+        matmul_kernels.KERNELS[schedule.shader, "routes" in extras],
+        (*names, *extras, *ends),
+        weights=weights,
+        **template,
+    )
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES, ids=str)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gpuffn.formats.format import Format
+from gpuffn.formats.table import FORMATS
 from gpuffn.kernels.families import family_of
 from gpuffn.kernels.gather import record_gather
 from gpuffn.kernels.matmul import Epilogue, Norm, ending_settings, segments
@@ -89,6 +90,8 @@ def choose_layout(device: Device, problem: Problem, experts: int, chosen: int) -
     gate_up = problem._replace(tokens=tokens, rows=busy * problem.rows, dtypes=problem.dtypes[:2])
     down = Problem(tokens, busy * problem.columns, problem.rows, problem.dtypes[2:], False, problem.precision)
     first, second = (choose_schedule(device, each)._replace(splits=1) for each in (gate_up, down))
+    if second.shader == "vector" and tokens > 1 and FORMATS[problem.dtypes[2]].bits > 8:
+        second = second._replace(rows=2)  # four rows of such runs leave Intel no registers for the route
     return Layout(first, second, min(first.group_tokens, second.group_tokens) if tokens > 1 else 1)
 
 

@@ -24,19 +24,21 @@ _EPILOGUE = {
 }
 _EPILOGUE_PARAMS = dict.fromkeys(["output_stride", "multiplier_stride", "bias_stride", "width", "splits"], "u32")
 _EPILOGUE_PARAMS |= dict.fromkeys(["alpha", "limit", "eps"], "f32")
-_NO_ROUTES = dict.fromkeys(["route_count", "first_expert", "experts", "input_share"], 0)
+_ROUTE_PARAMS = dict.fromkeys(["route_count", "first_expert", "experts", "input_share"], "u32")
+# Only the kernels for experts have those parameters, since on Intel every parameter takes up a register.
 KERNELS = {
-    shader: builtin(
+    (shader, routed): builtin(
         f"matmul/{shader}.wgsl",
         _INPUT
         | ({"input": Read("u32", quads=True)} if shader == "tiled_int8" else {})
         | dict.fromkeys(SLOTS, Weights(optional=True))
         | _EPILOGUE
         | {"partials": Write(optional=True), "routes": Read("u32", quads=True, optional=True)},
-        _INPUT_PARAMS | _EPILOGUE_PARAMS | dict.fromkeys(_NO_ROUTES, "u32"),
+        _INPUT_PARAMS | _EPILOGUE_PARAMS | (_ROUTE_PARAMS if routed else {}),
         checked=shader == "software",  # it reads ahead, past the last row
     )
     for shader in ("software", "vector", "tiled", "tiled_int8")
+    for routed in (False, True)
 }
 QUANTIZE = builtin("matmul/quantize.wgsl", _INPUT | {"quantized": Write("u32", quads=True)}, _INPUT_PARAMS)
 REDUCE = builtin("matmul/reduce.wgsl", {"partials": Read()} | _EPILOGUE, {"tokens": "u32"} | _EPILOGUE_PARAMS)
@@ -89,7 +91,7 @@ class Routes(NamedTuple):
 
     @property
     def arguments(self) -> dict[str, Any]:
-        return {"routes": self.tiles} | dict(zip(_NO_ROUTES, (len(self.tiles), *self[1:]), strict=True))
+        return {"routes": self.tiles} | dict(zip(_ROUTE_PARAMS, (len(self.tiles), *self[1:]), strict=True))
 
 
 def _record_quantize(recorder: CommandRecorder, label: str, input: Activations) -> Tensor:
@@ -119,7 +121,7 @@ def record_dispatches(
     """The product; before it the rounding of 8-bit activations, and after it the end of a split sum."""
     (tokens, columns), width, gated = input.rows.shape, sum(widths), ending.template["gated"]
     slots, sums = SLOTS[: len(weights)], 2 * width if gated else width
-    arguments = input.arguments | dict(zip(slots, weights, strict=True)) | (routes.arguments if routes else _NO_ROUTES)
+    arguments = input.arguments | dict(zip(slots, weights, strict=True)) | (routes.arguments if routes else {})
     token_tiles = len(routes.tiles) if routes else groups(tokens, schedule.group_tokens)
     if schedule.shader == "tiled_int8":
         arguments |= {"input": _record_quantize(recorder, label, input), "norm_weight": None}
@@ -127,7 +129,7 @@ def record_dispatches(
     shares: dict[str, Any] = {"partials": recorder.empty((splits, tokens, sums))} if splits > 1 else {}
     products = (slots,) if gated else tuple((slot,) for slot in slots)
     params: dict[str, Any] = ending.params | {"width": width, "splits": splits}
-    KERNELS[schedule.shader].record(
+    KERNELS[schedule.shader, routes is not None].record(
         recorder,
         splits * token_tiles * sum(groups(each, schedule.group_rows) for each in widths),
         label=label,

@@ -56,21 +56,19 @@ fn multiply_into_{{ into }}(slot: u32, columns: vec4u) {
 
 {%- if spans %}
 
-// The columns, from x up to y, of a row's own sequence. Sequences lie one after another.
-fn span_of(row: u32) -> vec2i {
-    let at = 2u * (params.first_row + min(row, params.rows - 1u));
-    return vec2i(vec2u(spans_load(at), spans_load(at + 1u))) - i32(params.first_column);
+// The tokens, from x up to y, of a token's own sequence. Sequences lie one after another.
+fn span_of(token: u32) -> vec2i {
+    return vec2i(vec2u(spans_load(2u * token), spans_load(2u * token + 1u)));
 }
-
-var<private> span_starts: vec4i;
-var<private> span_ends: vec4i;
 {%- endif %}
 
 // The columns, from x up to y, that any of `count` rows can see.
 fn seen_by(first: u32, count: u32) -> vec2u {
     var ends = vec2i(i32(first) + params.lowest, i32(min(first + count, params.rows)) + params.highest);
     {%- if spans %}
-    ends = vec2i(max(ends.x, span_of(first).x), min(ends.y, span_of(first + count - 1u).y));
+    let tokens = params.first_row + min(vec2u(first, first + count - 1u), vec2u(params.rows - 1u));
+    let own = vec2i(span_of(tokens.x).x, span_of(tokens.y).y) - i32(params.first_column);
+    ends = vec2i(max(ends.x, own.x), min(ends.y, own.y));
     {%- endif %}
     return select(vec2u(), vec2u(clamp(ends, vec2i(), vec2i(i32(params.columns)))), first < params.rows);
 }
@@ -84,7 +82,8 @@ fn score(product: vec4f, column: u32) -> vec4f {
     let ahead = vec4i(i32(column)) - vec4i(rows);
     var beyond = max(params.lowest - ahead, ahead - params.highest);
     {%- if spans %}
-    beyond = max(beyond, max(span_starts - i32(column), i32(column) + 1 - span_ends));
+    let own = span_of(params.first_column + column) - i32(params.first_row);
+    beyond = max(beyond, max(own.x - vec4i(rows), vec4i(rows) + 1 - own.y));
     {%- endif %}
     return select(value, vec4f(-infinity()), beyond > vec4i());
 }
@@ -129,10 +128,6 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     let first_row = tile_row + local / params.lanes * 4u;
     batch = tile_batch;
     rows = min(first_row + vec4u(0u, 1u, 2u, 3u), vec4u(params.rows - 1u));
-    {%- if spans %}
-    span_starts = vec4i({% for i in "xyzw" %}span_of(rows.{{ i }}).x, {% endfor %});
-    span_ends = vec4i({% for i in "xyzw" %}span_of(rows.{{ i }}).y, {% endfor %});
-    {%- endif %}
     let tile_sees = seen_by(tile_row, tile_rows);
     let team_sees = seen_by(first_row, 4u);
 

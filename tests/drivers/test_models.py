@@ -91,7 +91,7 @@ def test_experts_of_real_sizes(width, hidden, count, chosen, dtypes, device, com
         problem = Problem(tokens, width, hidden, dtypes, True)
         with pytest.raises(gf.DeviceError, match="wrong result"):  # nothing is computed here
             ExpertsUse(problem, count, chosen, activation, biases="mxfp4" in dtypes, residual=True).check(device)
-    assert_within_bounds(compiled[before:], "experts/")
+    assert_within_bounds(compiled[before:])
 
 
 @pytest.mark.parametrize("dtype", [name for name, format in FORMATS.items() if format.grid])

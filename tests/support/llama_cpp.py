@@ -69,10 +69,8 @@ def last_logits(path, prompt):
         return np.fromfile(f"{stem}-tokens.bin", np.int32).tolist(), np.fromfile(f"{stem}.bin", np.float32)
 
 
-def embeddings(path, texts, *options, **environment):
-    printed = run(
-        "llama-embedding", "-m", path, "-p", "\n".join(texts), "--embd-output-format", "array", *options, **environment
-    )
+def embeddings(path, texts, *options):
+    printed = run("llama-embedding", "-m", path, "-p", "\n".join(texts), "--embd-output-format", "array", *options)
     return np.array(json.loads(printed))
 
 
