@@ -1,8 +1,8 @@
 """A WebGPU compute runtime: language models on any vendor's GPU, in WGSL that you can read."""
 
 from gpuffn import nn, optim, random
+from gpuffn.engine.completion import Completion
 from gpuffn.engine.encoder import Encoder
-from gpuffn.engine.generation import Completion
 from gpuffn.engine.loading import estimate_memory, load, load_tokenizer
 from gpuffn.engine.model import Model
 from gpuffn.engine.plan import MemoryEstimate
@@ -93,6 +93,7 @@ from gpuffn.runtime.tensor import Tensor, tensor, zeros
 from gpuffn.runtime.weight import WeightBuffer, weight, weight_from_blocks
 from gpuffn.savings import FusedFFNSavings, calculate_fused_ffn_savings
 from gpuffn.text.tokenizer import Tokenizer
+from gpuffn.text.tools import ToolCall
 
 __all__ = [
     "AdapterInfo",
@@ -120,6 +121,7 @@ __all__ = [
     "StateError",
     "Tensor",
     "Tokenizer",
+    "ToolCall",
     "UnsupportedError",
     "WeightBuffer",
     "Weights",

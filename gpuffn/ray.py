@@ -7,7 +7,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from gpuffn.checks import Array
-from gpuffn.engine.generation import Completion
+from gpuffn.engine.completion import Completion
 from gpuffn.engine.loading import LoadOptions, load_for
 from gpuffn.engine.options import Options
 from gpuffn.errors import ArgumentError, DeviceError

@@ -4,6 +4,8 @@ import http.client
 import json
 import os
 import random
+import re
+import shutil
 import sys
 import threading
 import time
@@ -15,10 +17,13 @@ import psutil
 import pytest
 
 import gpuffn as gf
+from gpuffn.io.source import open_checkpoint
 from gpuffn.serve.access import Access
+from gpuffn.serve.names import known_name
 from tests.llm.test_batch import SCHEMA
+from tests.support.gguf_writer import write_gguf
 from tests.support.server import serving, wait_until
-from tests.support.tiny_models import tiny_model
+from tests.support.tiny_models import END, tiny_model
 
 MESSAGES = [{"role": "user", "content": "Hello"}]
 ENDLESS = {"model": "tiny", "prompt": "a", "max_tokens": 60_000, "extra_body": {"ignore_eos": True}}
@@ -59,7 +64,7 @@ def test_models(server):
 def test_chat_whole_and_streamed(server, model):
     options = {"max_tokens": 12, "temperature": 0.8, "seed": 5}
     expected, create = model.chat(MESSAGES, **options), server.client.chat.completions.create
-    whole = create(model="tiny", messages=MESSAGES, n=1, presence_penalty=0, user="someone", **options)
+    whole = create(model="tiny", messages=MESSAGES, n=1, presence_penalty=0, **options)
     assert (whole.choices[0].message.content, whole.choices[0].finish_reason) == (expected.text, "length")
     assert (whole.usage.prompt_tokens, whole.usage.completion_tokens, whole.usage.total_tokens) == (24, 12, 36)
     *chunks, last = create(
@@ -102,15 +107,18 @@ def test_response_format(server):
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
-        ({"n": 2}, "n = 2"),
-        ({"logprobs": True}, "logprobs"),
-        ({"frequency_penalty": 0.5}, "frequency_penalty"),
+        ({"tools": [{"type": "web_search"}]}, "of the type 'function'"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"functions": [{"name": "f"}]}, "functions"),
+        ({"n": 33}, "at most 32 answers"),
+        ({"top_logprobs": 2}, "logprobs"),
+        ({"frequency_penalty": 2.5}, "frequency_penalty"),
+        ({"reasoning_effort": "frantic"}, "reasoning_effort"),
         ({"extra_body": {"typical_p": 0.5}}, "typical_p"),
         ({"temperature": -1}, "temperature"),
         ({"max_tokens": "many"}, "max_tokens"),
         ({"messages": []}, "messages"),
-        ({"messages": [{"role": "tool", "content": "x"}]}, "role"),
+        ({"messages": [{"role": "narrator", "content": "x"}]}, "role"),
         (
             {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]},
             "only text",
@@ -133,12 +141,13 @@ def test_what_cannot_be_honoured_is_refused(fields, words, server):
         ({"body": "[" * 100_000}, 400),
         ({"body": '{"prompt": "\\ud800"}'}, 400),
         ({"body": {"prompt": [10**30]}}, 400),
-        ({"body": {"prompt": "a", "logprobs": 0}}, 400),
+        ({"body": {"prompt": "a", "logprobs": 1000}}, 400),
         ({"body": {"prompt": ["a"] * 33}}, 400),
         ({"body": {"prompt": "a" * (1 << 20)}}, 413),
         ({"Content_Type": "text/plain"}, 415),
         ({"Host": "rebound.example"}, 400),
         ({"path": "/v1/embeddings"}, 404),
+        ({"path": "/v1/images/generations"}, 404),
         ({"method": "OPTIONS"}, 405),
         ({"Host": "localhost:1"}, 200),
     ],
@@ -153,7 +162,7 @@ def test_statuses_and_no_cors(request_, status, server):
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "", "machine.example"])
 def test_any_other_address_needs_a_key(host):
     with pytest.raises(gf.ArgumentError, match="needs an API key"):
-        Access(host, "")
+        Access(host, [""])
 
 
 def test_the_key_the_queue_and_clients_that_leave(folder):
@@ -252,3 +261,106 @@ def test_200_requests_from_16_clients(server, model):
 
     settled = resident_after_a_round()  # the first compiles a graph for each size of batch
     assert resident_after_a_round() - settled < 20e6
+
+
+def test_choices_penalties_and_log_probabilities(server, model):
+    options = {
+        "max_tokens": 6,
+        "temperature": 1.0,
+        "presence_penalty": 1.5,
+        "frequency_penalty": 1,
+        "logit_bias": {"70": 3},
+    }
+    expected = [model.chat(MESSAGES, seed=seed, logprobs=2, **options) for seed in (3, 4)]
+    options |= {"model": "tiny", "messages": MESSAGES, "seed": 3, "n": 2, "logprobs": True, "top_logprobs": 2}
+    whole, chunks = (server.client.chat.completions.create(**options, stream=stream) for stream in (False, True))
+    streamed = [choice for chunk in chunks for choice in chunk.choices if choice.logprobs]
+    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (24, 12)
+    for choice, own in zip(whole.choices, expected, strict=True):
+        assert choice.message.content == own.text
+        for entries in (
+            choice.logprobs.content,
+            [e for c in streamed if c.index == choice.index for e in c.logprobs.content],
+        ):
+            assert bytes(byte for each in entries for byte in each.bytes).decode(
+                errors="replace"
+            ) == model.tokenizer.decode(own.tokens, skip_special_tokens=False)
+            got = [value.logprob for each in entries for value in (each, *each.top_logprobs)]
+            assert got == pytest.approx(
+                [v for each in own.logprobs for v in (each.logprob, *dict(each.top).values())], abs=1e-3
+            )
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_echo_scores_the_prompt(stream, server, model):
+    options = {"max_tokens": 1, "echo": True, "logprobs": 1, "logit_bias": {str(END): 100}, "stream": stream}
+    reply = server.client.completions.create(model="tiny", prompt="one", **options)
+    (choice,) = (next(iter(reply)) if stream else reply).choices
+    assert (choice.text, choice.logprobs.tokens, choice.logprobs.text_offset) == (
+        "one",
+        [*"one", "<|im_end|>"],
+        [0, 1, 2, 3],
+    )
+    first, *rest, _ = choice.logprobs.token_logprobs
+    assert (first, sum(rest)) == (None, pytest.approx(model.score("o", ["ne"])[0], abs=1e-3))
+
+
+def test_off_is_neutral_and_earlier_turns_are_rendered(server, model):
+    off = {"top_k": -1, "stop": "", "functions": [], "tool_choice": "none", "prompt_cache_retention": "24h"}
+    extras = {"parsed": {"a": 1}, "reasoning_content": None, "type": "message", "refusal": None}
+    expected = model.chat([*MESSAGES, {"role": "assistant", "content": ""}, *MESSAGES], max_tokens=3).text
+    for earlier in ({"content": None}, {}, extras):
+        messages = [*MESSAGES, {"role": "assistant", **earlier}, *MESSAGES]
+        reply = server.client.chat.completions.create(model="tiny", messages=messages, max_tokens=3, extra_body=off)
+        assert reply.choices[0].message.content == expected
+    endless = server.client.completions.create(
+        model="tiny", prompt="a" * 490, max_tokens=-1, extra_body={"ignore_eos": True}
+    )
+    assert endless.usage.total_tokens == 512
+
+
+def test_no_cache_is_shared_across_keys_or_users_and_no_prompt_is_logged(folder):
+    with serving(folder, GPUFFN_API_KEYS="one, two") as server:
+
+        def cached(key, **fields):
+            reply = server.client.with_options(api_key=key).completions.create(
+                model="tiny", prompt="my secret " * 4, max_tokens=1, extra_body=fields
+            )
+            return reply.usage.prompt_tokens_details.cached_tokens
+
+        for expected in (0, 39):
+            assert [cached("one"), cached("two"), cached("two", user="a")] == [expected] * 3
+            assert [cached("one", **{name: "a"}) for name in ("user", "safety_identifier", "cache_salt")] == [
+                expected
+            ] * 3
+        for key, body in [
+            ("three", {}),
+            ("one", {"secret": "secret"}),
+            ("one", {"prompt": "a", "stop": ["secret"] * 99}),
+        ]:
+            post(server, body, Authorization=f"Bearer {key}").getresponse()
+        post(server, {}, "/a%0Ab?secret").getresponse()
+        wait_until(lambda: "unknown_url" in server.log.read_text())
+        log = server.log.read_text()
+    assert re.findall(r"POST (\S+) (\d+)", log) == [
+        ("/v1/completions", each) for each in ["200"] * 12 + ["401", "400", "400"]
+    ] + [(r"/a\nb", "404")]
+    assert ("secret" in log, "40 tokens in, 39 of them cached, 1 out" in log) == (False, True)
+
+
+@pytest.mark.parametrize(
+    ("path", "name"),
+    [
+        ("Tiny-Q4_K_M.gguf", "Tiny-Q4_K_M"),
+        (f"blobs/sha256-{'0' * 64}", "Its Own"),
+        (f"models--owner--tiny/snapshots/{'0' * 40}", "owner/tiny"),
+        ("tiny/model.safetensors", "tiny"),
+    ],
+)
+def test_the_name_is_one_that_a_person_knows(path, name, folder, tmp_path):
+    (path := tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+    if "gguf" in path.name or "sha256" in path.name:
+        write_gguf(folder, path, edit=lambda writer, _: writer.add_name("Its Own"))
+    else:
+        shutil.copytree(folder, path.parent if path.suffix else path, dirs_exist_ok=True)
+    assert known_name(str(path), open_checkpoint(path)) == name

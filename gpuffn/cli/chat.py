@@ -34,13 +34,12 @@ class _Conversation:
             raise KeyboardInterrupt
 
     def _answer(self, question: str) -> None:
-        asked, answer = [*self._messages, {"role": "user", "content": question}], {"role": "assistant", "content": ""}
+        asked = [*self._messages, {"role": "user", "content": question}]
         self._stream = self._model.stream(asked, **self._options)
-        self._messages = [*asked, answer]
-        for text in self._stream:
-            answer["content"] += text
-            common.write_text(text)
-        common.write_text("\n")
+        try:
+            common.write_reply(self._stream)
+        finally:  # what was said before Ctrl-C is kept
+            self._messages = [*asked, self._stream.completion.message]
         common.note_speed(self._stream.completion, self._model.context)
 
     def _turn(self, text: str) -> None:

@@ -9,11 +9,13 @@ from typing import Annotated
 import typer
 from rich import filesize
 
-from gpuffn.engine.generation import Completion
+from gpuffn.engine.completion import Completion
 from gpuffn.engine.loading import LoadOptions, load_for
 from gpuffn.engine.model import Model
 from gpuffn.engine.prompts import Prompts
+from gpuffn.engine.stream import Stream
 from gpuffn.errors import ArgumentError
+from gpuffn.io.checkpoint import Checkpoint
 from gpuffn.runtime.device import Device, default_device
 from gpuffn.text.templates import start_template_worker
 
@@ -60,6 +62,19 @@ def write_text(text: str) -> None:
     print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
 
 
+def write_reply(stream: Stream) -> None:
+    """The reasoning goes to standard error, dimmed, so that a pipe gets the answer alone."""
+    is_thinking = False
+    for kind, text in stream.pieces():
+        if kind == "reasoning":
+            typer.secho(printable(text), dim=True, nl=False, err=True)
+        else:
+            typer.echo("\n\n" * is_thinking, nl=False, err=True)
+            write_text(text)
+        is_thinking = kind == "reasoning"
+    write_text("\n")
+
+
 def _announce(device: Device) -> Device:
     note(f"Adapter: {device.info.name}")
     if device.info.is_software:
@@ -71,7 +86,9 @@ def open_device(adapter: str | None) -> Device:
     return _announce(default_device() if adapter is None else Device(adapter))
 
 
-def load_model(check: Callable[[Prompts], object], source: str, adapter: str | None, options: LoadOptions) -> Model:
+def load_model(
+    check: Callable[[Prompts], object], source: str | Checkpoint, adapter: str | None, options: LoadOptions
+) -> Model:
     start_template_worker()  # it gets ready meanwhile
     device = open_device(adapter)
     # With no device, an adapter that fails its checks gives way to the next.

@@ -58,9 +58,7 @@ def run(
     loaded = common.load_model(lambda prompts: prompts.prepare(request, options, text=True), model, adapter, loading)
     stream = loaded.stream(request, **options)
     with loaded.profile() if profile else contextlib.nullcontext() as timings:
-        for piece in stream:
-            common.write_text(piece)
-    common.write_text("\n")
+        common.write_reply(stream)
     common.note_speed(stream.completion, loaded.context)
     if timings:
         common.note(f"\n{timings}")

@@ -2,15 +2,18 @@
 
 import os
 import socket
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from gpuffn.cli import common
 from gpuffn.engine.batch import Budget
-from gpuffn.engine.loading import LoadOptions
+from gpuffn.engine.encoder import Encoder, require_task
+from gpuffn.engine.loading import LoadOptions, load_encoder
+from gpuffn.engine.model import Model
 from gpuffn.errors import ArgumentError, UnsupportedError
+from gpuffn.io.source import open_checkpoint
+from gpuffn.models import generates
 
 
 def _bind(host: str, port: int) -> socket.socket:
@@ -26,8 +29,12 @@ def serve(
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
     host: Annotated[str, typer.Option(help="Any address but a loopback one needs an API key.")] = "127.0.0.1",
     api_key: Annotated[
-        str | None, typer.Option(envvar="GPUFFN_API_KEY", help="Clients send it as a bearer token.")
+        list[str] | None,
+        typer.Option(help="A bearer token. May be repeated. Default: $GPUFFN_API_KEY and $GPUFFN_API_KEYS."),
     ] = None,
+    name: Annotated[str | None, typer.Option(help="The model's name in replies. Default: from MODEL.")] = None,
+    embedding_model: Annotated[str | None, typer.Option(help="Another model, for /v1/embeddings.")] = None,
+    rerank_model: Annotated[str | None, typer.Option(help="Another model, for /v1/rerank.")] = None,
     allow_host: Annotated[
         list[str] | None, typer.Option(help="Another name for the Host header. May be repeated.")
     ] = None,
@@ -43,25 +50,43 @@ def serve(
     cache_dtype: common.CacheDtype = "f16",
     draft: common.Draft = None,
 ) -> None:
-    """Serve OpenAI's completions API."""
+    """Serve OpenAI's API: chats with tools, completions, responses, embeddings and reranking."""
     try:
         from gpuffn.serve.access import Access
-        from gpuffn.serve.app import create_app
+        from gpuffn.serve.app import Served, create_app
+        from gpuffn.serve.names import known_name
         from gpuffn.serve.server import run_server
         from gpuffn.serve.worker import Worker
     except ImportError as error:
         raise UnsupportedError(
             f"Serving needs {error.name}: install gpuffn with its serve extra, gpuffn[serve]"
         ) from error
-    access = Access(host, api_key, allow_host or ())
-    budget = None if cache_budget is None else common.parse_bytes("--cache-budget", cache_budget)
+    listed = os.environ.get("GPUFFN_API_KEYS", "").replace(",", " ").split()
+    access = Access(host, api_key or [os.environ.get("GPUFFN_API_KEY", ""), *listed], allow_host or ())
+    nbytes = None if cache_budget is None else common.parse_bytes("--cache-budget", cache_budget)
     with _bind(host, port) as listener:
-        loading = LoadOptions(quantize, context, precision, cache_dtype, draft)
-        loaded = common.load_model(lambda prompts: prompts.tokenizer, model, adapter, loading)
-        name = Path(model).resolve().name if os.path.exists(model) else model  # noqa: PTH110 (a Hub id is no path)
-        worker = Worker(loaded.engine, limits := Budget(loaded.engine.runner, parallel, loaded.context, budget), queue)
-        app = create_app(loaded, name, access, worker)
+        checkpoint, loading = open_checkpoint(model), LoadOptions(quantize, context, precision, cache_dtype, draft)
+        sources = {"embed": embedding_model, "rerank": rerank_model}
+        others = {task: (source, open_checkpoint(source)) for task, source in sources.items() if source}
+        for task, (_, other) in others.items():
+            require_task(other, task)
+        main: Model | Encoder
+        if generates(checkpoint):
+            main = common.load_model(lambda prompts: prompts.tokenizer, checkpoint, adapter, loading)
+            budget = Budget(main.engine.runner, parallel, main.context, nbytes)
+            task, worker = "generate", Worker(main.device, budget.limits.sequences + queue, main.engine, budget)
+            sizes = f"up to {budget.limits.sequences} sequences at once, of up to {budget.longest:,} tokens"
+        else:
+            require_task(checkpoint, task := checkpoint.pooling.task if checkpoint.pooling else "embed")
+            if task in others:
+                raise ArgumentError(f"The server takes one model to {task}, got {model} and {others[task][0]}")
+            main = load_encoder(checkpoint, loading, common.open_device(adapter), True)
+            worker, sizes = Worker(main.device, parallel + queue), f"texts of up to {main.context:,} tokens"
+        models = {task: Served(name or known_name(model, checkpoint), main)}
+        for task, (source, other) in others.items():
+            encoder = load_encoder(other, LoadOptions(precision=precision), main.device, True)
+            models[task] = Served(known_name(source, other), encoder)
+        app = create_app(models, access, worker)
         address = f"{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-        sizes = f"up to {limits.limits.sequences} sequences at once, of up to {limits.longest:,} tokens"
-        common.note(f"Serving {name} at http://{address}/v1, {sizes}")
+        common.note(f"Serving {', '.join(each.name for each in models.values())} at http://{address}/v1, {sizes}")
         run_server(app, worker, listener)

@@ -108,7 +108,9 @@ class _Draft(Request):
     is_tentative = True
 
     def __init__(self, generation: Generation, count: int) -> None:
-        super().__init__(list(generation.history), len(generation.history) + count - 1, generation.stable)
+        super().__init__(
+            list(generation.history), len(generation.history) + count - 1, generation.stable, generation.salt
+        )
         self._generation, self.sampling, self.is_plain = generation, generation.sampling, generation.is_plain
         self.has_output = True
 

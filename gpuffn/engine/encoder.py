@@ -17,6 +17,8 @@ from gpuffn.engine.packing import packs
 from gpuffn.engine.step_inputs import padded
 from gpuffn.engine.texts import Text, Texts, text_list
 from gpuffn.errors import NumericalError, StateError, UnsupportedError
+from gpuffn.io.checkpoint import Checkpoint
+from gpuffn.io.pooling import Pooling
 from gpuffn.kernels.operands import power_of_two
 from gpuffn.models import build_pooled
 from gpuffn.models.bert import Bert
@@ -70,21 +72,9 @@ class Encoder(Loaded):
         """Free its device memory now."""
         self._runner = None
 
-    @property
-    def task(self) -> str | None:
-        """ "embed" or "rerank"; None for a bare encoder, which can do neither."""
-        return self.plan.checkpoint.pooling and self.plan.checkpoint.pooling.task  # type: ignore[return-value]
-
     def texts_for(self, task: str) -> Texts:
         """What checks and tokenizes the texts of a request."""
-        pooling, body = self.plan.checkpoint.pooling, self.plan.network.body
-        if not pooling:
-            raise UnsupportedError(
-                f"{self.name} has no pooling and no classifier, so it cannot {task}: it has no modules.json of "
-                "sentence-transformers, or no pooling_type in its GGUF"
-            )
-        if pooling.task != task:
-            raise UnsupportedError(f"{self.name} cannot {task}: it is a model for {pooling.task}")
+        pooling, body = require_task(self.plan.checkpoint, task), self.plan.network.body
         types = body.type_count if isinstance(body, Bert) else 1
         return Texts(self.tokenizer, pooling, self.context, body.vocabulary, types)
 
@@ -145,6 +135,17 @@ class Encoder(Loaded):
         raise UnsupportedError(cannot_generate(self.name))
 
     generate = chat = stream = generate_batch = logits = score = _cannot_generate
+
+
+def require_task(checkpoint: Checkpoint, task: str) -> Pooling:
+    if not (pooling := checkpoint.pooling):
+        raise UnsupportedError(
+            f"{checkpoint.name} has no pooling and no classifier, so it cannot {task}: it has no modules.json of "
+            "sentence-transformers, or no pooling_type in its GGUF"
+        )
+    if pooling.task != task:
+        raise UnsupportedError(f"{checkpoint.name} cannot {task}: it is a model for {pooling.task}")
+    return pooling
 
 
 def cannot_generate(name: str) -> str:

@@ -2,49 +2,22 @@
 
 import time
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
 
 import numpy as np
 
 from gpuffn import checks
 from gpuffn.checks import Array
+from gpuffn.engine.completion import Completion, Stats
 from gpuffn.engine.options import LogitsHook
 from gpuffn.engine.penalties import Penalties
 from gpuffn.engine.request import Output, Request, TokenLogprob
-from gpuffn.engine.schema import Schema
-from gpuffn.errors import ArgumentError
+from gpuffn.engine.schema import Constraint
+from gpuffn.errors import ArgumentError, FileError
 from gpuffn.kernels.sampling import Sampling
+from gpuffn.text.replies import Piece, ReplyParser
 from gpuffn.text.stream import TextStream
 
 _UNREAD_TOKENS = 16
-
-
-@dataclass
-class Stats:
-    prompt_tokens: int
-    cached_tokens: int = 0
-    """Of the prompt's, those that were in the cache already."""
-    prefill_seconds: float = 0.0
-    """Until the first new token."""
-    decode_seconds: float = 0.0
-    """From the first new token to the last, the end token included."""
-    decode_steps: int = 0
-    """The tokens drawn in that time."""
-    drafted_tokens: int = 0
-    accepted_tokens: int = 0
-    """Of the drafted ones."""
-
-
-@dataclass(frozen=True)
-class Completion:
-    text: str
-    tokens: list[int]
-    """The new ids, without the end token."""
-    finish_reason: str
-    """"stop" or "length"; "cancelled" for a stream that was closed early."""
-    stats: Stats = field(compare=False)
-    logprobs: list[TokenLogprob] | None = field(default=None, compare=False)
-    """One for each of `tokens`, if they were asked for."""
 
 
 class Generation(Request):
@@ -56,25 +29,25 @@ class Generation(Request):
         penalties: Penalties = Penalties(),  # noqa: B008 (immutable)
         end_tokens: Collection[int] = (),
         text: TextStream | None = None,
+        parser: ReplyParser | None = None,
         hook: LogitsHook | None = None,
-        schema: Schema | None = None,
+        constraint: Constraint | None = None,
         logprobs: int | None = None,
         stable: int = 0,
+        salt: bytes = b"",
     ) -> None:
         # Its history has every token drawn, even after the end: the cache may have been fed those.
-        super().__init__(list(prompt), limit - 1, stable)
+        super().__init__(list(prompt), limit - 1, stable, salt)
         self.prompt_length, self.sampling, self.logprobs = len(prompt), sampling, logprobs
-        self._penalties, self._end_tokens, self._text, self._hook, self._schema = (
-            penalties,
-            end_tokens,
-            text,
-            hook,
-            schema,
-        )
-        self.is_plain, self.reads_logits = penalties.are_off and not schema, hook is not None
+        self._penalties, self._end_tokens, self._hook, self._constraint = penalties, end_tokens, hook, constraint
+        self._text, self._parser = text, parser
+        self.is_plain, self.reads_logits = penalties.are_off and not constraint, hook is not None
         self.tokens: list[int] = []
-        self.pieces: list[str] = []
-        self._logprobs: dict[int, TokenLogprob] = {}
+        self.pieces: list[Piece] = []
+        self.reasoning_tokens = 0
+        """Up to the last piece of reasoning."""
+        self.token_logprobs: dict[int, TokenLogprob] = {}
+        """By their places among the new tokens. The end token has one too."""
         self.finish_reason = "length" if limit <= len(prompt) else None
         self.read_tokens: int | None = None
         """For a stream, how many tokens there were when it was last read."""
@@ -90,14 +63,21 @@ class Generation(Request):
         self.max_positions = min(self.max_positions, length - 1)
 
     @property
+    def has_end_token(self) -> bool:
+        """Whether one of those ended it."""
+        return bool(self.finish_reason) and any(
+            each in self._end_tokens for each in self.history[self.prompt_length + len(self.tokens) :][:1]
+        )
+
+    @property
     def is_paused(self) -> bool:
         """A stream that nobody reads is not run far ahead, and gives up its place to others."""
         return self.read_tokens is not None and len(self.tokens) - self.read_tokens >= _UNREAD_TOKENS
 
     @property
     def takes_drafts(self) -> bool:
-        """A hook and a schema must see each token before the next is drawn."""
-        return self.has_output and not (self.reads_logits or self._schema or self.is_retry or self.finish_reason)
+        """A hook and a grammar must see each token before the next is drawn."""
+        return self.has_output and not (self.reads_logits or self._constraint or self.is_retry or self.finish_reason)
 
     def begin(self, cached: int) -> None:
         if self._started is None:
@@ -113,7 +93,7 @@ class Generation(Request):
 
     def mask(self) -> bytes | None:
         try:
-            return self._schema.mask(self.tokens) if self._schema and not self.finish_reason else None
+            return self._constraint.mask(self.tokens) if self._constraint and not self.finish_reason else None
         except ArgumentError as error:
             self.cancel(error)
             return None
@@ -124,7 +104,7 @@ class Generation(Request):
 
     def accept(self, output: Output) -> None:
         if output.logprob:
-            self._logprobs[len(self.history) - self.prompt_length] = output.logprob
+            self.token_logprobs[len(self.history) - self.prompt_length] = output.logprob
         self.history.append(output.token)
         if self.finish_reason:
             return
@@ -135,20 +115,30 @@ class Generation(Request):
         else:
             self.stats.prefill_seconds = elapsed
         if reason := self._extend(output.token, self.tokens, self.pieces):
-            self.finish_reason, self._schema = reason, None
+            self.finish_reason, self._constraint = reason, None
 
-    def _extend(self, token: int, tokens: list[int], pieces: list[str]) -> str | None:
+    def _extend(self, token: int, tokens: list[int], pieces: list[Piece]) -> str | None:
         """Returns the reason for which the sequence ends there, if it does."""
         ended, is_last = token in self._end_tokens, self.prompt_length + len(tokens) + 1 == self.limit
         if not ended:
             tokens.append(token)
         if self._text:
-            piece = "" if ended else self._text.push(token)
+            text = "" if ended else self._text.push(token)
             if ended or is_last:
-                piece += self._text.flush()
-            pieces += [piece] if piece else []
+                text += self._text.flush()
             ended |= self._text.stopped
-        return "stop" if ended else "length" if is_last else None
+            try:
+                known = len(pieces)
+                pieces += (
+                    self._parser.feed(text, ended or is_last) if self._parser else [Piece("text", text)] * bool(text)
+                )
+                if any(piece.kind == "reasoning" for piece in pieces[known:]):
+                    self.reasoning_tokens = len(tokens)
+            except FileError as error:
+                self.cancel(error)
+        if ended:
+            return "tool_calls" if any(piece.kind == "call" for piece in pieces) else "stop"
+        return "length" if is_last else None
 
     def repair(self) -> None:
         """Work the text out again from the history, since Ctrl-C may have cut `accept` short."""
@@ -156,7 +146,9 @@ class Generation(Request):
             return
         if self._text:
             self._text.restart()
-        tokens, pieces, reason = list[int](), list[str](), None
+        if self._parser:
+            self._parser.restart()
+        tokens, pieces, reason = list[int](), list[Piece](), None
         for token in self.history[self.prompt_length :]:
             reason = reason or self._extend(token, tokens, pieces)
         self.tokens, self.pieces = tokens, pieces
@@ -183,6 +175,9 @@ class Generation(Request):
     def completion(self) -> Completion:
         if self.error:
             raise self.error
-        tokens = list(self.tokens)
-        logprobs = None if self.logprobs is None else [self._logprobs[index] for index in range(len(tokens))]
-        return Completion("".join(self.pieces), tokens, self.finish_reason or "cancelled", self.stats, logprobs)
+        tokens, pieces, reason = list(self.tokens), list(self.pieces), self.finish_reason or "cancelled"
+        logprobs = None if self.logprobs is None else [self.token_logprobs[index] for index in range(len(tokens))]
+        text, reasoning, calls = (
+            [value for kind, value in pieces if kind == each] for each in ("text", "reasoning", "call")
+        )
+        return Completion("".join(text), tokens, reason, self.stats, logprobs, "".join(reasoning) or None, calls)

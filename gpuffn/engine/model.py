@@ -10,9 +10,10 @@ from numpy.typing import ArrayLike
 from gpuffn import checks
 from gpuffn.checks import Array
 from gpuffn.engine.batch import Budget, detached, limited, run_all
+from gpuffn.engine.completion import Completion
 from gpuffn.engine.drafts import ModelDrafts, PromptDrafts, Speculation
 from gpuffn.engine.engine import CLOSED, Engine
-from gpuffn.engine.generation import Completion, Generation
+from gpuffn.engine.generation import Generation
 from gpuffn.engine.limits import Limits
 from gpuffn.engine.loaded import Loaded
 from gpuffn.engine.options import Options
@@ -26,7 +27,7 @@ from gpuffn.models import build_decoder
 from gpuffn.models.decoder import Decoder
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.kernel import Shader
-from gpuffn.text.chat import Messages, checked_messages
+from gpuffn.text.messages import Messages, checked_messages
 
 _LAYER_BYTES = 4e6  # a layer's dispatches take about as long as reading this much more
 

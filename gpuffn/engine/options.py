@@ -1,5 +1,6 @@
 """The options of a generation."""
 
+import hashlib
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypedDict
@@ -13,6 +14,8 @@ from gpuffn.kernels.sampling import Sampling
 
 LogitsHook = Callable[[list[int], Array], ArrayLike | None]
 MAX_STOP_STRINGS, MAX_STOP_LENGTH, MAX_LOGPROBS = 64, 1024, 256
+_EFFORTS = {"none": "low", "minimal": "low", "low": "low", "medium": "medium", "high": "high", "xhigh": "high"}
+"""OpenAI's levels, each with the nearest that templates know."""
 
 
 class Options(TypedDict, total=False):
@@ -39,8 +42,15 @@ class Options(TypedDict, total=False):
     ignore_eos: bool | None
     logits_hook: LogitsHook | None
     """Called before each draw with all the ids so far and the logits. It changes them in place, or returns new ones."""
-    schema: Mapping[str, Any] | None
-    """A JSON schema that the text follows."""
+    schema: Mapping[str, Any] | type | None
+    """A JSON schema or a pydantic class that the text follows."""
+    tools: Sequence[Mapping[str, Any]] | None
+    """This and the next three are OpenAI's, and are for chats."""
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    reasoning_effort: str | None
+    cache_salt: str | None
+    """Cached prompts are shared only among calls that have the same."""
     continue_final_message: bool | None
     """The last message is left open, and the model goes on with it."""
     enable_thinking: bool | None
@@ -89,12 +99,23 @@ def checked_stop(stop: object) -> list[str]:
     return list(strings)
 
 
+def salt_of(options: Mapping[str, Any]) -> bytes:
+    return (
+        hashlib.sha256(checks.text("cache_salt", options.get("cache_salt", "")).encode()).digest()
+        if "cache_salt" in options
+        else b""
+    )
+
+
 def template_variables(options: Mapping[str, Any]) -> dict[str, Any]:
     variables = options.get("template_options", {})
     if not isinstance(variables, Mapping) or {"self", "messages", "add_generation_prompt"} & set(variables):
         raise ArgumentTypeError(
             f"template_options must be a mapping of a template's own variables, got {variables!r:.60}"
         )
+    if "reasoning_effort" in options:
+        effort = checks.choice("reasoning_effort", options["reasoning_effort"], _EFFORTS)
+        variables = {"reasoning_effort": _EFFORTS[effort], "enable_thinking": effort != "none", **variables}
     return {
         **variables,
         **{key: options[key] for key in ["enable_thinking", "continue_final_message"] if key in options},

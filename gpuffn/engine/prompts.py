@@ -8,14 +8,16 @@ from numpy.typing import ArrayLike
 from gpuffn import checks
 from gpuffn.engine import options as option_checks
 from gpuffn.engine.blocks import common_prefix
+from gpuffn.engine.chats import Chat
 from gpuffn.engine.generation import Generation
 from gpuffn.engine.generation_config import read_generation_config
 from gpuffn.engine.penalties import Penalties
 from gpuffn.engine.plan import Plan
 from gpuffn.engine.request import Scoring
-from gpuffn.engine.schema import Schema
+from gpuffn.engine.schema import Constraint, json_schema
 from gpuffn.errors import ArgumentError, MissingFileError, UnsupportedError, too_long
-from gpuffn.text.chat import Messages
+from gpuffn.text.grammar import Grammar
+from gpuffn.text.messages import Messages
 from gpuffn.text.stream import TextStream
 from gpuffn.text.tokenizer import Tokenizer, token_ids
 
@@ -24,6 +26,11 @@ Prompt = str | ArrayLike
 
 def _messages(prompt: object) -> Any:
     return prompt if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping) else None
+
+
+def _plain_grammar(options: Mapping[str, Any]) -> str | None:
+    grammar = Grammar({})
+    return grammar.text_of(grammar.json(json_schema(options["schema"]))) if "schema" in options else None
 
 
 class Prompts:
@@ -64,24 +71,22 @@ class Prompts:
         stop = option_checks.checked_stop(options.get("stop", self.config.stop))
         max_tokens = checks.integer("max_tokens", options.get("max_tokens", self._context), 0)
         variables = option_checks.template_variables(options)
-        messages = _messages(prompt)
-        if messages:
-            messages = self.tokenizer.template.without_loss(messages, variables)
-            prompt = self.tokenizer.encode_chat(messages, **variables)
-        elif variables:
-            raise ArgumentError(f"{', '.join(variables)} needs messages for a chat template, got a plain prompt")
-        ids = self.checked_ids("prompt", self._opened(prompt), 1)
-        starts_turn, stable = bool(messages) and not variables.get("continue_final_message"), len(ids)
-        if starts_turn and self._forgets:  # the next turn may spell the start of this answer differently
-            stable = common_prefix(ids, self.tokenizer.encode_chat(messages, add_generation_prompt=False, **variables))
+        chat = Chat(self.tokenizer, messages, options, variables) if (messages := _messages(prompt)) else None
+        if not chat and (for_chats := [*variables, *(name for name in ("tools", "tool_choice") if name in options)]):
+            raise ArgumentError(f"{', '.join(for_chats)} needs messages for a chat template, got a plain prompt")
+        ids = self.checked_ids("prompt", chat.ids if chat else self._opened(prompt), 1)
+        starts_turn, stable = chat and chat.starts_turn, len(ids)
+        if chat and starts_turn and self._forgets:  # the next turn may spell the start of this answer differently
+            stable = common_prefix(ids, chat.ids_before_the_reply())
 
         tokenizer = self.tokenizer if text or stop or "schema" in options else self._optional_tokenizer()
         end_tokens = self.config.end_tokens | (tokenizer.end_ids if tokenizer else frozenset())
-        schema, logprobs = None, options.get("logprobs")
-        if "schema" in options:
+        constraint, logprobs = None, options.get("logprobs")
+        if grammar := chat.grammar() if chat else _plain_grammar(options):
             if options.get("ignore_eos"):
-                raise ArgumentError("schema needs the end token to end the text, got ignore_eos")
-            schema = Schema(options["schema"], self.tokenizer, self._vocabulary, end_tokens)
+                raise ArgumentError("A schema or a forced call needs the end token to end the text, got ignore_eos")
+            constraint = Constraint(grammar, self.tokenizer, self._vocabulary, end_tokens)
+        end_tokens |= chat.end_tokens if chat else set()
         if logprobs is not None:
             logprobs = checks.integer("logprobs", logprobs, 0, min(option_checks.MAX_LOGPROBS, self._vocabulary))
         stop_tokens = frozenset(token_ids("stop_token_ids", options.get("stop_token_ids", ()), self._vocabulary))
@@ -89,13 +94,17 @@ class Prompts:
             ids,
             limit=min(len(ids) + max_tokens, self._context),
             sampling=sampling,
-            penalties=self._penalties(ids, options, end_tokens if schema else ()),
+            penalties=self._penalties(ids, options, end_tokens if constraint else ()),
             end_tokens=stop_tokens if options.get("ignore_eos") else end_tokens | stop_tokens,
-            text=TextStream(tokenizer, [] if starts_turn else ids, stop) if tokenizer else None,
+            text=TextStream(tokenizer, [] if starts_turn else ids, stop, chat.markers if chat else None)
+            if tokenizer
+            else None,
+            parser=chat.parser if chat else None,
             hook=options.get("logits_hook"),
-            schema=schema,
+            constraint=constraint,
             logprobs=logprobs,
             stable=min(stable, len(ids) - 1),
+            salt=option_checks.salt_of(options),
         )
 
     def _penalties(self, ids: list[int], options: Mapping[str, Any], never_banned: Collection[int]) -> Penalties:

@@ -35,11 +35,13 @@ class Request:
     is_tentative = False
     """Its last tokens are guesses, which a later request will overwrite."""
 
-    def __init__(self, history: list[int], max_positions: int, stable: int = 0) -> None:
+    def __init__(self, history: list[int], max_positions: int, stable: int = 0, salt: bytes = b"") -> None:
         self.history, self.max_positions = history, max_positions
         """Its tokens so far, and how many will go through the model at most."""
         self.stable = stable
         """How much of the history a later request is likely to repeat."""
+        self.salt = salt
+        """It shares the cache only with requests that have the same."""
         self.drafts: list[int] = []
         """Guesses at the next tokens, for the next step to try."""
         self.is_retry = self.has_output = False
@@ -90,8 +92,8 @@ class Request:
 class _Reading(Request):
     """Takes the outputs of given tokens, and draws none."""
 
-    def __init__(self, ids: list[int], positions: range) -> None:
-        super().__init__(ids, positions.stop, positions.start)
+    def __init__(self, ids: list[int], positions: range, salt: bytes = b"") -> None:
+        super().__init__(ids, positions.stop, positions.start, salt)
         self.outputs: list[Output] = []
         self._first, self.has_output = positions.start, True
         self.repair()
@@ -112,10 +114,9 @@ class _Reading(Request):
 class Scoring(_Reading):
     """The log-probability of each token of `ids` from `start` on."""
 
-    logprobs = 0
-
-    def __init__(self, ids: list[int], start: int) -> None:
-        super().__init__(ids, range(start - 1, len(ids) - 1))
+    def __init__(self, ids: list[int], start: int, top: int = 0, salt: bytes = b"") -> None:
+        super().__init__(ids, range(start - 1, len(ids) - 1), salt)
+        self.logprobs = top
 
     def settings(self, position: int) -> bytes:
         return self.sampling.words(0, self.history[position + 1])

@@ -196,7 +196,7 @@ class Scheduler:
     def _is_being_computed(self, request: Request, cached: int) -> bool:
         """Whether a running sequence is about to give it a block or more of its prompt."""
         for other in self._running.values():
-            if other.computed < other.prompt_length and not request.is_retry:
+            if other.computed < other.prompt_length and other.request.salt == request.salt and not request.is_retry:
                 common = min(common_prefix(other.request.history, request.history), request.first_output)
                 if common >= max(other.computed, cached + BLOCK):
                     return True
@@ -207,7 +207,7 @@ class Scheduler:
         if is_busy or request is self._lacks_room:
             return False
         history, long_rope = request.history, self._is_long(len(request.history))
-        allocation = Allocation(self.pools, history, bytes([long_rope]))
+        allocation = Allocation(self.pools, history, request.salt + bytes([long_rope]))
         cached, seen = allocation.match(0 if request.is_retry else request.first_output)
         if self._is_being_computed(request, cached):
             return False
@@ -217,7 +217,7 @@ class Scheduler:
             self._lacks_room = request
             return False
         step.copies += allocation.take_the_rest(cached, request.is_tentative)
-        forks = [seen, *(common_prefix(history, each.history) for each in following)]
+        forks = [seen, *(common_prefix(history, each.history) for each in following if each.salt == request.salt)]
         forks = [min(each, request.first_output) for each in forks if each >= cached + BLOCK]
         allocation.checkpoints = {cached, request.stable, *forks}
         request.begin(cached)

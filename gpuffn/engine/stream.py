@@ -1,20 +1,26 @@
 """Text as it is generated."""
 
 import asyncio
+from collections.abc import Iterator
 from typing import Self
 
+from gpuffn.engine.completion import Completion
 from gpuffn.engine.engine import Engine
-from gpuffn.engine.generation import Completion, Generation
+from gpuffn.engine.generation import Generation
+from gpuffn.text.replies import Piece
 
 
 class Stream:
-    """An iterator of text, for `for` and `async for`. Closing it, leaving its `with` or dropping it stops the generation."""
+    """An iterator of text, for `for` and `async for`. Closing it, leaving its `with` or dropping it stops the generation.
+
+    In a chat it yields the answer alone. `pieces()` also has the reasoning and the tool calls.
+    """
 
     def __init__(self, engine: Engine, generation: Generation) -> None:
         self._engine, self._generation, self._taken = engine, generation, 0
         self._started = False
 
-    def _next_piece(self) -> str | None:
+    def _next_piece(self) -> Piece | None:
         generation = self._generation
         try:
             generation.read_tokens = None
@@ -34,11 +40,18 @@ class Stream:
         self._taken += 1
         return generation.pieces[self._taken - 1]
 
+    def pieces(self) -> Iterator[Piece]:
+        """Pairs of ("reasoning", text), ("text", text) or ("call", a `ToolCall`), in the order in which they come."""
+        return iter(self._next_piece, None)
+
+    def _next_text(self) -> str | None:
+        return next((piece.value for piece in self.pieces() if piece.kind == "text"), None)
+
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> str:
-        if (piece := self._next_piece()) is None:
+        if (piece := self._next_text()) is None:
             raise StopIteration
         return piece
 
@@ -47,7 +60,7 @@ class Stream:
 
     async def __anext__(self) -> str:
         try:
-            piece = await asyncio.to_thread(self._next_piece)
+            piece = await asyncio.to_thread(self._next_text)
         except asyncio.CancelledError:
             self.close()
             raise
@@ -61,6 +74,7 @@ class Stream:
         return self._generation.completion()
 
     def close(self) -> None:
+        """Stop the generation."""
         self._generation.cancel()
 
     def __enter__(self) -> Self:

@@ -9,7 +9,7 @@ from typing import Any
 from gpuffn.errors import UnsupportedError
 from gpuffn.export.settings import Keys
 from gpuffn.io.checkpoint import Checkpoint
-from gpuffn.io.gguf_tokenizer import FAMILIES, byte_level
+from gpuffn.io.gguf_tokenizer import FAMILIES, TEMPLATE_KEYS, byte_level
 from gpuffn.text.tokenizer import Tokenizer
 
 PROBE = (
@@ -113,4 +113,4 @@ def vocabulary_keys(checkpoint: Checkpoint, architecture: str, size: int) -> Key
     keys["suppress_tokens"] = checkpoint.generation.listed("suppress_tokens", int) or None
     keys |= _kind(tokenizer, checkpoint.name, description, tokens, architecture)
     own = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
-    return own | {"tokenizer.chat_template": tokenizer.chat_template or None}
+    return own | {key: text or None for key, text in zip(TEMPLATE_KEYS, tokenizer.template.templates, strict=True)}

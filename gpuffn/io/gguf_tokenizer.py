@@ -4,6 +4,7 @@ from typing import Any
 
 from gpuffn.errors import FileError, MissingFileError, UnsupportedError
 from gpuffn.io.settings import Settings
+from gpuffn.text.chat import Templates
 from gpuffn.text.tokenizer import Closing, Tokenizer
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
@@ -48,6 +49,7 @@ _WHOLE_WORDS_FIRST = {"llama-bpe", "llama3", "llama-v3", "tekken"}
 _WITH_BOS = _WHOLE_WORDS_FIRST
 _COMPOSED = {"qwen2", "deepseek-r1-qwen", "qwen35"}
 # A GGUF has room for few end tokens, so converters leave the rest to be known by their spelling.
+TEMPLATE_KEYS = "tokenizer.chat_template", "tokenizer.chat_template.tool_use", "gpuffn.response_template"
 _END_SPELLINGS = {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>"}
 _END_SPELLINGS |= {"<end_of_turn>", "<turn|>", "<eos>", "<|tool_response>", "<｜end▁of▁sentence｜>", "<|EOT|>"}
 # These end a text only where the file marks them as control tokens. In Gemma, "</s>" is an HTML tag.
@@ -232,7 +234,7 @@ def build_tokenizer(metadata: Settings) -> Tokenizer:
         metadata.origin,
         named,
         add_bos=model == "bert" or bool(metadata.get("tokenizer.ggml.add_bos_token", usually_bos)),
-        template=metadata.text("tokenizer.chat_template", ""),
+        templates=Templates(*(metadata.text(key, "") for key in TEMPLATE_KEYS)),
         end_spellings=ends,
         adds_space=_adds_space(metadata, model),
         closing=_closing(metadata, model, len(tokens)),

@@ -1,21 +1,29 @@
 """The tokenizer and the chat template of a Hugging Face folder."""
 
+import json
 from typing import Any
 
 from gpuffn.errors import FileError, MissingFileError
 from gpuffn.io.files import Folder
 from gpuffn.io.settings import Settings
+from gpuffn.text.chat import Templates
 from gpuffn.text.tokenizer import Closing, Tokenizer
 
+_TOOL_USE = "additional_chat_templates/tool_use.jinja"
 
-def _template(folder: Folder, config: Settings) -> str:
+
+def _templates(folder: Folder, config: Settings) -> Templates:
     if folder.has("chat_template.jinja"):
-        return folder.text("chat_template.jinja")
-    if isinstance(config.get("chat_template"), list):
-        named = {entry.get("name") == "default": entry for entry in config.items("chat_template", dict)}
-        return Settings(config.origin, named.get(True, {})).text("template", "")
-    older = folder.settings("chat_template.json", optional=True)
-    return config.text("chat_template", older.text("chat_template", ""))
+        chat, tool_use = folder.text("chat_template.jinja"), folder.text(_TOOL_USE) if folder.has(_TOOL_USE) else ""
+    elif isinstance(config.get("chat_template"), list):
+        named = Settings(
+            config.origin, {str(each.get("name")): each.get("template") for each in config.items("chat_template", dict)}
+        )
+        chat, tool_use = named.text("default", ""), named.text("tool_use", "")
+    else:
+        older = folder.settings("chat_template.json", optional=True)
+        chat, tool_use = config.text("chat_template", older.text("chat_template", "")), ""
+    return Templates(chat, tool_use, json.dumps(response) if (response := config.get("response_template")) else "")
 
 
 def _add_later_tokens(core: Any, added: Settings) -> None:
@@ -71,4 +79,4 @@ def build_tokenizer(folder: Folder) -> Tokenizer:
     # Gemma 4's tokenizer leaves its BOS to the chat template, and without one the model writes nonsense.
     add_bos = core.token_to_id("<turn|>") is not None or bool(config.get("add_bos_token", marked))
     closing = _closing(core, config, core.token_to_id(named.get("eos_token", "")))
-    return Tokenizer(core, str(folder), named, add_bos, _template(folder, config), closing=closing)
+    return Tokenizer(core, str(folder), named, add_bos, _templates(folder, config), closing=closing)

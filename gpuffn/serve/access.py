@@ -27,10 +27,10 @@ def is_loopback(host: str) -> bool:
 
 class Access:
     def __init__(
-        self, host: str = "127.0.0.1", api_key: str | None = None, allowed_hosts: Collection[str] = ()
+        self, host: str = "127.0.0.1", api_keys: Collection[str] = (), allowed_hosts: Collection[str] = ()
     ) -> None:
-        self._is_public, self._api_key = not is_loopback(host), api_key
-        if self._is_public and not api_key:
+        self._is_public, self._keys = not is_loopback(host), [key.encode() for key in api_keys if key]
+        if self._is_public and not self._keys:
             raise ArgumentError(f"listening on {host!r} needs an API key: set GPUFFN_API_KEY, or give --api-key")
         self._names = {
             name.lower() for name in [*allowed_hosts, *([host, socket.gethostname()] if self._is_public else [])]
@@ -46,12 +46,13 @@ class Access:
                 400, f"The Host {host!r:.80} is not this server's. If it is meant to be, give --allow-host."
             )
 
-    def check_key(self, request: Request) -> None:
+    def check_key(self, request: Request) -> int:
+        """Which of the keys it has."""
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        if self._api_key and not (
-            scheme.lower() == "bearer" and secrets.compare_digest(given.encode("latin-1"), self._api_key.encode())
-        ):
+        matches = [secrets.compare_digest(given.encode("latin-1"), key) for key in self._keys]
+        if matches and not (scheme.lower() == "bearer" and any(matches)):
             raise RequestError(401, "The API key is missing or wrong", code="invalid_api_key")
+        return matches.index(True) if matches else 0
 
 
 async def read_body(request: Request, limit: int) -> bytes:

@@ -3,27 +3,126 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator
-from typing import Any
+from collections.abc import AsyncIterator, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 
+from gpuffn.engine.encoder import Encoder
+from gpuffn.engine.loaded import Loaded
 from gpuffn.engine.model import Model
 from gpuffn.errors import ArgumentError, Error
 from gpuffn.serve.access import Access, read_body
-from gpuffn.serve.protocol import ChatRequest, CompletionRequest, GenerationRequest, RequestError
-from gpuffn.serve.replies import Reply
+from gpuffn.serve.completion_requests import ChatRequest, CompletionRequest
+from gpuffn.serve.completions import ChoicesReply, scorings_for
+from gpuffn.serve.embeddings import BODY_BYTES, EmbeddingsRequest, EncoderRequest, RerankRequest
+from gpuffn.serve.log import RequestLog
+from gpuffn.serve.protocol import RequestError
+from gpuffn.serve.response_requests import ResponsesRequest
+from gpuffn.serve.responses import ResponsesReply
 from gpuffn.serve.worker import Job, Worker
 
+_ADVICE = {
+    "generate": "Its model is an encoder.",
+    "embed": "Start it with --embedding-model.",
+    "rerank": "Start it with --rerank-model.",
+}
 
-def create_app(model: Model, name: str, access: Access, worker: Worker) -> FastAPI:
-    with contextlib.suppress(Error):  # the first schema reads the whole vocabulary, which would stall every client
-        model.prepare([0], {"schema": {}})
-    body_limit, watchers = max(1 << 20, 64 * model.context), set[asyncio.Task[None]]()
-    card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "gpuffn"}
+
+class Served(NamedTuple):
+    name: str
+    model: Loaded
+
+    @contextlib.contextmanager
+    def refusing(self) -> Iterator[None]:
+        """A request that the model does not take is the client's fault. The model's path stays private."""
+        try:
+            yield
+        except RequestError:
+            raise
+        except Error as error:
+            code = error.code if isinstance(error, ArgumentError) else None
+            raise RequestError(400, str(error).replace(self.model.name, self.name), code=code) from error
+
+
+async def _cancel_when_the_client_leaves(request: Request, job: Job) -> None:
+    try:
+        while (await request.receive())["type"] != "http.disconnect":  # which also follows the end of the response
+            pass
+    finally:
+        job.cancel()
+
+
+class _Routes:
+    def __init__(self, models: Mapping[str, Served], access: Access, worker: Worker) -> None:
+        self._models, self._access, self._worker = models, access, worker
+        self._watchers, self._created = set[asyncio.Task[None]](), int(time.time())
+
+    def _served(self, task: str) -> Served:
+        if task not in self._models:
+            raise RequestError(
+                404, f"This server has no model that can {task}. {_ADVICE[task]}", code="model_not_found"
+            )
+        return self._models[task]
+
+    async def generate(
+        self, request: Request, kind: type[ChatRequest | CompletionRequest | ResponsesRequest]
+    ) -> Response:
+        name, model = served = self._served("generate")
+        assert isinstance(model, Model)
+        body = kind.parse(await read_body(request, max(1 << 20, 64 * model.context)))
+        self._worker.require_room(len(body.prompts()) * body.choices)
+        with served.refusing():
+            sequences = body.sequences(self._access.check_key(request))
+            generations = [await run_in_threadpool(model.prepare, *each, text=True) for each in sequences]
+            job = self._worker.submit(generations, scorings_for(body, generations))
+        request.state.summary = lambda: "{} tokens in, {} of them cached, {} out".format(*job.usage(body.choices))
+        self._watchers.add(watcher := asyncio.create_task(_cancel_when_the_client_leaves(request, job)))
+        watcher.add_done_callback(self._watchers.discard)
+        reply = (
+            ResponsesReply(body, job, name)
+            if isinstance(body, ResponsesRequest)
+            else ChoicesReply(body, job, name, model.tokenizer)
+        )
+        if not body.stream:
+            return JSONResponse(await reply.whole())
+        return StreamingResponse(reply.events(), media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
+
+    async def encode(self, request: Request, task: str, kind: type[EncoderRequest]) -> Response:
+        name, encoder = served = self._served(task)
+        assert isinstance(encoder, Encoder)
+
+        async def check() -> None:
+            self._worker.require_room(0)
+            if await request.is_disconnected():
+                raise RequestError(400, "The client left")
+
+        body = kind.parse(await read_body(request, BODY_BYTES))
+        with self._worker.place():
+            with served.refusing():
+                texts = await run_in_threadpool(body.texts, encoder)
+            try:
+                answer = await body.answer(encoder, texts, check)
+            except Error as error:
+                raise RequestError.from_failure(error) from error
+        tokens = sum(len(text.ids) for text in texts)
+        request.state.summary = lambda: f"{tokens} tokens in"
+        return JSONResponse(answer | {"model": name, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}})
+
+    def cards(self) -> dict[str, Any]:
+        card = {"object": "model", "created": self._created, "owned_by": "gpuffn"}
+        return {name: {"id": name, **card, "max_model_len": model.context} for name, model in self._models.values()}
+
+
+def create_app(models: Mapping[str, Served], access: Access, worker: Worker) -> FastAPI:
+    """`models` has one for some of "generate", "embed" and "rerank"."""
+    for _, model in models.values():
+        with contextlib.suppress(Error):  # the first schema reads the whole vocabulary, which would stall every client
+            if isinstance(model, Model):
+                model.prepare([0], {"schema": {}})
 
     @contextlib.asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
@@ -31,60 +130,49 @@ def create_app(model: Model, name: str, access: Access, worker: Worker) -> FastA
             yield
 
     app = FastAPI(lifespan=lifespan, openapi_url=None, dependencies=[Depends(access.check_host)])
-    keyed = [Depends(access.check_key)]
+    app.add_middleware(RequestLog)
+    routes, keyed = _Routes(models, access, worker), [Depends(access.check_key)]
 
     @app.exception_handler(RequestError)
     async def refuse(request: Request, error: RequestError) -> Response:
+        # Not its message, which may quote the request.
+        request.state.summary = lambda: str(error.body["error"]["code"] or error.body["error"]["type"])
         return error.response()
 
     @app.exception_handler(HTTPException)
     async def refuse_route(request: Request, error: HTTPException) -> Response:
-        return RequestError(error.status_code, error.detail).response()
-
-    async def cancel_when_the_client_leaves(request: Request, job: Job) -> None:
-        try:
-            while (await request.receive())["type"] != "http.disconnect":  # which also follows the end of the response
-                pass
-        finally:
-            job.cancel()
-
-    async def complete(request: Request, kind: type[GenerationRequest]) -> Response:
-        body = kind.parse(await read_body(request, body_limit))
-        prompts, options = body.prompts(), body.options()
-        worker.require_room(len(prompts))
-        try:
-            generations = [await run_in_threadpool(model.prepare, prompt, options, text=True) for prompt in prompts]
-            job = worker.submit(generations)
-        except RequestError:
-            raise
-        except Error as error:
-            code = error.code if isinstance(error, ArgumentError) else None
-            raise RequestError(400, str(error).replace(model.name, name), code=code) from error
-        watchers.add(watcher := asyncio.create_task(cancel_when_the_client_leaves(request, job)))
-        watcher.add_done_callback(watchers.discard)
-        reply = Reply(job, name, kind is ChatRequest)
-        if not body.stream:
-            return JSONResponse(await reply.whole())
-        events = reply.events(bool(body.stream_options and body.stream_options.include_usage))
-        return StreamingResponse(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
+        message = f"{error.detail}: {request.method} {request.scope['path']!r:.100}"
+        return await refuse(request, RequestError(error.status_code, message, code="unknown_url"))
 
     @app.post("/v1/chat/completions", dependencies=keyed)
     async def chat_completions(request: Request) -> Response:
-        return await complete(request, ChatRequest)
+        return await routes.generate(request, ChatRequest)
 
     @app.post("/v1/completions", dependencies=keyed)
     async def completions(request: Request) -> Response:
-        return await complete(request, CompletionRequest)
+        return await routes.generate(request, CompletionRequest)
+
+    @app.post("/v1/responses", dependencies=keyed)
+    async def responses(request: Request) -> Response:
+        return await routes.generate(request, ResponsesRequest)
+
+    @app.post("/v1/embeddings", dependencies=keyed)
+    async def embeddings(request: Request) -> Response:
+        return await routes.encode(request, "embed", EmbeddingsRequest)
+
+    @app.post("/v1/rerank", dependencies=keyed)
+    async def rerank(request: Request) -> Response:
+        return await routes.encode(request, "rerank", RerankRequest)
 
     @app.get("/v1/models", dependencies=keyed)
-    async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [card]}
+    async def all_models() -> dict[str, Any]:
+        return {"object": "list", "data": list(routes.cards().values())}
 
     @app.get("/v1/models/{wanted:path}", dependencies=keyed)
-    async def one_model(wanted: str) -> dict[str, Any]:
-        if wanted != name:
-            raise RequestError(404, f"This server has only the model {name!r}", "model", "model_not_found")
-        return card
+    async def one_model(wanted: str) -> Any:
+        if wanted not in (cards := routes.cards()):
+            raise RequestError(404, f"This server has only {', '.join(map(repr, cards))}", "model", "model_not_found")
+        return cards[wanted]
 
     @app.get("/health")
     async def health() -> Response:

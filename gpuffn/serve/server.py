@@ -1,12 +1,14 @@
 """The server's life: it ends on a signal or with its device, and no request is left without an answer."""
 
 import asyncio
+import logging
 import socket
 
 import uvicorn
 from fastapi import FastAPI
 
 from gpuffn.errors import DeviceError
+from gpuffn.serve.log import LOG
 from gpuffn.serve.worker import Worker
 
 _GRACE_SECONDS = 5
@@ -28,6 +30,9 @@ class _Server(uvicorn.Server):
 
 
 def run_server(app: FastAPI, worker: Worker, listener: socket.socket) -> None:
+    LOG.addHandler(handler := logging.StreamHandler())
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    LOG.setLevel(logging.INFO)
     _Server(app, worker).run([listener])
     if worker.has_lost_its_device:
         raise DeviceError("The device was lost, so the server has stopped. Start it again.")

@@ -2,86 +2,118 @@
 
 import asyncio
 import contextlib
-import logging
 import threading
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 
 from gpuffn.engine.batch import Budget
+from gpuffn.engine.completion import Completion
 from gpuffn.engine.engine import Engine
 from gpuffn.engine.generation import Generation
+from gpuffn.engine.request import Request, Scoring
 from gpuffn.errors import Error
+from gpuffn.runtime.device import Device
+from gpuffn.serve.log import LOG
 from gpuffn.serve.protocol import RequestError
+from gpuffn.text.replies import Piece
 
-_log = logging.getLogger("gpuffn.serve")
 _STOPPING = "The server is shutting down"
 
 
 class Job:
     """The sequences of one request."""
 
-    def __init__(self, generations: Sequence[Generation]) -> None:
-        self.generations = generations
+    def __init__(self, generations: Sequence[Generation], scorings: Sequence[Scoring]) -> None:
+        self.generations, self.scorings = generations, scorings
+        self.requests: list[Request] = [*scorings, *generations]
         self._loop, self._changed = asyncio.get_running_loop(), asyncio.Event()
 
     @property
     def is_done(self) -> bool:
-        return all(generation.finish_reason for generation in self.generations)
+        return all(request.finish_reason for request in self.requests)
 
     def notify(self) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(self._changed.set)
 
     def cancel(self, error: Exception | None = None) -> None:
-        for generation in self.generations:
-            generation.cancel(error)
+        for request in self.requests:
+            request.cancel(error)
 
-    async def text(self) -> AsyncIterator[tuple[int, str]]:
-        """(index, new text) until all the sequences have ended."""
+    def completions(self) -> list[Completion]:
+        for error in (request.error for request in self.requests if request.error):
+            raise RequestError.from_failure(error) from error
+        return [generation.completion() for generation in self.generations]
+
+    def usage(self, choices: int = 1) -> tuple[int, int, int]:
+        """The tokens of the prompts, those of them that were cached, and the new ones."""
+        stats = [generation.stats for generation in self.generations[::choices]]
+        cached = 0 if self.scorings else sum(each.cached_tokens for each in stats)
+        return sum(each.prompt_tokens for each in stats), cached, sum(len(each.tokens) for each in self.generations)
+
+    async def pieces(self) -> AsyncIterator[tuple[int, list[Piece]]]:
+        """(index, new pieces) until all the sequences have ended. None comes before the prompts are scored."""
         taken, done = [0] * len(self.generations), False
         while not done:
             await self._changed.wait()
             self._changed.clear()
             done = self.is_done  # before the text is read, or the last of it could be missed
-            for index, generation in enumerate(self.generations):
+            for index, generation in enumerate(
+                self.generations if all(each.finish_reason for each in self.scorings) else ()
+            ):
                 if pieces := generation.pieces[taken[index] :]:
                     taken[index] += len(pieces)
-                    yield index, "".join(pieces)
+                    yield index, pieces
 
 
 class Worker:
-    def __init__(self, engine: Engine, budget: Budget, queue: int) -> None:
-        """Beside the sequences that run, `queue` more may wait."""
-        engine.set_limits(budget.limits, budget.nbytes)
-        self._engine, self._budget, self.capacity = engine, budget, budget.limits.sequences + queue
+    def __init__(
+        self, device: Device, capacity: int, engine: Engine | None = None, budget: Budget | None = None
+    ) -> None:
+        """`capacity` is the most that may run or wait. A server that has only encoders has no engine."""
+        if engine and budget:
+            engine.set_limits(budget.limits, budget.nbytes)
+        self._device, self._engine, self._budget, self.capacity = device, engine, budget, capacity
+        self._encoding = 0
         self._jobs: list[Job] = []
         self._condition, self._stopping = threading.Condition(), False
         self._thread = threading.Thread(target=self._run, name="gpuffn engine", daemon=True)
 
     @property
     def has_lost_its_device(self) -> bool:
-        return self._engine.runner.device.guard.is_lost
+        return self._device.guard.is_lost
 
     @property
     def sequences(self) -> int:
         """Running or waiting."""
-        return sum(not generation.finish_reason for job in self._jobs for generation in job.generations)
+        return self._encoding + sum(not each.finish_reason for job in self._jobs for each in job.generations)
 
     def require_room(self, count: int) -> None:
         if self._stopping:
             raise RequestError(503, _STOPPING)
         if count > self.capacity:
-            raise RequestError(400, f"A request may have at most {self.capacity} prompts, got {count}", "prompt")
+            raise RequestError(400, f"A request may have at most {self.capacity} answers, got {count}")
         if self.sequences + count > self.capacity:
             raise RequestError(429, "The queue is full. Try again shortly.", code="rate_limit_exceeded")
 
-    def submit(self, generations: Sequence[Generation]) -> Job:
+    @contextlib.contextmanager
+    def place(self) -> Iterator[None]:
+        """One in the queue, for a request that an encoder runs."""
+        self.require_room(1)
+        self._encoding += 1
+        try:
+            yield
+        finally:
+            self._encoding -= 1
+
+    def submit(self, generations: Sequence[Generation], scorings: Sequence[Scoring]) -> Job:
+        assert self._engine and self._budget
         for generation in generations:
             self._budget.fit(generation)
         with self._condition:
             self.require_room(len(generations))
-            for generation in generations:
-                self._engine.submit(generation)
-            self._jobs = [*self._jobs, job := Job(generations)]
+            for request in (job := Job(generations, scorings)).requests:
+                self._engine.submit(request)
+            self._jobs = [*self._jobs, job]
             self._condition.notify()
         return job
 
@@ -96,6 +128,7 @@ class Worker:
 
     def _step(self, jobs: list[Job]) -> None:
         """A step that fails costs the requests that were running, and none that wait."""
+        assert self._engine
         try:
             failure = self._engine.step()
         except Exception as error:
@@ -103,7 +136,7 @@ class Worker:
             for job in jobs:
                 job.cancel(error)
         if failure:
-            _log.error("A step failed: %s", failure, exc_info=None if isinstance(failure, Error) else failure)
+            LOG.error("A step failed: %s", failure, exc_info=None if isinstance(failure, Error) else failure)
 
     def _run(self) -> None:
         while True:
@@ -125,4 +158,5 @@ class Worker:
     def __exit__(self, *error: object) -> None:
         self.refuse_all()
         self._thread.join()
-        self._engine.settle()
+        if self._engine:
+            self._engine.settle()

@@ -1,20 +1,47 @@
 """Text from tokens as they arrive."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
-from gpuffn.text.tokenizer import Tokenizer
+if TYPE_CHECKING:
+    from gpuffn.text.tokenizer import Tokenizer
 
 _CONTEXT_TOKENS = 4
 _MAX_UNFINISHED_TOKENS = 32  # far more than any character needs; what is still broken then will stay so
+_BREAK = "\ud800"  # no decoded text has a lone surrogate
+
+
+def unmarked(text: str) -> str:
+    return text.replace(_BREAK, "")
+
+
+class _Held(NamedTuple):
+    """A character or a special token."""
+
+    shown: str
+    spelled: str
+    marked: str
 
 
 class TextStream:
     """Releases text only once it is final: no part of a character, and nothing that may begin a stop string.
 
     Special tokens are not in the text, but a stop string may have their spellings in it.
+
+    With `markers` the text is *marked*, for a parser: each of those tokens is spelled out, and where other tokens
+    spell one, a character breaks that spelling up. `unmarked` takes those out again.
     """
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stop: Sequence[str]) -> None:
+    def __init__(
+        self,
+        tokenizer: "Tokenizer",
+        prompt: Sequence[int],
+        stop: Sequence[str],
+        markers: Mapping[str, int] | None = None,
+    ) -> None:
+        self._markers = {token: spelling for spelling, token in (markers or {}).items()}
+        self._spellings = tuple(self._markers.values())
+        self._longest = max(map(len, self._spellings), default=1)
         self._decode, self._specials, self._stop = tokenizer.text_of, tokenizer.special_spellings, tuple(stop)
         # A decoder drops the space at the start of a text, so new tokens are decoded after some earlier ones.
         endings = (list(prompt[-count:]) for count in range(1, _CONTEXT_TOKENS + 1) if prompt)
@@ -24,8 +51,8 @@ class TextStream:
     def restart(self) -> None:
         self._context = self._opening
         self._pending: list[int] = []
-        self._held: list[tuple[str, str]] = []
-        """Characters and special tokens, each as it is shown and as it is spelled."""
+        self._held: list[_Held] = []
+        self._recent = ""
         self.stopped = False
 
     def _hold_decoded(self, final: bool) -> None:
@@ -37,12 +64,17 @@ class TextStream:
         if new:
             self._context = self._pending
         self._pending = []
-        self._held += [(character, character) for character in new]
+        for character in new:
+            self._recent = (self._recent + character)[-self._longest :]
+            self._held.append(_Held(character, character, _BREAK * self._recent.endswith(self._spellings) + character))
 
     def push(self, token: int) -> str:
         if token in self._specials:
             self._hold_decoded(final=True)
-            self._held.append(("", self._specials[token]))
+            self._held.append(_Held("", self._specials[token], self._markers.get(token, "")))
+        elif token in self._markers:
+            self._hold_decoded(final=True)
+            self._held += [_Held(character, character, character) for character in self._markers[token]]
         else:
             self._pending.append(token)
             self._hold_decoded(final=False)
@@ -57,8 +89,8 @@ class TextStream:
     def _release(self, final: bool) -> str:
         cut, shown, spelled = len(self._held), "", ""
         for index in reversed(range(len(self._held) if self._stop else 0)):
-            shown, spelled = self._held[index][0] + shown, self._held[index][1] + spelled
-            endings = (shown, spelled) if self._held[index][0] else (spelled,)
+            shown, spelled = self._held[index].shown + shown, self._held[index].spelled + spelled
+            endings = (shown, spelled) if self._held[index].shown else (spelled,)
             if any(ending.startswith(self._stop) for ending in endings):
                 cut, self.stopped = index, True
             elif not (final or self.stopped) and any(
@@ -66,4 +98,4 @@ class TextStream:
             ):
                 cut = index
         released, self._held = self._held[:cut], self._held[cut:]
-        return "".join(shown for shown, _ in released)
+        return "".join(each.marked for each in released)

@@ -11,10 +11,12 @@ from typing import Any, NamedTuple
 
 from gpuffn import checks
 from gpuffn.errors import ArgumentError, ArgumentTypeError
-from gpuffn.text.chat import ChatTemplate, Messages, checked_messages
+from gpuffn.text.chat import ChatTemplate, Templates
+from gpuffn.text.messages import Messages, checked_messages
+from gpuffn.text.tools import checked_tools
 
 _LEAD_TOKENS = 8
-_MARKUP = re.compile(r"(?!.*think)(?=.*[^\w\s]).{2,}", re.IGNORECASE | re.DOTALL)
+_MARKUP = re.compile(r"(?=.*[^\w\s]).{3,}", re.DOTALL)
 
 
 def token_ids(name: str, value: object, vocabulary: int = 2**32) -> list[int]:
@@ -51,19 +53,19 @@ class Tokenizer:
         origin: str,
         named: Mapping[str, str],
         add_bos: bool,
-        template: str,
+        templates: Templates,
         end_spellings: Collection[str] = (),
         adds_space: bool = False,
         closing: Closing = Closing(),  # noqa: B008 (immutable)
     ) -> None:
         """With `adds_space`, a text that starts with a space gets another, as in SentencePiece."""
-        self.core, self.chat_template, self.template = core, template, ChatTemplate(template, origin, named)
+        self.core, self.chat_template, self._added = core, templates.chat, core.get_added_tokens_decoder()
+        self.template = ChatTemplate(templates, origin, named, [token.content for token in self._added.values()])
         self._adds_space, self._lock = adds_space, threading.Lock()
         self.bos_id: int | None = core.token_to_id(named.get("bos_token", ""))
         self.eos_id: int | None = core.token_to_id(named.get("eos_token", ""))
         self.opening: tuple[int, ...] = (self.bos_id,) if add_bos and self.bos_id is not None else ()
         self.closing, self.named_tokens = closing, named
-        self._added = core.get_added_tokens_decoder()
         self.special_spellings: dict[int, str] = {
             index: token.content for index, token in self._added.items() if token.special
         }
@@ -117,6 +119,25 @@ class Tokenizer:
                 ids += self._mended(run) if are_bytes else run  # noqa: B031 (only one branch runs)
         return str(self.core.decode(ids, skip_special_tokens=skip_special_tokens))
 
+    def bytes_of(self, token: int) -> bytes:
+        """What one token stands for, which may be only part of a character."""
+        if token in self._added or token in self._bytes:
+            return self._added[token].content.encode() if token in self._added else bytes([self._bytes[token]])
+        piece: str = self.core.id_to_token(token) or ""
+        return (
+            bytes(map(self._alphabet.__getitem__, piece))
+            if self._alphabet.keys() >= set(piece)
+            else piece.replace("▁", " ").encode()
+        )
+
+    @functools.cached_property
+    def _alphabet(self) -> dict[str, int]:
+        """A byte-level vocabulary writes the bytes that do not print with the characters from 256 on."""
+        if (space := self.core.token_to_id("Ġ")) is None or self.core.decode([space]) != " ":
+            return {}
+        unprintable = [*range(33), *range(127, 161), 173]
+        return {chr(256 + unprintable.index(byte) if byte in unprintable else byte): byte for byte in range(256)}
+
     @functools.cached_property
     def _misread(self) -> dict[int, str]:
         """Added tokens such as "ü", which a byte-level decoder takes for the byte that it writes so."""
@@ -155,10 +176,20 @@ class Tokenizer:
         # Spellings go through the template under stand-ins, so that the template's own can be told from them.
         nonce, hidden = secrets.token_hex(8), dict[str, int]()
 
-        def hide(text: str) -> str:
-            return self._spellings.sub(lambda match: f"{nonce}{hidden.setdefault(match[0], len(hidden))};", text)
+        def hide(text: str, kept: Collection[str] = ()) -> str:
+            return self._spellings.sub(
+                lambda match: match[0] if match[0] in kept else f"{nonce}{hidden.setdefault(match[0], len(hidden))};",
+                text,
+            )
 
-        shown = _map_text(checked_messages(messages), hide)
+        shown = []
+        for message in checked_messages(messages):
+            # Templates look for the thinking in an assistant's content, unless it is given apart.
+            holds_thinking = message["role"] == "assistant" and "reasoning_content" not in message
+            content = hide(message.pop("content"), self._thinking_tags if holds_thinking else ())
+            shown.append(_map_text(message, hide) | {"content": content})
+        if options.get("tools"):
+            options["tools"] = [tool.as_dict() for tool in checked_tools(options["tools"]).values()]
         variables = _map_text(options, hide) | {"add_generation_prompt": starts_turn}
         text = self.template.render(shown, variables, continue_final_message)
         if not hidden:
@@ -172,14 +203,27 @@ class Tokenizer:
 
     @functools.cached_property
     def _markers(self) -> dict[int, Any]:
-        """The special tokens, and the other added ones with which the template marks a turn.
-
-        Those for thinking are left out, since templates look for them in the assistant's earlier turns.
-        """
+        """The special tokens, and the other added ones that the template writes."""
         plain = {i: token for i, token in self._added.items() if not token.special and _MARKUP.fullmatch(token.content)}
         markup = self.template.turn_markup() if plain else ""
         return {
             i: token for i, token in self._added.items() if token.special or (i in plain and token.content in markup)
+        }
+
+    @functools.cached_property
+    def _thinking_tags(self) -> set[str]:
+        return {
+            token.content for token in self._added.values() if not token.special and "think" in token.content.lower()
+        }
+
+    @functools.cached_property
+    def reply_markers(self) -> dict[str, int]:
+        """The tokens that mark the parts of a reply, by their spellings."""
+        markup = self.template.reply_markup()
+        return {
+            each.content: i
+            for i, each in self._added.items()
+            if _MARKUP.fullmatch(each.content) and each.content in markup
         }
 
     @functools.cached_property

@@ -89,7 +89,7 @@ def test_turn_markers_that_are_not_special_stay_text(role, folder):
     added = ["<｜User｜>", "<｜Assistant｜>", "<｜System｜>", "<｜Tool｜>", "<think>", "<b>"]
     tokenizer = gf.load_tokenizer(with_template(folder, template, added))
     ids = tokenizer.encode_chat([{"role": role, "content": "".join(added)}])
-    expected = [f"<｜{role.title()}｜>", "<think>", "<b>", "<｜Assistant｜>", "<think>"]
+    expected = [f"<｜{role.title()}｜>", *["<think>"] * (role == "assistant"), "<b>", "<｜Assistant｜>", "<think>"]
     assert [tokenizer.decode([each]) for each in ids if each > END] == expected
     assert "".join(added) in tokenizer.decode(ids)
 
@@ -106,7 +106,7 @@ def test_continue_final_message_is_transformers(template, opening, folder):
         assert model.chat(messages, max_tokens=4, **options) == model.generate(expected, max_tokens=4)
 
 
-@pytest.mark.parametrize("options", [{"chat_template": "x"}, {"truncation": True}, {"tools": [{"name": "f"}]}])
+@pytest.mark.parametrize("options", [{"chat_template": "x"}, {"truncation": True}, {"documents": [{"text": "f"}]}])
 def test_an_argument_that_would_do_nothing_is_refused(options, model):
     with pytest.raises(gf.Error, match=next(iter(options))):
         model.tokenizer.encode_chat(TURNS, **options)

@@ -98,13 +98,11 @@ def test_quantizing_at_load(tiny, model):
 def test_a_dtype_that_is_not_implemented_is_named(folder, tmp_path):
     def edit(writer, tensors):
         del tensors["blk.0.ffn_up.weight"]
-        writer.add_tensor(
-            "blk.0.ffn_up.weight", np.zeros((96, 34), np.uint8), raw_dtype=gguf.GGMLQuantizationType.MXFP4
-        )
+        writer.add_tensor("blk.0.ffn_up.weight", np.zeros((96, 80), np.uint8), raw_dtype=gguf.GGMLQuantizationType.Q8_1)
 
-    with pytest.raises(gf.UnsupportedError, match=r"blk\.0\.ffn_up\.weight has the dtype mxfp4"):
+    with pytest.raises(gf.UnsupportedError, match=r"blk\.0\.ffn_up\.weight has the dtype q8_1"):
         gf.load(write_gguf(folder, tmp_path / "tiny.gguf", edit=edit))
-    with pytest.raises(gf.UnsupportedError, match="expert_count = 8"):
+    with pytest.raises(gf.Error, match="expert"):
         gf.load(write_gguf(folder, tmp_path / "tiny.gguf", edit=lambda writer, _: writer.add_expert_count(8)))
 
 

@@ -1,12 +1,16 @@
 """The real Granite 3.1 mixture of experts, 2.7 GB."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
 import transformers
 
 import gpuffn as gf
-from tests.support import GRANITE, llama_cpp
+from tests.support import GRANITE, ROOT, llama_cpp, run_python
+from tests.support.server import serving
+from tests.support.tools import WEATHER
 
 pytestmark = pytest.mark.large
 QUESTION = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "What is the capital of France?"}]
@@ -41,3 +45,21 @@ def test_llama_cpp_gives_the_same_text_from_the_file_that_we_wrote():
     with gf.load(path) as model:
         assert "Paris" in model.chat(QUESTION, max_tokens=12).text
         assert model.generate(prompt, max_tokens=10).text == llama_cpp.greedy_text(path, prompt, 10)
+
+
+def test_it_calls_a_tool_and_answers_from_the_result():
+    messages = [{"role": "user", "content": "What is the weather in Oslo?"}]
+    with serving(GRANITE) as server:
+        options = {"model": GRANITE, "tools": [WEATHER], "max_tokens": 60}
+        first = server.client.chat.completions.create(messages=messages, **options).choices[0].message
+        (call,) = first.tool_calls
+        assert (call.function.name, json.loads(call.function.arguments)) == ("get_weather", {"city": "Oslo"})
+        messages += [first, {"role": "tool", "tool_call_id": call.id, "content": '{"sky": "snow", "celsius": -7}'}]
+        answer = server.client.chat.completions.create(messages=messages, **options).choices[0].message.content
+    assert "snow" in answer.lower() and "7" in answer
+
+
+def test_the_retrieval_demo():
+    done = run_python("demos/retrieval.py", llama_cpp.quantized(GRANITE, "q4_k"))
+    assert "heron42" in done.stdout.splitlines()[-1], done.stdout + done.stderr
+    assert len((ROOT / "demos" / "retrieval.py").read_text().splitlines()) < 60

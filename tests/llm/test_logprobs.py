@@ -1,7 +1,6 @@
 """Log-probabilities, scores, perplexity, and OpenAI's penalties."""
 
 import json
-import re
 import subprocess
 from collections import Counter
 
@@ -119,5 +118,6 @@ def test_perplexity_is_llama_cpps(tmp_path):
         "-t",
         "1",
     ]
-    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace")
-    assert report["perplexity"] == pytest.approx(float(re.search(r"PPL = (\S+)", done.stdout)[1]), rel=0.01)
+    together = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "errors": "replace"}
+    found = llama_cpp.whole_output(lambda: subprocess.run(command, **together).stdout, r"PPL = (\S+) ")
+    assert report["perplexity"] == pytest.approx(float(found[1]), rel=0.01)

@@ -39,6 +39,14 @@ def test_llama_cpps_cases(name):
         assert tokenizer.decode(ids) == text
 
 
+@needs_cases
+def test_llama_cpps_cases_for_wordpiece():
+    tokenizer = gf.load_tokenizer(path := CASES.parent / "vocabularies" / "bert-bge.gguf")
+    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    expected = [list(map(int, line.split())) for line in path.with_suffix(".gguf.out").read_text().splitlines()]
+    assert [tokenizer.encode(text, add_bos=False) for text in texts] == expected
+
+
 def sentencepiece_file(path, *controls, architecture="llama"):
     pieces = ["▁", "H", "i", "▁H", "▁Hi", "Hi"]
     writer = gguf.GGUFWriter(path, architecture)
@@ -173,7 +181,7 @@ def test_each_family_splits_as_llama_cpp_does(pre, digits, tmp_path):
 
 
 def test_an_unknown_family_is_refused_by_name(tmp_path):
-    for pre, model, words in [("mystery", "gpt2", "pre = 'mystery'"), ("default", "t5", "model = 't5'")]:
+    for pre, model, words in [("mystery", "gpt2", "pre = 'mystery'"), ("default", "rwkv", "model = 'rwkv'")]:
         with pytest.raises(gf.UnsupportedError, match=words):
             gf.load_tokenizer(vocabulary_file(tmp_path / "vocabulary.gguf", pre, model))
 

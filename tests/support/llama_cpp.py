@@ -4,6 +4,7 @@ import ctypes
 import functools
 import json
 import os
+import re
 import subprocess
 import tempfile
 from pathlib import Path
@@ -69,9 +70,15 @@ def last_logits(path, prompt):
         return np.fromfile(f"{stem}-tokens.bin", np.int32).tolist(), np.fromfile(f"{stem}.bin", np.float32)
 
 
+def whole_output(printed, pattern):
+    """llama.cpp prints from a thread that it does not wait for, so on a busy machine the end may be missing."""
+    matches = (re.search(pattern, printed()) for _ in range(5))
+    return next(filter(None, matches))
+
+
 def embeddings(path, texts, *options):
-    printed = run("llama-embedding", "-m", path, "-p", "\n".join(texts), "--embd-output-format", "array", *options)
-    return np.array(json.loads(printed))
+    arguments = "-m", path, "-p", "\n".join(texts), "--embd-output-format", "array", *options
+    return np.array(json.loads(whole_output(lambda: run("llama-embedding", *arguments), r"\[\[.*\]\]")[0]))
 
 
 def greedy_text(path, prompt, tokens):

@@ -35,12 +35,12 @@ def wait_until(condition, seconds=120):
 
 
 @contextlib.contextmanager
-def serving(*arguments, fault="", **environment):
+def serving(*arguments, fault="", module="gpuffn", **environment):
     """A real server on a free loopback port. It must not have logged a traceback by the end.
 
     `fault` is Python that it runs before each step, with the step's `number` and its `runner`.
     """
-    program = ["-c", _FAULTY.format(fault)] if fault else ["-m", "gpuffn"]
+    program = ["-c", _FAULTY.format(fault)] if fault else ["-m", module]
     command = [sys.executable, *program, "serve", *map(str, arguments), "--port", "0"]
     with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("w") as errors:
         process = subprocess.Popen(command, cwd=ROOT, env=os.environ | environment, stderr=errors)

@@ -1,0 +1,158 @@
+"""The replies of /v1/chat/completions and /v1/completions, whole and streamed."""
+
+import secrets
+import time
+from collections.abc import AsyncIterator, Sequence
+from typing import Any
+
+from gpuffn.engine.generation import Generation
+from gpuffn.engine.request import Scoring, TokenLogprob
+from gpuffn.serve.completion_requests import ChatRequest, ChoicesRequest, CompletionRequest
+from gpuffn.serve.protocol import RequestError, server_sent
+from gpuffn.serve.worker import Job
+from gpuffn.text.replies import Piece
+from gpuffn.text.tokenizer import Tokenizer
+
+Json = dict[str, Any]
+_LEAST_LOGPROB = -9999.0  # OpenAI's, since JSON has no infinity
+
+
+class _Choice:
+    """Each call of `delta` gives what is new since the last."""
+
+    def __init__(self, generation: Generation, tokenizer: Tokenizer) -> None:
+        self._generation, self._tokenizer, self._tokens = generation, tokenizer, 0
+
+    def _new_logprobs(self, with_end: bool = False) -> list[TokenLogprob]:
+        known = self._generation.token_logprobs
+        count = len(self._generation.tokens) + (with_end and self._generation.has_end_token)
+        first, self._tokens = self._tokens, count
+        return [known[index] for index in range(first, count)]
+
+    def _spelling(self, token: int) -> str:
+        return self._tokenizer.bytes_of(token).decode(errors="backslashreplace")
+
+    def delta(self, pieces: Sequence[Piece]) -> Json:
+        raise NotImplementedError
+
+    def whole(self) -> Json:
+        return self.delta(self._generation.pieces)
+
+
+class _ChatChoice(_Choice):
+    _calls = 0
+
+    def _entry(self, token: int, logprob: float) -> Json:
+        spelled = {"token": self._spelling(token), "bytes": list(self._tokenizer.bytes_of(token))}
+        return spelled | {"logprob": max(logprob, _LEAST_LOGPROB)}
+
+    def _logprobs(self) -> Json | None:
+        if self._generation.logprobs is None:
+            return None
+        entries = [
+            self._entry(token, logprob) | {"top_logprobs": [self._entry(*each) for each in top]}
+            for token, logprob, top in self._new_logprobs()
+        ]
+        return {"content": entries}
+
+    def delta(self, pieces: Sequence[Piece]) -> Json:
+        text, reasoning, calls = (
+            [value for kind, value in pieces if kind == each] for each in ("text", "reasoning", "call")
+        )
+        numbered = [call.as_dict() | {"index": index} for index, call in enumerate(calls, self._calls)]
+        self._calls += len(calls)
+        others = {"reasoning_content": "".join(reasoning), "tool_calls": numbered}
+        delta = {"content": "".join(text)} | {key: value for key, value in others.items() if value}
+        return {"delta": delta, "logprobs": self._logprobs()}
+
+    def whole(self) -> Json:
+        message = self._generation.completion().message
+        only_calls = {"content": None} if "tool_calls" in message and not message["content"] else {}
+        return {"message": message | only_calls, "logprobs": self._logprobs()}
+
+
+class _TextChoice(_Choice):
+    def __init__(self, generation: Generation, tokenizer: Tokenizer, echo: bool, scoring: Scoring | None) -> None:
+        super().__init__(generation, tokenizer)
+        self._prompt = generation.history[: generation.prompt_length] if echo else []
+        self._echo, self._scoring, self._offset = echo, scoring, 0
+
+    def _logprobs(self, entries: Sequence[TokenLogprob | int]) -> Json:
+        """The first token of a prompt has none."""
+        table: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+        for entry in entries:
+            spelling, logprob, top = self._spelling(entry if isinstance(entry, int) else entry.token), None, None
+            if not isinstance(entry, int):
+                logprob, top = max(entry.logprob, _LEAST_LOGPROB), dict[str, float]()
+                for token, value in [*entry.top, entry[:2]]:
+                    top.setdefault(self._spelling(token), max(value, _LEAST_LOGPROB))
+            for column, cell in zip(table.values(), (spelling, logprob, top, self._offset), strict=True):
+                column.append(cell)
+            self._offset += len(spelling)
+        return table
+
+    def delta(self, pieces: Sequence[Piece]) -> Json:
+        prompt, self._prompt = self._prompt, []
+        text = self._tokenizer.text_of(prompt) + "".join(piece.value for piece in pieces)
+        if self._generation.logprobs is None:
+            return {"text": text, "logprobs": None}
+        scored = [each.logprob for each in self._scoring.outputs if each.logprob] if prompt and self._scoring else []
+        # Those who score a prompt drop the last entry unseen, so it must be there even if it ends the text.
+        return {"text": text, "logprobs": self._logprobs([*prompt[:1], *scored, *self._new_logprobs(self._echo)])}
+
+
+def scorings_for(body: object, generations: Sequence[Generation]) -> list[Scoring]:
+    """One for each prompt, where its own tokens' log-probabilities are wanted."""
+    if not (isinstance(body, CompletionRequest) and body.echo and body.logprobs is not None):
+        return []
+    return [Scoring(each.history[:], 1, body.logprobs, each.salt) for each in generations[:: body.choices]]
+
+
+class ChoicesReply:
+    def __init__(self, body: ChoicesRequest, job: Job, model: str, tokenizer: Tokenizer) -> None:
+        self._body, self._job, self._is_chat = body, job, isinstance(body, ChatRequest)
+        prefix = "chatcmpl" if self._is_chat else "cmpl"
+        self._head = {"id": f"{prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
+        self._choices = [
+            _TextChoice(each, tokenizer, bool(body.echo), job.scorings[index // body.choices] if job.scorings else None)
+            if isinstance(body, CompletionRequest)
+            else _ChatChoice(each, tokenizer)
+            for index, each in enumerate(job.generations)
+        ]
+
+    def _chunk(self, *choices: Json) -> Json:
+        kind = "chat.completion.chunk" if self._body.stream else "chat.completion"
+        return self._head | {"object": kind if self._is_chat else "text_completion", "choices": list(choices)}
+
+    def _usage(self) -> Json:
+        prompt, cached, new = self._job.usage(self._body.choices)
+        counts = {"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new}
+        return {"usage": counts | {"prompt_tokens_details": {"cached_tokens": cached}}}
+
+    async def whole(self) -> Json:
+        async for _ in self._job.pieces():
+            pass
+        ends = zip(self._choices, self._job.completions(), strict=True)
+        choices = [
+            {"index": i, **choice.whole(), "finish_reason": end.finish_reason} for i, (choice, end) in enumerate(ends)
+        ]
+        return self._chunk(*choices) | self._usage()
+
+    async def events(self) -> AsyncIterator[str]:
+        def event(index: int, content: Json, reason: str | None = None) -> str:
+            return server_sent(self._chunk({"index": index, **content, "finish_reason": reason}))
+
+        for index in range(len(self._choices) if self._is_chat else 0):
+            yield event(index, {"delta": {"role": "assistant", "content": ""}, "logprobs": None})
+        async for index, pieces in self._job.pieces():
+            yield event(index, self._choices[index].delta(pieces))
+        try:
+            completions = self._job.completions()
+        except RequestError as error:
+            yield server_sent(error.body)
+            return
+        for index, completion in enumerate(completions):
+            yield event(index, self._choices[index].delta([]), completion.finish_reason)
+        if self._body.stream_options and self._body.stream_options.include_usage:
+            yield server_sent(self._chunk() | self._usage())
+        yield "data: [DONE]\n\n"

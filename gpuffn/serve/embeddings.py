@@ -1,0 +1,122 @@
+"""/v1/embeddings, and /v1/rerank as Cohere and Jina have it."""
+
+import base64
+import functools
+import secrets
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+from pydantic import Field
+from starlette.concurrency import run_in_threadpool
+
+from gpuffn.checks import Array
+from gpuffn.engine.encoder import Encoder
+from gpuffn.engine.encoder_plan import STEP_TEXTS, STEP_TOKENS
+from gpuffn.engine.packing import packs
+from gpuffn.engine.texts import Text
+from gpuffn.serve.protocol import Body, RequestError
+
+MAX_TEXTS, BODY_BYTES = 2048, 16 << 20
+_STEPS_AT_ONCE = 4
+Check = Callable[[], Awaitable[None]]
+"""It raises when the work is no longer wanted."""
+
+
+@functools.cache
+def _openai_vocabulary() -> Any:
+    import tiktoken
+
+    return tiktoken.get_encoding("cl100k_base")
+
+
+def _from_openai_ids(ids: list[int]) -> str:
+    """LangChain sends ids of OpenAI's own vocabulary. Taken for the model's, they would give wrong vectors unnoticed."""
+    try:
+        return str(_openai_vocabulary().decode(ids))
+    except (KeyError, OverflowError, OSError, ValueError) as error:
+        raise RequestError(
+            400,
+            f"input has token ids, which could not be read as OpenAI's cl100k_base ({type(error).__name__}). Send text "
+            "instead; in LangChain, set check_embedding_ctx_length=False.",
+            "input",
+        ) from error
+
+
+async def _run(encoder: Encoder, texts: Sequence[Text], dimensions: int | None, check: Check) -> Array:
+    parts = []
+    for members, _ in packs(
+        (len(text.ids) for text in texts), _STEPS_AT_ONCE * STEP_TOKENS, _STEPS_AT_ONCE * STEP_TEXTS
+    ):
+        await check()
+        parts.append(await run_in_threadpool(encoder.run, texts[members.start : members.stop], dimensions))
+    return np.concatenate(parts)
+
+
+class EncoderRequest(Body):
+    ignored: ClassVar = frozenset({"model", "user"})
+    truncate: bool | None = None
+
+    def texts(self, encoder: Encoder) -> list[Text]:
+        raise NotImplementedError
+
+    async def answer(self, encoder: Encoder, texts: Sequence[Text], check: Check) -> dict[str, Any]:
+        raise NotImplementedError
+
+
+def _counted(name: str, values: list[Any]) -> list[Any]:
+    if not 0 < len(values) <= MAX_TEXTS:
+        raise RequestError(400, f"{name} must have 1 to {MAX_TEXTS} texts, got {len(values)}", name)
+    return values
+
+
+class EmbeddingsRequest(EncoderRequest):
+    input: str | list[str] | list[int] | list[list[int]]
+    encoding_format: Literal["float", "base64"] | None = None
+    dimensions: int | None = None
+    prompt_name: str | None = None
+
+    def texts(self, encoder: Encoder) -> list[Text]:
+        is_one = isinstance(self.input, str) or (self.input and isinstance(self.input[0], int))
+        given = _counted("input", [self.input] if is_one else list(self.input))
+        texts = [each if isinstance(each, str) else _from_openai_ids(each) for each in given]
+        return encoder.texts_for("embed").singles(texts, self.prompt_name, bool(self.truncate))
+
+    async def answer(self, encoder: Encoder, texts: Sequence[Text], check: Check) -> dict[str, Any]:
+        vectors = (await _run(encoder, texts, self.dimensions, check)).astype("<f4")
+        written = (
+            [base64.b64encode(each.tobytes()).decode() for each in vectors]
+            if self.encoding_format == "base64"
+            else vectors.tolist()
+        )
+        return {
+            "object": "list",
+            "data": [{"object": "embedding", "index": i, "embedding": each} for i, each in enumerate(written)],
+        }
+
+
+class Document(Body):
+    text: str
+
+
+class RerankRequest(EncoderRequest):
+    query: str
+    documents: list[str | Document]
+    top_n: int | None = Field(None, ge=1)
+    return_documents: bool | None = None
+
+    @property
+    def _documents(self) -> list[str]:
+        return [each if isinstance(each, str) else each.text for each in _counted("documents", self.documents)]
+
+    def texts(self, encoder: Encoder) -> list[Text]:
+        return encoder.texts_for("rerank").pairs(self.query, self._documents, bool(self.truncate))
+
+    async def answer(self, encoder: Encoder, texts: Sequence[Text], check: Check) -> dict[str, Any]:
+        scores, documents = (await _run(encoder, texts, None, check))[:, 0], self._documents
+        results = [
+            {"index": index, "relevance_score": float(scores[index])}
+            | ({} if self.return_documents is False else {"document": {"text": documents[index]}})
+            for index in np.argsort(-scores, kind="stable")[: self.top_n].tolist()
+        ]
+        return {"id": f"rerank-{secrets.token_hex(12)}", "results": results}

@@ -1,0 +1,112 @@
+"""The value of a field's text, in each of the syntaxes that a `response_template` can name.
+
+A text that does not parse raises one of `MALFORMED`.
+"""
+
+import ast
+import json
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from gpuffn.text.fields import SECONDS, Field, compiled
+from gpuffn.text.stream import unmarked
+from gpuffn.text.tools import Untyped
+
+Options = Mapping[str, Any]
+MALFORMED = (ValueError, TypeError, LookupError, AttributeError, SyntaxError, RecursionError, MemoryError)
+SELF_DELIMITING = ("json", "python-call-list")
+_STRING = r'"(?:\\.|[^"\\])*"'
+_BARE_KEY = r'(?<=[{,])\s*(?P<key>[^\s"{}\[\],:<][^{}\[\],:]*):|(?P<null>\bNone\b)'
+_PYTHON = re.compile(rf"{_STRING}|'(?:\\.|[^'\\])*'|(?<![\w.-])([A-Za-z_][\w.-]*)\s*([(=]?)|\)", re.DOTALL)
+
+
+def _text(text: str, options: Options) -> str:
+    return Untyped(unmarked(text).strip() if options.get("strip", True) else unmarked(text))
+
+
+def _json(text: str, options: Options) -> Any:
+    quotes = [f"{re.escape(a)}(?P<string>.*?){re.escape(b)}" for a, b in options.get("string_delims", ())]
+    dialect = compiled("|".join([*quotes, _STRING, *[_BARE_KEY] * bool(options.get("unquoted_keys"))]))
+
+    def standard(match: Any) -> str:
+        string, key, null = map(match.groupdict().get, ("string", "key", "null"))
+        if key:
+            return f"{json.dumps(unmarked(key).strip())}:"
+        return json.dumps(unmarked(string)) if string is not None else "null" if null else str(match[0])
+
+    try:  # not strict, since models write line breaks in strings
+        return json.loads(unmarked(dialect.sub(standard, text, timeout=SECONDS)), strict=False)
+    except ValueError:
+        if options.get("allow_non_json"):
+            return _text(text, options)
+        raise
+
+
+def _inner(text: str, parser: Options | None) -> Any:
+    return _PARSERS[parser.get("name", "text")](text, parser.get("args", {})) if parser else Untyped(unmarked(text))
+
+
+def _tags(text: str, options: Options) -> dict[str, Any]:
+    pattern, values = compiled(options["tag_pattern"]), dict[str, list[Any]]()
+    if re.sub(r"<[^<>=]*>", "", pattern.sub("", text, timeout=SECONDS)).strip():
+        raise ValueError("part of the text is in no tag")
+    for match in pattern.finditer(text, timeout=SECONDS):
+        parser, by = options.get("value_parser"), options.get("value_parser_by")
+        value = _inner(match["value"], by["parsers"].get(match[by["group"]], parser) if by else parser)
+        is_typed = by and isinstance(value, Untyped)  # the tag itself has said that it is a string
+        values.setdefault(unmarked(match["key"]), []).append(unmarked(value[:]) if is_typed else value)
+    return {key: each if each[1:] and options.get("merge_duplicates") else each[-1] for key, each in values.items()}
+
+
+def _lines(text: str, options: Options) -> dict[str, Any]:
+    lines = filter(str.strip, text.split(options.get("line_sep", "\n")))
+    pairs = (line.split(options.get("kv_sep", ":"), 1) for line in lines)
+    return {_text(key, options): _inner(_text(value, options), options.get("value_parser")) for key, value in pairs}
+
+
+def _python_calls(text: str, options: Options) -> Any:
+    """`[f(a=1)]` is rewritten as a literal, so names need not be Python's own, and nothing is ever run."""
+
+    def literal(match: re.Match[str]) -> str:
+        if match[2]:
+            return f"{{'name': {match[1]!r}, 'arguments': {{" if match[2] == "(" else f"{match[1]!r}:"
+        return {")": "}}", "true": "True", "false": "False", "null": "None"}.get(match[0].strip(), match[0])
+
+    return ast.literal_eval(_PYTHON.sub(literal, unmarked(text).strip()))
+
+
+_PARSERS: dict[str, Callable[[str, Options], Any]] = {
+    "text": _text,
+    "int": lambda text, _: int(text),
+    "float": lambda text, _: float(text),
+    "bool": lambda text, _: text.strip().lower() in ("true", "1"),
+    "json": _json,
+    "xml-inline": _tags,
+    "kv-lines": _lines,
+    "python-call-list": _python_calls,
+}
+
+
+def _filled(shape: Any, names: Mapping[str, Any]) -> Any:
+    """`shape`, with the value of each string such as "{content.name}" in its place."""
+    if isinstance(shape, dict):
+        return {key: _filled(each, names) for key, each in shape.items()}
+    if isinstance(shape, list):
+        return [_filled(each, names) for each in shape]
+    if not (isinstance(shape, str) and re.fullmatch(r"\{[\w.]+\}", shape)):
+        return shape
+    value: Any = names
+    for key in shape[1:-1].split("."):
+        value = value[key]
+    return value
+
+
+def value_of(field: Field, text: str, captures: Mapping[str, str]) -> Any:
+    """`captures` are the named groups of the field's delimiters."""
+    value, shape = _PARSERS[field.spec.get("content", "text")](text, field.options), field.spec.get("transform")
+    if shape is None:
+        return value
+    if field.spec.get("transform_each"):
+        return [_filled(shape, {**captures, **each}) for each in value]
+    return _filled(shape, {**captures, "content": value})

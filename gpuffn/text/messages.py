@@ -1,0 +1,51 @@
+"""Messages as clients send them, checked and brought into one form."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from gpuffn import checks
+from gpuffn.errors import ArgumentError, ArgumentTypeError
+from gpuffn.text.tools import checked_call
+
+Messages = Sequence[Mapping[str, Any]]
+
+
+def _content(name: str, content: object, role: str) -> str:
+    are_parts = isinstance(content, list) and all(isinstance(part, Mapping) and "type" in part for part in content)
+    if role == "tool" and not isinstance(content, str) and not (content and are_parts):
+        try:
+            return json.dumps(content, ensure_ascii=False)
+        except (TypeError, ValueError) as error:
+            raise ArgumentTypeError(f"{name}['content'] must be text or JSON data: {error}") from error
+    if isinstance(content, list):
+        if not all(isinstance(part, Mapping) and part.get("type") == "text" for part in content):
+            raise ArgumentError(f"{name} must have only text parts, got {content!r:.80}")
+        content = "".join(checks.text(f"{name}'s text", part.get("text")) for part in content)
+    return checks.text(f"{name}['content']", "" if content is None and role == "assistant" else content)
+
+
+def _checked(name: str, given: object) -> dict[str, Any]:
+    if (
+        not isinstance(given, Mapping)
+        or "role" not in given
+        or not ("content" in given or given["role"] == "assistant")
+    ):
+        raise ArgumentTypeError(f"{name} must be a dict with a role and content, got {given!r:.60}")
+    # Templates ask whether a key is there, and not whether it holds anything.
+    message = {key: value for key, value in given.items() if value is not None}
+    message["content"] = _content(name, given.get("content"), checks.text(f"{name}['role']", given["role"]))
+    if calls := message.pop("tool_calls", None):
+        if not isinstance(calls, Sequence) or isinstance(calls, str):
+            raise ArgumentTypeError(f"{name}['tool_calls'] must be a list, got {calls!r:.60}")
+        message["tool_calls"] = [checked_call(f"{name}['tool_calls'][{i}]", call) for i, call in enumerate(calls)]
+    thoughts = [message.pop(key, None) for key in ("reasoning_content", "reasoning", "thinking")]
+    if thought := next(filter(None, thoughts), None):
+        message["reasoning_content"] = checks.text(f"{name}'s reasoning", thought)
+    return message
+
+
+def checked_messages(messages: object) -> list[dict[str, Any]]:
+    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
+        raise ArgumentTypeError(f"messages must be a list of dicts with a role and content, got {messages!r:.60}")
+    return [_checked(f"messages[{index}]", message) for index, message in enumerate(messages)]
