@@ -94,6 +94,7 @@ from gpuffn.runtime.weight import WeightBuffer, weight, weight_from_blocks
 from gpuffn.savings import FusedFFNSavings, calculate_fused_ffn_savings
 from gpuffn.text.tokenizer import Tokenizer
 from gpuffn.text.tools import ToolCall
+from gpuffn.training.finetune import finetune
 
 __all__ = [
     "AdapterInfo",
@@ -143,6 +144,7 @@ __all__ = [
     "embedding",
     "estimate_memory",
     "exp",
+    "finetune",
     "format_profile_report",
     "fused_ffn",
     "gelu",

@@ -68,13 +68,14 @@ class Generate:
         cache_budget: int | None = None,
         precision: str = "exact",
         cache_dtype: str = "f16",
+        lora: Source | None = None,
         **options: Unpack[Options],
     ) -> None:
         chosen = assigned_adapter() if adapter is None else adapter
         device = None if chosen is None else Device(chosen)
         self._column, self._chat, self._budget, self._options = column, chat, cache_budget, options
         trial = self._prompt("?")  # a fault in the options is the job's, and no row's
-        loading = LoadOptions(quantize, context, precision, cache_dtype)
+        loading = LoadOptions(quantize, context, precision, cache_dtype, lora=lora)
         self._model = load_for(lambda prompts: prompts.prepare(trial, options), source, loading, device, False)
 
     def _prompt(self, value: Any) -> Any:

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gpuffn import checks
-from gpuffn.errors import ArgumentError, UnsupportedError
 from gpuffn.formats.table import get_format
+from gpuffn.plots import new_axes, save_plot
 
 
 @dataclass(frozen=True)
@@ -51,15 +51,9 @@ def layer_bytes(batch_size: int, hidden_size: int, intermediate_size: int, dtype
 
 def plot_savings(path: Path, batch_size: int, hidden_size: int, intermediate_size: int) -> None:
     """Draw the share of the traffic that is saved, over the batch size."""
-    try:
-        from matplotlib.figure import Figure
-    except ImportError as error:
-        raise UnsupportedError("Plotting needs matplotlib: install gpuffn with its plot extra, gpuffn[plot]") from error
-
     sizes = hidden_size, intermediate_size
     batches = sorted({batch_size, *(2**power for power in range(14))})
-    figure = Figure(figsize=(7.5, 4.5), layout="constrained")
-    axes = figure.subplots()
+    axes = new_axes()
     alone = calculate_fused_ffn_savings(1, *sizes).savings_pct
     axes.axhline(alone, color="0.4", linestyle="--", label=f"activations alone ({alone:.0f}%)")
     for dtype in ("q4_k", "q8_0", "f16", "f32"):
@@ -71,9 +65,4 @@ def plot_savings(path: Path, batch_size: int, hidden_size: int, intermediate_siz
     axes.set_title(f"Fused against separate gate and up, {hidden_size} × {intermediate_size}")
     axes.grid(alpha=0.3)
     axes.legend(loc="center left")
-    try:
-        figure.savefig(path, dpi=110)
-    except (OSError, ValueError) as error:
-        raise ArgumentError(
-            f"the plot's path must be an image file that can be written, got {path}: {error}"
-        ) from error
+    save_plot(axes, path)

@@ -18,6 +18,7 @@ from gpuffn.kernels import (
     gate,
     gather,
     logits,
+    lora,
     losses,
     matmul_kernels,
     normalize,
@@ -151,6 +152,7 @@ def other_variants():
         rmsnorm.RMSNORM: combinations(**rows, present=norms),
         rmsnorm.RMSNORM_BACKWARD: combinations(**rows),
         losses.CROSS_ENTROPY: combinations(**rows, present=[[], ["totals", "grad", "loss"]]),
+        lora.LORA: combinations(quads=[True], present=[[], ["norm_weight", "bias"]]),
         embedding.EMBEDDING: combinations(weights=WEIGHTS[1:], present=[[], ["drawn"]]),
         matmul_kernels.QUANTIZE: combinations(aligned=BOTH, present=[[], ["norm_weight"]]),
         matmul_kernels.REDUCE: combinations(

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from gpuffn.cli import bench, chat, doctor, perplexity, plan, quantize, run, savings, serve, tune, wgsl
+from gpuffn.cli import bench, chat, doctor, finetune, perplexity, plan, quantize, run, savings, serve, tune, wgsl
 from gpuffn.cli.common import note
 from gpuffn.errors import Error
 from gpuffn.runtime.adapter_cache import version
@@ -42,6 +42,7 @@ for _command in (
     run.run,
     chat.chat,
     serve.serve,
+    finetune.finetune,
     plan.plan,
     quantize.quantize,
     perplexity.perplexity,

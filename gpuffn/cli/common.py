@@ -28,6 +28,7 @@ Precision = Annotated[
 Context = Annotated[int | None, typer.Option(help="The most tokens in a sequence. Default: up to 32,768.")]
 CacheDtype = Annotated[str, typer.Option(help="f16, or q8_0, which nearly halves the cache.")]
 Draft = Annotated[str | None, typer.Option(help="Speed up decoding with a smaller model, or with the word prompt.")]
+Lora = Annotated[str | None, typer.Option(help="A LoRA to apply: a PEFT folder or Hub id, or a GGUF.")]
 MaxTokens = Annotated[
     int | None, typer.Option(help="The most tokens in an answer. Default: until the context is full.")
 ]

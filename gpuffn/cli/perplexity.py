@@ -21,6 +21,7 @@ def perplexity(
     adapter: common.Adapter = None,
     precision: common.Precision = "exact",
     cache_dtype: common.CacheDtype = "f16",
+    lora: common.Lora = None,
     json: common.Json = False,
 ) -> None:
     """Measure how well a model predicts a text. Lower is better."""
@@ -29,7 +30,9 @@ def perplexity(
     def cut_the_text(prompts: Prompts) -> None:
         cut[:] = scoring.text_windows(prompts.tokenizer, text, context)[:windows]
 
-    loaded = common.load_model(cut_the_text, model, adapter, LoadOptions(quantize, context, precision, cache_dtype))
+    loaded = common.load_model(
+        cut_the_text, model, adapter, LoadOptions(quantize, context, precision, cache_dtype, lora=lora)
+    )
     result = scoring.perplexity(loaded, cut, progress=True)
     if json:
         common.print_json(result._asdict())

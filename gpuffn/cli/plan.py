@@ -7,6 +7,7 @@ import typer
 
 from gpuffn.cli import common
 from gpuffn.engine.loading import make_plan
+from gpuffn.io.source import open_checkpoint
 
 
 def plan(
@@ -14,13 +15,14 @@ def plan(
     context: common.Context = None,
     quantize: common.Quantize = None,
     cache_dtype: common.CacheDtype = "f16",
+    lora: common.Lora = None,
     sequences: Annotated[int, typer.Option(min=1, help="How many fill the context at once.")] = 1,
     budget: Annotated[str | None, typer.Option(help="Find the longest context that fits this, such as 8GB.")] = None,
     json: common.Json = False,
 ) -> None:
     """Show the device memory that a model needs, from its headers alone."""
     limit = None if budget is None else common.parse_bytes("--budget", budget)
-    planned = make_plan(model, quantize, cache_dtype=cache_dtype)
+    planned = make_plan(open_checkpoint(model, lora), quantize, cache_dtype=cache_dtype)
     estimate = planned.estimate(context, sequences)
     report = asdict(estimate) | {"total": estimate.total}
     if limit is not None:

@@ -32,6 +32,7 @@ def run(
     precision: common.Precision = "exact",
     cache_dtype: common.CacheDtype = "f16",
     draft: common.Draft = None,
+    lora: common.Lora = None,
     profile: Annotated[bool, typer.Option("--profile", help="Show the GPU time of each kernel afterwards.")] = False,
 ) -> None:
     """Answer one prompt."""
@@ -54,7 +55,7 @@ def run(
         "stop": stop or None,
         "enable_thinking": thinking,
     }
-    loading = LoadOptions(quantize, context, precision, cache_dtype, draft)
+    loading = LoadOptions(quantize, context, precision, cache_dtype, draft, lora)
     loaded = common.load_model(lambda prompts: prompts.prepare(request, options, text=True), model, adapter, loading)
     stream = loaded.stream(request, **options)
     with loaded.profile() if profile else contextlib.nullcontext() as timings:

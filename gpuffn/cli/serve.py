@@ -49,6 +49,7 @@ def serve(
     precision: common.Precision = "exact",
     cache_dtype: common.CacheDtype = "f16",
     draft: common.Draft = None,
+    lora: common.Lora = None,
 ) -> None:
     """Serve OpenAI's API: chats with tools, completions, responses, embeddings and reranking."""
     try:
@@ -65,7 +66,10 @@ def serve(
     access = Access(host, api_key or [os.environ.get("GPUFFN_API_KEY", ""), *listed], allow_host or ())
     nbytes = None if cache_budget is None else common.parse_bytes("--cache-budget", cache_budget)
     with _bind(host, port) as listener:
-        checkpoint, loading = open_checkpoint(model), LoadOptions(quantize, context, precision, cache_dtype, draft)
+        checkpoint, loading = (
+            open_checkpoint(model),
+            LoadOptions(quantize, context, precision, cache_dtype, draft, lora),
+        )
         sources = {"embed": embedding_model, "rerank": rerank_model}
         others = {task: (source, open_checkpoint(source)) for task, source in sources.items() if source}
         for task, (_, other) in others.items():

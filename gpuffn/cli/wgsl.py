@@ -18,9 +18,10 @@ def wgsl(
     adapter: common.Adapter = None,
     precision: common.Precision = "exact",
     cache_dtype: common.CacheDtype = "f16",
+    lora: common.Lora = None,
 ) -> None:
     """Print the WGSL that a model runs on this adapter."""
-    loading = LoadOptions(quantize, context, precision, cache_dtype)
+    loading = LoadOptions(quantize, context, precision, cache_dtype, lora=lora)
     loaded = common.load_model(lambda _: checks.integer("--tokens", tokens), model, adapter, loading)
     shaders = loaded.shaders(tokens)
     if label is None:

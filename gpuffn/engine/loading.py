@@ -29,6 +29,7 @@ class LoadOptions:
     precision: str = "exact"
     cache_dtype: str = "f16"
     draft: Source | Checkpoint | Model | None = None
+    lora: Source | None = None
 
 
 def load(
@@ -41,6 +42,7 @@ def load(
     precision: str = "exact",
     cache_dtype: str = "f16",
     draft: Source | Checkpoint | Model | None = None,
+    lora: Source | None = None,
 ) -> Model | Encoder:
     """Load a GGUF file, a Hugging Face folder, a Hub id, or `id:Q4_K_M` for one file of a GGUF repository.
 
@@ -48,11 +50,12 @@ def load(
     default the model's own limit, up to 32,768. With `precision="fast"`, a GPU may round the activations of a prompt to
     8 bits. `cache_dtype="q8_0"` nearly halves the cache. `draft` speeds up decoding and leaves the text as it is: it is
     a smaller model with the same vocabulary, or "prompt" to draft from the sequence's own earlier text.
+    `lora` is a PEFT folder or Hub id, or a GGUF LoRA. As `source`, a PEFT folder brings its own base.
 
     An embedding model or a reranker gives an `Encoder`, and any other a `Model`.
     """
     options = LoadOptions(quantize, context, precision, cache_dtype, draft)
-    if generates(checkpoint := open_checkpoint(source)):
+    if generates(checkpoint := open_checkpoint(source, lora)):
         return load_for(lambda prompts: None, checkpoint, options, device, progress)
     return load_encoder(checkpoint, options, device, progress)
 
@@ -75,12 +78,13 @@ def estimate_memory(
     context: int | None = None,
     cache_dtype: str = "f16",
     sequences: int = 1,
+    lora: Source | None = None,
 ) -> MemoryEstimate:
     """What `load` with these arguments would hold on the device, once `sequences` have each filled the context.
 
-    It reads headers only, and needs no adapter.
+    Of the base it reads headers only, and needs no adapter.
     """
-    return make_plan(source, quantize, cache_dtype=cache_dtype).estimate(context, sequences)
+    return make_plan(open_checkpoint(source, lora), quantize, cache_dtype=cache_dtype).estimate(context, sequences)
 
 
 def _require_rewinding(plan: Plan) -> None:
@@ -115,7 +119,7 @@ def _uploaded(kind: type[M], plan: Any, context: int, is_asked_for: bool, device
 
 
 def load_encoder(source: Source | Checkpoint, options: LoadOptions, device: Device | None, progress: bool) -> Encoder:
-    if generates(checkpoint := open_checkpoint(source)):
+    if generates(checkpoint := open_checkpoint(source, options.lora)):
         raise UnsupportedError(no_pooling(checkpoint.name))
     if options.draft is not None:
         raise ArgumentError(f"draft is for generating, and {cannot_generate(checkpoint.name)}")
@@ -138,7 +142,7 @@ def load_for(
     progress: bool,
 ) -> Model:
     """`load`, where `check` tries what the caller will ask of the model before any weight is downloaded or read."""
-    checkpoint, given = open_checkpoint(source), options.draft
+    checkpoint, given = open_checkpoint(source, options.lora), options.draft
     draft = given if given is None or given == "prompt" or isinstance(given, Model) else open_checkpoint(given)
     for each in (checkpoint, draft):
         if isinstance(each, Checkpoint) and not generates(each):
@@ -173,4 +177,4 @@ def load_for(
 
 def load_tokenizer(source: Source) -> Tokenizer:
     """The tokenizer of any source that `load` takes, without its weights."""
-    return open_checkpoint(source).load_tokenizer()
+    return (checkpoint := open_checkpoint(source)).own_tokenizer or checkpoint.load_tokenizer()

@@ -1,8 +1,10 @@
 """A loaded model."""
 
 import math
+import os
 import threading
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NoReturn, Unpack
 
 from numpy.typing import ArrayLike
@@ -23,8 +25,11 @@ from gpuffn.engine.request import AllLogits
 from gpuffn.engine.runner import Runner
 from gpuffn.engine.stream import Stream
 from gpuffn.errors import ArgumentError, ArgumentTypeError, Error, StateError, UnsupportedError
+from gpuffn.io.lora import LoRA
+from gpuffn.io.peft import write_peft
 from gpuffn.models import build_decoder
 from gpuffn.models.decoder import Decoder
+from gpuffn.models.lora import with_lora
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.kernel import Shader
 from gpuffn.text.messages import Messages, checked_messages
@@ -44,18 +49,39 @@ class Model(Loaded):
         self.plan, self.vocabulary_size = plan, plan.decoder.vocabulary
         self.draft: Model | str | None = None
         self._prompts = Prompts(plan, context)
-        self._decoder: Decoder | None = build_decoder(plan.loader(device), progress)
+        self._decoder: Decoder | None = with_lora(build_decoder(plan.loader(device), progress), plan.lora)
         self._engine: Engine | None = None
         self._lock = threading.Lock()
 
     @property
+    def decoder(self) -> Decoder:
+        if not (decoder := self._decoder):
+            raise StateError(CLOSED)
+        return decoder
+
+    def drop_cache(self) -> None:
+        """Free the cache. A generation that is under way keeps it until it ends."""
+        self._engine = None
+
+    def set_lora(self, lora: LoRA) -> None:
+        """Later calls get another engine, so they find nothing that was cached without it."""
+        with self._lock:
+            self._engine, self._decoder = None, with_lora(self.decoder, lora)
+            self.plan.set_lora(lora)
+
+    def save_lora(self, folder: str | os.PathLike[str]) -> None:
+        """Write the model's LoRA into `folder`, in PEFT's format. `gf.load(folder)` then gives this model again."""
+        if not self.plan.lora:
+            raise StateError(f"{self.name} has no LoRA to save: load one with it, or call gf.finetune")
+        write_peft(Path(folder).expanduser(), self.plan.lora, self._checkpoint)
+
+    @property
     def engine(self) -> Engine:
         with self._lock:
-            if not self._decoder:
-                raise StateError(CLOSED)
+            decoder = self.decoder
             if not self._engine:
                 scratch = self.plan.scratch_sizes(self.context)
-                runner = Runner(self._decoder, self.context, self.plan.cache_dtype, scratch, self._profiler)
+                runner = Runner(decoder, self.context, self.plan.cache_dtype, scratch, self._profiler)
                 self._engine = Engine(runner, self._usual_limits(runner), self._speculation())
             return self._engine
 

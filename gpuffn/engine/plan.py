@@ -13,11 +13,13 @@ from gpuffn.errors import OutOfMemoryError
 from gpuffn.formats import convert
 from gpuffn.io.checkpoint import Checkpoint
 from gpuffn.io.loader import Loader
+from gpuffn.io.lora import LoRA
 from gpuffn.io.source import Source, open_checkpoint
 from gpuffn.kernels.kv_cache import CACHE_DTYPES
 from gpuffn.kernels.sampling import ALL_FILTERS
 from gpuffn.kernels.schedules import PRECISIONS
 from gpuffn.models import build_decoder
+from gpuffn.models.lora import fitted, with_lora
 from gpuffn.runtime.current import within
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.planning import PlanningDevice
@@ -119,9 +121,15 @@ class Plan(BasePlan):
 
     def _build(self, weights: Loader) -> None:
         self.decoder = build_decoder(weights)
+        self.lora = fitted(self.checkpoint.lora, self.decoder) if self.checkpoint.lora else None
+        self.decoder = with_lora(self.decoder, self.lora)
         self.max_positions = self.decoder.max_positions
         self._sizing = Runner(self.decoder, 1, self.cache_dtype).sizing  # the runner's own memory goes with it
         self._runs: dict[tuple[int, int], tuple[MemoryEstimate, list[int]]] = {}
+
+    def set_lora(self, lora: LoRA) -> None:
+        self.lora, self.decoder, self._runs = lora, with_lora(self.decoder, lora), {}
+        self.weights = self._device.allocated_bytes
 
     def checked_context(self, context: int | None) -> int:
         if context is None:

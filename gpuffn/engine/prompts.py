@@ -35,13 +35,13 @@ def _plain_grammar(options: Mapping[str, Any]) -> str | None:
 
 class Prompts:
     def __init__(self, plan: Plan, context: int) -> None:
-        self._checkpoint, self._context, self._vocabulary = plan.checkpoint, context, plan.decoder.vocabulary
+        self.plan, self.context, self._vocabulary = plan, context, plan.decoder.vocabulary
         self.config = read_generation_config(plan.checkpoint.generation, self._vocabulary)
         self._forgets = any(spec.group.kind in ("windowed", "recurrent") for spec in plan.decoder.cache_specs())
 
     @property
     def tokenizer(self) -> Tokenizer:
-        return self._checkpoint.tokenizer
+        return self.plan.checkpoint.tokenizer
 
     def _optional_tokenizer(self) -> Tokenizer | None:
         try:
@@ -57,9 +57,9 @@ class Prompts:
         ids = token_ids(name, value, self._vocabulary)
         if not ids:
             raise ArgumentError(f"{name} must have at least one token, got none")
-        if len(ids) + reply > self._context:
+        if len(ids) + reply > self.context:
             raise too_long(
-                f"{name} must fit the context of {self._context} tokens{', with room for a reply' * reply}, "
+                f"{name} must fit the context of {self.context} tokens{', with room for a reply' * reply}, "
                 f"got {len(ids)} tokens. Shorten it, or load the model with a longer context."
             )
         return ids
@@ -69,7 +69,7 @@ class Prompts:
         options = option_checks.given_options(options)
         sampling = option_checks.checked_sampling(options, self.config.sampling)
         stop = option_checks.checked_stop(options.get("stop", self.config.stop))
-        max_tokens = checks.integer("max_tokens", options.get("max_tokens", self._context), 0)
+        max_tokens = checks.integer("max_tokens", options.get("max_tokens", self.context), 0)
         variables = option_checks.template_variables(options)
         chat = Chat(self.tokenizer, messages, options, variables) if (messages := _messages(prompt)) else None
         if not chat and (for_chats := [*variables, *(name for name in ("tools", "tool_choice") if name in options)]):
@@ -92,7 +92,7 @@ class Prompts:
         stop_tokens = frozenset(token_ids("stop_token_ids", options.get("stop_token_ids", ()), self._vocabulary))
         return Generation(
             ids,
-            limit=min(len(ids) + max_tokens, self._context),
+            limit=min(len(ids) + max_tokens, self.context),
             sampling=sampling,
             penalties=self._penalties(ids, options, end_tokens if constraint else ()),
             end_tokens=stop_tokens if options.get("ignore_eos") else end_tokens | stop_tokens,

@@ -8,6 +8,7 @@ from gpuffn.checks import Array
 from gpuffn.io.checkpoint import StoredTensor
 from gpuffn.models.config import DecoderConfig
 from gpuffn.models.qwen3_5 import Qwen35Config
+from gpuffn.models.row_orders import interleaving, tiling
 
 
 def from_values(name: str, values: Array) -> StoredTensor:
@@ -25,18 +26,6 @@ def _reordered(stored: StoredTensor, order: Array, columns: bool = False) -> Sto
         return stored.read(first, end).reshape(end - first, -1).take(order[start:stop] - first, 0).reshape(-1)
 
     return replace(stored, read=read)
-
-
-def interleaving(rows: int, head_size: int) -> Array:
-    """The order of Q's or K's rows in which RoPE turns neighbours."""
-    return np.arange(rows).reshape(-1, 2, head_size // 2).transpose(0, 2, 1).ravel()
-
-
-def tiling(rows: int, config: Qwen35Config, size: int) -> Array:
-    """The order in which value heads of `size` rows, which come last, use key heads 0, 1, 0, 1."""
-    first = rows - config.linear_num_value_heads * size
-    values = np.arange(first, rows).reshape(config.linear_num_key_heads, -1, size).transpose(1, 0, 2)
-    return np.concatenate([np.arange(first), values.ravel()])
 
 
 def _delta_net(name: str, stored: StoredTensor, config: Qwen35Config) -> StoredTensor:

@@ -119,6 +119,10 @@ def write_gguf(source: Source, path: Path, dtype: str, overwrite: bool = False, 
     plan = make_plan(source, dtype)
     checkpoint, wanted = plan.checkpoint, plan.quantize
     assert wanted
+    if checkpoint.lora:
+        raise UnsupportedError(
+            f"{checkpoint.lora.name} is a LoRA, and merging one is not implemented: quantize its base"
+        )
     metadata, tensors = (
         _copied(plan, checkpoint) if isinstance(checkpoint, GGUFCheckpoint) else _converted(plan, path.stem)
     )

@@ -9,6 +9,14 @@ from pathlib import Path
 from gpuffn.errors import FileError
 
 
+def made_folder(path: Path) -> Path:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise FileError(f"Cannot make the folder {path}: {error.strerror or error}") from error
+    return path
+
+
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a hidden file beside `path` to write. At the end of the block it is flushed to the disk and renamed."""

@@ -7,7 +7,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -20,6 +20,9 @@ from gpuffn.io.files import DownloadError, Folder
 from gpuffn.io.pooling import Pooling
 from gpuffn.io.settings import Settings
 from gpuffn.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from gpuffn.io.lora import LoRA
 
 LAYOUT_SETTINGS = (
     "rope_interleaved",  # the rows of Q and K are ordered so that RoPE rotates neighbouring dimensions
@@ -49,14 +52,16 @@ class StoredTensor:
     """Rows [start, stop), as ggml's bytes. A row is the last axis, and the other axes count them."""
     role: str = ""
     """Its name within the model."""
+    first_row: int = 0
+    """Where it is only some rows of the file's tensor."""
 
     @property
     def row_count(self) -> int:
         return math.prod(self.shape[:-1])
 
     def rows(self, first: int, count: int) -> "StoredTensor":
-        shape = count, self.shape[-1]
-        return replace(self, shape=shape, read=lambda start, stop: self.read(first + start, first + stop))
+        part = replace(self, shape=(count, self.shape[-1]), first_row=self.first_row + first)
+        return replace(part, read=lambda start, stop: self.read(first + start, first + stop))
 
     def floats(self, start: int = 0, stop: int | None = None) -> Array:
         """Rows as float32."""
@@ -107,6 +112,12 @@ def stored_tensor(folder: Folder, file: str, name: str, entry: TensorEntry) -> S
 
 class Checkpoint(ABC):
     name: str
+    source: str = ""
+    """What would open it again: a Hub id, or an absolute path."""
+    lora: "LoRA | None" = None
+    """One that came with it, as in a PEFT folder, or that was asked for."""
+    own_tokenizer: Tokenizer | None = None
+    """That LoRA's, if it has one."""
 
     @property
     @abstractmethod
@@ -146,7 +157,7 @@ class Checkpoint(ABC):
     @functools.cached_property
     def _tokenizer_or_fault(self) -> Tokenizer | FileError | UnsupportedError:
         try:
-            return self.load_tokenizer()
+            return self.own_tokenizer or self.load_tokenizer()
         except (FileError, UnsupportedError) as fault:
             if isinstance(fault, DownloadError):
                 raise

@@ -38,7 +38,10 @@ class GGUFCheckpoint(Checkpoint):
         self.header = self._header(self._files[0])
         self._metadata = repaired(Settings(self.name, self.header.metadata), self.header.tensors)
         if (kind := self._metadata.get("general.type")) in ("adapter", "imatrix", "mmproj"):
-            raise UnsupportedError(f"{self.name} is not a model: its general.type is {kind!r}")
+            raise UnsupportedError(
+                f"{self.name} is not a model: its general.type is {kind!r}"
+                + ". Give it as the lora of its base." * (kind == "adapter")
+            )
         if (count := self._metadata.integer("split.count", 1, 0)) > 1 and count != len(self._files):
             raise FileError(
                 f"{self.name} is one of {count} shards, which must be named NAME-00001-of-{count:05}.gguf and so on"

@@ -108,6 +108,10 @@ class Loader:
                 self._uploads.append((buffer, [source.rows(index * stack.per_buffer * shape[1], buffer.shape[0])]))
         return stacks
 
+    def sources(self) -> dict[WeightBuffer, Sequence[StoredTensor]]:
+        """Whose rows each matrix has."""
+        return dict(self._uploads)
+
     def _target(self, source: StoredTensor, is_head: bool = False, exact: bool = False) -> Format:
         target = FORMATS[source.dtype]
         if self.quantize and not exact:

@@ -57,12 +57,6 @@ class SafetensorsCheckpoint(Checkpoint):
 
     @functools.cached_property
     def _config(self) -> Settings:
-        is_base = self._named_weights and not self._named_weights.startswith("adapter_model")
-        if self._folder.has("adapter_config.json") and not is_base:
-            raise UnsupportedError(
-                f"{self._folder} has a LoRA, in adapter_config.json, and applying one is not implemented. "
-                "Merge it into its base, or name the base's own safetensors file to load that alone."
-            )
         return self._folder.settings(self._config_file)
 
     @property

@@ -10,6 +10,8 @@ from gpuffn.io.settings import Settings
 from gpuffn.models import bert, gemma3, gemma4, gpt_oss, granite, llama, mistral, phi3, qwen, qwen3_5, smollm3
 from gpuffn.models.config import DecoderConfig
 from gpuffn.models.decoder import Decoder
+from gpuffn.models.layers import Rows
+from gpuffn.models.lora import linears
 from gpuffn.models.pooled import Pooled
 
 DECODERS: dict[str, tuple[Callable[[Settings], DecoderConfig], Callable[[Any, Loader], Decoder]]] = {
@@ -48,7 +50,14 @@ def _decoder(weights: Loader) -> Decoder:
         )
     checkpoint.settings.require("is_causal", True)
     read_config, model = DECODERS[checkpoint.model_type]
-    return model(read_config(checkpoint.settings), weights)
+    decoder, sources = model(read_config(checkpoint.settings), weights), weights.sources()
+    for layer in linears(decoder):
+        stored = [each for part in layer.parts for each in sources[part]]
+        names = ["lm_head" if layer is decoder.lm_head else each.role.removesuffix(".weight") for each in stored]
+        layer.sources = tuple(
+            Rows(name, each.first_row, each.shape[0]) for name, each in zip(names, stored, strict=True)
+        )
+    return decoder
 
 
 def build_decoder(weights: Loader, progress: bool = False) -> Decoder:
@@ -59,6 +68,8 @@ def build_decoder(weights: Loader, progress: bool = False) -> Decoder:
 
 
 def build_pooled(weights: Loader, progress: bool = False) -> Pooled:
+    if lora := weights.checkpoint.lora:
+        raise UnsupportedError(f"{lora.name}: a LoRA on a model that embeds or reranks is not implemented")
     if weights.checkpoint.model_type in ENCODERS:
         read_config, model = ENCODERS[weights.checkpoint.model_type]
         pooled = Pooled(model(read_config(weights.checkpoint.settings), weights), weights)

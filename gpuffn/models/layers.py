@@ -4,21 +4,23 @@ Every op here runs within `proven`, so that its shader has given a known answer 
 """
 
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpuffn.io.loader import Loader
 from gpuffn.kernels.embedding import record_embedding
+from gpuffn.kernels.matmul import Epilogue, Norm, record_matmul
 from gpuffn.kernels.rmsnorm import record_rmsnorm
 from gpuffn.kernels.schedules import Problem
 from gpuffn.models.batch import Batch
 from gpuffn.models.config import DecoderConfig
 from gpuffn.nn.module import Module, Parameter
 from gpuffn.ops.common import recorder
-from gpuffn.ops.linear import fused_ffn, linear
-from gpuffn.runtime.tape import track_without_rule
+from gpuffn.ops.linear import ACTIVATIONS, fused_ffn, linear
+from gpuffn.ops.norms import rms_norm
+from gpuffn.runtime.tape import is_recording
 from gpuffn.runtime.tensor import Tensor
 from gpuffn.runtime.weight import WeightBuffer
 from gpuffn.verify.proof import proven
@@ -55,13 +57,29 @@ class RMSNorm(Module):
     def __call__(self, x: Tensor, *, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
         """(norm(x) + residual) · scale, in one dispatch."""
         with proven(x.device, NormUse(x.shape[-1], residual is not None)):
-            output = record_rmsnorm(recorder(), x, self.weight, self.eps, residual=residual, output_scale=scale)
-        track_without_rule("A norm with a fused residual", [x, self.weight, residual], [output])
-        return output
+            if not is_recording():
+                return record_rmsnorm(recorder(), x, self.weight, self.eps, residual=residual, output_scale=scale)
+            y = rms_norm(x, self.weight, self.eps)  # a gradient needs the plain ops
+        y = y if residual is None else y + residual
+        return y if scale == 1 else y * scale
+
+
+class Rows(NamedTuple):
+    """Some rows of one of the checkpoint's projections."""
+
+    name: str
+    first: int
+    count: int  # type: ignore[assignment]
 
 
 class Linear(Module):
     """`gf.linear` on packed weights. Several projections of one input are one layer, with their outputs side by side."""
+
+    sources: tuple[Rows, ...] = ()
+    adapter: Callable[[Tensor, RMSNorm | None, Tensor | None], Tensor] | None = None
+    """A LoRA. From the input, its norm and the bias, it makes a bias for each token."""
+    is_trained = False
+    """Its model is being fine-tuned."""
 
     def __init__(
         self, parts: Sequence[WeightBuffer], label: str, precision: str, bias: Parameter | None = None
@@ -110,10 +128,13 @@ class Linear(Module):
         residual: Tensor | None = None,
         output_buffer: Tensor | None = None,
     ) -> Tensor:
+        if norm and is_recording():  # fused, its gradient would take the product once more
+            x, norm = norm(x), None
+        bias = self.adapter(x, norm, self.bias) if self.adapter else self.bias
         use = _matmul_use(
             (x.shape[0], self.out_features, self.in_features, self.dtypes, False, self.precision),
             norm=norm is not None,
-            bias=self.bias is not None,
+            bias=bias is not None,
             activation=activation,
             multiplier=multiplier is not None,
             soft_limit=softcap is not None,
@@ -123,7 +144,7 @@ class Linear(Module):
             return linear(
                 x,
                 self.weight,
-                self.bias,
+                bias,
                 norm=norm,
                 activation=activation,
                 multiplier=multiplier,
@@ -138,7 +159,18 @@ class Linear(Module):
 
 def gated(x: Tensor, gate_proj: Linear, up_proj: Linear, *, norm: RMSNorm, activation: str) -> Tensor:
     """activation(gate_proj(norm(x))) · up_proj(norm(x)), by `gf.fused_ffn`. Neither projection has a bias."""
+    if gate_proj.is_trained:
+        normed = norm(x)
+        return ACTIVATIONS[activation](gate_proj(normed)) * up_proj(normed)
     (gate,), (up,), precision = gate_proj.parts, up_proj.parts, gate_proj.precision
     problem = x.shape[0], *gate.shape, gate_proj.dtypes + up_proj.dtypes, True, precision
-    with proven(x.device, _matmul_use(problem, norm=True, activation=activation)):
-        return fused_ffn(x, gate, up, norm=norm, activation=activation, precision=precision)
+    biases = gate_proj.adapter(x, norm, None) if gate_proj.adapter else None  # of both, in turns
+    with proven(x.device, _matmul_use(problem, norm=True, bias=biases is not None, activation=activation)):
+        if biases is None:
+            return fused_ffn(x, gate, up, norm=norm, activation=activation, precision=precision)
+        options: dict[str, Any] = {
+            "norm": Norm(norm.weight, norm.eps),
+            "epilogue": Epilogue(biases, activation, gated=True),
+        }
+        output = recorder().empty((len(x), gate.shape[0]))
+        return record_matmul(recorder(), x, [gate, up], output, label="fused_ffn", precision=precision, **options)

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 from gpuffn import checks
 from gpuffn.errors import ArgumentError
 from gpuffn.formats import convert
+from gpuffn.formats.format import RUN
 from gpuffn.kernels import ffn
 from gpuffn.kernels.matmul import Epilogue, Norm, record_long_matmul, record_matmul, require_columns
 from gpuffn.kernels.operands import (
@@ -32,7 +33,7 @@ from gpuffn.runtime.weight import Matrix, Strided, WeightBuffer, as_matrix
 
 Weight = WeightBuffer | Tensor
 _UNPACKED_WEIGHTS = 1 << 22  # at a time, for a gradient
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": elementwise.silu,
     "sigmoid": elementwise.sigmoid,
     "gelu": lambda x: elementwise.gelu(x, "tanh"),
@@ -78,15 +79,18 @@ def _folded(norm: RMSNormLike, columns: int, device: Device) -> Norm:
     return Norm(as_floats("norm's weight", norm.weight, device, (columns,)), norm.eps)
 
 
-def _input_gradient(grad: Tensor, weight: Weight) -> Tensor:
-    """grad · weight. A packed weight is unpacked a few rows at a time."""
-    if isinstance(weight, Tensor):
-        return grad @ weight
-    (rows, columns), slopes = weight.shape, Strided.of(recorder().contiguous(grad))
+def _input_gradient(grad: Tensor, weights: Sequence[Weight]) -> Tensor:
+    """grad · weights, whose rows lie one after another. Packed ones are unpacked a few rows at a time."""
+    if isinstance(weights[0], Tensor):
+        return grad @ weights[0]
+    columns, slopes, done = weights[0].shape[1], Strided.of(recorder().contiguous(grad)), 0
     result = recorder().empty((*grad.shape[:-1], columns))
-    for first, count in chunks(rows, min(MAX_COLUMNS, max(1, _UNPACKED_WEIGHTS // columns))) if grad.size else ():
-        values = Strided.of(unpacked(weight, range(first, first + count)))
-        record_long_matmul(recorder(), slopes.columns(first, first + count), values.T, result, "grad_input", first > 0)
+    step = min(MAX_COLUMNS, max(RUN, _UNPACKED_WEIGHTS // columns // RUN * RUN))
+    for weight in weights if grad.size else ():
+        for first, count in chunks(weight.shape[0], step):
+            values = Strided.of(unpacked(weight, range(first, first + count))).T
+            record_long_matmul(recorder(), slopes.columns(done, done + count), values, result, "grad_input", done > 0)
+            done += count
     return result
 
 
@@ -107,6 +111,7 @@ def linear(
     label: str = "linear",
 ) -> Tensor:
     """x · weightᵀ + bias, in f32. The weight is [out, in]; a tuple of packed ones gives their results side by side.
+    The bias is [out], or has the result's shape.
 
     The options are fused into the same dispatch, in this order: `norm`, an `nn.RMSNorm`, is applied to x. The result
     goes through `activation` ("silu", "gelu" in the tanh form, "gelu_erf" or "sigmoid"), is multiplied by `multiplier`
@@ -125,8 +130,8 @@ def linear(
         width += matrix.shape[0]
     shape = *input.shape[:-1], width
     epilogue = Epilogue(
-        bias=None if shift is None else as_floats("bias", shift, device, (width,)),
-        activation=None if activation is None else checks.choice("activation", activation, _ACTIVATIONS),
+        bias=None if shift is None else as_floats("bias", shift, device, shape if shift.ndim > 1 else (width,)),
+        activation=None if activation is None else checks.choice("activation", activation, ACTIVATIONS),
         multiplier=None if factor is None else _multiplier(factor, shape),
         alpha=checks.real("scale", scale),
         limit=None if softcap is None else checks.positive("softcap", softcap),
@@ -147,11 +152,12 @@ def linear(
         return output
 
     def rule(grads: list[Any], wanted: list[bool]) -> list[Tensor | None]:
-        flat = grads[0].reshape(input.size // columns, shape[-1])
+        scaled = grads[0] if scale == 1 else grads[0] * scale
+        flat = scaled.reshape(input.size // columns, shape[-1])
         return [
-            _input_gradient(grads[0], weights[0]) if wanted[0] else None,
+            _input_gradient(scaled, weights) if wanted[0] else None,
             flat.T @ input.reshape(len(flat), columns) if wanted[1] else None,
-            flat.sum(0) if wanted[2] else None,
+            None if shift is None or not wanted[2] else scaled if shift.ndim > 1 else flat.sum(0),
             grads[0],
         ]
 
@@ -159,12 +165,12 @@ def linear(
         normed = input if norm is None else rms_norm(input, norm.weight, norm.eps)
         y = concat([linear(normed, each) for each in weights], -1) if are_several else linear(normed, weights[0])
         y = y if shift is None else y + shift
-        y = y if activation is None else _ACTIVATIONS[activation](y)
+        y = y if activation is None else ACTIVATIONS[activation](y)
         y = (y if factor is None else y * factor) * scale
         y = y if softcap is None else softcap * elementwise.tanh(y / softcap)
         return y if addend is None else y + addend
 
-    if all(each is None for each in (norm, activation, factor, softcap)) and scale == 1 and not are_several:
+    if all(each is None for each in (norm, activation, factor, softcap)):
         track([input, weights[0], shift, addend], [output], rule, [input, weights[0]])
     else:
         track_as(plain, [input, *weights, shift, factor, addend, norm and norm.weight], [output])
@@ -228,7 +234,7 @@ def fused_ffn(
 
     def plain() -> Tensor:
         normed = input if norm is None else rms_norm(input, norm.weight, norm.eps)
-        y = _ACTIVATIONS[activation](linear(normed, gate)) * linear(normed, up)
+        y = ACTIVATIONS[activation](linear(normed, gate)) * linear(normed, up)
         y = y if alpha == 1 else y * alpha
         return y if swiglu_limit is None else elementwise.clip(y, -swiglu_limit, swiglu_limit)
 

@@ -16,7 +16,7 @@ from gpuffn.runtime.device import Device
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import tensor
 from gpuffn.runtime.weight import Strided
-from gpuffn.verify import experts, kernels, ops, references, steps
+from gpuffn.verify import experts, kernels, lora, ops, references, steps
 from gpuffn.verify.case import TOLERANCE, Case, checked
 from gpuffn.verify.weights import random_matrix
 
@@ -78,7 +78,11 @@ class MatmulUse(Use):
         bias, (multiplier, residual) = kernels.normal(expected.shape[1]), kernels.normal(2, *expected.shape)
 
         epilogue = Epilogue(activation=self.activation, gated=problem.gated)
-        if self.bias:
+        if self.bias and problem.gated:  # as a LoRA gives it
+            biases = kernels.normal(*expected.shape, 2)
+            expected, products[1] = expected + biases[..., 0], products[1] + biases[..., 1]
+            epilogue = replace(epilogue, bias=tensor(biases, device=device))
+        elif self.bias:
             expected, epilogue = expected + bias, replace(epilogue, bias=tensor(bias, device=device))
         if self.activation:
             expected = references.ACTIVATIONS[self.activation](expected)
@@ -184,6 +188,32 @@ class OpUse(Use):
 
     def check(self, device: Device) -> Case:
         return ops.forward(device, self.name)
+
+
+@dataclass(frozen=True)
+class LoRAUse(Use):
+    norm: bool
+    bias: bool
+
+    def describe(self, device: Device) -> str:
+        return ", ".join(["a LoRA", *_named(norm=self.norm, bias=self.bias)])
+
+    def check(self, device: Device) -> Case:
+        return lora.low_rank(device, self.norm, self.bias)
+
+
+@dataclass(frozen=True)
+class TrainingUse(Use):
+    """The gradients that fine-tuning takes, through weights of these dtypes."""
+
+    dtypes: tuple[str, ...]
+
+    def describe(self, device: Device) -> str:
+        return f"gradients through {', '.join(self.dtypes)}"
+
+    def check(self, device: Device) -> Case:
+        cases = [ops.with_gradients(device, name) for name in ("RoPE", "packed attention")]
+        return _worst(*cases, ops.adamw(device), *(lora.gradients(device, dtype) for dtype in self.dtypes))
 
 
 @dataclass(frozen=True)

@@ -74,7 +74,7 @@ def test_a_lora_is_not_passed_over(folder, model, tmp_path):
     save_file({"lora_A.weight": np.ones((2, 64), np.float32)}, folder / "adapter_model.safetensors")
     as_gguf = write_gguf(folder, tmp_path / "lora.gguf", edit=lambda writer, _: writer.add_type("adapter"))
     for source in (folder, folder / "adapter_model.safetensors", as_gguf):
-        with pytest.raises(gf.UnsupportedError, match="adapter"):
+        with pytest.raises(gf.UnsupportedError, match=r"LoRA|adapter"):
             gf.load(source)
     assert np.array_equal(gf.load(folder / "model.safetensors").logits(IDS), model.logits(IDS))
 

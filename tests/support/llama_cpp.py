@@ -47,13 +47,14 @@ def ggml_quantize(values, dtype):
     return blocks
 
 
-def last_logits(path, prompt):
+def last_logits(path, prompt, *options):
     """The prompt's ids, and the logits after it, from the CPU back end."""
     with tempfile.TemporaryDirectory() as folder:
         exact = "-ctk", "f32", "-ctv", "f32"  # so that only one side of a comparison rounds its cache
         run(
             "llama-debug",
             *exact,
+            *options,
             "-m",
             path,
             "-p",

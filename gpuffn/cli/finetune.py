@@ -1,0 +1,82 @@
+"""gpuffn finetune"""
+
+import signal
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from gpuffn.cli import common
+from gpuffn.engine.loading import LoadOptions
+from gpuffn.engine.prompts import Prompts
+from gpuffn.io.atomic import made_folder
+from gpuffn.training.job import Job, Keeping
+from gpuffn.training.settings import Settings
+
+
+def finetune(
+    model: common.ModelArgument,
+    data: Annotated[Path, typer.Argument(help="JSON Lines, each with messages, or prompt and completion, or text.")],
+    out: Annotated[Path, typer.Option(help="The folder for the LoRA and its checkpoint.")],
+    steps: Annotated[int, typer.Option(help="How often the LoRA is updated.")],
+    lr: Annotated[float, typer.Option(help="The learning rate, or Rprop's first step size.")] = 2e-4,
+    batch_size: Annotated[int, typer.Option(help="Examples in a step.")] = 4,
+    rank: Annotated[int | None, typer.Option(help="The LoRA's size. Default: 8.")] = None,
+    alpha: Annotated[float | None, typer.Option(help="The LoRA's strength. Default: 16.")] = None,
+    targets: Annotated[str | None, typer.Option(help="Such as q_proj,v_proj. Default: attention and the MLP.")] = None,
+    optimizer: Annotated[str, typer.Option(help="adamw or rprop.")] = "adamw",
+    seed: Annotated[int, typer.Option(help="One seed gives one result.")] = 0,
+    dropout: Annotated[float, typer.Option(help="On the LoRA's input.")] = 0.0,
+    warmup_steps: Annotated[int | None, typer.Option(help="Default: 5% of the steps.")] = None,
+    schedule: Annotated[str | None, typer.Option(help="linear, cosine or constant. Default: linear.")] = None,
+    weight_decay: Annotated[float, typer.Option(help="AdamW's.")] = 0.0,
+    max_grad_norm: Annotated[float, typer.Option(help="A larger gradient is scaled down. 0 turns that off.")] = 1.0,
+    shuffle: Annotated[bool, typer.Option(help="Take the examples in a new order on each pass.")] = True,
+    holdout: Annotated[float | None, typer.Option(help="The share that only measures the loss. Default: 0.05.")] = None,
+    eval_data: Annotated[
+        Path | None, typer.Option(help="Examples for the held-out loss, in place of --holdout.")
+    ] = None,
+    eval_every: Annotated[int | None, typer.Option(help="Steps between held-out losses. Default: a tenth.")] = None,
+    max_length: Annotated[int | None, typer.Option(help="The most tokens in an example. Default: the context.")] = None,
+    truncate: Annotated[bool, typer.Option("--truncate", help="Drop the end of a longer example.")] = False,
+    pack_tokens: Annotated[int, typer.Option(help="The most tokens at once. Fewer need less memory.")] = 1024,
+    save_every: Annotated[int, typer.Option(help="Steps between checkpoints.")] = 50,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on from the checkpoint in --out, if it has one.")
+    ] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a LoRA in --out.")] = False,
+    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the losses into this image.")] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Check the data, show the memory needed, and stop.")
+    ] = False,
+    quantize: common.Quantize = None,
+    context: common.Context = None,
+    adapter: common.Adapter = None,
+    precision: common.Precision = "exact",
+    lora: common.Lora = None,
+) -> None:
+    """Teach a model from examples, by training a LoRA."""
+    given: dict[str, Any] = locals() | {
+        "targets": targets.replace(",", " ").split() if targets else None,
+        "max_grad_norm": max_grad_norm or None,
+    }
+    settings = Settings(**{name: given[name] for name in Settings.__annotations__})
+    keeping, jobs = Keeping(out, resume, overwrite, save_every, eval_every), list[Job]()
+
+    def check(prompts: Prompts) -> None:
+        jobs.append(job := Job(prompts, settings, keeping, data, eval_data))
+        if dry_run:
+            print(job.describe())
+            raise typer.Exit
+        if plot:  # a fault in that must not show only at the end
+            made_folder(plot.parent)
+            job.losses.plot(plot)
+
+    loaded = common.load_model(check, model, adapter, LoadOptions(quantize, context, precision, lora=lora))
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it saves
+    try:
+        jobs[-1].run(loaded)
+    finally:
+        if plot:
+            jobs[-1].losses.plot(plot)
+    common.note(f"Wrote {out}. Use it with --lora.")

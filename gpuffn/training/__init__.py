@@ -1,0 +1,1 @@
+"""Fine-tuning a LoRA on a frozen, packed model."""
