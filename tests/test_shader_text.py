@@ -153,6 +153,7 @@ def other_variants():
         rmsnorm.RMSNORM_BACKWARD: combinations(**rows),
         losses.CROSS_ENTROPY: combinations(**rows, present=[[], ["totals", "grad", "loss"]]),
         lora.LORA: combinations(quads=[True], present=[[], ["norm_weight", "bias"]]),
+        embedding.UNPACK: combinations(weights=WEIGHTS[1:], quads=[True]),
         embedding.EMBEDDING: combinations(weights=WEIGHTS[1:], present=[[], ["drawn"]]),
         matmul_kernels.QUANTIZE: combinations(aligned=BOTH, present=[[], ["norm_weight"]]),
         matmul_kernels.REDUCE: combinations(

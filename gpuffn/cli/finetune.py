@@ -24,6 +24,7 @@ def finetune(
     rank: Annotated[int | None, typer.Option(help="The LoRA's size. Default: 8.")] = None,
     alpha: Annotated[float | None, typer.Option(help="The LoRA's strength. Default: 16.")] = None,
     targets: Annotated[str | None, typer.Option(help="Such as q_proj,v_proj. Default: attention and the MLP.")] = None,
+    layers: Annotated[int | None, typer.Option(help="Train only this many of the last layers. Default: all.")] = None,
     optimizer: Annotated[str, typer.Option(help="adamw or rprop.")] = "adamw",
     seed: Annotated[int, typer.Option(help="One seed gives one result.")] = 0,
     dropout: Annotated[float, typer.Option(help="On the LoRA's input.")] = 0.0,

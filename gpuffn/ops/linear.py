@@ -6,23 +6,20 @@ from typing import Any, Protocol
 from gpuffn import checks
 from gpuffn.errors import ArgumentError
 from gpuffn.formats import convert
-from gpuffn.formats.format import RUN
 from gpuffn.kernels import ffn
+from gpuffn.kernels.embedding import record_unpacking
 from gpuffn.kernels.matmul import Epilogue, Norm, record_long_matmul, record_matmul, require_columns
 from gpuffn.kernels.operands import (
-    MAX_COLUMNS,
     Operand,
     WeightOperand,
     as_floats,
     as_rows,
-    chunks,
     output_tensor,
 )
 from gpuffn.kernels.schedules import PRECISIONS
 from gpuffn.ops import elementwise
 from gpuffn.ops.common import float_operand, operand, recorder, tensor_op
 from gpuffn.ops.gradients import track_as
-from gpuffn.ops.indexing import unpacked
 from gpuffn.ops.matmul import strided
 from gpuffn.ops.norms import rms_norm
 from gpuffn.ops.shapes import concat
@@ -85,12 +82,13 @@ def _input_gradient(grad: Tensor, weights: Sequence[Weight]) -> Tensor:
         return grad @ weights[0]
     columns, slopes, done = weights[0].shape[1], Strided.of(recorder().contiguous(grad)), 0
     result = recorder().empty((*grad.shape[:-1], columns))
-    step = min(MAX_COLUMNS, max(RUN, _UNPACKED_WEIGHTS // columns // RUN * RUN))
     for weight in weights if grad.size else ():
-        for first, count in chunks(weight.shape[0], step):
-            values = Strided.of(unpacked(weight, range(first, first + count))).T
-            record_long_matmul(recorder(), slopes.columns(done, done + count), values, result, "grad_input", done > 0)
-            done += count
+        assert isinstance(weight, WeightBuffer)
+        for values in record_unpacking(recorder(), weight, _UNPACKED_WEIGHTS):
+            own = slopes.columns(done, done + values.shape[0])
+            record_long_matmul(recorder(), own, values.T, result, "grad_input", done > 0)
+            done += values.shape[0]
+            del values
     return result
 
 

@@ -13,7 +13,6 @@ from gpuffn.models.layers import Linear, RMSNorm
 from gpuffn.models.lora import linears, projections
 from gpuffn.nn.module import Module
 from gpuffn.ops.dropout import dropout
-from gpuffn.ops.linear import linear
 from gpuffn.ops.shapes import concat
 from gpuffn.runtime.tensor import Tensor, tensor, zeros
 from gpuffn.training.settings import Settings
@@ -28,7 +27,7 @@ def _kind(name: str) -> str:
 
 def _continued(lora: LoRA, shapes: Mapping[str, object], settings: Settings) -> dict[str, Pair]:
     if outside := sorted(lora.pairs.keys() - shapes.keys()):
-        raise UnsupportedError(f"{lora.name} changes {outside[0]}, and training that is not implemented")
+        raise UnsupportedError(f"{lora.name} changes {outside[0]}, which is outside the layers that are trained")
     own: dict[str, Collection[object]] = {
         "rank": {len(pair.a) for pair in lora.pairs.values()},
         "alpha": {round(pair.scale * len(pair.a), 9) for pair in lora.pairs.values()},
@@ -44,7 +43,9 @@ def _continued(lora: LoRA, shapes: Mapping[str, object], settings: Settings) -> 
 
 def starting_pairs(decoder: Decoder, lora: LoRA | None, settings: Settings) -> dict[str, Pair]:
     """The model's own LoRA, or as in PEFT a random a and a b of zeros."""
-    shapes = {name: shape for layer in decoder.layers for name, shape in projections(layer).items()}
+    shapes = {
+        name: shape for layer in decoder.layers[-(settings.layers or 0) :] for name, shape in projections(layer).items()
+    }
     if lora:
         return _continued(lora, shapes, settings)
     if unknown := set(settings.targets or ()) - (kinds := set(map(_kind, shapes))):
@@ -86,8 +87,7 @@ class LayerFactors:
             return zeros((), device=x.device).restrided((len(x), count), (0, 0))
         a, b = self.views[2 * list(self._scales).index(name) :][:2]
         x = dropout(x, self.rate, self._key, self._streams[name]) if self.rate else x
-        low = linear(x, a, scale=self._scales[name], label="lora")
-        return linear(low, b if count == len(b) else b[first : first + count], label="lora")
+        return (x @ a.T * self._scales[name]) @ (b if count == len(b) else b[first : first + count]).T
 
 
 class _Adapter:

@@ -26,6 +26,7 @@ def finetune(
     optimizer: str = "adamw",
     seed: int = 0,
     targets: Sequence[str] | None = None,
+    layers: int | None = None,
     dropout: float = 0.0,
     warmup_steps: int | None = None,
     schedule: str | None = None,
@@ -51,6 +52,7 @@ def finetune(
 
     rank, alpha     The LoRA's size and strength: 8 and 16 by default.
     targets         Which projections get one, such as ["q_proj", "v_proj"]. By default those of attention and the MLP.
+    layers          Train only this many of the last layers, which makes a step faster.
     optimizer       "adamw", or "rprop", for which `lr` is the first step size.
     warmup_steps    The steps over which the learning rate rises to `lr`: by default 5% of `steps`.
     schedule        How it then falls: "linear" by default, "cosine" or "constant".

@@ -51,6 +51,9 @@ class Call(NamedTuple):
         views, reads = self.factors.views, [each for pair in self.shared.values() for each in pair]
         watched = [*views, *reads, *([] if is_first else [self.x])]
         y, added = (tape := Tape(watched)).run(self.run)
+        commands = recorder().commands
+        while getattr(commands[-1], "label", "") == "ffn_down":  # where that product ends the layer, nothing reads it
+            commands.pop()
         seeds = [each for key, pair in added.items() for each in zip(pair, shared_grads.pop(key, ()), strict=False)]
         grads = iter(backpropagate(tape, [(y, grad), *seeds], watched, frees=True))
         if own := [next(grads) for _ in views]:

@@ -27,6 +27,7 @@ class Settings:
     optimizer: str = "adamw"
     seed: int = 0
     targets: Sequence[str] | None = None
+    layers: int | None = None
     dropout: float = 0.0
     warmup_steps: int | None = None
     schedule: str | None = None
@@ -40,7 +41,12 @@ class Settings:
 
     def __post_init__(self) -> None:
         whole = {"steps": (1, 10**8), "rank": (1, MAX_RANK), "batch_size": (1, 1 << 16), "seed": (0, 2**64 - 1)}
-        whole |= {"warmup_steps": (0, 10**8), "max_length": (2, 1 << 21), "pack_tokens": (1, 1 << 21)}
+        whole |= {
+            "layers": (1, 10**8),
+            "warmup_steps": (0, 10**8),
+            "max_length": (2, 1 << 21),
+            "pack_tokens": (1, 1 << 21),
+        }
         checked: dict[str, object] = {}
         for name in [*whole, "alpha", "lr", "max_grad_norm", "dropout", "holdout", "weight_decay"]:
             if (value := getattr(self, name)) is None and (

@@ -66,7 +66,8 @@ def gradients(device: Device, dtype: str) -> Case:
     for index, grad in enumerate(grads):
         nudge = grad.numpy() + rng.standard_normal(grad.shape) * 1e-3
         ends = [
-            reference(*(each + step * nudge * (i == index) for i, each in enumerate(arrays))) for step in (1e-5, -1e-5)
+            reference(*(each + step * nudge if i == index else each for i, each in enumerate(arrays)))
+            for step in (1e-5, -1e-5)
         ]
         require_close(np.sum(grad.numpy() * nudge), (ends[0] - ends[1]) / 2e-5, 1e-3)
     return case
