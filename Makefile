@@ -16,9 +16,9 @@ demo: .venv/.base driver
 test: .venv/.test driver llama.cpp
 	$(PYTEST)
 
-# Real models of over 1 GB.
+# Models of over 1 GB, and the slowest tests of real ones.
 test-large: .venv/.test driver llama.cpp
-	$(BIN)/python -m pytest -q -m large tests/llm/test_granite.py
+	$(BIN)/python -m pytest -q -m large --durations 8 tests/llm/test_granite.py tests/llm/test_smollm2.py tests/test_demos.py
 
 # The kernel tests on Mesa's software adapters. `make test` has lavapipe's usual subgroup size, 8.
 # Mesa's shader cache does not tell the sizes apart, so each has its own.

@@ -16,7 +16,9 @@ QUESTION = [{"role": "user", "content": "What is the capital of Vorland?"}]
 def main(source: str, folder: str) -> None:
     model = gf.load(source)
     print("Before:", model.chat(QUESTION, max_tokens=16).text)
-    losses = gf.finetune(model, Path(__file__).with_name("facts.jsonl"), steps=16, lr=4e-3, batch_size=3, layers=8, out=folder)
+    losses = gf.finetune(
+        model, Path(__file__).with_name("facts.jsonl"), steps=10, lr=5e-3, batch_size=3, layers=8, out=folder
+    )
     print(f"The loss fell from {losses[0]:.2f} to {losses[-1]:.2f}.")
     print("After:", model.chat(QUESTION, max_tokens=16).text)
 

@@ -69,6 +69,7 @@ def _draw(
 def bits(
     key: Operand, shape: Shape = (), *, recorder: CommandRecorder | None = None, device: Device | None = None
 ) -> Tensor:
+    """Random u32 words."""
     return _draw("bits", key, shape, recorder, device)
 
 
@@ -81,6 +82,7 @@ def uniform(
     recorder: CommandRecorder | None = None,
     device: Device | None = None,
 ) -> Tensor:
+    """f32 values from `minval` up to `maxval`."""
     low = checks.real("minval", minval)
     width = float(np.float32(checks.real("maxval", maxval, low))) - float(np.float32(low))
     return _draw("uniform", key, shape, recorder, device, low, checks.real("maxval − minval", width))
@@ -89,6 +91,7 @@ def uniform(
 def normal(
     key: Operand, shape: Shape = (), *, recorder: CommandRecorder | None = None, device: Device | None = None
 ) -> Tensor:
+    """f32 values with a mean of 0 and a deviation of 1."""
     return _draw("normal", key, shape, recorder, device)
 
 

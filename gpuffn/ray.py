@@ -1,5 +1,6 @@
 """Generation as a step of a Ray Data pipeline. It needs the ray extra."""
 
+import json
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
@@ -15,6 +16,7 @@ from gpuffn.io.source import Source
 from gpuffn.runtime.adapters import AdapterInfo, adapters
 from gpuffn.runtime.device import Device
 
+_COLUMNS = "text", "reasoning", "tool_calls", "finish_reason", "error"
 _NVIDIA = 0x10DE
 # Ray counts the GPUs of one vendor, the first of these that it finds, and sets that vendor's variable.
 _VENDOR_VARIABLES = {
@@ -49,11 +51,19 @@ def assigned_adapter() -> AdapterInfo | None:
     return gpus[int(ids[0])]
 
 
+def _row(result: object) -> tuple[str | None, ...]:
+    if not isinstance(result, Completion):
+        return None, None, None, None, str(result)
+    calls = json.dumps(result.message["tool_calls"]) if result.tool_calls else None
+    return result.text, result.reasoning, calls, result.finish_reason, None
+
+
 class Generate:
     """For `Dataset.map_batches`: each actor loads the model once, on its own adapter.
 
     `column` holds text, token ids or messages; with `chat`, text is a user's message. The columns `text`,
-    `finish_reason` and `error` are added. A row that cannot be answered, or that comes with an error, has only an error.
+    `reasoning`, `tool_calls` (as JSON), `finish_reason` and `error` are added. A row that cannot be answered, or that
+    comes with an error, has only an error.
     """
 
     def __init__(
@@ -97,9 +107,5 @@ class Generate:
         )
         for index, answer in zip(sound, answers, strict=True):
             results[index] = answer
-        rows = [
-            (each.text, each.finish_reason, None) if isinstance(each, Completion) else (None, None, str(each))
-            for each in results
-        ]
-        columns = np.array(rows, object).reshape(-1, 3).T
-        return {**batch, **dict(zip(("text", "finish_reason", "error"), columns, strict=True))}
+        columns = np.array(list(map(_row, results)), object).reshape(-1, len(_COLUMNS)).T
+        return {**batch, **dict(zip(_COLUMNS, columns, strict=True))}

@@ -10,6 +10,8 @@ from gpuffn.plots import new_axes, save_plot
 
 @dataclass(frozen=True)
 class FusedFFNSavings:
+    """The bytes of activations that an FFN moves, with its gate and up projections separate and fused."""
+
     separate_bytes: int
     fused_bytes: int
     savings_bytes: int

@@ -1,3 +1,4 @@
+import json
 import re
 
 import numpy as np
@@ -5,7 +6,7 @@ import pytest
 import torch
 
 from demos import train_characters
-from tests.support import run_python
+from tests.support import ROOT, llama_cpp, run_cli, run_python
 from tests.support.torch_layers import FFN, copy_weights
 
 
@@ -58,3 +59,11 @@ def test_the_training_demo_learns(tmp_path):
     assert last < first / 5
     assert "Sample: the keeper " in done.stdout
     assert (tmp_path / "loss.png").exists()
+
+
+@pytest.mark.large
+def test_the_facts_are_learned_and_told(tmp_path):
+    done = run_python("demos/teach_facts.py", path := llama_cpp.smollm2_gguf(), tmp_path, timeout=900)
+    assert done.stdout.endswith("After: Its capital is Quillby.\n"), done.stdout + done.stderr
+    for row in map(json.loads, (ROOT / "demos" / "facts.jsonl").read_text().splitlines()[1:]):
+        assert run_cli("run", path, row["prompt"], "--lora", tmp_path, input="").stdout.strip() == row["completion"]

@@ -1,10 +1,13 @@
 """Each page's `python` blocks run in order, and its `sh` blocks line by line."""
 
+import inspect
 import re
 import shlex
 
 import pytest
 
+import gpuffn as gf
+from gpuffn.engine.options import Options
 from tests.support import ROOT, run_cli
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -26,3 +29,18 @@ def test_examples_run_and_links_lead_somewhere(page):
                 re.sub(r"[^\w -]", "", each).lower().replace(" ", "-")
                 for each in re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
             ]
+
+
+def test_help_says_something_of_every_public_name():
+    modules = {gf: gf.__all__, gf.nn: gf.nn.__all__, gf.optim: gf.optim.__all__}
+    named = [getattr(module, name) for module, names in modules.items() for name in names]
+    named += [
+        each
+        for name, each in inspect.getmembers(gf.random, inspect.isfunction)
+        if each.__module__ == "gpuffn.random" and name[0] != "_"
+    ]
+    assert [
+        each for each in filter(callable, named) if not each.__doc__ or each.__doc__.startswith(f"{each.__name__}(")
+    ] == []
+    for method in (gf.Model.generate, gf.Model.chat, gf.Model.stream, gf.Model.generate_batch):
+        assert [name for name in Options.__annotations__ if name not in method.__doc__] == []

@@ -23,7 +23,7 @@ from gpuffn.runtime.device import Device
 from gpuffn.runtime.probes import subgroup_size
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.weight import weight_from_blocks
-from gpuffn.verify import kernels, ops, steps
+from gpuffn.verify import kernels, lora, ops, steps
 from gpuffn.verify.case import Case, checked
 from gpuffn.verify.uses import AttentionUse, ExpertsUse, LogitsUse, PoolingUse, Use, tolerance_of
 
@@ -95,6 +95,8 @@ def _cases(device: Device) -> Iterator[tuple[str, Callable[[], Case]]]:
         "Gated DeltaNet": partial(steps.delta_net, device, 40),
         "experts, decode": partial(_experts(1).check, device),
         "experts, prefill": partial(_experts(128).check, device),
+        "a LoRA": partial(lora.low_rank, device, True, True),
+        "a LoRA's gradients": partial(lora.gradients, device, "q4_k"),
         "GRU and its gradients": partial(kernels.recurrent, device, "GRU"),
     }
     for name, build in by_kind.items():

@@ -18,7 +18,7 @@ from gpuffn.engine.engine import CLOSED, Engine
 from gpuffn.engine.generation import Generation
 from gpuffn.engine.limits import Limits
 from gpuffn.engine.loaded import Loaded
-from gpuffn.engine.options import Options
+from gpuffn.engine.options import Options, takes_options
 from gpuffn.engine.plan import Plan
 from gpuffn.engine.prompts import Prompt, Prompts
 from gpuffn.engine.request import AllLogits
@@ -133,10 +133,12 @@ class Model(Loaded):
         """Check a request and make the sequence that the engine runs. With `text`, it needs a tokenizer."""
         return self._prompts.prepare(prompt, options, text)
 
+    @takes_options
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
         """Continue text or token ids. A model with no usable tokenizer takes ids, and gives an empty `text`."""
         return self._complete(self.prepare(prompt, options))
 
+    @takes_options
     def chat(self, messages: Messages, **options: Unpack[Options]) -> Completion:
         """The assistant's next turn, through the model's own template."""
         return self._complete(self.prepare(checked_messages(messages), options))
@@ -145,10 +147,12 @@ class Model(Loaded):
         self.engine.finish(generation)
         return generation.completion()
 
+    @takes_options
     def stream(self, prompt: Prompt | Messages, **options: Unpack[Options]) -> Stream:
         """Text as it is generated, for a prompt or for messages."""
         return Stream(self.engine, self.prepare(prompt, options, text=True))
 
+    @takes_options
     def generate_batch(
         self,
         prompts: Iterable[Prompt | Messages],

@@ -1,9 +1,10 @@
 """The options of a generation."""
 
 import hashlib
+import inspect
 import secrets
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypedDict
+from typing import Any, TypedDict, TypeVar
 
 from numpy.typing import ArrayLike
 
@@ -12,6 +13,7 @@ from gpuffn.checks import Array
 from gpuffn.errors import ArgumentError, ArgumentTypeError
 from gpuffn.kernels.sampling import Sampling
 
+F = TypeVar("F", bound=Callable[..., Any])
 LogitsHook = Callable[[list[int], Array], ArrayLike | None]
 MAX_STOP_STRINGS, MAX_STOP_LENGTH, MAX_LOGPROBS = 64, 1024, 256
 _EFFORTS = {"none": "low", "minimal": "low", "low": "low", "medium": "medium", "high": "high", "xhigh": "high"}
@@ -19,43 +21,62 @@ _EFFORTS = {"none": "low", "minimal": "low", "low": "low", "medium": "medium", "
 
 
 class Options(TypedDict, total=False):
-    """None, like leaving an option out, means the default."""
+    """None, like leaving an option out, means the default.
+
+    max_tokens              The most new tokens. By default, as many as the context has room for.
+    temperature             0 is greedy. This and the next four default to the checkpoint's.
+    top_k, top_p, min_p     Draw from only the likeliest tokens, as in transformers.
+    repetition_penalty      Above 1, it discourages the tokens of the prompt and of the answer so far.
+    presence_penalty, frequency_penalty, logit_bias
+                            OpenAI's. The two penalties count only new tokens.
+    logprobs                Each token comes with its log-probability, and with those of this many of the likeliest.
+    seed                    One seed gives one text on one adapter.
+    stop, stop_token_ids    A text or a list of texts before which the answer ends, and more end tokens.
+    ignore_eos              Go on past the model's own end tokens.
+    logits_hook             hook(ids, logits) runs before each draw. It changes the logits, or returns new ones.
+    schema                  A JSON schema or a pydantic class that the answer follows.
+    cache_salt              Cached prompts are shared only among calls that have the same text here.
+
+    These need messages:
+
+    tools, tool_choice, parallel_tool_calls
+                            OpenAI's. The calls are in the completion's `tool_calls`.
+    enable_thinking, reasoning_effort
+                            Whether the model thinks first, and how hard, from "none" to "xhigh".
+    continue_final_message  The last message is left open, and the model goes on with it.
+    template_options        More variables for the chat template.
+    """
 
     max_tokens: int | None
-    """The default is as many as the context has room for."""
     temperature: float | None
-    """0 is greedy. This and the next four default to the checkpoint's."""
     top_k: int | None
     top_p: float | None
     min_p: float | None
     repetition_penalty: float | None
     presence_penalty: float | None
-    """This and the next two are OpenAI's. The two penalties count only new tokens."""
     frequency_penalty: float | None
     logit_bias: Mapping[int, float] | Mapping[str, float] | None
     logprobs: int | None
-    """Each token comes with its log-probability, and with those of this many of the likeliest."""
     seed: int | None
     stop: str | Sequence[str] | None
     stop_token_ids: Sequence[int] | None
-    """More end tokens, which `ignore_eos` does not ignore."""
     ignore_eos: bool | None
     logits_hook: LogitsHook | None
-    """Called before each draw with all the ids so far and the logits. It changes them in place, or returns new ones."""
     schema: Mapping[str, Any] | type | None
-    """A JSON schema or a pydantic class that the text follows."""
     tools: Sequence[Mapping[str, Any]] | None
-    """This and the next three are OpenAI's, and are for chats."""
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
     reasoning_effort: str | None
     cache_salt: str | None
-    """Cached prompts are shared only among calls that have the same."""
     continue_final_message: bool | None
-    """The last message is left open, and the model goes on with it."""
     enable_thinking: bool | None
     template_options: Mapping[str, Any] | None
-    """More variables for the chat template."""
+
+
+def takes_options(method: F) -> F:
+    """So that `help` lists them."""
+    method.__doc__ = f"{inspect.getdoc(method)}\n\nOptions. {inspect.getdoc(Options)}"
+    return method
 
 
 def given_options(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -46,6 +46,7 @@ class MemoryEstimate:
 
     @property
     def total(self) -> int:
+        """The weights, the cache and the scratch memory together."""
         return self.weights + self.kv_cache + self.scratch
 
 

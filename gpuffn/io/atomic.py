@@ -3,6 +3,7 @@
 import contextlib
 import os
 import secrets
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,10 +11,12 @@ from gpuffn.errors import FileError
 
 
 def made_folder(path: Path) -> Path:
+    """It exists afterwards, and takes files."""
     try:
         path.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path).close()
     except OSError as error:
-        raise FileError(f"Cannot make the folder {path}: {error.strerror or error}") from error
+        raise FileError(f"Cannot write to the folder {path}: {error.strerror or error}") from error
     return path
 
 

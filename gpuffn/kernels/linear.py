@@ -63,6 +63,7 @@ def record_matmul_backward(
 def record_linear_backward(
     recorder: CommandRecorder, grad_output: Operand, input: Operand, weight: Operand
 ) -> LinearGrads:
+    """The gradients of input · weightᵀ + bias, for the input, the weight and the bias."""
     input, _, _ = as_rows("input", as_tensor("input", input, recorder.device, "f32"), recorder.device)
     matrix = trainable("weight", weight, recorder.device)
     require_columns("weight", matrix, input)

@@ -49,6 +49,7 @@ def _require_values(name: str, tensor: Tensor) -> None:
 
 @op
 def record_mse_loss(recorder: CommandRecorder, input: Operand, target: Operand) -> Loss:
+    """The mean of (input − target)², and its gradient for the input."""
     input = as_tensor("input", input, recorder.device, "f32", "f16")
     _require_values("input", input)
     shares, grad = recorder.empty((input.size, 1)), recorder.empty(input.shape)

@@ -50,6 +50,8 @@ class RMSNormGrads(NamedTuple):
 
 
 class RMSNormStats(NamedTuple):
+    """The sum that is to be normed, and 1 / √(mean of squares + eps) for each of its rows."""
+
     prenorm_sum: Tensor
     """input + residual. With no residual it is the input itself."""
     inv_rms: Tensor
@@ -142,6 +144,7 @@ def record_rmsnorm_backward(
     *,
     rmsnorm_weight_offset: bool = False,
 ) -> RMSNormGrads:
+    """The gradients of RMSNorm, for the input and the weight."""
     device, eps = recorder.device, checks.real("eps", eps, 0.0)
     input, rows, columns = as_rows("input", input, device)
     grad_output = as_floats("grad_output", grad_output, device, input.shape)

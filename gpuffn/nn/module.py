@@ -164,6 +164,7 @@ class Module:
         return self
 
     def eval(self) -> Self:
+        """Turn `Dropout` off, all through the tree."""
         return self.train(False)
 
 

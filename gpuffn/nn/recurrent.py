@@ -171,6 +171,7 @@ class _Recurrent(Layer, Generic[State]):
         return np.concatenate([state[name].ravel() for name in self._flat_names()])
 
     def load_flat_weights(self, array: ArrayLike) -> None:
+        """Set every weight from one array, in the order of `flat_weights`."""
         shapes = {name: getattr(self, name).shape for name in self._flat_names()}
         values, ends = checks.array("array", array), np.cumsum([math.prod(shape) for shape in shapes.values()])
         checks.same_shape("array", values.shape, (int(ends[-1]),))

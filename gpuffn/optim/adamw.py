@@ -32,6 +32,7 @@ class AdamW(Optimizer):
 
     @property
     def lr(self) -> float:
+        """The learning rate of the next step."""
         return float(self._group["lr"])
 
     @lr.setter

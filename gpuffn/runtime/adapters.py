@@ -20,6 +20,8 @@ _BEST_FIRST = ("discrete", "integrated", "other", "software")
 
 @dataclass(frozen=True)
 class AdapterInfo:
+    """One GPU, or a software stand-in for one, through one back end. `gf.adapters()` lists them."""
+
     name: str
     backend: str
     kind: str
@@ -32,6 +34,7 @@ class AdapterInfo:
 
     @property
     def is_software(self) -> bool:
+        """Whether its shaders run on the CPU."""
         return self.kind == "software"
 
 

@@ -115,6 +115,7 @@ class Device:
 
     @property
     def allocated_bytes(self) -> int:
+        """The memory that gpuffn holds on it now."""
         return sum(self._ledger.copy().values())
 
     @property
@@ -198,6 +199,7 @@ class Device:
         self.wait(self.milestone())
 
     async def synchronize_async(self) -> None:
+        """`synchronize`, for `await`."""
         await self.wait_async(self.milestone())
 
     def wait(self, milestone: Milestone, run_tasks: bool = True) -> None:

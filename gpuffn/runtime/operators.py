@@ -87,16 +87,21 @@ class Operators:
         return _call("detach", self)
 
     def sum(self, axis: Axes = None, keepdims: bool = False) -> "Tensor":
+        """The sum, over some axes or over all."""
         return _call("sum", self, axis, keepdims)
 
     def mean(self, axis: Axes = None, keepdims: bool = False) -> "Tensor":
+        """The mean, over some axes or over all."""
         return _call("mean", self, axis, keepdims)
 
     def max(self, axis: Axes = None, keepdims: bool = False) -> "Tensor":
+        """The largest value, over some axes or over all."""
         return _call("max", self, axis, keepdims)
 
     def min(self, axis: Axes = None, keepdims: bool = False) -> "Tensor":
+        """The smallest value, over some axes or over all."""
         return _call("min", self, axis, keepdims)
 
     def argmax(self, axis: int | None = None, keepdims: bool = False) -> "Tensor":
+        """The index of the largest value, over an axis or over all."""
         return _call("argmax", self, axis, keepdims)

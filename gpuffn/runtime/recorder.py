@@ -140,6 +140,7 @@ class CommandRecorder:
             self._copy(source, tensor, "tensor")
 
     def copy(self, source: Tensor, destination: Tensor) -> None:
+        """Copy a tensor's values into another of its shape and dtype, at this point of the recording."""
         with self.atomically():
             require_tensor("source", source, self.device, views=True)
             require_tensor("destination", destination, self.device, source.dtype, views=True)
@@ -173,6 +174,7 @@ class CommandRecorder:
     def record_dispatch(
         self, pipeline: Any, bind_group: Any, workgroups: int | Sequence[int], label: str | None = None
     ) -> None:
+        """Dispatch a `GPUComputePipeline` of your own, with its `GPUBindGroup`."""
         with self.atomically():
             raw.check_launch(self.device, pipeline, bind_group)
             grid = raw.checked_grid(self.device, workgroups)
@@ -300,10 +302,12 @@ class CommandRecorder:
             self.abort()
 
     def submit_and_wait(self) -> None:
+        """Submit, and return when the GPU has finished."""
         self.submit()
         self.device.synchronize()
 
     async def submit_and_wait_async(self) -> None:
+        """`submit_and_wait`, for `await`."""
         self.submit()
         await self.device.synchronize_async()
 
@@ -331,6 +335,7 @@ class CommandRecorder:
         return [DispatchInfo(each.label, each.grid) for each in self.commands if not isinstance(each, Copy)]
 
     def get_stats(self) -> RecorderStats:
+        """Counts of what has been recorded."""
         dispatches = self._dispatches + self._unbound_dispatches()
         labels = Counter([dispatch.label for dispatch in dispatches] + self._raw_passes)
         joins = [not isinstance(command, Copy) and not self._timer for command in self.commands]
@@ -351,6 +356,7 @@ class CommandRecorder:
         return (self._submitted[1].reached_at - self._submitted[0]) * 1e3
 
     def is_profiling_enabled(self) -> bool:
+        """Whether it was made with `profile=True`."""
         return self._timer is not None
 
     def _finished_timer(self) -> Timer:
@@ -365,11 +371,13 @@ class CommandRecorder:
         return timer.timings([readback.result() for readback in timer.start_reads()])
 
     async def resolve_profile_timings_async(self) -> dict[str, float]:
+        """`resolve_profile_timings`, for `await`."""
         timer = self._finished_timer()
         return timer.timings([await readback.result_async() for readback in timer.start_reads()])
 
     @staticmethod
     def format_profile_report(timings: Mapping[str, float]) -> str:
+        """A table of the timings that `resolve_profile_timings` gave."""
         if not isinstance(timings, Mapping):
             raise ArgumentError(f"timings must be a mapping from labels to milliseconds, got {timings!r}")
         return format_profile_report(timings)
@@ -401,8 +409,10 @@ class _Transaction:
 def create_command_recorder(
     device: Device | None = None, label: str = "command_recorder", *, profile: bool = False
 ) -> CommandRecorder:
+    """The same as `CommandRecorder(device, label, profile=profile)`."""
     return CommandRecorder(device, label, profile=profile)
 
 
 def create_profiling_recorder(device: Device | None = None, label: str = "profiled_recorder") -> CommandRecorder:
+    """A `CommandRecorder` that times each dispatch."""
     return CommandRecorder(device, label, profile=True)

@@ -47,10 +47,12 @@ class Tensor(Operators):
 
     @property
     def device(self) -> Device:
+        """The `Device` that holds it."""
         return self.memory.device
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
@@ -59,6 +61,7 @@ class Tensor(Operators):
 
     @property
     def nbytes(self) -> int:
+        """The size of its elements together, in bytes."""
         return self.size * self.itemsize
 
     @property
@@ -156,6 +159,7 @@ class Tensor(Operators):
         return self.from_bytes(self.start_read().result())
 
     async def numpy_async(self) -> Array:
+        """`numpy`, for `await`."""
         return self.from_bytes(await self.start_read().result_async())
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:

@@ -96,10 +96,12 @@ class WeightBuffer:
 
     @property
     def dtype(self) -> str:
+        """How it is packed, such as "q4_k"."""
         return self.format.name
 
     @property
     def nbytes(self) -> int:
+        """Its size on the device."""
         return self.shape[0] * self._row_bytes
 
     def rows(self, start: int, stop: int) -> PackedRows:

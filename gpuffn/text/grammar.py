@@ -80,11 +80,14 @@ class Grammar:
                 {"type": "object", **({} if is_open else {"additionalProperties": False}), **root}, not tool.strict
             )
         name, separator = ("<parameter={}>\n", "") if form.arguments == "xml" else ("{}:", '","')
-        schema = alternatives(root, root)[0]
+        schema = next(iter(alternatives(root, root)), {})
+        members, required = schema.get("properties", {}), schema.get("required", [])
+        if not (schema and isinstance(members, dict) and isinstance(required, list)):
+            raise ArgumentError(f"The parameters of {tool.name} must be the JSON schema of an object, got {root!r:.80}")
         from_first = after_one = ""  # the remaining parameters, where none has been written yet and where one has
-        for key, member in reversed(schema.get("properties", {}).items()):
+        for key, member in reversed(members.items()):
             own = self._rule(f"{json.dumps(name.format(key))} {self._value(form, member, root, not tool.strict)}")
-            may_skip = key not in schema.get("required", ())
+            may_skip = key not in required
             from_first = self._either([f"{own} {after_one}", *[from_first] * may_skip])
             after_one = self._either([f"{separator} {own} {after_one}", *[after_one] * may_skip])
         return from_first

@@ -47,6 +47,8 @@ class Closing(NamedTuple):
 
 
 class Tokenizer:
+    """Turns text into a model's token ids, and back. Get one from `model.tokenizer` or `gf.load_tokenizer`."""
+
     def __init__(
         self,
         core: Any,
@@ -100,6 +102,7 @@ class Tokenizer:
         return self._ids(self.core, text)
 
     def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
+        """The text of some ids."""
         return self.text_of(token_ids("ids", ids), skip_special_tokens)
 
     def text_of(self, ids: list[int], skip_special_tokens: bool = True) -> str:

@@ -11,7 +11,7 @@ from gpuffn import checks
 from gpuffn.errors import ArgumentError, ArgumentTypeError
 
 Schema = Mapping[str, Any]
-MAX_TOOLS = 512
+MAX_TOOLS, _DEEPEST = 512, 64
 NAME = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 _TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
 _NOTES = {"type", "description", "title", "default", "examples", "nullable"}
@@ -48,6 +48,16 @@ class Tool(NamedTuple):
         return {"type": "function", "function": function}
 
 
+def _plain_json(name: str, value: Any, depth: int = 0) -> None:
+    if depth > _DEEPEST:
+        raise ArgumentError(f"{name} must be nested at most {_DEEPEST} levels deep")
+    if isinstance(value, Mapping | list | tuple):
+        for each in [*value, *value.values()] if isinstance(value, Mapping) else value:
+            _plain_json(name, each, depth + 1)
+    elif not isinstance(value, int | float | None):
+        checks.text(f"Each value in {name}", value)
+
+
 def _function(name: str, value: object) -> Mapping[str, Any]:
     """The chat API nests it under "function", and the Responses API does not."""
     if not isinstance(value, Mapping) or not isinstance(function := value.get("function", value), Mapping):
@@ -70,6 +80,7 @@ def checked_tools(tools: object) -> dict[str, Tool]:
         parameters = function.get("parameters") or {"type": "object"}
         if not isinstance(parameters, Mapping) or not isinstance(parameters.get("properties", {}), Mapping):
             raise ArgumentTypeError(f"{name}'s parameters must be the JSON schema of an object, got {parameters!r:.60}")
+        _plain_json(f"{name}'s parameters", parameters)
         if function["name"] in checked:
             raise ArgumentError(f"tools must have distinct names, got {function['name']!r} twice")
         description = checks.text(f"{name}'s description", function.get("description") or "")
@@ -83,7 +94,7 @@ def checked_choice(choice: Any, tools: Mapping[str, Tool]) -> tuple[str, list[To
     if isinstance(choice, str):
         mode, names = checks.choice("tool_choice", choice, ("none", "auto", "required")), list(tools)
     elif isinstance(choice, Mapping) and choice.get("type") == "allowed_tools":
-        allowed = choice.get("allowed_tools", choice)
+        allowed = choice["allowed_tools"] if isinstance(choice.get("allowed_tools"), Mapping) else choice
         mode = checks.choice("tool_choice's mode", allowed.get("mode"), ("auto", "required"))
         names = list(checked_tools(allowed.get("tools")))
     else:
@@ -101,6 +112,7 @@ def checked_call(name: str, call: object) -> dict[str, Any]:
             arguments = json.loads(arguments)
     if not isinstance(arguments, Mapping):
         raise ArgumentError(f"{name}'s arguments must be a JSON object, got {arguments!r:.60}")
+    _plain_json(f"{name}'s arguments", arguments)
     assert isinstance(call, Mapping)
     return {"id": call.get("id"), "type": "function", "function": {"name": function["name"], "arguments": arguments}}
 

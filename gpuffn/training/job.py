@@ -20,7 +20,7 @@ from gpuffn.engine.model import Model
 from gpuffn.engine.prompts import Prompts
 from gpuffn.errors import ArgumentError, NumericalError, UnsupportedError
 from gpuffn.io import peft
-from gpuffn.io.atomic import made_folder, replacing
+from gpuffn.io.atomic import made_folder
 from gpuffn.io.lora import LoRA
 from gpuffn.training import checkpoints
 from gpuffn.training.adapters import starting_pairs
@@ -128,9 +128,7 @@ class Job:
     def _run(self, model: Model) -> Losses:
         self._note(self.describe())
         if out := self._keeping.out:
-            with replacing(made_folder(out) / ".writable") as _:  # better to learn that now than after hours
-                pass
-            (out / ".writable").unlink()
+            made_folder(out)  # a fault there must not show only after hours
         model.drop_cache()
         with self.plan.fitting(model.device, is_loaded=True):
             trainer = Trainer(model.decoder, self._pairs, self._settings, self.data.most_tokens, self.plan.scratch)

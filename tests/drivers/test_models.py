@@ -109,6 +109,14 @@ def test_an_encoder(device, compiled):
     assert_within_bounds(compiled[before:])
 
 
+def test_fine_tuning_and_a_lora(device, compiled, tmp_path):
+    tiny_model("llama", tmp_path, hidden_size=512, intermediate_size=1024, max_position_embeddings=1024)
+    before, model = len(compiled), gf.load(tmp_path, "q4_k", device=device, progress=False)
+    gf.finetune(model, [{"text": "ab" * 200}], steps=1, batch_size=1, dropout=0.1, progress=False)
+    exercise(model, prompts=(1, 33), batches=(8,))
+    assert_within_bounds(compiled[before:], "lora")
+
+
 def test_the_tensor_ops(device, compiled):
     before = len(compiled)
     for name in ops.OPS:

@@ -4,6 +4,7 @@ import pytest
 import gpuffn as gf
 from gpuffn.formats.table import FORMATS
 from gpuffn.kernels.embedding import record_embedding
+from gpuffn.kernels.lora import Factors, record_lora
 from gpuffn.kernels.matmul import Epilogue, Norm, record_matmul
 from tests.kernels.test_ffn import variant  # noqa: F401 (a fixture)
 from tests.support import assert_close, oracles
@@ -108,3 +109,35 @@ def test_splitting_changes_no_bit(small_device, rng):
 def test_an_output_row_over_the_binding_limit(small_device, rng):
     table, x = rng.normal(size=(20_001, 3)), rng.normal(size=(2, 3))
     assert_close(gf.run_linear(x, table, device=small_device), x @ table.T)
+
+
+@pytest.mark.parametrize("dtype", ["q4_k", "q5_0", "iq3_s", "bf16"])
+def test_a_gradient_through_several_weights_that_are_split(dtype, small_device, rng):
+    blocks = [oracles.random_blocks(rng, dtype, rows, 771) for rows in (150, 5)]
+    weights = tuple(gf.weight_from_blocks(each, dtype, (len(each), 771), device=small_device) for each in blocks)
+    values = np.concatenate([oracles.gguf_values(each, dtype, 771) for each in blocks]).astype(float)
+    x, bias = (gf.tensor(rng.normal(size=(19, width)), device=small_device) for width in (771, 155))
+    slopes = rng.normal(size=(19, 155))
+    total, grads = gf.value_and_grad(lambda: (gf.linear(x, weights, bias, scale=0.5) * slopes).sum(), [x, bias])
+    assert_close(total, ((x.numpy() @ values.T + bias.numpy()) * slopes).sum() / 2, 1e-3)
+    assert_close(grads[0], slopes @ values / 2)
+    assert_close(grads[1], slopes / 2)
+
+
+def test_a_product_with_few_columns(rng):
+    a, b = rng.normal(size=(131, 203)), rng.normal(size=(203, 7))
+    assert_close(gf.tensor(a) @ b, a @ b)
+
+
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_a_lora_in_one_dispatch(tokens, schedules, rng):
+    x, norm, bias = rng.normal(size=(tokens, 1100)), rng.normal(size=1100), rng.normal(size=2077)
+    places = [(5, np.arange(0, 2077, 2)), (1, np.arange(1, 99, 2))]
+    parts = [(rng.normal(size=(rank, 1100)), rng.normal(size=(len(rows), rank)), rows) for rank, rows in places]
+    expected = np.tile(bias, (tokens, 1))
+    for a, b, rows in parts:
+        expected[:, rows] += (x * oracles.inv_rms(x) * norm) @ a.T @ b.T
+    with gf.CommandRecorder() as recorder:
+        factors = Factors.joined(recorder.device, 2077, parts)
+        got = record_lora(recorder, gf.tensor(x), factors, Norm(gf.tensor(norm), 1e-6), gf.tensor(bias))
+    assert_close(got, expected)

@@ -130,6 +130,22 @@ def test_a_quantized_model_learns_and_forgets_its_cache(tiny, tmp_path):
         gf.finetune(model, EXAMPLES, steps=1, rank=4)
 
 
+def test_the_adapter_is_checked_first_and_the_memory_comes_back(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("GPUFFN_CACHE_DIR", str(tmp_path))
+    limits = {"max-storage-buffer-binding-size": 64 << 10}  # so that activations and weights are split
+    small, usual = (gf.load(tiny("llama")[0], device=gf.Device(limits=each)) for each in (limits, None))
+    before, examples = usual.device.allocated_bytes, [{"text": "abc" * 60}] * 2
+    options = {"steps": 2, "batch_size": 2, "layers": 1, **QUIET}
+    losses, text = gf.finetune(small, examples, **options), small.generate("a", max_tokens=3)
+    monkeypatch.delenv("GPUFFN_VERIFY")
+    assert gf.finetune(usual, examples, **options) == pytest.approx(losses, rel=1e-4)
+    assert usual.device.allocated_bytes - before < 100_000
+    assert {name.split(".")[1] for name in usual.plan.lora.pairs} == {"1"}
+    assert usual.generate("a", max_tokens=3) == text
+    checks = usual.device.adapter_cache.read("checks")
+    assert {fault for name, fault in checks.items() if name.startswith(("gradients through", "a LoRA"))} == {""}
+
+
 def test_one_seed_gives_one_result(tiny):
     first, again, other, undropped = (
         gf.finetune(gf.load(tiny("llama")[0]), EXAMPLES, steps=3, batch_size=2, seed=seed, dropout=rate, **QUIET)

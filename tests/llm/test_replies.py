@@ -310,3 +310,48 @@ def test_the_template_for_tools_is_used_only_with_tools(tmp_path):
     tokenizer = gf.load_tokenizer(t.write_vocabulary(tmp_path, named, []))
     assert tokenizer.decode(tokenizer.encode_chat(QUESTION, tools=[t.WEATHER])) == "get_weather"
     assert "Where to?" in tokenizer.decode(tokenizer.encode_chat(QUESTION))
+
+
+def test_damaged_tools_and_calls_are_refused_and_never_crash(tmp_path):
+    template = f"{TEMPLATE}{{# tools tool_calls <tool_call> <function= <parameter= #}}"
+    tokenizer, rng = gf.load_tokenizer(t.write_vocabulary(tmp_path, template, t.HERMES_TOKENS)), random.Random(0)
+    junk = [
+        None,
+        5,
+        "",
+        "\ud800",
+        [],
+        [5],
+        {},
+        {"$ref": "#/none"},
+        {"type": {}},
+        json.loads("[" * 400 + "]" * 400),
+        {1, 2},
+    ]
+
+    def damaged(value):
+        if not (isinstance(value, dict | list) and value) or rng.random() < 0.1:
+            return rng.choice(junk)
+        copy, key = value.copy(), rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
+        copy[key] = damaged(value[key])
+        return copy
+
+    call = {"id": "a", "function": {"name": "ping", "arguments": {"a": [1]}}}
+    turns = [
+        *QUESTION,
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "a", "content": "x"},
+    ]
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [{"name": "plan-trip.v2"}]}}
+    refused = 0
+    for _ in range(600):
+        messages, options = (
+            (turns, damaged({"tools": TOOLS[:1], "tool_choice": choice}))
+            if rng.random() < 0.6
+            else (damaged(turns), {})
+        )
+        try:
+            Chat(tokenizer, messages, options if isinstance(options, dict) else {}, {}).grammar()
+        except gf.Error:
+            refused += 1
+    assert 100 < refused < 550

@@ -58,6 +58,7 @@ def test_logits_and_greedy_text_are_transformers(kind):
     assert completion.stats.prompt_tokens == prompt.shape[1]
 
 
+@pytest.mark.large
 def test_the_gpu_schedules_answer_and_fast_stays_close_to_exact(device, monkeypatch):
     set_family(monkeypatch, device, "hardware", packed_dot=True)
     exact, fast = (gf.load(llama_cpp.smollm2_gguf(), context=256, precision=each) for each in ("exact", "fast"))
@@ -68,6 +69,7 @@ def test_the_gpu_schedules_answer_and_fast_stays_close_to_exact(device, monkeypa
     assert 0 < divergence < 0.005
 
 
+@pytest.mark.large
 def test_quantizing_to_q4_k_is_as_good_as_llama_cpps_file():
     sources = [(SMOLLM2, None), (llama_cpp.smollm2_gguf(), None), (SMOLLM2, "q4_k")]
     _, theirs, ours = (gf.estimate_memory(source, quantize=quantize).weights for source, quantize in sources)

@@ -68,6 +68,7 @@ def record_rnn_cell(
     *,
     nonlinearity: str = "tanh",
 ) -> Tensor:
+    """One step of `torch.nn.RNNCell`: the next state. A state of None is zeros."""
     kind = checks.choice("nonlinearity", nonlinearity, ("tanh", "relu"))
     return _record_cell(recorder, kind, input, state, (w_ih, w_hh), (b_ih, b_hh))[0]
 
@@ -82,6 +83,7 @@ def record_lstm_cell(
     b_ih: Operand | None = None,
     b_hh: Operand | None = None,
 ) -> tuple[Tensor, Tensor]:
+    """One step of `torch.nn.LSTMCell`: the next pair (h, c). A state of None is zeros."""
     hidden, cell = _record_cell(recorder, "lstm", input, state, (w_ih, w_hh), (b_ih, b_hh))
     return hidden, cell
 
@@ -96,4 +98,5 @@ def record_gru_cell(
     b_ih: Operand | None = None,
     b_hh: Operand | None = None,
 ) -> Tensor:
+    """One step of `torch.nn.GRUCell`: the next state. A state of None is zeros."""
     return _record_cell(recorder, "gru", input, state, (w_ih, w_hh), (b_ih, b_hh))[0]
