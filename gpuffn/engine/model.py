@@ -70,7 +70,7 @@ class Model(Loaded):
             self.plan.set_lora(lora)
 
     def save_lora(self, folder: str | os.PathLike[str]) -> None:
-        """Write the model's LoRA into `folder`, in PEFT's format. `gf.load(folder)` then gives this model again."""
+        """Write the model's LoRA into `folder`, in PEFT's format. `gf.load(folder)` loads it with its base."""
         if not self.plan.lora:
             raise StateError(f"{self.name} has no LoRA to save: load one with it, or call gf.finetune")
         write_peft(Path(folder).expanduser(), self.plan.lora, self._checkpoint)

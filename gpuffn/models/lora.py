@@ -44,13 +44,15 @@ class LowRank:
 
 
 def twin(value: Any) -> Any:
-    """A tree of new modules, with the same weights."""
+    """A tree of new modules, with the same weights and no LoRA."""
     if type(value) is list:
         return [twin(each) for each in value]
     if not isinstance(value, Module):
         return value
     other = copy.copy(value)
-    vars(other).update({name: twin(each) for name, each in vars(value).items()}, adapter=None)
+    vars(other).update({name: twin(each) for name, each in vars(value).items()})
+    if isinstance(other, Linear):
+        other.adapter = None
     return other
 
 

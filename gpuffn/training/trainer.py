@@ -136,8 +136,11 @@ class Trainer:
         recorder().copy(sqrt(stack(squares).sum()), self._norm)
 
     def _record_update(self) -> None:
-        for each in self._factors if (limit := self._settings.max_grad_norm or 0) else ():
-            recorder().copy(compute("clip", "a * min(1.0, b / (c + 1e-6))", [each.grad, limit, self._norm]), each.grad)
+        if limit := self._settings.max_grad_norm:
+            for each in self._factors:
+                recorder().copy(
+                    compute("clip", "a * min(1.0, b / (c + 1e-6))", [each.grad, limit, self._norm]), each.grad
+                )
         self.optimizer.step([each.grad for each in self._factors])
 
     def _run(self, pack: Sequence[Tokens], total: int, trains: bool) -> None:
