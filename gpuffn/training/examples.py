@@ -68,6 +68,10 @@ class ExampleReader:
         )
         return self._conversation(before + after, len(before), variables)
 
+    def _opens_thinking(self, prompt: list[int]) -> bool:
+        form = self._tokenizer.template.thinking
+        return bool(form and self._tokenizer.text_of(prompt[-32:], False).rstrip().endswith(form.open.strip()))
+
     def _turn(self, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> Tokens:
         """The last message, up to its end token, after the prompt that the model would have for it."""
         *earlier, last = messages
@@ -83,13 +87,19 @@ class ExampleReader:
         ids = ending_with(last)
         if "reasoning_content" in last and ids == ending_with({**last, "reasoning_content": None}):
             raise ArgumentError(f"the model's template leaves out the reasoning of message {len(earlier)}: remove it")
-        first = common_prefix(self._tokenizer.encode_chat(before, **variables), ids)
+        first = common_prefix(prompt := self._tokenizer.encode_chat(before, **variables), ids)
+        if first < len(prompt) and not self._opens_thinking(prompt):
+            # Some templates write the prompt otherwise once it has an answer, such as without its system message.
+            own = min(common_prefix(ids, ending_with({"role": "assistant", "content": other})) for other in "ab")
+            ids, first = prompt + ids[own:], len(prompt)
         end = next((index for index in range(first, len(ids)) if ids[index] in self._ends), None)
         return Tokens.of(self._ended(ids) if end is None else ids[: end + 1], first)
 
     def _conversation(self, messages: list[dict[str, Any]], first: int, variables: Mapping[str, Any]) -> Example:
         """It is one sequence, unless the template writes a turn differently once another follows it."""
         example: Example = []
+        if any("reasoning_content" in message for message in messages):
+            variables = {**variables, "enable_thinking": True}
         for index, message in enumerate(messages[first:], first):
             if message["role"] == "assistant" and message.get("weight") != 0:
                 turn = self._turn(messages[: index + 1], variables)

@@ -176,10 +176,8 @@ class Job:
                 self._evaluate(trainer)
             begun, packs = time.monotonic(), list(self.data.packs(self.data.batch(step)))
             loss = self._require_finite(trainer.loss(packs, step))
-            tokens, seconds = (
-                tokens + sum(len(each.ids) for pack in packs for each in pack),
-                seconds + time.monotonic() - begun,
-            )
+            tokens += sum(len(each.ids) for pack in packs for each in pack)
+            seconds += time.monotonic() - begun
             if self._keeping.out and step > first and step % self._save_every == 0:
                 self._save(model, trainer)  # only now is it known that these weights are good
             with _uninterrupted():
