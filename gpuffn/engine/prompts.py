@@ -81,11 +81,11 @@ class Prompts:
 
         tokenizer = self.tokenizer if text or stop or "schema" in options else self._optional_tokenizer()
         end_tokens = self.config.end_tokens | (tokenizer.end_ids if tokenizer else frozenset())
-        constraint, logprobs = None, options.get("logprobs")
+        constraint, logprobs, salt = None, options.get("logprobs"), option_checks.salt_of(options)
         if grammar := chat.grammar() if chat else _plain_grammar(options):
             if options.get("ignore_eos"):
                 raise ArgumentError("A schema or a forced call needs the end token to end the text, got ignore_eos")
-            constraint = Constraint(grammar, self.tokenizer, self._vocabulary, end_tokens)
+            constraint = Constraint(grammar, self.tokenizer, self._vocabulary, end_tokens, salt)
         end_tokens |= chat.end_tokens if chat else set()
         if logprobs is not None:
             logprobs = checks.integer("logprobs", logprobs, 0, min(option_checks.MAX_LOGPROBS, self._vocabulary))
@@ -104,7 +104,7 @@ class Prompts:
             constraint=constraint,
             logprobs=logprobs,
             stable=min(stable, len(ids) - 1),
-            salt=option_checks.salt_of(options),
+            salt=salt,
         )
 
     def _penalties(self, ids: list[int], options: Mapping[str, Any], never_banned: Collection[int]) -> Penalties:

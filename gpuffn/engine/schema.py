@@ -11,7 +11,7 @@ from typing import Any
 from gpuffn.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from gpuffn.text.tokenizer import Tokenizer
 
-_COMPILERS: "weakref.WeakKeyDictionary[Tokenizer, Callable[[str], Any]]" = weakref.WeakKeyDictionary()
+_COMPILERS: "weakref.WeakKeyDictionary[Tokenizer, Callable[[str, bytes], Any]]" = weakref.WeakKeyDictionary()
 _lock = threading.Lock()
 
 
@@ -31,7 +31,7 @@ def _require_sound(matcher: Any) -> None:
         raise ArgumentError(f"Each schema must be one that llguidance can follow: {matcher.get_error()[:500]}")
 
 
-def _compiler(tokenizer: Tokenizer, size: int, end_tokens: Collection[int]) -> Callable[[str], Any]:
+def _compiler(tokenizer: Tokenizer, size: int, end_tokens: Collection[int]) -> Callable[[str, bytes], Any]:
     try:
         import llguidance
     except ImportError as error:
@@ -47,7 +47,8 @@ def _compiler(tokenizer: Tokenizer, size: int, end_tokens: Collection[int]) -> C
         raise UnsupportedError(f"schema cannot be used with this model's tokenizer: {error}") from error
 
     @functools.lru_cache(maxsize=32)
-    def matcher_at_the_start(grammar: str) -> Any:
+    def matcher_at_the_start(grammar: str, salt: bytes) -> Any:
+        """`salt` is only part of the key: a quick answer must not show that someone else has used the same tools."""
         _require_sound(matcher := llguidance.LLMatcher(vocabulary, grammar, log_level=0))
         return matcher
 
@@ -57,18 +58,18 @@ def _compiler(tokenizer: Tokenizer, size: int, end_tokens: Collection[int]) -> C
 class Constraint:
     """It holds only its grammar's text until it is asked for a mask, since a batch may have thousands of these waiting."""
 
-    def __init__(self, grammar: str, tokenizer: Tokenizer, size: int, end_tokens: Collection[int]) -> None:
+    def __init__(self, grammar: str, tokenizer: Tokenizer, size: int, end_tokens: Collection[int], salt: bytes) -> None:
         with _lock:
             if tokenizer not in _COMPILERS:
                 _COMPILERS[tokenizer] = _compiler(tokenizer, size, end_tokens)
-        self._compile, self._progress, self._text = _COMPILERS[tokenizer], (None, 0), sys.intern(grammar)
-        self._compile(self._text)
+        self._start, self._progress = functools.partial(_COMPILERS[tokenizer], sys.intern(grammar), salt), (None, 0)
+        self._start()
 
     def mask(self, tokens: list[int]) -> bytes:
         """A bit for each token with which the text of `tokens` could still match."""
         earlier, consumed = self._progress
         # On a copy, so that Ctrl-C cannot make it consume a token twice.
-        matcher = (earlier or self._compile(self._text)).deep_copy()
+        matcher = (earlier or self._start()).deep_copy()
         matcher.consume_tokens(tokens[consumed:])
         self._progress = matcher, len(tokens)
         mask = bytes(matcher.compute_bitmask())

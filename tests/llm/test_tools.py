@@ -2,8 +2,10 @@
 
 import json
 import shutil
+from unittest.mock import Mock
 
 import jsonschema
+import llguidance
 import pydantic
 import pytest
 
@@ -145,6 +147,13 @@ def test_a_salt_keeps_prompts_apart(model):
         return [reply.stats.cached_tokens for reply in replies]
 
     assert (cached("a", "b", None, "a"), cached("b", "", None)) == ([0, 0, 0, 24], [24, 0, 24])
+
+
+def test_a_salt_keeps_compiled_schemas_apart(model, monkeypatch):
+    monkeypatch.setattr(llguidance, "LLMatcher", compiled := Mock(wraps=llguidance.LLMatcher))
+    for salt in "aab":
+        model.generate("A word:", schema={"enum": ["secret"]}, cache_salt=salt, max_tokens=1)
+    assert compiled.call_count == 2
 
 
 def test_the_command_line_dims_reasoning_and_keeps_it_out_of_a_pipe(folder, model):
