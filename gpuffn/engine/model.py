@@ -50,6 +50,7 @@ class Model(Loaded):
         self.draft: Model | str | None = None
         self._prompts = Prompts(plan, context)
         self._decoder: Decoder | None = with_lora(build_decoder(plan.loader(device), progress), plan.lora)
+        self.fingerprint = plan.read_fingerprint()
         self._engine: Engine | None = None
         self._lock = threading.Lock()
 

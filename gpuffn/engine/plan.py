@@ -2,6 +2,7 @@
 
 import bisect
 import contextlib
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -31,6 +32,7 @@ USUAL_CONTEXT = 4096
 """Where nobody asked for more, memory for this many tokens is enough to start."""
 MAX_CONTEXT = 1 << 21
 _SCRATCH_LENGTH = 2048  # a step of longer sequences needs no more
+_SAMPLED_TENSORS = 24  # the last ones, which are more than a whole layer
 
 
 @dataclass(frozen=True)
@@ -127,6 +129,11 @@ class Plan(BasePlan):
         self.max_positions = self.decoder.max_positions
         self._sizing = Runner(self.decoder, 1, self.cache_dtype).sizing  # the runner's own memory goes with it
         self._runs: dict[tuple[int, int], tuple[MemoryEstimate, list[int]]] = {}
+
+    def read_fingerprint(self) -> str:
+        """A hash of a few rows of the weights, which tells apart models of one shape."""
+        sampled = (self.checkpoint.tensors[name] for name in list(self.targets)[-_SAMPLED_TENSORS:])
+        return hashlib.sha256(b"".join(each.read(0, 1).tobytes() for each in sampled)).hexdigest()
 
     def set_lora(self, lora: LoRA) -> None:
         self.lora, self.decoder, self._runs = lora, with_lora(self.decoder, lora), {}

@@ -15,6 +15,7 @@ from gpuffn.training.losses import Losses
 from gpuffn.training.trainer import Trainer
 
 FILE, VERSION = "checkpoint.npz", 1
+_HASHED = ("examples", "shapes or dtypes", "base weights")
 _DAMAGE = (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile)
 
 
@@ -43,9 +44,7 @@ def read_facts(folder: Path, identity: Mapping[str, Any]) -> dict[str, Any] | No
         raise FileError(f"{path} is of version {version}, which needs a later gpuffn")
     for name, value in identity.items():
         if theirs.get(name) != value:
-            difference = (
-                f"other {name}" if name in ("examples", "weights") else f"{name} = {theirs.get(name)}, got {value}"
-            )
+            difference = f"other {name}" if name in _HASHED else f"{name} = {theirs.get(name)}, got {value}"
             raise ArgumentError(f"A run resumes only as it began, and {path} was trained with {difference}")
     return facts
 

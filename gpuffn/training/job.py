@@ -86,9 +86,9 @@ class Job:
         self._identity = {name: value for name, value in asdict(settings).items() if name != "steps"}
         self._identity |= {
             "examples": self.data.digest,
-            "weights": hashlib.sha256(repr([base, shapes]).encode()).hexdigest(),
+            "shapes or dtypes": hashlib.sha256(repr([base, shapes]).encode()).hexdigest(),
         }
-        self._earlier = self._checked_folder()
+        self._checked_folder()
         self.plan = TrainingPlan.of(plan, self._pairs, settings, self.data.most_tokens)
         self.losses = Losses()
 
@@ -126,14 +126,16 @@ class Job:
         return isolated(lambda: self._run(model))
 
     def _run(self, model: Model) -> Losses:
+        self._identity["base weights"] = model.fingerprint  # known only once they are loaded
+        earlier = self._checked_folder()
         self._note(self.describe())
         if out := self._keeping.out:
             made_folder(out)  # a fault there must not show only after hours
         model.drop_cache()
         with self.plan.fitting(model.device, is_loaded=True):
             trainer = Trainer(model.decoder, self._pairs, self._settings, self.data.most_tokens, self.plan.scratch)
-            if out and self._earlier:
-                self.losses = checkpoints.restore(out, self._earlier, trainer)
+            if out and earlier:
+                self.losses = checkpoints.restore(out, earlier, trainer)
                 self._note(f"Resuming after step {len(self.losses):,}.")
             try:
                 self._train(model, trainer)

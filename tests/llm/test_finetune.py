@@ -14,7 +14,7 @@ import peft
 import pytest
 import torch
 import transformers
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 import gpuffn as gf
 from gpuffn.engine.prompts import Prompts
@@ -289,6 +289,17 @@ def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(tiny, tmp_path
         with pytest.raises(gf.NumericalError, match=r"after 4 steps.*last good checkpoint"):
             gf.finetune(gf.load(tiny("llama")[0]), EXAMPLES, steps=steps, out=tmp_path / str(steps), **options)
         assert weights_in(tmp_path / str(steps)) == weights_in(tmp_path / "good")
+
+
+def test_a_run_resumes_on_a_copy_of_its_base_but_not_on_another_model_of_that_shape(tiny, folder, tmp_path):
+    options = {"out": tmp_path / "out", "resume": True, **QUIET}
+    gf.finetune(gf.load(tiny("llama")[0]), EXAMPLES, steps=1, **options)
+    assert len(gf.finetune(gf.load(folder), EXAMPLES, steps=2, **options)) == 2
+
+    weights = load_file(path := folder / "model.safetensors")
+    save_file({name: each * 2 if "v_proj" in name else each for name, each in weights.items()}, path)
+    with pytest.raises(gf.ArgumentError, match="trained with other base weights"):
+        gf.finetune(gf.load(folder), EXAMPLES, steps=3, **options)
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs signals")
