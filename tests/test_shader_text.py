@@ -31,6 +31,7 @@ from gpuffn.kernels import (
     sampling,
     sort,
     threefry,
+    transposed,
 )
 from gpuffn.kernels.rnn import steps
 from gpuffn.kernels.schedules import Schedule
@@ -153,7 +154,8 @@ def other_variants():
         rmsnorm.RMSNORM_BACKWARD: combinations(**rows),
         losses.CROSS_ENTROPY: combinations(**rows, present=[[], ["totals", "grad", "loss"]]),
         lora.LORA: combinations(quads=[True], present=[[], ["norm_weight", "bias"]]),
-        embedding.UNPACK: combinations(weights=WEIGHTS[1:], quads=[True]),
+        transposed.UNPACK: combinations(weights=WEIGHTS[1:], quads=[True]),
+        transposed.TRANSPOSED: combinations(weights=WEIGHTS[1:], quads=[True], accumulate=[True]),
         embedding.EMBEDDING: combinations(weights=WEIGHTS[1:], present=[[], ["drawn"]]),
         matmul_kernels.QUANTIZE: combinations(aligned=BOTH, present=[[], ["norm_weight"]]),
         matmul_kernels.REDUCE: combinations(

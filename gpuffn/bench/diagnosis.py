@@ -96,7 +96,8 @@ def _cases(device: Device) -> Iterator[tuple[str, Callable[[], Case]]]:
         "experts, decode": partial(_experts(1).check, device),
         "experts, prefill": partial(_experts(128).check, device),
         "a LoRA": partial(lora.low_rank, device, True, True),
-        "a LoRA's gradients": partial(lora.gradients, device, "q4_k"),
+        "a LoRA's gradients": partial(lora.projection, device),
+        "gradients through packed weights": partial(lora.gradients, device, "q4_k"),
         "GRU and its gradients": partial(kernels.recurrent, device, "GRU"),
     }
     for name, build in by_kind.items():

@@ -21,7 +21,14 @@ def batched_kernel(left: str, right: str, output: str) -> Kernel:
     return builtin("tensor/batched_matmul.wgsl", bindings, dict.fromkeys(params, "u32"))
 
 
-def record_batched_matmul(recorder: CommandRecorder, left: Tensor, right: Tensor, output: Tensor) -> Tensor:
+def record_batched_matmul(
+    recorder: CommandRecorder,
+    left: Tensor,
+    right: Tensor,
+    output: Tensor,
+    label: str = "matmul",
+    accumulate: bool = False,
+) -> Tensor:
     """[batch, rows, depth] · [batch, depth, columns], none of them 0."""
     shape, a, b, c = (*output.shape, left.shape[2]), left.strides, right.strides, output.strides
     views = {
@@ -43,9 +50,9 @@ def record_batched_matmul(recorder: CommandRecorder, left: Tensor, right: Tensor
             batched_kernel(left.dtype, right.dtype, output.dtype).record(
                 recorder,
                 groups(batch * groups(rows, 4) * groups(columns, 4), 64),
-                label="matmul",
+                label=label,
                 cost=4 * batch * rows * columns * depth,
-                template={"type": output.dtype, "accumulate": box[3][0] > 0},
+                template={"type": output.dtype, "accumulate": accumulate or box[3][0] > 0},
                 **arguments,
             )
     return output

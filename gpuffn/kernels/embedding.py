@@ -1,15 +1,13 @@
 """Rows of a packed table."""
 
-from collections.abc import Iterator
 from itertools import pairwise
 
-from gpuffn.formats.format import RUN
-from gpuffn.kernels.operands import MAX_COLUMNS, chunks, groups, row_chunks, row_span
+from gpuffn.kernels.operands import groups, row_chunks, row_span
 from gpuffn.runtime.bindings import Read, Weights, Write
 from gpuffn.runtime.kernel import builtin
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor
-from gpuffn.runtime.weight import Strided, WeightBuffer
+from gpuffn.runtime.weight import WeightBuffer
 
 DRAWN = 1 << 31
 EMBEDDING = builtin(
@@ -17,19 +15,6 @@ EMBEDDING = builtin(
     {"table": Weights(), "ids": Read("u32"), "drawn": Read("u32", optional=True), "output": Write()},
     {"tokens": "u32", "first_row": "u32", "scale": "f32"},
 )
-UNPACK = builtin("unpack.wgsl", {"table": Weights(), "output": Write(quads=True)})
-
-
-def record_unpacking(recorder: CommandRecorder, table: WeightBuffer, most: int) -> Iterator[Strided]:
-    """All its rows in order, as floats, `most` values or so at a time."""
-    columns, runs = table.shape[1], groups(table.shape[1], RUN)
-    step = min(MAX_COLUMNS, max(1, min(most, recorder.device.span_bytes // 4) // (runs * RUN)))
-    for start, stop in pairwise([*table.boundaries, table.shape[0]]):
-        for first, count in chunks(stop - start, step - step % RUN or step):
-            output, rows = recorder.empty(count * runs * RUN), table.rows(start + first, start + first + count)
-            UNPACK.record(recorder, groups(count * runs, 64), table=rows, output=output)
-            yield Strided(output, (count, columns), stride=runs * RUN)
-            del output  # the next rows can have its memory
 
 
 def record_embedding(

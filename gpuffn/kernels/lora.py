@@ -18,7 +18,7 @@ from gpuffn.runtime.tensor import Tensor, tensor
 
 _MOST_RANK = 256
 _MOST_REPEATED = 1 << 18  # values of `a`, which every workgroup reads
-_SHARE = 2048
+_MOST_SHARE = 2048  # rows for one workgroup
 LORA = builtin(
     "lora.wgsl",
     dict.fromkeys(["input", "a", "b"], Read(quads=True))
@@ -29,6 +29,7 @@ LORA = builtin(
         "output": Write(),
     },
     dict.fromkeys(["tokens", "rows", "columns", "rank", "share"], "u32") | {"eps": "f32"},
+    checked=False,
 )
 
 
@@ -64,10 +65,10 @@ def record_lora(
     recorder: CommandRecorder, x: Tensor, factors: Factors, norm: Norm | None, bias: Tensor | None
 ) -> Tensor:
     (tokens, columns), (rows, rank) = x.shape, factors.b.shape
-    output = recorder.empty((tokens, rows))
+    output, share = recorder.empty((tokens, rows)), groups(rows, groups(rows, _MOST_SHARE))
     LORA.record(
         recorder,
-        tokens * groups(rows, _SHARE),
+        tokens * groups(rows, share),
         constants={"WORKGROUP_SIZE": 256 if family_of(recorder.device).cooperative else 8},
         **factors._asdict(),
         input=x,
@@ -78,7 +79,7 @@ def record_lora(
         rows=rows,
         columns=columns,
         rank=rank,
-        share=_SHARE,
+        share=share,
         eps=norm.eps if norm else 0.0,
     )
     return output

@@ -150,9 +150,15 @@ def record_matmul(
 
 
 def record_long_matmul(
-    recorder: CommandRecorder, left: Strided, right: Strided, output: Tensor, label: str, accumulate: bool = False
+    recorder: CommandRecorder,
+    left: Strided,
+    right: Strided,
+    output: Tensor,
+    label: str,
+    accumulate: bool = False,
+    alpha: float = 1.0,
 ) -> Tensor:
-    """output = left · rightᵀ, or that added to it, for gradients: their sums run over a batch, of any length."""
+    """output = alpha · left · rightᵀ, or that added to it, for gradients: their sums run over a batch, of any length."""
     device, length = recorder.device, left.shape[1]
     if not length and not accumulate:
         recorder.write(output, np.zeros(output.shape, np.float32))
@@ -160,5 +166,7 @@ def record_long_matmul(
     step = max(1, min(MAX_COLUMNS, device.span_bytes // 4 // max(left.strides[1], right.strides[1])))
     for first, count in chunks(length, step) if output.size else ():
         factors = left.columns(first, first + count), [right.columns(first, first + count)]
-        record_matmul(recorder, *factors, output, label=label, epilogue=Epilogue(accumulate=accumulate or first > 0))
+        record_matmul(
+            recorder, *factors, output, label=label, epilogue=Epilogue(alpha=alpha, accumulate=accumulate or first > 0)
+        )
     return output

@@ -102,7 +102,7 @@ def problem_class(problem: Problem) -> str:
     return f"{shape}, {dtype}, B = {batch}"
 
 
-def _can_shuffle(device: Device) -> bool:
+def can_shuffle(device: Device) -> bool:
     return device.capabilities.subgroups and (subgroup_size(device) or 0) >= _SHUFFLE_LANES
 
 
@@ -127,7 +127,7 @@ def default_recipe(device: Device, problem: Problem, variant: str | None = None)
     if variant == "software_vector":
         # Rows of floats are often a multiple of 4 KiB apart, and so evict one another.
         return Recipe(variant, 8, 4 if FORMATS[problem.dtypes[0]].is_float else 8, 1, unpacking)
-    if problem.tokens <= VECTOR_BATCH or not _can_shuffle(device):
+    if problem.tokens <= VECTOR_BATCH or not can_shuffle(device):
         return Recipe(variant, 8, 8, 8, unpacking)
     return Recipe(variant, 8, 16 if problem.is_large else 8, 16, unpacking)  # a small one would not repay the compiling
 
@@ -182,7 +182,7 @@ def _software_schedule(device: Device, problem: Problem, recipe: Recipe) -> Sche
         recipe.rows // (1 + problem.gated),
         tokens,
         recipe.byte_unpacking,
-        subgroups=_can_shuffle(device) and size % _SHUFFLE_LANES == 0,
+        subgroups=can_shuffle(device) and size % _SHUFFLE_LANES == 0,
         sums_squares=problem.tokens <= VECTOR_BATCH,
     )
 

@@ -1,14 +1,13 @@
 """Products with weights, which may be packed, and all that can be fused into them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from gpuffn import checks
 from gpuffn.errors import ArgumentError
 from gpuffn.formats import convert
 from gpuffn.kernels import ffn
-from gpuffn.kernels.embedding import record_unpacking
-from gpuffn.kernels.matmul import Epilogue, Norm, record_long_matmul, record_matmul, require_columns
+from gpuffn.kernels.matmul import Epilogue, Norm, record_matmul, require_columns
 from gpuffn.kernels.operands import (
     Operand,
     WeightOperand,
@@ -17,6 +16,7 @@ from gpuffn.kernels.operands import (
     output_tensor,
 )
 from gpuffn.kernels.schedules import PRECISIONS
+from gpuffn.kernels.transposed import record_transposed_matmul
 from gpuffn.ops import elementwise
 from gpuffn.ops.common import float_operand, operand, recorder, tensor_op
 from gpuffn.ops.gradients import track_as
@@ -29,7 +29,6 @@ from gpuffn.runtime.tensor import Tensor, require_device
 from gpuffn.runtime.weight import Matrix, Strided, WeightBuffer, as_matrix
 
 Weight = WeightBuffer | Tensor
-_UNPACKED_WEIGHTS = 1 << 22  # at a time, for a gradient
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": elementwise.silu,
     "sigmoid": elementwise.sigmoid,
@@ -77,19 +76,9 @@ def _folded(norm: RMSNormLike, columns: int, device: Device) -> Norm:
 
 
 def _input_gradient(grad: Tensor, weights: Sequence[Weight]) -> Tensor:
-    """grad · weights, whose rows lie one after another. Packed ones are unpacked a few rows at a time."""
     if isinstance(weights[0], Tensor):
         return grad @ weights[0]
-    columns, slopes, done = weights[0].shape[1], Strided.of(recorder().contiguous(grad)), 0
-    result = recorder().empty((*grad.shape[:-1], columns))
-    for weight in weights if grad.size else ():
-        assert isinstance(weight, WeightBuffer)
-        for values in record_unpacking(recorder(), weight, _UNPACKED_WEIGHTS):
-            own = slopes.columns(done, done + values.shape[0])
-            record_long_matmul(recorder(), own, values.T, result, "grad_input", done > 0)
-            done += values.shape[0]
-            del values
-    return result
+    return record_transposed_matmul(recorder(), recorder().contiguous(grad), cast(Sequence[WeightBuffer], weights))
 
 
 @tensor_op

@@ -2,19 +2,24 @@
 
 import itertools
 from collections.abc import Collection, Mapping
+from typing import Any
 
 import numpy as np
 
 from gpuffn.checks import Array
 from gpuffn.errors import ArgumentError, UnsupportedError
 from gpuffn.io.lora import LoRA, Pair
+from gpuffn.kernels.lora_training import Projection
 from gpuffn.models.decoder import Decoder
 from gpuffn.models.layers import Linear, RMSNorm
 from gpuffn.models.lora import linears, projections
 from gpuffn.nn.module import Module
+from gpuffn.ops.common import recorder
 from gpuffn.ops.dropout import dropout
-from gpuffn.ops.shapes import concat
+from gpuffn.runtime.elementwise import record_elementwise
+from gpuffn.runtime.tape import track
 from gpuffn.runtime.tensor import Tensor, tensor, zeros
+from gpuffn.runtime.weight import Strided
 from gpuffn.training.settings import Settings
 
 RANK, ALPHA = 8, 16
@@ -81,21 +86,49 @@ class LayerFactors:
         arrays = iter(each.reshape(view.shape) for each, view in zip(flat, self.views, strict=True))
         return {name: Pair(next(arrays), next(arrays), scale) for name, scale in self._scales.items()}
 
-    def product(self, x: Tensor, name: str, first: int, count: int) -> Tensor:
-        """What some rows of a projection gain."""
+    def projection(self, name: str, rows: slice) -> Projection | None:
         if name not in self._scales:
-            return zeros((), device=x.device).restrided((len(x), count), (0, 0))
-        a, b = self.views[2 * list(self._scales).index(name) :][:2]
-        x = dropout(x, self.rate, self._key, self._streams[name]) if self.rate else x
-        return (x @ a.T * self._scales[name]) @ (b if count == len(b) else b[first : first + count]).T
+            return None
+        index = 2 * list(self._scales).index(name)
+        a, b = self.views[index : index + 2]
+        grad_a, grad_b = (self.grad.span(each.start, *each.shape) for each in (a, b))
+        return Projection(a, b[rows], grad_a, grad_b[rows], self._scales[name])
+
+    def dropped(self, x: Tensor, name: str) -> Tensor:
+        return dropout(x, self.rate, self._key, self._streams[name]) if self.rate else x
 
 
 class _Adapter:
+    """One step of the tape for all of a `Linear`'s projections. Its rule adds to the factors' gradient in place."""
+
     def __init__(self, factors: LayerFactors, layer: Linear) -> None:
-        self._factors, self._sources = factors, layer.sources
+        self._factors, self._width, self._label = factors, layer.out_features, layer.label
+        starts = itertools.accumulate((each.count for each in layer.sources), initial=0)
+        self._parts = [
+            (name, range(start, start + count), factors.projection(name, slice(first, first + count)))
+            for (name, first, count), start in zip(layer.sources, starts, strict=False)
+        ]
 
     def __call__(self, x: Tensor, norm: RMSNorm | None, bias: Tensor | None) -> Tensor:
-        x = norm(x) if norm else x
-        parts = [self._factors.product(x, *source) for source in self._sources]
-        gained = concat(parts, -1) if parts[1:] else parts[0]
+        x = norm(x) if norm else x if x.is_contiguous else x.astype("f32")
+        gained, taken = recorder().empty((len(x), self._width)), []
+        for name, columns, projection in self._parts:
+            output = gained.restrided((len(x), len(columns)), gained.strides, columns.start)
+            if projection:
+                input = self._factors.dropped(x, name)
+                taken.append((projection, input, projection.forward(recorder(), input, output, self._label), columns))
+            else:
+                record_elementwise(recorder(), "fill", "a", [0.0], output)
+        inputs = list({id(input): input for _, input, _, _ in taken}.values())  # one, unless there is dropout
+
+        def rule(grads: list[Any], wanted: list[bool]) -> list[Tensor | None]:
+            grad = Strided.of(recorder().contiguous(grads[0]))
+            results: dict[int, Tensor | None] = dict.fromkeys(map(id, inputs))
+            for projection, input, low, columns in taken:
+                grad_low = projection.backward(recorder(), input, low, grad.columns(columns.start, columns.stop))
+                if wanted[0]:
+                    results[id(input)] = projection.input_gradient(recorder(), grad_low, results[id(input)])
+            return [*results.values(), None]
+
+        track([*inputs, self._factors.values], [gained], rule, inputs)
         return gained if bias is None else gained + bias

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 from gpuffn.models.batch import Batch, Packing
 from gpuffn.ops.common import recorder
 from gpuffn.ops.gradients import backpropagate
-from gpuffn.ops.shapes import concat
 from gpuffn.runtime.tape import Tape
 from gpuffn.runtime.tensor import Tensor, zeros
 from gpuffn.training.adapters import LayerFactors
@@ -48,18 +47,14 @@ class Call(NamedTuple):
 
     def backward(self, grad: Tensor, shared_grads: Shared, is_first: bool) -> Tensor | None:
         """Adds to its factors' gradient and to `shared_grads`, and returns its input's."""
-        views, reads = self.factors.views, [each for pair in self.shared.values() for each in pair]
-        watched = [*views, *reads, *([] if is_first else [self.x])]
+        reads = [each for pair in self.shared.values() for each in pair]
+        watched = [self.factors.values, *reads, *([] if is_first else [self.x])]
         y, added = (tape := Tape(watched)).run(self.run)
         commands = recorder().commands
         while getattr(commands[-1], "label", "") == "ffn_down":  # where that product ends the layer, nothing reads it
             commands.pop()
         seeds = [each for key, pair in added.items() for each in zip(pair, shared_grads.pop(key, ()), strict=False)]
-        grads = iter(backpropagate(tape, [(y, grad), *seeds], watched, frees=True))
-        if own := [next(grads) for _ in views]:
-            recorder().copy(
-                self.factors.grad + concat([each.reshape(-1) for each in own if each is not None]), self.factors.grad
-            )
+        grads = iter(backpropagate(tape, [(y, grad), *seeds], watched[1:], frees=True))
         for key in self.shared:
             new: tuple[Any, Any] = next(grads), next(grads)
             if new[0] is not None:

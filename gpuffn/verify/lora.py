@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from gpuffn.kernels.lora import Factors, record_lora
+from gpuffn.kernels.lora_training import Projection
 from gpuffn.kernels.matmul import Norm
 from gpuffn.ops.elementwise import silu
 from gpuffn.ops.gradients import value_and_grad
@@ -14,6 +15,7 @@ from gpuffn.ops.norms import rms_norm
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import tensor
+from gpuffn.runtime.weight import Strided
 from gpuffn.verify import references
 from gpuffn.verify.case import Case, checked, require_close
 from gpuffn.verify.kernels import normal
@@ -37,6 +39,19 @@ def low_rank(device: Device, with_norm: bool, with_bias: bool) -> Case:
     recorder = CommandRecorder(device)
     output = record_lora(recorder, tensor(x, device=device), Factors.joined(device, 2100, parts), norm, shift)
     return checked(recorder, [(output, expected)])
+
+
+def projection(device: Device) -> Case:
+    """Each gradient is added to an earlier one, which here is the tensor's own values."""
+    x, a, b, slopes = normal(48, 96), normal(8, 96), normal(70, 8), normal(48, 70)
+    input, grad_input, output, grad, *factors = (
+        tensor(each, device=device) for each in (x, x, slopes, slopes, a, b, a, b)
+    )
+    own, recorder = Projection(factors[0], factors[1], factors[2], factors[3], 0.5), CommandRecorder(device)
+    low = own.forward(recorder, input, output, "lora")
+    own.input_gradient(recorder, own.backward(recorder, input, low, Strided.of(grad)), grad_input)
+    pairs = [(own.grad_a, a + b.T @ slopes.T @ x / 2), (own.grad_b, b + slopes.T @ x @ a.T / 2)]
+    return checked(recorder, [(output, x @ a.T @ b.T / 2), (grad_input, x + slopes @ b @ a / 2), *pairs])
 
 
 def gradients(device: Device, dtype: str) -> Case:

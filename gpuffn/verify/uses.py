@@ -213,7 +213,8 @@ class TrainingUse(Use):
 
     def check(self, device: Device) -> Case:
         cases = [ops.with_gradients(device, name) for name in ("RoPE", "packed attention")]
-        return _worst(*cases, ops.adamw(device), *(lora.gradients(device, dtype) for dtype in self.dtypes))
+        cases += [ops.adamw(device), lora.projection(device)]
+        return _worst(*cases, *(lora.gradients(device, dtype) for dtype in self.dtypes))
 
 
 @dataclass(frozen=True)

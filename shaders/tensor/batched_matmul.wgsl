@@ -9,13 +9,6 @@ fn {{ name }}_four(at: vec4u) -> Four {
 }
 {% endfor %}
 
-fn store(batch: u32, row: u32, first_column: u32, sums: Four) {
-    for (var i = 0u; i < 4u && row < params.rows && first_column + i < params.columns; i++) {
-        let at = params.output_first + batch * params.output_batch + row * params.output_rows + (first_column + i) * params.output_columns;
-        output_store(at, sums[i]{{ " + output_load(at)" if accumulate }});
-    }
-}
-
 @compute @workgroup_size(64)
 fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index) local: u32) {
     let index = group_index(workgroup) * 64u + local;
@@ -31,14 +24,22 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
 {%- for i in range(4) %}
     var sums{{ i }} = Four(0);
 {%- endfor %}
-    for (var k = 0u; k < params.depth; k++) {
-        let a = left_four(lefts + k * params.left_depth);
-        let b = right_four(rights + k * params.right_depth);
+    // Read once, since a software adapter reloads `params` at each use.
+    let depth = params.depth;
+    let steps = vec4u(params.left_depth, params.right_depth, params.output_rows, params.output_columns);
+    for (var k = 0u; k < depth; k++) {
+        let a = left_four(lefts + k * steps.x);
+        let b = right_four(rights + k * steps.y);
 {%- for i in range(4) %}
         sums{{ i }} += a[{{ i }}] * b;
 {%- endfor %}
     }
-{%- for i in range(4) %}
-    store(batch, row + {{ i }}u, column, sums{{ i }});
-{%- endfor %}
+    let first = params.output_first + batch * params.output_batch + row * steps.z + column * steps.w;
+    let left_over = vec2u(params.rows - row, params.columns - column);
+{%- for i in range(4) %}{% for j in range(4) %}
+    if left_over.x > {{ i }}u && left_over.y > {{ j }}u {
+        let at = first + {{ i }}u * steps.z + {{ j }}u * steps.w;
+        output_store(at, sums{{ i }}[{{ j }}]{{ " + output_load(at)" if accumulate }});
+    }
+{%- endfor %}{% endfor %}
 }

@@ -124,6 +124,28 @@ def test_a_gradient_through_several_weights_that_are_split(dtype, small_device, 
     assert_close(grads[1], slopes / 2)
 
 
+def assert_input_gradient(rng, device, dtype, tokens, heights, columns):
+    blocks = [oracles.random_blocks(rng, dtype, rows, columns) for rows in heights]
+    weights = tuple(gf.weight_from_blocks(each, dtype, (len(each), columns), device=device) for each in blocks)
+    values = np.concatenate([oracles.gguf_values(each, dtype, columns) for each in blocks]).astype(float)
+    x, slopes = gf.zeros((tokens, columns), device=device), rng.normal(size=(tokens, sum(heights)))
+    assert_close(gf.value_and_grad(lambda: (gf.linear(x, weights) * slopes).sum(), [x])[1][0], slopes @ values)
+
+
+@pytest.mark.parametrize("dtype", FORMATS)
+def test_a_gradient_through_each_dtype(dtype, device, rng):
+    assert_input_gradient(rng, device, dtype, 1, [24], 288)
+
+
+def test_a_gradient_through_weights_that_do_and_do_not_fill_a_workgroup(schedules, device, rng):
+    assert_input_gradient(rng, device, "q5_0", 37, [1040, 3, 16, 5], 96)
+
+
+def test_a_gradient_with_more_tokens_than_a_binding_holds(rng):
+    device = gf.Device(limits={"max-storage-buffer-binding-size": 64 << 10})
+    assert_input_gradient(rng, device, "q8_0", 75, [312], 288)
+
+
 def test_a_product_with_few_columns(rng):
     a, b = rng.normal(size=(131, 203)), rng.normal(size=(203, 7))
     assert_close(gf.tensor(a) @ b, a @ b)

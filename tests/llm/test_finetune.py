@@ -157,6 +157,13 @@ def test_one_seed_gives_one_result(tiny):
     assert other != first == again != undropped
 
 
+def test_dropout_that_drops_nothing_gives_the_same_gradients(tiny):
+    plain, dropped = (
+        gf.finetune(gf.load(tiny("llama")[0]), EXAMPLES, steps=4, dropout=rate, **QUIET) for rate in (0, 1e-9)
+    )
+    assert dropped == pytest.approx(plain, rel=1e-5)
+
+
 def learned(folder, row):
     model = gf.load(folder)
     example = ExampleReader(Prompts(model.plan, model.context)).read(row)

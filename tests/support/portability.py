@@ -43,9 +43,13 @@ def _dawn():
         return wgpudawn.gpu.request_adapter_sync().request_device_sync(required_features=["subgroups"])
 
 
+def uses_subgroups(code):
+    return bool(re.search(r"subgroup_size\)|subgroup[A-Z]\w*\(", code))
+
+
 def compile_with_tint(code):
     # Tint requires this line and wgpu rejects it.
-    _dawn().create_shader_module(code=("enable subgroups;" if "subgroup_size)" in code else "") + code)
+    _dawn().create_shader_module(code=("enable subgroups;" if uses_subgroups(code) else "") + code)
 
 
 @functools.cache

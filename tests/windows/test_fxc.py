@@ -15,6 +15,7 @@ from gpuffn.runtime.native import ComputePass
 from gpuffn.runtime.weight import WeightBuffer
 from tests import test_shader_text as shader_text
 from tests.support import llama_cpp, run_cli, set_family
+from tests.support.portability import uses_subgroups
 from tests.support.saved_models import saved_model
 from tests.support.workloads import exercise
 
@@ -104,7 +105,7 @@ def test_every_variant_of_the_other_kernels(device, compiling):
     with compiling():
         for kernel, options in [*shader_text.recurrent_variants(), *shader_text.other_variants()]:
             layouts, template = shader_text.variant(kernel, **options)
-            if "subgroup_size)" not in kernel.compose(layouts, template):  # FXC has no subgroups
+            if not uses_subgroups(kernel.compose(layouts, template)):  # FXC has no subgroups
                 with contextlib.suppress(gf.ShaderError):  # so that the block reports them all
                     kernel._compile(device, layouts, {}, template)
 
