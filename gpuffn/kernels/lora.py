@@ -18,7 +18,7 @@ from gpuffn.runtime.tensor import Tensor, tensor
 
 _MOST_RANK = 256
 _MOST_REPEATED = 1 << 18  # values of `a`, which every workgroup reads
-_MOST_SHARE = 2048  # rows for one workgroup
+_MOST_SHARE = 512  # bundles for one workgroup
 LORA = builtin(
     "lora.wgsl",
     dict.fromkeys(["input", "a", "b"], Read(quads=True))
@@ -28,7 +28,7 @@ LORA = builtin(
         "bias": Read(optional=True),
         "output": Write(),
     },
-    dict.fromkeys(["tokens", "rows", "columns", "rank", "share"], "u32") | {"eps": "f32"},
+    dict.fromkeys(["tokens", "rows", "columns", "rank", "bundles", "share"], "u32") | {"eps": "f32"},
     checked=False,
 )
 
@@ -41,18 +41,19 @@ class Factors(NamedTuple):
     b: Tensor
     """[out, rank], and zero wherever a row meets another projection's ranks."""
     reach: Tensor
-    """For each row of `b`, the first of its own quads, and in the high half their end."""
+    """For each bundle of four rows of `b`, the first quad that is not zeros, and in the high half the end of those."""
 
     @classmethod
     def joined(cls, device: Device, rows: int, parts: Sequence[tuple[Array, Array, Array]]) -> "Factors":
         """Each part is a projection's a and b, and the rows of the whole output that it has."""
         quads = np.cumsum([0, *(groups(len(own), 4) for own, _, _ in parts)])
         a, b = np.zeros((4 * quads[-1], parts[0][0].shape[1]), np.float32), np.zeros((rows, 4 * quads[-1]), np.float32)
-        reach = np.zeros(rows, np.uint32)
+        firsts, ends = np.full(2 * groups(rows, 8), quads[-1]), np.zeros(2 * groups(rows, 8), int)
         for (own_a, own_b, places), first, end in zip(parts, quads, quads[1:], strict=False):
             ranks = slice(4 * first, 4 * first + len(own_a))
-            a[ranks], b[places, ranks], reach[places] = own_a, own_b, first | end << 16
-        return cls(*(tensor(each, device=device) for each in (a, b, reach)))
+            a[ranks], b[places, ranks], bundles = own_a, own_b, places // 8 * 2 + places % 2
+            firsts[bundles], ends[bundles] = np.minimum(firsts[bundles], first), end
+        return cls(*(tensor(each, device=device) for each in (a, b, (firsts | ends << 16).astype(np.uint32))))
 
     def suit_one_dispatch(self, x: Tensor) -> bool:
         """Otherwise two plain products are faster."""
@@ -65,10 +66,11 @@ def record_lora(
     recorder: CommandRecorder, x: Tensor, factors: Factors, norm: Norm | None, bias: Tensor | None
 ) -> Tensor:
     (tokens, columns), (rows, rank) = x.shape, factors.b.shape
-    output, share = recorder.empty((tokens, rows)), groups(rows, groups(rows, _MOST_SHARE))
+    output, bundles = recorder.empty((tokens, rows)), len(factors.reach)
+    share = groups(bundles, groups(bundles, _MOST_SHARE))
     LORA.record(
         recorder,
-        tokens * groups(rows, share),
+        tokens * groups(bundles, share),
         constants={"WORKGROUP_SIZE": 256 if family_of(recorder.device).cooperative else 8},
         **factors._asdict(),
         input=x,
@@ -79,6 +81,7 @@ def record_lora(
         rows=rows,
         columns=columns,
         rank=rank,
+        bundles=bundles,
         share=share,
         eps=norm.eps if norm else 0.0,
     )

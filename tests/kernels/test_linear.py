@@ -154,7 +154,7 @@ def test_a_product_with_few_columns(rng):
 @pytest.mark.parametrize("tokens", [1, 5])
 def test_a_lora_in_one_dispatch(tokens, schedules, rng):
     x, norm, bias = rng.normal(size=(tokens, 1100)), rng.normal(size=1100), rng.normal(size=2077)
-    places = [(5, np.arange(0, 2077, 2)), (1, np.arange(1, 99, 2))]
+    places = [(5, np.arange(0, 2077, 2)), (1, np.arange(1, 99, 2)), (6, np.arange(101, 121, 2))]
     parts = [(rng.normal(size=(rank, 1100)), rng.normal(size=(len(rows), rank)), rows) for rank, rows in places]
     expected = np.tile(bias, (tokens, 1))
     for a, b, rows in parts:
