@@ -10,7 +10,7 @@ import tokenizers
 import gpuffn as gf
 from gpuffn.export.writer import write_gguf
 from gpuffn.io.checkpoint import StoredTensor
-from tests.support import SMOLLM2, assert_close, gguf_writer, llama_cpp, run_cli
+from tests.support import SMOLLM2, assert_close, gguf_writer, llama_cpp, run_cli, run_cli_with_bars
 from tests.support.tiny_models import MODELS, edit_json, oracle_logits, tiny_model
 
 PROMPT = "The quick brown fox jumps over the lazy dog, twice."
@@ -46,7 +46,7 @@ def test_a_setting_that_gguf_would_lose_is_refused(name, changes, words, tmp_pat
 
 
 def test_the_real_model_gives_llama_cpp_the_same_greedy_text(tmp_path):
-    done = run_cli("quantize", SMOLLM2, path := tmp_path / "smol.gguf", "--type", "q4_k")
+    done = run_cli_with_bars("quantize", SMOLLM2, path := tmp_path / "smol.gguf", "--type", "q4_k")
     assert done.returncode == 0, done.stderr
     assert "Quantizing to q4_k" in done.stderr
     ours, theirs = (

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 import gpuffn as gf
-from tests.support import SMOLLM2, assert_close, llama_cpp, run_cli, set_family
+from tests.support import SMOLLM2, assert_close, llama_cpp, run_cli_with_bars, set_family
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 STORY = [{"role": "user", "content": "Write two sentences about the sea in winter."}]
@@ -89,7 +89,7 @@ def test_the_8_bit_cache_stays_close():
 
 
 def test_quantized_at_load_from_the_command_line(device):
-    done = run_cli("run", SMOLLM2, QUESTION[0]["content"], "--quantize", "q4_k", "--max-tokens", 16)
+    done = run_cli_with_bars("run", SMOLLM2, QUESTION[0]["content"], "--quantize", "q4_k", "--max-tokens", 16)
     assert "Paris" in done.stdout, done.stderr
     assert device.info.name in done.stderr
     assert "tokens/s" in done.stderr

@@ -56,6 +56,12 @@ def run_cli(*arguments, **options):
     return run_python("-m", "gpuffn", *arguments, **options)
 
 
+def run_cli_with_bars(*arguments):
+    """Progress shows from the start, however fast the machine is."""
+    program = "from gpuffn import cli, progress; progress._QUIET_SECONDS = -1; cli.main()"
+    return run_python("-c", program, *arguments)
+
+
 def decode_labels(model):
     """The dispatches of one sequence's decode step."""
     with model.engine.runner.graphs.recorder() as recorder:
