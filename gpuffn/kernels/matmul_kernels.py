@@ -127,6 +127,8 @@ def record_dispatches(
         arguments |= {"input": _record_quantize(recorder, label, input), "norm_weight": None}
     splits = max(1, min(schedule.splits, recorder.device.span_bytes // (4 * tokens * sums)))
     shares: dict[str, Any] = {"partials": recorder.empty((splits, tokens, sums))} if splits > 1 else {}
+    # A split sum ends in another kernel, so this one need not be compiled for each ending.
+    own_ending = ending.template | ({"activation": None, "soft_limit": False, "accumulate": False} if shares else {})
     products = (slots,) if gated else tuple((slot,) for slot in slots)
     params: dict[str, Any] = ending.params | {"width": width, "splits": splits}
     KERNELS[schedule.shader, routes is not None].record(
@@ -137,7 +139,7 @@ def record_dispatches(
         * columns
         * (token_tiles * max(schedule.group_tokens, VECTOR_BATCH) if routes else max(tokens, VECTOR_BATCH)),
         constants=schedule.constants,
-        template={**schedule.template, **input.template, **ending.template, "products": products},
+        template={**schedule.template, **input.template, **own_ending, "products": products},
         **(arguments | params | (shares or ending.tensors)),
     )
     if shares:
