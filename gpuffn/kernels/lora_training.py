@@ -43,9 +43,8 @@ class Projection(NamedTuple):
         grad_low = self._to_ranks(recorder, Strided.of(self.b).T, grad)
         record_long_matmul(recorder, Strided.of(grad_low), Strided.of(x).T, self.grad_a, "lora", accumulate=True)
         flipped = record_long_matmul(recorder, Strided.of(low), grad.T, recorder.empty(self.b.shape[::-1]), "lora")
-        terms = [_as_batch(flipped, True), _as_batch(self.grad_b)]
-        total = record_elementwise(recorder, "lora", "a + b", terms, recorder.empty((1, *self.b.shape)))
-        recorder.copy(total, _as_batch(self.grad_b))
+        terms = [flipped.restrided(self.b.shape, flipped.strides[::-1]), self.grad_b]
+        recorder.copy(record_elementwise(recorder, "lora", "a + b", terms, recorder.empty(self.b.shape)), self.grad_b)
         return grad_low
 
     def input_gradient(self, recorder: CommandRecorder, grad_low: Tensor, earlier: Tensor | None) -> Tensor:

@@ -161,7 +161,7 @@ def gated(x: Tensor, gate_proj: Linear, up_proj: Linear, *, norm: RMSNorm, activ
     """activation(gate_proj(norm(x))) · up_proj(norm(x)), by `gf.fused_ffn`. Neither projection has a bias."""
     if gate_proj.is_trained:
         normed = norm(x)
-        if not is_recording():
+        if not is_recording():  # fused, the gradient would take both products once more
             return up_proj(normed, multiplier=gate_proj(normed, activation=activation))
         return ACTIVATIONS[activation](gate_proj(normed)) * up_proj(normed)
     (gate,), (up,), precision = gate_proj.parts, up_proj.parts, gate_proj.precision

@@ -16,7 +16,6 @@ from gpuffn.runtime.tensor import Tensor
 from gpuffn.runtime.weight import Strided
 
 _WORTH_A_DISPATCH = 1 << 22  # multiply-adds
-_FEW_COLUMNS = 16
 
 
 def strided(matrix: Tensor) -> Strided:
@@ -49,13 +48,7 @@ def _product(a: Tensor, b: Tensor, dtype: str) -> Tensor:
     is_large = rows * depth * columns * (64 if count == 1 else 1) >= _WORTH_A_DISPATCH
     if dtype == "f32" and is_large and 4 * max(rows, columns) <= output.device.span_bytes:
         for left, right, result in zip(a, b, results, strict=True):
-            if columns <= _FEW_COLUMNS < rows // 2:  # a tile of columns would be mostly empty, and one of tokens is not
-                flipped = recorder().empty((columns, rows))
-                recorder().copy(
-                    record_long_matmul(recorder(), strided(right).T, strided(left), flipped, "matmul").T, result
-                )
-            else:
-                record_long_matmul(recorder(), strided(left), strided(right).T, result, "matmul")
+            record_long_matmul(recorder(), strided(left), strided(right).T, result, "matmul")
     else:
         record_batched_matmul(recorder(), a, b, results)
     return output

@@ -110,7 +110,8 @@ class _Adapter:
         ]
 
     def __call__(self, x: Tensor, norm: RMSNorm | None, bias: Tensor | None) -> Tensor:
-        x = norm(x) if norm else x if x.is_contiguous else x.astype("f32")
+        x = norm(x) if norm else x
+        x = x if x.is_contiguous else x.astype("f32")  # a copy that the tape sees
         gained, taken = recorder().empty((len(x), self._width)), []
         for name, columns, projection in self._parts:
             output = gained.restrided((len(x), len(columns)), gained.strides, columns.start)

@@ -111,11 +111,14 @@ def test_an_output_row_over_the_binding_limit(small_device, rng):
     assert_close(gf.run_linear(x, table, device=small_device), x @ table.T)
 
 
+def several_weights(rng, device, dtype, heights, columns):
+    weights, values = zip(*(random_weight(rng, dtype, rows, columns, device) for rows in heights), strict=True)
+    return weights, np.concatenate(values).astype(float)
+
+
 @pytest.mark.parametrize("dtype", ["q4_k", "q5_0", "iq3_s", "bf16"])
 def test_a_gradient_through_several_weights_that_are_split(dtype, small_device, rng):
-    blocks = [oracles.random_blocks(rng, dtype, rows, 771) for rows in (150, 5)]
-    weights = tuple(gf.weight_from_blocks(each, dtype, (len(each), 771), device=small_device) for each in blocks)
-    values = np.concatenate([oracles.gguf_values(each, dtype, 771) for each in blocks]).astype(float)
+    weights, values = several_weights(rng, small_device, dtype, (150, 5), 771)
     x, bias = (gf.tensor(rng.normal(size=(19, width)), device=small_device) for width in (771, 155))
     slopes = rng.normal(size=(19, 155))
     total, grads = gf.value_and_grad(lambda: (gf.linear(x, weights, bias, scale=0.5) * slopes).sum(), [x, bias])
@@ -125,9 +128,7 @@ def test_a_gradient_through_several_weights_that_are_split(dtype, small_device, 
 
 
 def assert_input_gradient(rng, device, dtype, tokens, heights, columns):
-    blocks = [oracles.random_blocks(rng, dtype, rows, columns) for rows in heights]
-    weights = tuple(gf.weight_from_blocks(each, dtype, (len(each), columns), device=device) for each in blocks)
-    values = np.concatenate([oracles.gguf_values(each, dtype, columns) for each in blocks]).astype(float)
+    weights, values = several_weights(rng, device, dtype, heights, columns)
     x, slopes = gf.zeros((tokens, columns), device=device), rng.normal(size=(tokens, sum(heights)))
     assert_close(gf.value_and_grad(lambda: (gf.linear(x, weights) * slopes).sum(), [x])[1][0], slopes @ values)
 
