@@ -82,7 +82,8 @@ from gpuffn.ops.reductions import argmax, max, mean, min, sum, topk
 from gpuffn.ops.rope import rope
 from gpuffn.ops.shapes import arange, concat, ones, stack
 from gpuffn.runtime.adapter_cache import version as _version
-from gpuffn.runtime.adapters import AdapterInfo, adapters
+from gpuffn.runtime.adapter_info import AdapterInfo
+from gpuffn.runtime.adapters import adapters
 from gpuffn.runtime.bindings import Read, Weights, Write
 from gpuffn.runtime.device import Device, default_device
 from gpuffn.runtime.graph import Graph

@@ -13,7 +13,8 @@ from gpuffn.engine.loading import LoadOptions, load_for
 from gpuffn.engine.options import Options
 from gpuffn.errors import ArgumentError, DeviceError
 from gpuffn.io.source import Source
-from gpuffn.runtime.adapters import AdapterInfo, adapters
+from gpuffn.runtime.adapter_info import AdapterInfo
+from gpuffn.runtime.adapters import adapters
 from gpuffn.runtime.device import Device
 
 _COLUMNS = "text", "reasoning", "tool_calls", "finish_reason", "error"

@@ -9,7 +9,8 @@ import typer
 from gpuffn.bench.diagnosis import diagnose
 from gpuffn.cli import common
 from gpuffn.engine.loading import make_plan
-from gpuffn.runtime.adapters import AdapterInfo, adapters
+from gpuffn.runtime.adapter_info import AdapterInfo
+from gpuffn.runtime.adapters import adapters
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.probes import subgroup_size
 
@@ -23,6 +24,8 @@ def _described(info: AdapterInfo) -> dict[str, Any]:
         "name": info.name,
         "kind": info.kind,
         "driver": info.driver,
+        "webgpu": info.webgpu,
+        "matrix_units": info.matrix_units and info.matrix_units._asdict(),
         "features": sorted(info.features & _FEATURES),
         "limits": limits,
     }
@@ -46,6 +49,9 @@ def doctor(
     show(", ".join(f"{name} {version}" for name, version in system.items()))
     for index, each in enumerate(report["adapters"]):
         show(f"\nAdapter {index}: {each['name']} ({each['kind']}), {each['driver']}")
+        show(f"    WebGPU: {each['webgpu']}")
+        if each["matrix_units"]:
+            show("    matrix units: {m} × {n} × {k}, in subgroups of {lanes}".format(**each["matrix_units"]))
         show(f"    features: {', '.join(each['features']) or 'none'}")
         for name, value in each["limits"].items():
             show(f"    {name}: {value:,}")

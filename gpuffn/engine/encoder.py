@@ -25,7 +25,7 @@ from gpuffn.models.bert import Bert
 from gpuffn.progress import progress_bar
 from gpuffn.runtime.current import within
 from gpuffn.runtime.device import Device
-from gpuffn.runtime.guard import require_first_process
+from gpuffn.runtime.process import require_first_process
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import zeros
 

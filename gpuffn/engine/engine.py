@@ -14,7 +14,7 @@ from gpuffn.engine.scheduler import Run, Scheduler, Step
 from gpuffn.errors import NumericalError, OutOfMemoryError, StateError
 from gpuffn.kernels.sampling import NO_TOKEN
 from gpuffn.models.cache import Group
-from gpuffn.runtime.guard import require_first_process
+from gpuffn.runtime.process import require_first_process
 
 T = TypeVar("T")
 CLOSED = "This model has been closed"

@@ -10,10 +10,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import platformdirs
-import wgpu
 
 from gpuffn.errors import FileError
-from gpuffn.runtime.adapters import AdapterInfo
+from gpuffn.runtime.adapter_info import AdapterInfo
 
 
 @functools.cache
@@ -21,17 +20,29 @@ def version() -> str:
     return importlib.metadata.version("gpuffn")
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("GPUFFN_CACHE_DIR") or platformdirs.user_cache_dir("gpuffn", appauthor=False))
+
+
+def replace_file(path: Path, data: bytes) -> None:
+    """In one step, since another process may be reading it."""
+    draft = path.with_suffix(f".{uuid.uuid4().hex}")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft.write_bytes(data)
+    draft.replace(path)
+
+
 class AdapterCache:
     """One JSON object for each topic, by adapter, driver, features and version."""
 
-    def __init__(self, info: AdapterInfo, features: Iterable[str]) -> None:
-        self._identity = [info.name, info.driver, sorted(features), wgpu.__version__]
+    def __init__(self, info: AdapterInfo, features: Iterable[str], implementation: str) -> None:
+        """`implementation` is the name and the version of what compiles the shaders."""
+        self._identity = [info.name, info.driver, sorted(features), implementation]
         self._topics: dict[str, dict[str, object]] = {}
 
     def path(self, topic: str) -> Path:
-        folder = os.environ.get("GPUFFN_CACHE_DIR") or platformdirs.user_cache_dir("gpuffn", appauthor=False)
         digest = hashlib.sha256(json.dumps([*self._identity, version()]).encode()).hexdigest()
-        return Path(folder, f"{topic}-{digest[:16]}.json")
+        return cache_folder() / f"{topic}-{digest[:16]}.json"
 
     def read(self, topic: str) -> Mapping[str, object]:
         if topic not in self._topics:
@@ -45,11 +56,8 @@ class AdapterCache:
     def write(self, topic: str, values: Mapping[str, object]) -> Path:
         """Replace a topic. This process keeps the values even if the file cannot be written."""
         self._topics[topic], path = dict(values), self.path(topic)
-        draft = path.with_suffix(f".{uuid.uuid4().hex}")  # another process may be reading the file
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            draft.write_text(json.dumps(values, indent=2))
-            draft.replace(path)
+            replace_file(path, json.dumps(values, indent=2).encode())
         except OSError as error:
             raise FileError(f"Cannot write {path}: {error}. Set GPUFFN_CACHE_DIR to another folder.") from error
         return path

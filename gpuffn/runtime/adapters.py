@@ -6,50 +6,15 @@ import os
 import sys
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any
 
-import wgpu
-
+from gpuffn import checks
 from gpuffn.errors import ArgumentError, ArgumentTypeError, DeviceError
-from gpuffn.runtime.guard import require_first_process
+from gpuffn.runtime.adapter_info import AdapterInfo
+from gpuffn.runtime.backends import BACKENDS, dawn
+from gpuffn.runtime.process import require_first_process
 
-_KINDS = {"DiscreteGPU": "discrete", "IntegratedGPU": "integrated", "CPU": "software"}
 _BEST_FIRST = ("discrete", "integrated", "other", "software")
-
-
-@dataclass(frozen=True)
-class AdapterInfo:
-    """One GPU, or a software stand-in for one, through one back end. `gf.adapters()` lists them."""
-
-    name: str
-    backend: str
-    kind: str
-    """"discrete", "integrated", "software", or "other" where the driver does not say."""
-    driver: str
-    limits: dict[str, int] = field(repr=False, compare=False)
-    features: frozenset[str] = field(repr=False)
-    wgpu: Any = field(repr=False, compare=False)
-    vendor_id: int = field(default=0, repr=False)
-
-    @property
-    def is_software(self) -> bool:
-        """Whether its shaders run on the CPU."""
-        return self.kind == "software"
-
-
-def _describe(adapter: Any) -> AdapterInfo:
-    info = adapter.info
-    return AdapterInfo(
-        name=f"{info['device']} via {info['backend_type']}",
-        backend=info["backend_type"],
-        kind=_KINDS.get(info["adapter_type"], "other"),
-        driver=info["description"],
-        limits=dict(adapter.limits),
-        features=frozenset(adapter.features),
-        wgpu=adapter,
-        vendor_id=info["vendor_id"],
-    )
+_IMPLEMENTATIONS = ("wgpu", "dawn")
 
 
 @contextlib.contextmanager
@@ -66,16 +31,47 @@ def _runtime_folder() -> Iterator[None]:
             del os.environ["XDG_RUNTIME_DIR"]
 
 
+def _rank(info: AdapterInfo) -> tuple[int, bool]:
+    return _BEST_FIRST.index(info.kind), info.backend.startswith("OpenGL")
+
+
 @functools.cache
-def _enumerate() -> tuple[AdapterInfo, ...]:
+def _adapters_of(webgpu: str) -> tuple[AdapterInfo, ...]:
+    if webgpu == "dawn" and not dawn.is_installed():
+        raise DeviceError("Dawn is not installed. It comes with gpuffn's extra 'dawn'.")
     with _runtime_folder():
-        found = [_describe(adapter) for adapter in wgpu.gpu.enumerate_adapters_sync()]
-    return tuple(sorted(found, key=lambda info: (_BEST_FIRST.index(info.kind), info.backend.startswith("OpenGL"))))
+        return tuple(sorted(BACKENDS[webgpu].adapters(), key=_rank))
+
+
+def _twin(info: AdapterInfo, webgpu: str) -> AdapterInfo | None:
+    """The same adapter through an implementation. Both list the GPUs of one make in the driver's order."""
+    own = [each.wgpu for each in _adapters_of(info.webgpu) if each.name == info.name]
+    others = [each for each in _adapters_of(webgpu) if each.name == info.name]
+    return next((other for adapter, other in zip(own, others, strict=False) if adapter is info.wgpu), None)
+
+
+def _named_implementation() -> str | None:
+    name = os.environ.get("GPUFFN_WEBGPU")
+    return checks.choice("$GPUFFN_WEBGPU", name, _IMPLEMENTATIONS) if name else None
+
+
+def _enumerate() -> Iterator[AdapterInfo]:
+    """Best first. wgpu-native is slow to load, so that waits until a discrete GPU of Dawn's has been passed over."""
+    require_first_process()
+    named = _named_implementation()
+    if named or not dawn.is_installed():
+        yield from _adapters_of(named or "wgpu")
+        return
+    of_dawn = [info for info in _adapters_of("dawn") if info.matrix_units]
+    yield from (info for info in of_dawn if info.kind == "discrete")
+    taken = {twin.wgpu for info in of_dawn if (twin := _twin(info, "wgpu"))}
+    rest = [info for info in of_dawn if info.kind != "discrete"]
+    rest += [info for info in _adapters_of("wgpu") if info.wgpu not in taken]
+    yield from sorted(rest, key=_rank)
 
 
 def adapters() -> list[AdapterInfo]:
     """The adapters, best first: discrete, integrated, software, and each kind's OpenGL ones last."""
-    require_first_process()
     return list(_enumerate())
 
 
@@ -91,30 +87,42 @@ def driver_advice() -> str:
     return "Install your GPU vendor's current driver, which brings Direct3D 12 and Vulkan."
 
 
-def choose_adapter(wanted: int | str | AdapterInfo | None) -> AdapterInfo:
-    if isinstance(wanted, AdapterInfo):
-        return wanted
-    found = adapters()
-    if not found:
-        raise DeviceError(f"No WebGPU adapter was found. {driver_advice()}")
+def _find(wanted: int | str | None) -> AdapterInfo:
     argument = "adapter"
     if wanted is None:
         argument, wanted = "$GPUFFN_ADAPTER", os.environ.get("GPUFFN_ADAPTER") or 0
     if isinstance(wanted, bool) or not isinstance(wanted, int | str):
         raise ArgumentTypeError(f"adapter must be an index or part of a name, got {wanted!r}")
-    for index, info in enumerate(found):
-        if str(wanted) == str(index):
-            return info
     # "3060" is part of a name, but "2" is an index even where some name has a 2 in it.
-    if isinstance(wanted, str) and not (wanted.isdigit() and len(wanted) < 3):
-        for info in found:
-            if wanted.casefold() in info.name.casefold():
-                return info
-    listing = "; ".join(f"{index}: {info.name}" for index, info in enumerate(found))
+    text = str(wanted).casefold()
+    is_index = isinstance(wanted, int) or (text.isdigit() and len(text) < 3)
+    for index, info in enumerate(_enumerate()):
+        if text == str(index) if is_index else text in info.name.casefold():
+            return info
+    listing = "; ".join(f"{index}: {info.name}" for index, info in enumerate(_enumerate()))
+    if not listing:
+        advice = "Dawn needs a recent driver, and has no OpenGL. " if _named_implementation() == "dawn" else ""
+        raise DeviceError(f"No WebGPU adapter was found. {advice}{driver_advice()}")
     raise ArgumentError(f"{argument} must be the index or part of the name of an adapter ({listing}), got {wanted!r}")
 
 
-def default_adapters() -> list[AdapterInfo]:
-    """Those that may serve as the default, best first. One that $GPUFFN_ADAPTER names has no stand-in."""
+def choose_adapter(wanted: int | str | AdapterInfo | None, webgpu: str | None = None) -> AdapterInfo:
+    info = wanted if isinstance(wanted, AdapterInfo) else _find(wanted)
+    if webgpu is None or checks.choice("webgpu", webgpu, _IMPLEMENTATIONS) == info.webgpu:
+        return info
+    if twin := _twin(info, webgpu):
+        return twin
+    offered = ", ".join(each.name for each in _adapters_of(webgpu)) or "no adapter at all"
+    raise DeviceError(f"{info.name} cannot be opened with webgpu={webgpu!r}, which has {offered}")
+
+
+def default_adapters() -> Iterator[AdapterInfo]:
+    """Those that may serve as the default, best first. One that $GPUFFN_ADAPTER names has no stand-in.
+
+    Dawn is an alpha, so unless it was asked for, each of its adapters is followed by the same one through wgpu-native.
+    """
     first = choose_adapter(None)
-    return [first] if os.environ.get("GPUFFN_ADAPTER") else adapters()
+    for info in [first] if os.environ.get("GPUFFN_ADAPTER") else _enumerate():
+        yield info
+        if info.webgpu == "dawn" and not _named_implementation() and (twin := _twin(info, "wgpu")):
+            yield twin

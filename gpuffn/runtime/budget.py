@@ -3,14 +3,13 @@
 import contextlib
 import math
 import time
-from typing import Any
-
-import wgpu
+from collections.abc import Callable
 
 from gpuffn.errors import FileError
-from gpuffn.runtime import native
 from gpuffn.runtime.adapter_cache import AdapterCache
+from gpuffn.runtime.backends.base import Backend
 from gpuffn.runtime.paths import SHADERS
+from gpuffn.runtime.usage import Usage
 
 LEAST, MOST = 1 << 30, 1 << 37
 """In multiply-adds. Longer submits than the most would gain nothing."""
@@ -19,11 +18,12 @@ _SAMPLE_SECONDS = 0.004
 _GROUP_WORK = 64 * 4096
 
 
-def multiply_add_rate(device: Any) -> float:
-    """A second's multiply-adds on a `GPUDevice`, from ever more work until it takes long enough to time."""
+def multiply_add_rate(backend: Backend, require_live: Callable[[], None]) -> float:
+    """A second's multiply-adds, from ever more work until it takes long enough to time."""
+    device = backend.gpu
     module = device.create_shader_module(code=(SHADERS / "runtime/pace.wgsl").read_text(encoding="utf-8"))
     pipeline = device.create_compute_pipeline(label="pace", layout="auto", compute={"module": module})
-    entries = [{"binding": 0, "resource": {"buffer": device.create_buffer(size=512, usage=wgpu.BufferUsage.STORAGE)}}]
+    entries = [{"binding": 0, "resource": {"buffer": device.create_buffer(size=512, usage=Usage.STORAGE)}}]
     bind_group = device.create_bind_group(layout=pipeline.get_bind_group_layout(0), entries=entries)
 
     def seconds(workgroups: int) -> float:
@@ -35,7 +35,7 @@ def multiply_add_rate(device: Any) -> float:
         compute.end()
         start = time.perf_counter()
         device.queue.submit([encoder.finish()])
-        native.wait_for(device, device.queue.submits)
+        backend.wait(backend.fence(), require_live)
         return time.perf_counter() - start
 
     for workgroups in (64, 256, 1024, 4096, 16384, 65536):
@@ -44,11 +44,11 @@ def multiply_add_rate(device: Any) -> float:
     return workgroups * _GROUP_WORK / taken
 
 
-def work_budget(device: Any, cache: AdapterCache) -> int:
+def work_budget(cache: AdapterCache, rate: Callable[[], float]) -> int:
     """It is remembered, since it decides where long sums are cut, and so the last bits of their results."""
     budget = cache.read("budget").get("multiply_adds")
     if not (isinstance(budget, int) and LEAST <= budget <= MOST):
-        budget = min(MOST, max(LEAST, 1 << round(math.log2(_SECONDS * multiply_add_rate(device)))))
+        budget = min(MOST, max(LEAST, 1 << round(math.log2(_SECONDS * rate()))))
         with contextlib.suppress(FileError):
             cache.write("budget", {"multiply_adds": budget})
     return budget

@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import NamedTuple
 
-from gpuffn.runtime.adapters import AdapterInfo
+from gpuffn.runtime.adapter_info import AdapterInfo, MatrixUnits
+from gpuffn.runtime.backends.dawn import MATRIX_FEATURES
 
 _VENDORS = {0x10DE: "nvidia", 0x1002: "amd", 0x8086: "intel"}
+_MATRIX_WORKGROUP_BYTES = 32 << 10  # the tiles of the schedules for matrix units need this much
 
 
 class Capabilities(NamedTuple):
@@ -18,6 +20,7 @@ class Capabilities(NamedTuple):
     """`dot4I8Packed` is an instruction, and is not emulated."""
     tuned: bool = False
     """The choices of `gpuffn tune` apply."""
+    matrix_units: MatrixUnits | None = None
 
     def plainest(self, software: bool) -> "Capabilities":
         """For the schedules of one kind that ask the least of a driver. Either kind runs anywhere."""
@@ -29,7 +32,10 @@ def detect(info: AdapterInfo, features: frozenset[str], limits: Mapping[str, int
     # Of Direct3D's two compilers only the newer has the instruction, and only that one has subgroups.
     packed_dot = not info.is_software and (info.backend == "Vulkan" or (info.backend == "D3D12" and subgroups))
     family = "software" if info.is_software else _VENDORS.get(info.vendor_id, "generic")
-    return Capabilities(family, limits["max-compute-workgroup-storage-size"], subgroups, packed_dot, tuned=True)
+    workgroup_bytes = limits["max-compute-workgroup-storage-size"]
+    has_matrices = features >= MATRIX_FEATURES and workgroup_bytes >= _MATRIX_WORKGROUP_BYTES
+    matrix_units = info.matrix_units if has_matrices else None
+    return Capabilities(family, workgroup_bytes, subgroups, packed_dot, tuned=True, matrix_units=matrix_units)
 
 
 assumed: ContextVar[Capabilities | None] = ContextVar("capabilities", default=None)

@@ -12,10 +12,8 @@ class Milestone:
     def __init__(self) -> None:
         self.tasks: deque[Callable[[], object]] = deque()
         self.reached_at: float | None = None
-        self.statuses: list[int] | None = None
-        """If wgpu was asked to tell of its end, this is no longer empty then."""
-        self.submits = 0
-        """The number of its last submit."""
+        self.fence: object = None
+        """What the back end waits for."""
 
 
 class Completions:
@@ -29,10 +27,10 @@ class Completions:
         self._milestones[-1].tasks.extend(tasks)
         return self._milestones[-1]
 
-    def close(self, submits: int) -> Milestone:
+    def close(self, fence: object) -> Milestone:
         """Call with the device's lock held, as a wait starts."""
         milestone = self._milestones[-1]
-        milestone.submits = submits
+        milestone.fence = fence
         self._milestones.append(Milestone())
         return milestone
 

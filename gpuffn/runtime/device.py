@@ -1,39 +1,36 @@
 """A device: its limits, its memory and its queue."""
 
-import contextlib
 import functools
+import importlib
+import itertools
 import os
 import re
 import threading
-import time
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-import wgpu
-
 from gpuffn import checks
 from gpuffn.checks import Array
 from gpuffn.errors import ArgumentError, ArgumentTypeError, DeviceError, OutOfMemoryError
-from gpuffn.runtime import budget, native
-from gpuffn.runtime.adapter_cache import AdapterCache
-from gpuffn.runtime.adapters import AdapterInfo, choose_adapter, default_adapters
+from gpuffn.runtime import budget
+from gpuffn.runtime.adapter_cache import AdapterCache, cache_folder
+from gpuffn.runtime.adapter_info import AdapterInfo
+from gpuffn.runtime.adapters import choose_adapter, default_adapters
+from gpuffn.runtime.backends import BACKENDS
+from gpuffn.runtime.backends.dawn import MATRIX_FEATURES
 from gpuffn.runtime.capabilities import Capabilities, assumed, detect
 from gpuffn.runtime.completions import Completions, Milestone
-from gpuffn.runtime.guard import Guard, is_loss, require_first_process
-from gpuffn.runtime.host import free_host_bytes, spreading_llvmpipe_threads, total_host_bytes
-from gpuffn.runtime.interrupts import keep_interrupts_in_finalizers
-from gpuffn.runtime.watch import watch_device
+from gpuffn.runtime.guard import Guard
+from gpuffn.runtime.host import free_host_bytes, total_host_bytes
+from gpuffn.runtime.usage import STORAGE_USAGE
 
-Usage = wgpu.BufferUsage
-STORAGE_USAGE: int = Usage.STORAGE | Usage.COPY_SRC | Usage.COPY_DST | Usage.INDIRECT
 ALIGNMENT = 256
 """Of binding offsets. The spec's floor suits every adapter."""
 
 _USED_FEATURES = frozenset({"subgroup", "timestamp-query"})
 _FLUSH_BYTES = 32 << 20
-_SPIN_SECONDS = 0.002  # a sleep may overshoot by a good part of this
 
 
 class Storage:
@@ -51,7 +48,8 @@ class Device:
 
     `adapter` is an index into `adapters()` or part of a name; the default is `$GPUFFN_ADAPTER`, else the best.
     `limits` lowers limits, by wgpu-py's names. `features` lists the optional features to use; the default is
-    those that gpuffn's kernels can profit from.
+    those that gpuffn's kernels can profit from. `webgpu` is "wgpu" or "dawn"; the default is `$GPUFFN_WEBGPU`, else Dawn
+    where that is installed and reaches the adapter's matrix units.
     """
 
     plans_only = False
@@ -62,48 +60,37 @@ class Device:
         *,
         limits: Mapping[str, int] | None = None,
         features: Iterable[str] | None = None,
+        webgpu: str | None = None,
     ) -> None:
-        self.info = choose_adapter(adapter)
+        self.info = choose_adapter(adapter, webgpu)
         self.limits = self.info.limits | _checked_limits(self.info, limits or {})
         self.features = _checked_features(self.info, features)
-        self.can_be_lost = not self.info.is_software
-        self.adapter_cache = AdapterCache(self.info, self.features)
+        self.backend = BACKENDS[self.info.webgpu](self.info, self.features, self.limits, cache_folder() / "pipelines")
+        self.wgpu = self.backend.gpu
+        self.adapter_cache = AdapterCache(
+            self.info, self.features, f"{self.info.webgpu} {self.backend.api.__version__}"
+        )
         self.own_capabilities = detect(self.info, self.features, self.limits)
         self.checks_every_shader = os.environ.get("GPUFFN_CHECKED_SHADERS", "0") != "0"
         is_old_llvmpipe = self.info.name.startswith("llvmpipe") and re.search(r"Mesa 2[0-3]\.", self.info.driver)
         # Old lavapipe may recompile a shader for the values in its uniform buffer, at every dispatch.
         has_room = is_old_llvmpipe and self.limits["max-storage-buffers-per-shader-stage"] > 8
         self.params_space = "storage" if has_room else "uniform"
-        self.lock, self.guard = threading.RLock(), Guard()
+        self.lock = threading.RLock()
+        self.guard = Guard(self.backend)
         self.completions = Completions()
         self.cache: dict[object, Any] = {}
         """Pipelines, layouts and probe results, which last as long as the device."""
         self._ledger: dict[object, int] = {}
-        self._staged_bytes = self._unchecked_bytes = self._finished_submits = 0
-        self.wgpu = self._connect()
+        self._staged_bytes = self._unchecked_bytes = 0
         self.work_budget = self._work_budget()
         """The most multiply-adds in one submit."""
 
-    def _connect(self) -> Any:
-        is_llvmpipe = self.info.name.startswith("llvmpipe")
-        require_first_process()
-        native.report_losses()
-        keep_interrupts_in_finalizers()
-        try:
-            with spreading_llvmpipe_threads() if is_llvmpipe else contextlib.nullcontext():
-                connection = self.info.wgpu.request_device_sync(
-                    required_features=sorted(self.features), required_limits=self.limits
-                )
-        except (wgpu.GPUError, RuntimeError) as error:
-            # wgpu calls most of a driver's refusals a lost device, which would mislead: there never was one.
-            reason = "the driver refused" if is_loss(error) else str(error)
-            raise DeviceError(f"No device could be created on {self.info.name}: {reason}") from error
-        self.guard.device = watch_device(connection)
-        return connection
-
     def _work_budget(self) -> int:
         with self.lock, self.guard:
-            return budget.work_budget(self.wgpu, self.adapter_cache)
+            return budget.work_budget(
+                self.adapter_cache, lambda: budget.multiply_add_rate(self.backend, self._require_live)
+            )
 
     def __repr__(self) -> str:
         return f"Device({self.info.name!r})"
@@ -153,7 +140,7 @@ class Device:
         for start in range(0, len(data), _FLUSH_BYTES):
             piece = data[start : start + _FLUSH_BYTES]
             with self.lock, self.guard:
-                self.wgpu.queue.write_buffer(storage.buffer, offset + start, piece)
+                self.backend.write(storage.buffer, offset + start, piece)
                 self._staged_bytes += len(piece)
                 # wgpu holds a second copy of everything written until a submit has finished with it.
                 if self._staged_bytes >= _FLUSH_BYTES:
@@ -171,28 +158,12 @@ class Device:
     def milestone(self) -> Milestone:
         """All that has been submitted so far."""
         with self.lock, self.guard:
-            milestone = self.completions.close(self.wgpu.queue.submits)
-            if self.can_be_lost:
-                self.wgpu.signals = [
-                    *(each for each in self.wgpu.signals if not each.statuses),
-                    done := native.WorkDone(),
-                ]
-                done.follow(self.wgpu.queue)
-                milestone.statuses = done.statuses
-            return milestone
+            return self.completions.close(self.backend.fence())
 
     def _require_live(self) -> None:
-        native.look_for_loss(self.wgpu)
-        self.guard.require_live()
-
-    def _poll(self, statuses: list[int]) -> None:
-        """A GPU is reset while it works, and wgpu's own wait would then abort the process."""
-        start = time.perf_counter()
-        while not statuses:
-            waited = time.perf_counter() - start
-            time.sleep(0 if waited < _SPIN_SECONDS else min(waited / 64, 0.01))
-            with self.lock:
-                self._require_live()
+        with self.lock:
+            self.backend.look_for_loss()
+            self.guard.require_live()
 
     def synchronize(self) -> None:
         """Wait for everything that has been submitted, and run its completion tasks."""
@@ -203,15 +174,9 @@ class Device:
         await self.wait_async(self.milestone())
 
     def wait(self, milestone: Milestone, run_tasks: bool = True) -> None:
-        """A submit at a time, so that Ctrl-C is heard between them, and without the lock."""
+        """Without the lock, so that other threads can submit meanwhile."""
         with self.guard:
-            if milestone.statuses is not None:
-                self._poll(milestone.statuses)
-            while (number := self._finished_submits + 1) <= milestone.submits:
-                if number < milestone.submits and native.is_idle(self.wgpu):
-                    number = milestone.submits
-                native.wait_for(self.wgpu, number)
-                self._finished_submits = number
+            self.backend.wait(milestone.fence, self._require_live)
         if run_tasks:
             self.completions.reach(milestone)
 
@@ -219,7 +184,8 @@ class Device:
         with self.lock, self.guard:
             self._require_live()
             promise = self.wgpu.queue.on_submitted_work_done_async()
-        await native.let_other_tasks_run()  # the work may be done already, and the promise would then not yield
+        # The work may be done already, and the promise would then not yield. This sleep suits both asyncio and trio.
+        await importlib.import_module("._async", self.backend.api.__name__).async_sleep(0)
         try:
             await promise
         except RuntimeError as error:
@@ -229,8 +195,7 @@ class Device:
     def read(self, staging: Storage) -> memoryview:
         """The bytes of a buffer for mapping that no unfinished work uses."""
         with self.lock, self.guard:
-            data: memoryview = self.wgpu.mapper.read(self.wgpu, staging.buffer)
-        return data
+            return self.backend.read(staging.buffer)
 
 
 def storage_size(nbytes: int) -> int:
@@ -253,7 +218,7 @@ def _checked_limits(info: AdapterInfo, limits: Mapping[str, int]) -> dict[str, i
 
 def _checked_features(info: AdapterInfo, features: Iterable[str] | None) -> frozenset[str]:
     if features is None:
-        return _USED_FEATURES & info.features
+        return _USED_FEATURES & info.features | (MATRIX_FEATURES if info.matrix_units else set())
     if isinstance(features, str) or not isinstance(features, Iterable):
         raise ArgumentTypeError(f"features must be a list of names, got {features!r}")
     wanted = frozenset(features)
@@ -290,8 +255,8 @@ def default_device() -> Device:
 
 def default_and_later_devices() -> Iterator[Device]:
     yield (first := default_device())
-    infos = default_adapters()
-    yield from _open_each(infos[infos.index(first.info) + 1 :] if first.info in infos else [], [])
+    from_first = itertools.dropwhile(lambda info: info != first.info, default_adapters())
+    yield from _open_each(itertools.islice(from_first, 1, None), [])
 
 
 def set_default_device(device: Device) -> None:

@@ -8,10 +8,11 @@ import numpy as np
 
 from gpuffn.runtime.commands import Command, Copy, Dispatch, RawDispatch
 from gpuffn.runtime.completions import Milestone
-from gpuffn.runtime.device import ALIGNMENT, Device, Storage, Usage
+from gpuffn.runtime.device import ALIGNMENT, Device, Storage
 from gpuffn.runtime.memory import Status, clock
-from gpuffn.runtime.native import ComputePass, Launch
+from gpuffn.runtime.passes import ComputePass, Launch
 from gpuffn.runtime.profiling import Timer
+from gpuffn.runtime.usage import Usage
 from gpuffn.runtime.watch import UsableBuffers, buffers_of
 
 PARAMS_BYTES = ALIGNMENT
@@ -57,7 +58,8 @@ class BoundCommands:
             elif steps and isinstance(steps[-1], ComputePass) and not timer:
                 steps[-1].launches.append(self._launch(command))
             else:
-                steps.append(ComputePass(self._launch(command), timer.timestamps(command.label) if timer else None))
+                timestamps = timer.timestamps(command.label) if timer else None
+                steps.append(ComputePass(device.backend, self._launch(command), timestamps))
         if timer:
             self._compile_first()
 
@@ -70,7 +72,7 @@ class BoundCommands:
         }
         if launches:
             first, *rest = launches.values()
-            self.submits.insert(0, [untimed := ComputePass(first, None)])
+            self.submits.insert(0, [untimed := ComputePass(self._device.backend, first, None)])
             self._untimed_passes = 1
             untimed.launches += rest
 

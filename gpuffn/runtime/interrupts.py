@@ -1,8 +1,8 @@
 """Ctrl-C may arrive between any two calls.
 
-So a lock is only ever taken by `with` on the lock itself, wgpu is given no callback that is Python code, and state that
-takes several steps to change is marked until the last. What is left is a Ctrl-C inside a finalizer, which Python prints
-and drops. wgpu's objects have finalizers, and a decode step runs several.
+So a lock is only ever taken by `with` on the lock itself, a wait has no callback that is Python code, and state that
+takes several steps to change is marked until the last. What is left is a Ctrl-C inside a finalizer, or inside Dawn's
+call to its pipeline cache, which Python prints and drops. WebGPU's objects have finalizers, and a decode step runs several.
 """
 
 import ctypes
@@ -10,8 +10,6 @@ import functools
 import sys
 import threading
 from typing import Any
-
-import wgpu
 
 
 @functools.cache
@@ -29,7 +27,8 @@ def keep_interrupts_in_finalizers() -> None:
     def hook(unraisable: Any) -> object:
         if unraisable.exc_type is KeyboardInterrupt and threading.get_ident() == main and not sys.is_finalizing():
             return Again()
-        is_half_made = unraisable.exc_type is AttributeError and unraisable.object is wgpu.GPUObjectBase.__del__
+        is_finalizer = getattr(unraisable.object, "__qualname__", "") == "GPUObjectBase.__del__"
+        is_half_made = is_finalizer and unraisable.exc_type is AttributeError
         return None if is_half_made else earlier(unraisable)  # Ctrl-C cut its `__init__` short
 
     sys.unraisablehook = hook

@@ -4,17 +4,14 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import wgpu
-
 from gpuffn.errors import ArgumentError, ShaderError
-from gpuffn.runtime import native
+from gpuffn.runtime.backends.common import is_loss
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.graph import PARAMS_BYTES
-from gpuffn.runtime.guard import is_loss
 from gpuffn.runtime.workgroups import check_workgroup
 
 _OVERRIDE = re.compile(r"^\s*override\s+(\w+)", re.MULTILINE)
-_LOCATION = re.compile(r"\S*:(\d+):(\d+)$", re.MULTILINE)
+_LOCATION = re.compile(r"\S*:(\d+):(\d+)(?=$| error| warning| note)", re.MULTILINE)
 _GUTTER = re.compile(r"^ *\d+(?= │)", re.MULTILINE)
 
 
@@ -31,8 +28,7 @@ def _layouts(device: Device, writes: tuple[bool, ...]) -> tuple[Any, Any]:
             *({"type": "storage" if written else "read-only-storage"} for written in writes),
         ]
         entries = [
-            {"binding": index, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": buffer}
-            for index, buffer in enumerate(buffers)
+            {"binding": index, "visibility": "COMPUTE", "buffer": buffer} for index, buffer in enumerate(buffers)
         ]
         group = device.wgpu.create_bind_group_layout(entries=entries)
         device.cache[key] = group, device.wgpu.create_pipeline_layout(bind_group_layouts=[group])
@@ -75,14 +71,11 @@ def compile_pipeline(
     with device.lock, device.guard:
         group, layout = _layouts(device, tuple(writes))
         try:
-            if checked or device.checks_every_shader:
-                module = device.wgpu.create_shader_module(label=name, code=code)
-            else:
-                module = native.create_unchecked_module(device.wgpu, name, code)
+            module = device.backend.compile(name, code, checked or device.checks_every_shader)
             check_workgroup(name, code, constants, device.limits)
             stage = {"module": module, "constants": dict(constants)}
             return device.wgpu.create_compute_pipeline(label=name, layout=layout, compute=stage), group
-        except wgpu.GPUValidationError as error:
+        except device.backend.api.GPUValidationError as error:
             if is_loss(error):
                 raise
             raise ShaderError(_explain(name, source, code, error.message)) from None

@@ -1,12 +1,11 @@
 """A device that only counts, so that an estimate comes from the code that makes the real allocations."""
 
-import contextlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from gpuffn.checks import Array
 from gpuffn.runtime import budget
-from gpuffn.runtime.adapters import AdapterInfo
+from gpuffn.runtime.adapter_info import AdapterInfo
 from gpuffn.runtime.completions import Milestone
 from gpuffn.runtime.device import Device, Storage
 
@@ -18,20 +17,6 @@ _TYPICAL_LIMITS = {
 }
 
 
-class _Nothing:
-    """Stands for every wgpu object, and for what each of their methods returns."""
-
-    is_destroyed = False
-    map_state = "unmapped"
-    usage = 0
-
-    def __getattr__(self, name: str) -> "_Nothing":
-        return self
-
-    def __call__(self, *args: object, **kwargs: object) -> "_Nothing":
-        return self
-
-
 class PlanningDevice(Device):
     """Has the limits of `like`, or those of a typical GPU. It needs no adapter."""
 
@@ -39,13 +24,9 @@ class PlanningDevice(Device):
 
     def __init__(self, like: Device | None = None) -> None:
         limits = like.limits if like else _TYPICAL_LIMITS
-        super().__init__(AdapterInfo("plan", "none", "discrete", "", limits, frozenset(), None))
+        super().__init__(AdapterInfo("plan", "none", "discrete", "", limits, frozenset(), None, webgpu="none"))
         if like:
             self.own_capabilities, self.adapter_cache = like.capabilities._replace(subgroups=False), like.adapter_cache
-
-    def _connect(self) -> Any:
-        self.guard = contextlib.nullcontext()  # type: ignore[assignment]
-        return _Nothing()
 
     def _work_budget(self) -> int:
         return budget.MOST

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from gpuffn.errors import DeviceError
-from gpuffn.runtime import native
-from gpuffn.runtime.device import Device, Usage
+from gpuffn.runtime.device import Device
 from gpuffn.runtime.readback import Readback
+from gpuffn.runtime.usage import Usage
 
 _PASSES_PER_SET = 1024
 
@@ -43,7 +43,7 @@ class Timer:
 
     def timings(self, results: list[memoryview]) -> dict[str, float]:
         totals: dict[str, float] = defaultdict(float)
-        tick_ms = native.tick_ns(self._device.wgpu) / 1e6
+        tick_ms = self._device.backend.tick_ns / 1e6
         for (_, labels), data in zip(self._sets, results, strict=True):
             for label, (begin, end) in zip(labels, np.frombuffer(data, "<u8").reshape(-1, 2).tolist(), strict=True):
                 totals[label] += max(0, end - begin) * tick_ms

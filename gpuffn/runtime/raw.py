@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import wgpu
 
 from gpuffn import checks
 from gpuffn.errors import ArgumentError, ArgumentTypeError
 from gpuffn.runtime.commands import Grid
-from gpuffn.runtime.device import Device, Usage
+from gpuffn.runtime.device import Device
+from gpuffn.runtime.usage import Usage
 
 
 @dataclass
@@ -20,16 +20,17 @@ class RawEncoder:
     """The user holds it, and may add to it at any moment."""
 
 
-def require_own(name: str, value: Any, kind: type, device: Device) -> None:
-    if not isinstance(value, kind):
-        raise ArgumentTypeError(f"{name} must be a {kind.__name__}, got {type(value).__name__}")
-    if value._device is not device.wgpu:  # type: ignore[attr-defined]
+def require_own(name: str, value: Any, kind: str, device: Device) -> None:
+    """`kind` is the name of a class, since each implementation has its own."""
+    if type(value).__name__ != kind:
+        raise ArgumentTypeError(f"{name} must be a {kind}, got {type(value).__name__}")
+    if value._device is not device.wgpu:
         raise ArgumentError(f"{name} must belong to the recorder's device, {device}, got one of another device")
 
 
 def check_launch(device: Device, pipeline: Any, bind_group: Any) -> None:
-    require_own("pipeline", pipeline, wgpu.GPUComputePipeline, device)
-    require_own("bind_group", bind_group, wgpu.GPUBindGroup, device)
+    require_own("pipeline", pipeline, "GPUComputePipeline", device)
+    require_own("bind_group", bind_group, "GPUBindGroup", device)
 
 
 def checked_grid(device: Device, workgroups: int | Sequence[int]) -> Grid:
@@ -41,7 +42,7 @@ def checked_grid(device: Device, workgroups: int | Sequence[int]) -> Grid:
 
 
 def checked_indirect(device: Device, buffer: Any, offset: int) -> tuple[Any, int]:
-    require_own("indirect_buffer", buffer, wgpu.GPUBuffer, device)
+    require_own("indirect_buffer", buffer, "GPUBuffer", device)
     if not buffer.usage & Usage.INDIRECT:
         raise ArgumentError(f"indirect_buffer must have the usage INDIRECT, got the usage {buffer.usage}")
     if checks.integer("indirect_offset", offset, 0, buffer.size - 12) % 4:

@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 from gpuffn.runtime.commands import Copy, Range
 from gpuffn.runtime.completions import Milestone
-from gpuffn.runtime.device import Device, Storage, Usage
+from gpuffn.runtime.device import Device, Storage
+from gpuffn.runtime.usage import Usage
 from gpuffn.runtime.watch import require_usable
 
 _USAGE = Usage.MAP_READ | Usage.COPY_DST

@@ -10,7 +10,6 @@ from types import TracebackType
 from typing import Any, NamedTuple
 
 import numpy as np
-import wgpu
 from numpy.typing import ArrayLike, DTypeLike
 
 from gpuffn import checks
@@ -18,11 +17,12 @@ from gpuffn.errors import ArgumentError, ArgumentTypeError, StateError
 from gpuffn.runtime import current, raw
 from gpuffn.runtime.commands import Command, Copy, Grid, Range, RawDispatch
 from gpuffn.runtime.completions import Milestone
-from gpuffn.runtime.device import STORAGE_USAGE, Device, Usage, resolve_device
+from gpuffn.runtime.device import Device, resolve_device
 from gpuffn.runtime.graph import BoundCommands, Graph, encode
 from gpuffn.runtime.memory import Memory, Pool, Status
 from gpuffn.runtime.profiling import Timer, format_profile_report
 from gpuffn.runtime.tensor import DTYPES, Tensor, require_tensor
+from gpuffn.runtime.usage import STORAGE_USAGE, Usage
 from gpuffn.runtime.watch import require_usable, watch_encoder
 from gpuffn.runtime.weight import PackedRows
 
@@ -253,7 +253,7 @@ class CommandRecorder:
         """Keep a `GPUBuffer` or a tensor alive until the work is done."""
         self.require_open()
         if not isinstance(buffer, Tensor):
-            raw.require_own("buffer", buffer, wgpu.GPUBuffer, self.device)
+            raw.require_own("buffer", buffer, "GPUBuffer", self.device)
         self._keep(buffer)
 
     def _keep(self, temporary: object) -> None:

@@ -1,7 +1,6 @@
 """wgpu-native aborts the process when a submit uses a destroyed or mapped buffer, and has no way to ask beforehand.
 
-So a device's wgpu objects become subclasses that remember what they use and whether they were destroyed, and its
-queue one that numbers its submits.
+So a device's WebGPU objects become subclasses that remember what they use and whether they were destroyed.
 """
 
 import functools
@@ -9,10 +8,8 @@ import os
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
-import wgpu
-
 from gpuffn.errors import StateError
-from gpuffn.runtime import native
+from gpuffn.runtime.usage import Usage
 
 
 @functools.cache
@@ -20,7 +17,7 @@ def _subclass(mixin: type, base: type) -> type:
     return type(base.__name__, (mixin, base), {})  # wgpu counts its objects by class name
 
 
-def _extended(target: Any, mixin: type, **attributes: object) -> Any:
+def extended(target: Any, mixin: type, **attributes: object) -> Any:
     base: type = type(target)
     target.__class__ = _subclass(mixin, base)
     vars(target).update(attributes)
@@ -30,7 +27,7 @@ def _extended(target: Any, mixin: type, **attributes: object) -> Any:
 def buffers_of(value: object) -> list[Any]:
     """Those that a buffer, a bind group or a binding's resource stands for."""
     value = value.get("buffer") if isinstance(value, dict) else getattr(value, "buffer", value)
-    return [value] if isinstance(value, wgpu.GPUBuffer) else getattr(value, "bound_buffers", [])
+    return [value] if hasattr(value, "map_state") else getattr(value, "bound_buffers", [])
 
 
 class _Destroyable:
@@ -47,7 +44,7 @@ class _Device(_Destroyable):
     process: int
 
     def _create_buffer(self, *args: object) -> Any:
-        return _extended(super()._create_buffer(*args), _Destroyable)  # type: ignore[misc]
+        return extended(super()._create_buffer(*args), _Destroyable)  # type: ignore[misc]
 
     def create_bind_group(self, *, entries: Any, **options: object) -> Any:
         group = super().create_bind_group(entries=entries, **options)  # type: ignore[misc]
@@ -59,18 +56,11 @@ class _Device(_Destroyable):
             super()._release()  # type: ignore[misc]
 
 
-class _Queue:
-    submits = 0
-
-    def submit(self, command_buffers: Iterable[Any]) -> None:
-        self.submits = native.submit(self, command_buffers)
-
-
 def _noting(name: str) -> Callable[..., Any]:
     def method(self: Any, *args: object, **kwargs: object) -> Any:
         self.used_buffers += [buffer for value in (*args, *kwargs.values()) for buffer in buffers_of(value)]
         result = getattr(super(_Encoder, self), name)(*args, **kwargs)
-        return _extended(result, _Encoder, used_buffers=self.used_buffers) if name == "begin_compute_pass" else result
+        return extended(result, _Encoder, used_buffers=self.used_buffers) if name == "begin_compute_pass" else result
 
     return method
 
@@ -93,14 +83,12 @@ for _name in (
 
 
 def watch_device(device: Any) -> Any:
-    _extended(device.queue, _Queue)
-    # The callbacks must last as long as any buffer, and each of those refers to the device.
-    return _extended(device, _Device, process=os.getpid(), mapper=native.Mapper(), signals=[])
+    return extended(device, _Device, process=os.getpid())
 
 
 def watch_encoder(encoder: Any) -> Any:
     """Its `used_buffers` grows with each command."""
-    return _extended(encoder, _Encoder, used_buffers=[])
+    return extended(encoder, _Encoder, used_buffers=[])
 
 
 def require_usable(buffers: Iterable[Any]) -> None:
@@ -115,7 +103,7 @@ class UsableBuffers:
 
     def __init__(self, buffers: Collection[Any]) -> None:
         self._buffers, self._destroyed_count = buffers, 0
-        mappable = wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.MAP_WRITE
+        mappable = Usage.MAP_READ | Usage.MAP_WRITE
         self._doubtful = [buffer for buffer in buffers if buffer.usage & mappable or buffer.map_state != "unmapped"]
 
     def require(self) -> None:

@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 
 from gpuffn.runtime import bindings
-from gpuffn.runtime.device import STORAGE_USAGE, Device
+from gpuffn.runtime.device import Device
 from gpuffn.runtime.memory import Pool
+from gpuffn.runtime.usage import STORAGE_USAGE
 
 POISON = 0x7FC07E00  # NaN as f32, and in both halves as f16
 GUARD_BYTES = 256

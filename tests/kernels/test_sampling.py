@@ -11,7 +11,7 @@ import gpuffn as gf
 from gpuffn.engine.runner import Runner
 from gpuffn.kernels.logits import EDIT_FIELDS, LOGPROB_FIELDS, record_edits, record_logprobs, record_masks
 from gpuffn.kernels.sampling import ALL_FILTERS, NO_FILTERS, NO_TOKEN, Filters, Sampling, filters_for, record_sampling
-from gpuffn.runtime.adapters import AdapterInfo
+from gpuffn.runtime.adapter_info import AdapterInfo
 from gpuffn.verify import steps
 from tests.support import set_family
 from tests.support.tiny_models import tiny_model

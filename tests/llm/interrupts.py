@@ -55,7 +55,7 @@ def main(folder, count):
     with ThreadPoolExecutor(1) as thread:
         while interrupted < count:
             faulthandler.dump_traceback_later(60, exit=True)
-            model.device.can_be_lost = interrupted % 4 == 1  # so that a GPU's way of waiting is tried too
+            model.device.backend.can_be_lost = interrupted % 4 == 1  # so that a GPU's way of waiting is tried too
             index = rng.choices(range(len(works)), [8, 3, 3, 1])[0]
             point, other = rng.randrange(1, lengths[index]), model.stream("Other", **long)
             start = next(other) if interrupted % 10 == 0 else None

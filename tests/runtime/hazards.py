@@ -111,7 +111,7 @@ def a_device_that_the_driver_loses():
     """Under losing_driver.c."""
     for name in ("replay", "run", "read", "wait", "result"):
         device = gf.default_device()
-        device.can_be_lost = True
+        device.backend.can_be_lost = True
         x, recorder = gf.tensor(np.ones(4)), gf.CommandRecorder()
         gf.record_rmsnorm(recorder, x, x)
         graph = recorder.capture()

@@ -11,7 +11,7 @@ from gpuffn.formats.table import FORMATS, get_format
 from gpuffn.kernels.matmul import Epilogue, Norm, record_matmul
 from gpuffn.kernels.schedules import VARIANTS
 from gpuffn.runtime.kernel import Kernel
-from gpuffn.runtime.native import ComputePass
+from gpuffn.runtime.passes import ComputePass
 from gpuffn.runtime.weight import WeightBuffer
 from tests import test_shader_text as shader_text
 from tests.support import llama_cpp, run_cli, set_family

@@ -1,0 +1,66 @@
+"""Compute passes, encoded by direct calls into the implementation's C library."""
+
+import ctypes
+import functools
+from typing import Any, NamedTuple
+
+from gpuffn.runtime.backends.base import Backend
+
+
+@functools.cache
+def _pass_functions(bindings: Any) -> list[Any]:
+    """Through ctypes, which costs about half of what cffi does. They keep the GIL, so a busy thread cannot stall a pass."""
+    names = (f"wgpuComputePassEncoder{name}" for name in ("SetPipeline", "SetBindGroup", "DispatchWorkgroups"))
+    pointers = (bindings.ffi.addressof(bindings.lib, name) for name in names)
+    return [ctypes.PYFUNCTYPE(None)(int(bindings.ffi.cast("uintptr_t", pointer))) for pointer in pointers]
+
+
+@functools.cache
+def _counted(offsets: tuple[int, ...]) -> tuple[object, object]:
+    return ctypes.c_size_t.from_param(len(offsets)), ctypes.byref((ctypes.c_uint32 * len(offsets))(*offsets))
+
+
+class Launch(NamedTuple):
+    pipeline: Any
+    bind_group: Any
+    offsets: tuple[int, ...]
+    grid: tuple[int, int, int] | None
+    indirect: tuple[Any, int] | None
+
+
+class ComputePass:
+    """Launches that are encoded by C calls whose arguments are made once.
+
+    The calls skip wgpu-py's capture of errors, since WebGPU reports a pass's errors when its encoder is finished.
+    """
+
+    def __init__(self, backend: Backend, first: Launch, timestamps: dict[str, Any] | None) -> None:
+        self._backend = backend
+        self.launches = [first]
+        self._timestamps = timestamps
+
+    def _handle(self, wgpu_object: Any) -> object:
+        return ctypes.c_void_p.from_param(int(self._backend.bindings.ffi.cast("uintptr_t", wgpu_object._internal)))
+
+    @functools.cached_property
+    def _arguments(self) -> list[tuple[Any, ...]]:
+        current = None
+        rows = []
+        for pipeline, bind_group, offsets, grid, indirect in self.launches:
+            change = None if pipeline is current else self._handle(current := pipeline)
+            rows.append((change, self._handle(bind_group), *_counted(offsets), *(grid or (0, 0, 0)), indirect))
+        return rows
+
+    def encode(self, encoder: Any) -> None:
+        compute = encoder.begin_compute_pass(timestamp_writes=self._timestamps)
+        handle = self._handle(compute)
+        set_pipeline, set_bind_group, dispatch = _pass_functions(self._backend.bindings)
+        for pipeline, bind_group, count, offsets, x, y, z, indirect in self._arguments:
+            if pipeline is not None:
+                set_pipeline(handle, pipeline)
+            set_bind_group(handle, 0, bind_group, count, offsets)
+            if indirect:
+                compute.dispatch_workgroups_indirect(*indirect)
+            else:
+                dispatch(handle, x, y, z)
+        compute.end()
