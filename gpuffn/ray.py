@@ -77,7 +77,7 @@ class Generate:
         context: int | None = None,
         adapter: int | str | None = None,
         cache_budget: int | None = None,
-        precision: str = "exact",
+        precision: str = "fast",
         cache_dtype: str = "f16",
         lora: Source | None = None,
         **options: Unpack[Options],

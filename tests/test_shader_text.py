@@ -33,8 +33,8 @@ from gpuffn.kernels import (
     threefry,
     transposed,
 )
+from gpuffn.kernels.problem import Schedule
 from gpuffn.kernels.rnn import steps
-from gpuffn.kernels.schedules import Schedule
 from gpuffn.runtime import elementwise, probes
 from gpuffn.runtime.bindings import BindingLayout
 from gpuffn.runtime.paths import SHADERS

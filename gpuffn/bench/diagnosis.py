@@ -10,14 +10,15 @@ import numpy as np
 from gpuffn.bench import products
 from gpuffn.bench.models import SHAPES, RandomLlama
 from gpuffn.engine.plan import BasePlan, Plan
-from gpuffn.engine.runner import STEP_TOKENS
 from gpuffn.engine.step_inputs import padded
 from gpuffn.errors import Error
 from gpuffn.formats.table import FORMATS
 from gpuffn.io.pooling import MODES
 from gpuffn.kernels.kv_cache import Heads
 from gpuffn.kernels.linear import record_linear
-from gpuffn.kernels.schedules import Problem, default_recipe, make_schedule
+from gpuffn.kernels.problem import Problem
+from gpuffn.kernels.schedules import default_recipe, make_schedule
+from gpuffn.kernels.stages import STEP_TOKENS
 from gpuffn.runtime.capabilities import Assuming
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.probes import subgroup_size

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from gpuffn.bench import products
 from gpuffn.bench.timing import seconds_each
 from gpuffn.errors import DeviceError, ShaderError
-from gpuffn.kernels.schedules import Problem, candidates, default_recipe, make_schedule, problem_class
+from gpuffn.kernels.problem import Problem
+from gpuffn.kernels.schedules import candidates, default_recipe, make_schedule, problem_class
 from gpuffn.runtime.device import Device
 
 _WORTH_CHANGING = 0.95  # a smaller gain is noise

@@ -97,7 +97,7 @@ def chat(
     quantize: common.Quantize = None,
     context: common.Context = None,
     adapter: common.Adapter = None,
-    precision: common.Precision = "exact",
+    precision: common.Precision = "fast",
     cache_dtype: common.CacheDtype = "f16",
     draft: common.Draft = None,
     lora: common.Lora = None,

@@ -23,7 +23,7 @@ ModelArgument = Annotated[str, typer.Argument(help="A GGUF file, a Hugging Face 
 Adapter = Annotated[str | None, typer.Option(help="An adapter's index or part of its name. Default: the best.")]
 Quantize = Annotated[str | None, typer.Option(help="Convert the weights to this dtype, such as q4_k or q8_0.")]
 Precision = Annotated[
-    str, typer.Option(help="exact, or fast, which lets a GPU round a prompt's activations to 8 bits.")
+    str, typer.Option(help="fast, which lets a GPU round a prompt's activations to f16 or to 8 bits, or exact.")
 ]
 Context = Annotated[int | None, typer.Option(help="The most tokens in a sequence. Default: up to 32,768.")]
 CacheDtype = Annotated[str, typer.Option(help="f16, or q8_0, which nearly halves the cache.")]

@@ -36,7 +36,7 @@ def doctor(
         str | None, typer.Argument(help="Check the shaders of this model, from its headers alone.")
     ] = None,
     quantize: common.Quantize = None,
-    precision: common.Precision = "exact",
+    precision: common.Precision = "fast",
     cache_dtype: common.CacheDtype = "f16",
     adapter: common.Adapter = None,
     json: common.Json = False,

@@ -53,7 +53,7 @@ def finetune(
     quantize: common.Quantize = None,
     context: common.Context = None,
     adapter: common.Adapter = None,
-    precision: common.Precision = "exact",
+    precision: common.Precision = "fast",
     lora: common.Lora = None,
 ) -> None:
     """Teach a model from examples, by training a LoRA."""

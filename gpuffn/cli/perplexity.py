@@ -19,7 +19,7 @@ def perplexity(
     windows: Annotated[int | None, typer.Option(min=1, help="Score only this many. Default: all.")] = None,
     quantize: common.Quantize = None,
     adapter: common.Adapter = None,
-    precision: common.Precision = "exact",
+    precision: common.Precision = "fast",
     cache_dtype: common.CacheDtype = "f16",
     lora: common.Lora = None,
     json: common.Json = False,

@@ -29,7 +29,7 @@ def run(
     quantize: common.Quantize = None,
     context: common.Context = None,
     adapter: common.Adapter = None,
-    precision: common.Precision = "exact",
+    precision: common.Precision = "fast",
     cache_dtype: common.CacheDtype = "f16",
     draft: common.Draft = None,
     lora: common.Lora = None,

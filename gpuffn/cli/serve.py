@@ -46,7 +46,7 @@ def serve(
     quantize: common.Quantize = None,
     context: common.Context = None,
     adapter: common.Adapter = None,
-    precision: common.Precision = "exact",
+    precision: common.Precision = "fast",
     cache_dtype: common.CacheDtype = "f16",
     draft: common.Draft = None,
     lora: common.Lora = None,

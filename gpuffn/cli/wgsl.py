@@ -16,7 +16,7 @@ def wgsl(
     quantize: common.Quantize = None,
     context: common.Context = None,
     adapter: common.Adapter = None,
-    precision: common.Precision = "exact",
+    precision: common.Precision = "fast",
     cache_dtype: common.CacheDtype = "f16",
     lora: common.Lora = None,
 ) -> None:

@@ -10,6 +10,8 @@ from gpuffn.kernels.operands import groups
 from gpuffn.kernels.positions import BLOCK
 from gpuffn.models.cache import RECURRENT, Group
 
+_ANSWER = 1 << 31  # a bit that no token has
+
 
 class Copy(NamedTuple):
     group: Group
@@ -18,8 +20,12 @@ class Copy(NamedTuple):
 
 
 class Allocation:
-    def __init__(self, pools: Sequence[BlockPool], history: list[int], salt: bytes) -> None:
-        """It finds only blocks that were computed under the same `salt`."""
+    def __init__(self, pools: Sequence[BlockPool], history: list[int], salt: bytes, answer_start: int | None) -> None:
+        """It finds only blocks that were computed under the same `salt`.
+
+        With `answer_start`, the tokens from there on are computed otherwise, and never stand in for a prompt's.
+        """
+        self._answer_start = answer_start
         self._history, self._prefixes = history, [salt]
         self._states = next((pool for pool in pools if pool.group == RECURRENT), None)
         self._blocks: dict[BlockPool, dict[int, Block]] = {pool: {} for pool in pools if pool is not self._states}
@@ -32,12 +38,20 @@ class Allocation:
         self._saved: list[tuple[Block, int]] = []
         self._published = 0
 
+    def _keys(self, start: int, stop: int) -> list[int]:
+        """The tokens, as the cache tells them apart."""
+        tokens = self._history[start:stop]
+        if self._answer_start is None or stop <= self._answer_start:
+            return tokens
+        prompt_count = max(0, self._answer_start - start)
+        return tokens[:prompt_count] + [token | _ANSWER for token in tokens[prompt_count:]]
+
     def _place(self, index: int, length: int) -> tuple[bytes, Tokens]:
         """A block's prefix, and those of its tokens that come before `length`."""
         while (known := len(self._prefixes)) <= index:
-            tokens = array("I", self._history[(known - 1) * BLOCK : known * BLOCK])
+            tokens = array("I", self._keys((known - 1) * BLOCK, known * BLOCK))
             self._prefixes.append(hashlib.sha256(self._prefixes[-1] + tokens.tobytes()).digest())
-        return self._prefixes[index], tuple(self._history[index * BLOCK : min((index + 1) * BLOCK, length)])
+        return self._prefixes[index], tuple(self._keys(index * BLOCK, min((index + 1) * BLOCK, length)))
 
     def _saved_states(self, prefix: bytes, tokens: Tokens) -> dict[int, Block]:
         blocks = self._states.starting_like(prefix, tokens) if self._states else ()

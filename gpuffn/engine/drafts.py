@@ -112,6 +112,7 @@ class _Draft(Request):
             list(generation.history), len(generation.history) + count - 1, generation.stable, generation.salt
         )
         self._generation, self.sampling, self.is_plain = generation, generation.sampling, generation.is_plain
+        self.answer_start = generation.answer_start
         self.has_output = True
 
     def settings(self, position: int) -> bytes:

@@ -19,6 +19,8 @@ class Limits(NamedTuple):
     step_tokens: int
     step_outputs: int
     """The rows of logits in one step."""
+    has_stages: bool = False
+    """Tokens before a request's `answer_start` are computed otherwise than those from there on."""
 
 
 @dataclass(frozen=True)

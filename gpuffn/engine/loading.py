@@ -26,7 +26,7 @@ M = TypeVar("M", Model, Encoder)
 class LoadOptions:
     quantize: str | None = None
     context: int | None = None
-    precision: str = "exact"
+    precision: str = "fast"
     cache_dtype: str = "f16"
     draft: Source | Checkpoint | Model | None = None
     lora: Source | None = None
@@ -39,7 +39,7 @@ def load(
     device: Device | None = None,
     *,
     progress: bool = True,
-    precision: str = "exact",
+    precision: str = "fast",
     cache_dtype: str = "f16",
     draft: Source | Checkpoint | Model | None = None,
     lora: Source | None = None,
@@ -47,8 +47,9 @@ def load(
     """Load a GGUF file, a Hugging Face folder, a Hub id, or `id:Q4_K_M` for one file of a GGUF repository.
 
     Weights keep their stored values unless `quantize` names a dtype. `context` is the most tokens in a sequence: by
-    default the model's own limit, up to 32,768. With `precision="fast"`, a GPU may round the activations of a prompt to
-    8 bits. `cache_dtype="q8_0"` nearly halves the cache. `draft` speeds up decoding and leaves the text as it is: it is
+    default the model's own limit, up to 32,768. By default a GPU rounds the activations of a prompt to f16 or to 8 bits,
+    and `precision="exact"` keeps them in f32. `cache_dtype="q8_0"` nearly halves the cache.
+    `draft` speeds up decoding and leaves the text as it is: it is
     a smaller model with the same vocabulary, or "prompt" to draft from the sequence's own earlier text.
     `lora` is a PEFT folder or Hub id, or a GGUF LoRA. As `source`, a PEFT folder brings its own base.
 
@@ -64,7 +65,7 @@ def make_plan(
     source: Source | Checkpoint,
     quantize: str | None = None,
     like: Device | None = None,
-    precision: str = "exact",
+    precision: str = "fast",
     cache_dtype: str = "f16",
 ) -> BasePlan:
     checkpoint = open_checkpoint(source)

@@ -128,7 +128,8 @@ class Model(Loaded):
         """The shaders that a step runs on this device: a decode step for one token, and prefill for more."""
         runner = self.engine.runner
         tokens = checks.integer("tokens", tokens, 1, min(runner.step_tokens, self.context))
-        return self.engine.exclusively(lambda: runner.rehearse(runner.shape(tokens, 1, 1, tokens)))
+        shape = runner.prefill_shapes(tokens, 1, 1, tokens)[0] if tokens > 1 else runner.shape(1, 1, 1, 1)
+        return self.engine.exclusively(lambda: runner.rehearse(shape))
 
     def prepare(self, prompt: Prompt | Messages, options: Mapping[str, Any], text: bool = False) -> Generation:
         """Check a request and make the sequence that the engine runs. With `text`, it needs a tokenizer."""

@@ -17,8 +17,9 @@ from gpuffn.io.loader import Loader
 from gpuffn.io.lora import LoRA
 from gpuffn.io.source import Source, open_checkpoint
 from gpuffn.kernels.kv_cache import CACHE_DTYPES
+from gpuffn.kernels.matrix_choice import decide_on_matrix_units
+from gpuffn.kernels.problem import PRECISIONS
 from gpuffn.kernels.sampling import ALL_FILTERS
-from gpuffn.kernels.schedules import PRECISIONS
 from gpuffn.models import build_decoder
 from gpuffn.models.lora import fitted, with_lora
 from gpuffn.runtime.current import within
@@ -62,13 +63,16 @@ class BasePlan(ABC):
         source: Source | Checkpoint,
         quantize: str | None = None,
         like: Device | None = None,
-        precision: str = "exact",
+        precision: str = "fast",
         cache_dtype: str = "f16",
     ) -> None:
         self.precision = checks.choice("precision", precision, PRECISIONS)
         self.cache_dtype = checks.dtype("cache_dtype", cache_dtype, CACHE_DTYPES)
         self.quantize = None if quantize is None else convert.encoder(quantize, "quantize")
-        self.checkpoint, self._device = open_checkpoint(source), PlanningDevice(like)
+        self.checkpoint = open_checkpoint(source)
+        if like and precision == "fast":
+            decide_on_matrix_units(like)
+        self._device = PlanningDevice(like)
         self._build(weights := self.loader(self._device))
         self.weights, self.targets = self._device.allocated_bytes, weights.targets
 
@@ -148,7 +152,8 @@ class Plan(BasePlan):
         if (context, sequences) not in self._runs:
             runner, length = Runner(self.decoder, context, self.cache_dtype), min(context, _SCRATCH_LENGTH)
             count = min(sequences, runner.max_outputs)
-            runner.rehearse(runner.shape(min(runner.step_tokens, context * count), count, count, length))
+            for shape in runner.prefill_shapes(min(runner.step_tokens, context * count), count, count, length):
+                runner.rehearse(shape)
             runner.rehearse(decode := runner.shape(count, count, count, length))
             within(runner.graphs.recorder(), lambda: runner.sampler.record(Draw(decode.outputs, ALL_FILTERS)))
             runner.free()
@@ -174,5 +179,6 @@ class Plan(BasePlan):
         for count in token_counts:
             runner = Runner(self.decoder, context, self.cache_dtype)
             if count <= runner.step_tokens:
-                runner.rehearse(runner.shape(count, 1, min(count, runner.max_outputs), 1))
+                for shape in runner.prefill_shapes(count, 1, min(count, runner.max_outputs), 1):
+                    runner.rehearse(shape)
         return uses_on(self._device)

@@ -38,6 +38,8 @@ class Request:
     def __init__(self, history: list[int], max_positions: int, stable: int = 0, salt: bytes = b"") -> None:
         self.history, self.max_positions = history, max_positions
         """Its tokens so far, and how many will go through the model at most."""
+        self.answer_start = len(history) - 1
+        """The first position whose output it wants at all. The tokens before it only fill the cache."""
         self.stable = stable
         """How much of the history a later request is likely to repeat."""
         self.salt = salt
@@ -95,12 +97,13 @@ class _Reading(Request):
     def __init__(self, ids: list[int], positions: range, salt: bytes = b"") -> None:
         super().__init__(ids, positions.stop, positions.start, salt)
         self.outputs: list[Output] = []
-        self._first, self.has_output = positions.start, True
+        self.answer_start = positions.start
+        self.has_output = True
         self.repair()
 
     @property
     def first_output(self) -> int:
-        return self._first + len(self.outputs)
+        return self.answer_start + len(self.outputs)
 
     def accept(self, output: Output) -> None:
         self.outputs.append(output)

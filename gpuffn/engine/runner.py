@@ -12,18 +12,20 @@ from gpuffn.engine.request import Request
 from gpuffn.engine.sampler import Outputs, Sampler
 from gpuffn.engine.scheduler import Run, with_rows
 from gpuffn.engine.step_inputs import Shape, StepInputs, length_bound, padded
+from gpuffn.kernels.fast_schedules import rounds_prompts_to_bytes
 from gpuffn.kernels.gather import record_gather
 from gpuffn.kernels.operands import groups, power_of_two
 from gpuffn.kernels.positions import BLOCK
+from gpuffn.kernels.stages import STEP_TOKENS, Stage, in_stage
 from gpuffn.models.cache import RECURRENT, Cache, Group
 from gpuffn.models.decoder import Decoder
 from gpuffn.ops.common import recorder
 from gpuffn.runtime.current import within
+from gpuffn.runtime.graph import Graph
 from gpuffn.runtime.kernel import Kernel, Shader
 from gpuffn.verify.proof import proven
 from gpuffn.verify.uses import GatherUse
 
-STEP_TOKENS = 512
 _LOGITS_AT_ONCE = 1 << 24
 
 
@@ -42,10 +44,12 @@ class Runner:
         self.sampler = Sampler(self.graphs, decoder.vocabulary, self.max_outputs)
         self._attention_groups = [group for group in self.cache.sizes if group != RECURRENT]
         self._drawn_rows: dict[Request, int] = {}
+        self.has_stages = decoder.precision == "fast" and rounds_prompts_to_bytes(self.device, decoder.dtypes)
+        """A step's prompts and its answers go through the model apart. kernels/stages.py says why."""
 
     def limits(self, sequences: int, blocks: Mapping[Group, int]) -> Limits:
         outputs = min(self.max_outputs, max(sequences, _LOGITS_AT_ONCE // self.decoder.vocabulary // 16 * 16, 16))
-        return Limits(min(sequences, outputs), blocks, self.step_tokens, outputs)
+        return Limits(min(sequences, outputs), blocks, self.step_tokens, outputs, self.has_stages)
 
     def grow(self, sizes: Mapping[Group, int]) -> None:
         for group, size in sizes.items():
@@ -62,23 +66,37 @@ class Runner:
             for copy in copies:
                 self.cache.record_copy(copying, *copy)
 
-    def shape(self, tokens: int, sequences: int, outputs: int, length: int, runs: Sequence[Run] = ()) -> Shape:
+    def shape(
+        self, tokens: int, sequences: int, outputs: int, length: int, runs: Sequence[Run] = (), is_prompt: bool = False
+    ) -> Shape:
         def tables(group: Group) -> Iterable[Sequence[int]]:
             return (run.tables[group][group.first_visible(run.start) // BLOCK : groups(run.end, BLOCK)] for run in runs)
 
-        rows, is_decode = min(padded(tokens), self.step_tokens), tokens == sequences
+        stage = Stage.ANY if not self.has_stages else Stage.PROMPT if is_prompt else Stage.ANSWER
+        rows = min(padded(tokens, stage), self.step_tokens)
+        is_decode = tokens == sequences and stage is not Stage.PROMPT
         return Shape(
             tokens=rows,
             sequences=rows if is_decode else power_of_two(sequences),
-            outputs=min(padded(outputs), self.max_outputs),
+            outputs=min(padded(outputs, stage), self.max_outputs),
             length=length_bound(length, self.context),
             is_decode=is_decode,
             gathers=0 < outputs < tokens,
             parts=tuple((group, self.cache.parts(group, tables(group)) or (0,)) for group in self._attention_groups),
+            stage=stage,
+            precision=self.decoder.precision,
         )
+
+    def prefill_shapes(self, tokens: int, sequences: int, outputs: int, length: int) -> list[Shape]:
+        """The passes that a step of this size may need. With stages, its tokens may be all prompts or all answers."""
+        shapes = [self.shape(tokens, sequences, outputs, length)]
+        return [self.shape(tokens, sequences, 0, length, is_prompt=True), *shapes] if self.has_stages else shapes
 
     def record(self, shape: Shape, draws: bool) -> StepInputs:
         """Into the open recorder. All that changes between steps of this shape is in the inputs."""
+        return in_stage(shape.stage, lambda: self._record(shape, draws))
+
+    def _record(self, shape: Shape, draws: bool) -> StepInputs:
         inputs = StepInputs(shape, self.sampler.drawn)
         x = self.decoder(inputs.batch, self.cache)
         if shape.gathers:
@@ -91,18 +109,33 @@ class Runner:
                 self.sampler.record_draw(logits, inputs.settings)
         return inputs
 
+    def _prepared(self, runs: Sequence[Run], draws: bool, is_prompt: bool = False) -> tuple[Graph, Shape]:
+        """The graph of one pass through the model, with its inputs written."""
+        tokens = sum(len(run.tokens) for run in runs)
+        outputs = sum(run.outputs for run in runs)
+        shape = self.shape(tokens, len(runs), outputs, max(run.end for run in runs), runs, is_prompt)
+        graph, inputs = self.graphs.get((shape, draws), lambda: self.record(shape, draws))
+        words = np.frombuffer(inputs.packed(runs, self._drawn_rows), np.uint8)
+        self.device.upload(inputs.words.memory.storage, 0, words)
+        return graph, shape
+
+    def _run_prompts(self, runs: Sequence[Run]) -> list[Run]:
+        """Queue the tokens of the prompt stage, and return what is left of the runs."""
+        halves = [run.cut_at(run.request.answer_start) for run in runs]
+        prompts = [prompt for prompt, _ in halves if prompt.tokens]
+        answers = [answer for _, answer in halves if answer.tokens]
+        if not answers:
+            return prompts
+        if prompts:
+            self._prepared(prompts, True, is_prompt=True)[0].replay()
+        return answers
+
     def run(self, runs: Sequence[Run], read_earlier_tokens: Callable[[], None]) -> Outputs:
         """Queue a step. The model's part is queued first, so the GPU is busy while the host prepares a draw."""
-        tokens, outputs = sum(len(run.tokens) for run in runs), sum(run.outputs for run in runs)
-        shape, draws = (
-            self.shape(tokens, len(runs), outputs, max(run.end for run in runs), runs),
-            self.sampler.is_plain(runs),
-        )
         self.graphs.timed = []
-        graph, inputs = self.graphs.get((shape, draws), lambda: self.record(shape, draws))
-        self.device.upload(
-            inputs.words.memory.storage, 0, np.frombuffer(inputs.packed(runs, self._drawn_rows), np.uint8)
-        )
+        draws = self.sampler.is_plain(runs)
+        last = self._run_prompts(runs) if self.has_stages else runs
+        graph, shape = self._prepared(last, draws, is_prompt=last[0].start < last[0].request.answer_start)
         self._drawn_rows = {run.request: rows[-1] for run, rows in with_rows(runs) if rows}
         if draws:
             result = self.sampler.replay(graph, runs)

@@ -42,6 +42,12 @@ class Run(NamedTuple):
         """Those of the draw at each of its outputs."""
         return b"".join(map(self.request.settings, range(self.end - self.outputs, self.end)))
 
+    def cut_at(self, position: int) -> tuple["Run", "Run"]:
+        """Its tokens before `position`, of which none has an output, and the others. Either part may be empty."""
+        count = min(max(0, position - self.start), len(self.tokens))
+        before = self._replace(tokens=self.tokens[:count], outputs=0, drafts=[])
+        return before, self._replace(start=self.start + count, tokens=self.tokens[count:])
+
 
 def with_rows(runs: Sequence[Run]) -> Iterator[tuple[Run, range]]:
     """Each run, with its rows among the step's logits."""
@@ -207,7 +213,8 @@ class Scheduler:
         if is_busy or request is self._lacks_room:
             return False
         history, long_rope = request.history, self._is_long(len(request.history))
-        allocation = Allocation(self.pools, history, request.salt + bytes([long_rope]))
+        answer_start = request.answer_start if self._limits.has_stages else None
+        allocation = Allocation(self.pools, history, request.salt + bytes([long_rope]), answer_start)
         cached, seen = allocation.match(0 if request.is_retry else request.first_output)
         if self._is_being_computed(request, cached):
             return False

@@ -12,13 +12,18 @@ from gpuffn.kernels.embedding import DRAWN
 from gpuffn.kernels.operands import groups, power_of_two
 from gpuffn.kernels.positions import BLOCK, BlockTables, Positions
 from gpuffn.kernels.sampling import SETTINGS_WORDS
+from gpuffn.kernels.stages import Stage
 from gpuffn.models.batch import Batch
 from gpuffn.models.cache import Group
 from gpuffn.runtime.tensor import Tensor, zeros
 
 
-def padded(tokens: int) -> int:
+def padded(tokens: int, stage: Stage = Stage.ANY) -> int:
     """Up to a whole number of the products' tiles, which costs little."""
+    if (
+        stage is Stage.ANSWER and 8 < tokens < 32
+    ):  # these products have no tiles, so each token of padding costs in full
+        return tokens if tokens <= 16 else tokens + tokens % 2
     unit = power_of_two(tokens) if tokens <= 8 else 4 if tokens <= 16 else 16 if tokens <= 128 else 32
     return groups(tokens, unit) * unit if tokens else 0
 
@@ -38,6 +43,8 @@ class Shape(NamedTuple):
     gathers: bool
     """Only some of the tokens need logits."""
     parts: tuple[tuple[Group, tuple[int, ...]], ...]
+    stage: Stage
+    precision: str
 
     @property
     def sections(self) -> list[int]:
@@ -62,7 +69,8 @@ class StepInputs:
             shape.is_decode,
             by_window,
         )
-        self.batch, self.settings = Batch(ids, positions, drawn), settings.span(0, shape.outputs, SETTINGS_WORDS)
+        self.batch = Batch(ids, positions, drawn, shape.precision)
+        self.settings = settings.span(0, shape.outputs, SETTINGS_WORDS)
 
     def packed(self, runs: Sequence[Run], drawn_rows: Mapping[Request, int]) -> bytes:
         """`drawn_rows` says which of the previous step's tokens is each request's."""

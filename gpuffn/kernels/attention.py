@@ -4,10 +4,13 @@ from typing import Any, NamedTuple
 
 from gpuffn.kernels import rotation
 from gpuffn.kernels.families import family_of
-from gpuffn.kernels.kv_cache import Heads, KVCache
+from gpuffn.kernels.fast_schedules import PRECISE_TOKENS
+from gpuffn.kernels.kv_cache import CACHE_DTYPES, Heads, KVCache
 from gpuffn.kernels.operands import chunks, groups, power_of_two
 from gpuffn.kernels.positions import Positions
 from gpuffn.kernels.rotation import Angles, HeadNorms
+from gpuffn.kernels.stages import STEP_TOKENS, Stage, current_stage
+from gpuffn.runtime.adapter_info import MatrixUnits
 from gpuffn.runtime.bindings import Read, Write
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.kernel import Kernel, builtin
@@ -19,6 +22,7 @@ SHORT_CONTEXT = 128
 _PASS_POSITIONS = 1 << 14  # the most that one invocation walks, well under the drivers' loop cap
 _MAX_SPLITS, _LEAST_SHARE, _SPLIT_TOKENS = 32, 64, 128
 _TILE_SIZE, _MAX_TILE_QUERIES = 128, 32  # as in shaders/attention/tiled.wgsl
+_MATRIX_KEYS = 64  # as in shaders/attention/matrix.wgsl
 _PREFILL_KEYS = {"f16": 3, "q8_0": 2}  # as many as fit the registers
 
 
@@ -26,6 +30,7 @@ def _kernel(shader: str, source: str) -> Kernel:
     bindings = rotation.CACHE_BINDINGS | {"sequences": Read("u32", quads=True)}
     bindings |= {"partials": Write(quads=True, optional=True), "output": Write(optional=True)}
     names = ["workgroups", "sequence_count", "splits", "window", "first_position", "end_position", "resume", "octets"]
+    names += ["aligns_steps"]
     params = rotation.CACHE_PARAMS | dict.fromkeys(names, "u32")
     if source == "fused":
         bindings |= rotation.ROPE_BINDINGS | {"cache": Write("u32", quads=True)}
@@ -36,7 +41,9 @@ def _kernel(shader: str, source: str) -> Kernel:
 
 
 ATTEND = {
-    (shader, source): _kernel(shader, source) for shader in ("software", "tiled") for source in ("f16", "q8_0", "fused")
+    (shader, source): _kernel(shader, source)
+    for shader in ("software", "tiled", "matrix")
+    for source in (CACHE_DTYPES if shader == "matrix" else (*CACHE_DTYPES, "fused"))
 }
 """By the cache's dtype, or with RoPE fused in."""
 COMBINE = builtin(
@@ -53,6 +60,15 @@ class _Schedule(NamedTuple):
     keys: int
     """That one invocation scores at a time."""
     splits: int
+    matrix_units: MatrixUnits | None = None
+
+    @property
+    def template(self) -> dict[str, object]:
+        template: dict[str, object] = {"queries": self.queries, "keys": self.keys, "units": self.matrix_units}
+        if units := self.matrix_units:
+            fragments = self.queries // units.m * _MATRIX_KEYS // units.n
+            template["size"] = min(8 * self.queries, fragments * units.lanes)  # a query's team has up to eight members
+        return template
 
 
 def _seen(positions: Positions, heads: Heads) -> int:
@@ -63,7 +79,8 @@ def _seen(positions: Positions, heads: Heads) -> int:
 
 def attention_passes(device: Device, positions: Positions, heads: Heads) -> list[tuple[int, int, int]]:
     """(first, count) of the visible positions, and the part of the cache, for each dispatch. There is usually one."""
-    position_cost = 2 * positions.tokens.shape[0] * heads.count * heads.size
+    tokens = STEP_TOKENS if current_stage() is Stage.PROMPT else positions.tokens.shape[0]
+    position_cost = 2 * tokens * heads.count * heads.size
     stretches = chunks(_seen(positions, heads), max(1, min(_PASS_POSITIONS, device.work_budget // position_cost)))
     return [(*stretch, part) for stretch in stretches for part in positions.block_tables[heads.window].parts]
 
@@ -76,8 +93,19 @@ def _most_splits(device: Device, positions: Positions, heads: Heads) -> int:
     return max(1, most) if seen > SHORT_CONTEXT else 1
 
 
-def _schedule(device: Device, positions: Positions, heads: Heads, dtype: str) -> _Schedule:
-    splits = _most_splits(device, positions, heads)
+def takes_matrix_units(device: Device, positions: Positions, heads: Heads, precision: str) -> bool:
+    is_prefill = not positions.is_decode and positions.tokens.shape[0] > PRECISE_TOKENS
+    has_memory = heads.padded_size <= 256 or device.capabilities.workgroup_bytes > 32 << 10
+    fits = has_memory and heads.padded_size <= family_of(device).matrix_head_size
+    return is_prefill and fits and precision == "fast" and bool(device.capabilities.prefers_matrices)
+
+
+def _schedule(device: Device, positions: Positions, heads: Heads, dtype: str, precision: str) -> _Schedule:
+    # A split sum would change with the number of tokens.
+    splits = 1 if current_stage() is Stage.PROMPT else _most_splits(device, positions, heads)
+    if takes_matrix_units(device, positions, heads, precision):
+        queries = _MAX_TILE_QUERIES if heads.padded_size <= 128 else 16  # as many as fit the workgroup's memory
+        return _Schedule("matrix", queries, 1, splits, device.capabilities.matrix_units)
     if not family_of(device).cooperative:
         is_long = positions.is_decode and _seen(positions, heads) > 2 * SHORT_CONTEXT
         return _Schedule("software", 8, 1, min(splits, 2) if is_long else 1)
@@ -98,11 +126,13 @@ def record_attention(
     cache: KVCache,
     norms: HeadNorms | None = None,
     sinks: Tensor | None = None,
+    precision: str = "exact",
 ) -> Tensor:
     """`record_rotation`, and then each query over its own sequence so far: [tokens, heads · head size]."""
     device, tokens, sequences = recorder.device, projections.shape[0], positions.sequences.shape[0]
-    passes, schedule = attention_passes(device, positions, heads), _schedule(device, positions, heads, cache.dtype)
-    template = rotation.head_template(heads, cache) | {"queries": schedule.queries, "keys": schedule.keys}
+    passes = attention_passes(device, positions, heads)
+    schedule = _schedule(device, positions, heads, cache.dtype, precision)
+    template = rotation.head_template(heads, cache) | schedule.template
     template["in_passes"] = len(passes) > 1
     arguments: dict[str, Any] = rotation.cache_arguments(positions, heads)
     # In decode a workgroup needs no key that another one rotates, so RoPE needs no dispatch of its own.
@@ -140,6 +170,7 @@ def record_attention(
             first_position=first,
             end_position=first + count,
             resume=int(index > 0),
+            aligns_steps=int(current_stage() is Stage.PROMPT),
             octets=heads.padded_size // 8,
         )
     if not is_whole:

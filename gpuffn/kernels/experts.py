@@ -13,10 +13,12 @@ from gpuffn.formats.table import FORMATS
 from gpuffn.kernels.families import family_of
 from gpuffn.kernels.gather import record_gather
 from gpuffn.kernels.matmul import Epilogue, Norm, ending_settings, segments
-from gpuffn.kernels.matmul_kernels import Activations, Ending, Routes, record_dispatches
+from gpuffn.kernels.matmul_kernels import Activations, Ending, Routes, record_dispatches, record_rounding
 from gpuffn.kernels.operands import chunks, groups, power_of_two
+from gpuffn.kernels.problem import Problem, Schedule
 from gpuffn.kernels.rmsnorm import record_rmsnorm_stats
-from gpuffn.kernels.schedules import Problem, Schedule, choose_schedule
+from gpuffn.kernels.schedules import choose_schedule
+from gpuffn.kernels.stages import Stage
 from gpuffn.runtime.bindings import Read, Write
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.kernel import builtin
@@ -25,7 +27,6 @@ from gpuffn.runtime.tensor import Tensor
 from gpuffn.runtime.weight import Strided, WeightBuffer, rows_in_a_binding
 
 MAX_EXPERTS = 1024
-_MOST_TILE_TOKENS = 64
 _TILES = Write("u32", quads=True)
 ROUTE = builtin(
     "experts/route.wgsl",
@@ -85,14 +86,14 @@ class Layout(NamedTuple):
 def choose_layout(device: Device, problem: Problem, experts: int, chosen: int) -> Layout:
     """`problem` is that of one expert's gate and up projections over all the tokens, with the down one's dtype last."""
     share = problem.tokens * chosen // experts
-    tokens = 1 if share < 2 else min(_MOST_TILE_TOKENS, power_of_two(share))
     busy = min(experts, problem.tokens * chosen)
-    gate_up = problem._replace(tokens=tokens, rows=busy * problem.rows, dtypes=problem.dtypes[:2])
-    down = Problem(tokens, busy * problem.columns, problem.rows, problem.dtypes[2:], False, problem.precision)
+    gate_up = problem._replace(rows=busy * problem.rows, dtypes=problem.dtypes[:2], expert_tokens=share)
+    down = gate_up._replace(rows=busy * problem.columns, columns=problem.rows, dtypes=problem.dtypes[2:], gated=False)
     first, second = (choose_schedule(device, each)._replace(splits=1) for each in (gate_up, down))
-    if second.shader == "vector" and tokens > 1 and FORMATS[problem.dtypes[2]].bits > 8:
+    is_sorted = share > 1 or problem.stage is Stage.PROMPT
+    if second.shader == "vector" and is_sorted and FORMATS[problem.dtypes[2]].bits > 8:
         second = second._replace(rows=2)  # four rows of such runs leave Intel no registers for the route
-    return Layout(first, second, min(first.group_tokens, second.group_tokens) if tokens > 1 else 1)
+    return Layout(first, second, min(first.group_tokens, second.group_tokens) if is_sorted else 1)
 
 
 def record_routing(
@@ -156,6 +157,7 @@ def _record_product(
     if norm and not schedule.sums_squares:
         inv_rms = record_rmsnorm_stats(recorder, input, eps=norm.eps).inv_rms
     activations = Activations(Strided.of(input), norm.weight if norm else None, False)
+    activations, inv_rms = record_rounding(recorder, label, schedule, activations, norm.eps if norm else 0.0, inv_rms)
     for index, weights in enumerate(zip(*(stack.buffers for stack in stacks), strict=True)):
         experts, column = weights[0].shape[0] // rows, 0
         for parts, (part_rows,) in segments(weights, epilogue.gated):

@@ -14,15 +14,21 @@ class Family(NamedTuple):
     """The most tokens whose sums the vector schedule keeps in registers."""
     tile_tokens: int = 64
     """The same for a workgroup of the tiled schedule."""
+    integer_tokens: int = 8
+    """The same for the vector schedule in integers."""
+    matrix_tokens: int = 128
+    """The same for a workgroup of the matrix schedule."""
+    matrix_head_size: int = 512
+    """The largest head whose attention on matrix units fits the registers."""
     busy_workgroups: int = 128
     """A product is cut finer until it has this many."""
 
 
 FAMILIES = {
     "software": Family(cooperative=False),
-    "nvidia": Family(vector_tokens=8, tile_tokens=128, busy_workgroups=256),
-    "amd": Family(byte_unpacking="convert", tile_tokens=128),
-    "intel": Family(byte_unpacking="convert"),
+    "nvidia": Family(vector_tokens=8, integer_tokens=12, tile_tokens=128, busy_workgroups=256),
+    "amd": Family(byte_unpacking="convert", tile_tokens=128, integer_tokens=12),
+    "intel": Family(byte_unpacking="convert", matrix_tokens=64, matrix_head_size=128),
     "generic": Family(),
 }
 

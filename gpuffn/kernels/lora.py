@@ -9,7 +9,8 @@ from gpuffn.checks import Array
 from gpuffn.kernels.families import family_of
 from gpuffn.kernels.matmul import Norm
 from gpuffn.kernels.operands import groups
-from gpuffn.kernels.schedules import VECTOR_BATCH
+from gpuffn.kernels.problem import VECTOR_BATCH
+from gpuffn.kernels.stages import Stage, current_stage
 from gpuffn.runtime.bindings import Read, Write
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.kernel import builtin
@@ -56,7 +57,9 @@ class Factors(NamedTuple):
         return cls(*(tensor(each, device=device) for each in (a, b, (firsts | ends << 16).astype(np.uint32))))
 
     def suit_one_dispatch(self, x: Tensor) -> bool:
-        """Otherwise two plain products are faster."""
+        """Otherwise two plain products are faster, or give a prompt's token the same bits in any step."""
+        if current_stage() is Stage.PROMPT:
+            return False
         is_small = len(x) <= VECTOR_BATCH and len(self.a) <= _MOST_RANK and self.a.size <= _MOST_REPEATED
         fits = max(self.b.nbytes, 4 * len(x) * len(self.b)) <= x.device.span_bytes
         return is_small and fits and x.is_contiguous and not (x.shape[1] % 4 or x.start % 4)

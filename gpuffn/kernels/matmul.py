@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from gpuffn.errors import ArgumentError
-from gpuffn.kernels.matmul_kernels import SLOTS, Activations, Ending, record_dispatches
+from gpuffn.kernels.matmul_kernels import SLOTS, Activations, Ending, record_dispatches, record_rounding, rounded_words
 from gpuffn.kernels.operands import MAX_COLUMNS, chunks, row_span
+from gpuffn.kernels.problem import Problem, Schedule
 from gpuffn.kernels.rmsnorm import record_rmsnorm_stats
-from gpuffn.kernels.schedules import Problem, Schedule, choose_schedule
+from gpuffn.kernels.schedules import choose_schedule
+from gpuffn.kernels.stages import current_stage
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor
 from gpuffn.runtime.weight import Matrix, PackedRows, Strided
@@ -56,7 +58,8 @@ def require_columns(name: str, weight: Matrix, input: Tensor) -> None:
 
 def problem_of(tokens: int, weights: Sequence[Matrix], gated: bool, precision: str = "exact") -> Problem:
     rows = weights[0].shape[0] if gated else sum(weight.shape[0] for weight in weights)
-    return Problem(tokens, rows, weights[0].shape[1], tuple(weight.dtype for weight in weights), gated, precision)
+    dtypes = tuple(weight.dtype for weight in weights)
+    return Problem(tokens, rows, weights[0].shape[1], dtypes, gated, precision, current_stage())
 
 
 def segments(weights: Sequence[Matrix], gated: bool) -> Iterator[tuple[list[PackedRows | Strided], list[int]]]:
@@ -86,10 +89,11 @@ def ending_settings(epilogue: Epilogue, norm: Norm | None, stride: int) -> tuple
     }
 
 
-def _token_step(input: Strided, stride: int, width: int, work: int, schedule: Schedule) -> int:
+def token_step(input: Strided, stride: int, width: int, work: int, schedule: Schedule) -> int:
     """The most tokens whose inputs and outputs fit their bindings, and whose work fits a submit."""
     device = input.tensor.device
     step = min(input.boundaries.step, (device.span_bytes // 4 - width) // stride + 1)
+    step = min(step, device.span_bytes // 4 // max(1, rounded_words(schedule, input.shape[1])))
     step = min(step, max(schedule.group_tokens, device.work_budget // work))
     return max(1, step if step < schedule.group_tokens else step - step % schedule.group_tokens)
 
@@ -125,19 +129,23 @@ def record_matmul(
     multiplier = epilogue.multiplier
     template, params = ending_settings(epilogue, norm, stride)
     spacing, bias_stride, sums = params["multiplier_stride"], params["bias_stride"], 1 + gated
+    norm_weight, norm_offset = (norm.weight, norm.offset) if norm else (None, False)
     column = 0
+    prepared = None
     for parts, widths in segments(weights, gated):
         width = sum(widths)
         work = sums * width * columns
         for token, count in chunks(
-            tokens, _token_step(matrix, max(stride, spacing, sums * bias_stride), sums * width, work, schedule)
+            tokens, token_step(matrix, max(stride, spacing, sums * bias_stride), sums * width, work, schedule)
         ):
-            rows = Activations(
-                matrix.rows(token, token + count), norm.weight if norm else None, bool(norm and norm.offset)
-            )
+            if prepared != (token, count):  # the parts of a large weight share one rounding
+                prepared = token, count
+                rows = Activations(matrix.rows(token, token + count), norm_weight, norm_offset)
+                own_rms = row_span(inv_rms, token, count)
+                rows, factors = record_rounding(recorder, label, schedule, rows, params["eps"], own_rms)
             window = token * stride + column, (count - 1) * stride + width
             tensors = {
-                "inv_rms": row_span(inv_rms, token, count),
+                "inv_rms": factors,
                 "bias": row_span(epilogue.bias, token * bias_stride + column, (count - 1) * bias_stride + width, sums),
                 "multiplier": multiplier
                 and multiplier.tensor.span(token * spacing + column, (count - 1) * spacing + width),

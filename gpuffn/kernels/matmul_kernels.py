@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from gpuffn.formats.format import RUN
-from gpuffn.kernels.operands import groups
-from gpuffn.kernels.schedules import VECTOR_BATCH, Schedule
+from gpuffn.kernels.operands import groups, power_of_two
+from gpuffn.kernels.problem import VECTOR_BATCH, Schedule
 from gpuffn.runtime.bindings import Read, Weights, Write
 from gpuffn.runtime.kernel import builtin
 from gpuffn.runtime.recorder import CommandRecorder
@@ -13,6 +13,7 @@ from gpuffn.runtime.tensor import Tensor
 from gpuffn.runtime.weight import PackedRows, Strided
 
 SLOTS = ("w0", "w1", "w2")
+_ROUNDING_WORKGROUP = 256
 _INPUT = {"input": Read("float", quads=True), "norm_weight": Read("float", quads=True, optional=True)}
 _INPUT_PARAMS = dict.fromkeys(["tokens", "columns", "token_stride", "column_stride"], "u32") | {"norm_offset": "f32"}
 _EPILOGUE = {
@@ -26,21 +27,25 @@ _EPILOGUE_PARAMS = dict.fromkeys(["output_stride", "multiplier_stride", "bias_st
 _EPILOGUE_PARAMS |= dict.fromkeys(["alpha", "limit", "eps"], "f32")
 _ROUTE_PARAMS = dict.fromkeys(["route_count", "first_expert", "experts", "input_share"], "u32")
 # Only the kernels for experts have those parameters, since on Intel every parameter takes up a register.
+_ROUNDED_INPUT = {"input": Read("u32", quads=True)}
 KERNELS = {
     (shader, routed): builtin(
         f"matmul/{shader}.wgsl",
         _INPUT
-        | ({"input": Read("u32", quads=True)} if shader == "tiled_int8" else {})
+        | ({} if shader in ("software", "vector", "tiled") else _ROUNDED_INPUT)
         | dict.fromkeys(SLOTS, Weights(optional=True))
         | _EPILOGUE
         | {"partials": Write(optional=True), "routes": Read("u32", quads=True, optional=True)},
         _INPUT_PARAMS | _EPILOGUE_PARAMS | (_ROUTE_PARAMS if routed else {}),
         checked=shader == "software",  # it reads ahead, past the last row
     )
-    for shader in ("software", "vector", "tiled", "tiled_int8")
+    for shader in ("software", "vector", "tiled", "vector_int8", "tiled_int8", "matrix")
     for routed in (False, True)
 }
-QUANTIZE = builtin("matmul/quantize.wgsl", _INPUT | {"quantized": Write("u32", quads=True)}, _INPUT_PARAMS)
+_ROUNDING = _INPUT | {"inv_rms": Read(optional=True), "rounded": Write("u32", quads=True), "factors": Write()}
+_ROUNDING_PARAMS = _INPUT_PARAMS | {"eps": "f32"}
+TO_INTEGERS = builtin("matmul/to_integers.wgsl", _ROUNDING, _ROUNDING_PARAMS, checked=False)
+TO_HALVES = builtin("matmul/to_halves.wgsl", _ROUNDING, _ROUNDING_PARAMS, checked=False)
 REDUCE = builtin("matmul/reduce.wgsl", {"partials": Read()} | _EPILOGUE, {"tokens": "u32"} | _EPILOGUE_PARAMS)
 
 
@@ -50,6 +55,8 @@ class Activations(NamedTuple):
     rows: Strided
     norm_weight: Tensor | None
     norm_offset: bool
+    rounded: Tensor | None = None
+    """Where the schedule rounds them, the result of that. The norm's weight is in it."""
 
     @property
     def template(self) -> dict[str, bool]:
@@ -60,8 +67,8 @@ class Activations(NamedTuple):
     def arguments(self) -> dict[str, Any]:
         (tokens, columns), (token_stride, column_stride) = self.rows.shape, self.rows.strides
         return {
-            "input": self.rows.tensor,
-            "norm_weight": self.norm_weight,
+            "input": self.rows.tensor if self.rounded is None else self.rounded,
+            "norm_weight": self.norm_weight if self.rounded is None else None,
             "norm_offset": float(self.norm_offset),
             "tokens": tokens,
             "columns": columns,
@@ -94,18 +101,35 @@ class Routes(NamedTuple):
         return {"routes": self.tiles} | dict(zip(_ROUTE_PARAMS, (len(self.tiles), *self[1:]), strict=True))
 
 
-def _record_quantize(recorder: CommandRecorder, label: str, input: Activations) -> Tensor:
-    tokens, runs = input.rows.shape[0], groups(input.rows.shape[1], RUN)
-    quantized = recorder.empty((runs, 3, tokens, 4), "u32")
-    QUANTIZE.record(
+def rounded_words(schedule: Schedule, columns: int) -> int:
+    """The size of one token's activations after `record_rounding`, or 0 where the schedule reads them as they are."""
+    runs = groups(columns, RUN)
+    return {"f32": 0, "f16": 32 * groups(runs, 2), "int16": 20 * runs, "int8": 12 * runs}[schedule.activations]
+
+
+def record_rounding(
+    recorder: CommandRecorder, label: str, schedule: Schedule, input: Activations, eps: float, inv_rms: Tensor | None
+) -> tuple[Activations, Tensor | None]:
+    """The activations as the schedule reads them, and the factor for each token's sums, which has the norm's in it."""
+    if schedule.activations == "f32":
+        return input, inv_rms
+    tokens, columns = input.rows.shape
+    rounded = recorder.empty((tokens, rounded_words(schedule, columns)), "u32")
+    factors = recorder.empty(tokens)
+    lanes = min(_ROUNDING_WORKGROUP, max(8, power_of_two(groups(columns, RUN))))
+    (TO_HALVES if schedule.activations == "f16" else TO_INTEGERS).record(
         recorder,
-        groups(runs * tokens, 64),
+        groups(tokens, _ROUNDING_WORKGROUP // lanes),
         label=f"{label}_quantize",
-        template=input.template,
-        quantized=quantized,
+        constants={"WORKGROUP_SIZE": _ROUNDING_WORKGROUP, "LANES": lanes},
+        template=input.template | {"activations": schedule.activations},
+        inv_rms=inv_rms,
+        rounded=rounded,
+        factors=factors,
+        eps=eps,
         **input.arguments,
     )
-    return quantized
+    return input._replace(rounded=rounded), factors
 
 
 def record_dispatches(
@@ -118,13 +142,11 @@ def record_dispatches(
     ending: Ending,
     routes: Routes | None = None,
 ) -> None:
-    """The product; before it the rounding of 8-bit activations, and after it the end of a split sum."""
+    """The product, and after it the end of a split sum."""
     (tokens, columns), width, gated = input.rows.shape, sum(widths), ending.template["gated"]
     slots, sums = SLOTS[: len(weights)], 2 * width if gated else width
     arguments = input.arguments | dict(zip(slots, weights, strict=True)) | (routes.arguments if routes else {})
     token_tiles = len(routes.tiles) if routes else groups(tokens, schedule.group_tokens)
-    if schedule.shader == "tiled_int8":
-        arguments |= {"input": _record_quantize(recorder, label, input), "norm_weight": None}
     splits = max(1, min(schedule.splits, recorder.device.span_bytes // (4 * tokens * sums)))
     shares: dict[str, Any] = {"partials": recorder.empty((splits, tokens, sums))} if splits > 1 else {}
     # A split sum ends in another kernel, so this one need not be compiled for each ending.

@@ -8,32 +8,17 @@ from gpuffn.errors import ArgumentError, ArgumentTypeError
 from gpuffn.formats.format import RUN
 from gpuffn.formats.table import FORMATS
 from gpuffn.kernels.families import family_of
+from gpuffn.kernels.fast_schedules import fast_schedule, matrix_schedule
 from gpuffn.kernels.operands import groups, power_of_two
+from gpuffn.kernels.problem import TILE_BYTES, VECTOR_BATCH, Problem, Schedule, least_wasteful_tile
+from gpuffn.kernels.stages import STEP_TOKENS, Stage
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.probes import subgroup_size
 
-VARIANTS = ("vector", "vector_subgroup", "tiled", "software_vector", "software_tiled", "q4k_metal_simd16")
-PRECISIONS = ("exact", "fast")
-VECTOR_BATCH = 8
-"""The most tokens that a vector schedule serves with one reading of the weights."""
+VARIANTS = ("vector", "vector_subgroup", "tiled", "matrix", "software_vector", "software_tiled", "q4k_metal_simd16")
 _SHUFFLE_LANES = 8  # one for each quad of a run, in shaders/matmul/registers.wgsl
 _EXCHANGE_BYTES = 48  # of workgroup memory, for each invocation of the vector schedule
-_TILE_BYTES = 32 << 10  # the most workgroup memory that a schedule takes, so that several workgroups fit a core
-_LEAST_SPLIT_RUNS = 8
-_LARGE = 1 << 21
-
-
-class Problem(NamedTuple):
-    tokens: int
-    rows: int
-    columns: int
-    dtypes: tuple[str, ...]
-    gated: bool
-    precision: str = "exact"
-
-    @property
-    def is_large(self) -> bool:
-        return self.rows * self.columns >= _LARGE
+_MOST_EXPERT_TOKENS = 64  # in one tile
 
 
 class Recipe(NamedTuple):
@@ -49,48 +34,6 @@ class Recipe(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.variant} of {self.workgroup_size}, {self.rows} rows, {self.tokens} tokens, {self.byte_unpacking}"
-
-
-class Schedule(NamedTuple):
-    shader: str
-    """A file of shaders/matmul/."""
-    workgroup_size: int
-    rows: int
-    """Of each weight, for one invocation."""
-    tokens: int
-    """For one invocation."""
-    byte_unpacking: str
-    lanes: int = 1
-    """Invocations that share a row: each has other columns of it, or in a tiled schedule other tokens."""
-    subgroups: bool = False
-    sums_squares: bool = False
-    """It works out a norm's factor itself, and needs no dispatch before it for that."""
-    span: int = 0
-    """The runs of activations that the vector schedule holds in workgroup memory."""
-    splits: int = 1
-    """Workgroups of a tiled schedule that share each sum."""
-
-    def __str__(self) -> str:
-        flags = {"subgroups": self.subgroups, "squares": self.sums_squares, "split": self.splits > 1}
-        geometry = f"{self.shader} of {self.workgroup_size}, {self.lanes} lanes, {self.rows} × {self.tokens}"
-        return ", ".join([geometry, self.byte_unpacking, *(name for name, is_on in flags.items() if is_on)])
-
-    @property
-    def group_rows(self) -> int:
-        return self.rows * self.workgroup_size // self.lanes
-
-    @property
-    def group_tokens(self) -> int:
-        return self.tokens * (self.lanes if self.shader.startswith("tiled") else 1)
-
-    @property
-    def constants(self) -> dict[str, int]:
-        return {"WORKGROUP_SIZE": self.workgroup_size} | ({"LANES": self.lanes} if self.shader == "vector" else {})
-
-    @property
-    def template(self) -> Mapping[str, object]:
-        geometry = {"size": self.workgroup_size, "lanes": self.lanes, "rows": self.rows, "tokens": self.tokens}
-        return geometry | {"span": self.span, "subgroups": self.subgroups, "byte_unpacking": self.byte_unpacking}
 
 
 def problem_class(problem: Problem) -> str:
@@ -194,7 +137,7 @@ def _vector_schedule(device: Device, problem: Problem, recipe: Recipe) -> Schedu
         raise ArgumentError(f"variant 'vector_subgroup' needs the feature 'subgroup', which {device} does not have")
     size, rows, family = recipe.workgroup_size, recipe.rows // (1 + problem.gated), family_of(device)
     tokens, runs = min(recipe.tokens, power_of_two(problem.tokens)), groups(problem.columns, RUN)
-    span = min(128, power_of_two(min(_TILE_BYTES, device.capabilities.workgroup_bytes) // (4 * RUN * tokens) + 1) // 2)
+    span = min(128, power_of_two(min(TILE_BYTES, device.capabilities.workgroup_bytes) // (4 * RUN * tokens) + 1) // 2)
     lanes, most = 4, min(size & -size, span, power_of_two(runs))
     while lanes < most and (lanes < 32 or problem.rows * lanes // (rows * size) < family.busy_workgroups):
         lanes *= 2
@@ -204,26 +147,33 @@ def _vector_schedule(device: Device, problem: Problem, recipe: Recipe) -> Schedu
 
 
 def _tile_tokens(problem: Problem, most: int) -> int:
-    """The tile that wastes least. Decoding its weights costs about as much as 24 more tokens would."""
-    sizes = [size for size in (32, 64, 128) if size <= most]
-    return min(sizes, key=lambda size: groups(problem.tokens, size) * (size + 24))
+    return least_wasteful_tile(problem.tokens, tuple(size for size in (32, 64, 128) if size <= most))
 
 
 def _tiled_schedule(device: Device, problem: Problem, recipe: Recipe) -> Schedule:
-    capabilities, size, family = device.capabilities, recipe.workgroup_size, family_of(device)
-    roomy = capabilities.workgroup_bytes >= _TILE_BYTES
-    int8 = problem.precision == "fast" and capabilities.packed_dot and roomy
-    int8 = int8 and all(FORMATS[dtype].suits_int8 for dtype in problem.dtypes)
-    lanes = 8 * size // (128 if roomy else 64)
-    tokens = _tile_tokens(problem, min(recipe.tokens, (4 if int8 else 8) * lanes, 128 if roomy else 64))
-    shader, rows = "tiled_int8" if int8 else "tiled", 8 // (1 + problem.gated)
-    schedule = Schedule(shader, size, rows, tokens // lanes, recipe.byte_unpacking, lanes)
-    tiles = max(1, groups(problem.tokens, tokens) * groups(problem.rows, schedule.group_rows))
-    most = problem.columns // (RUN * _LEAST_SPLIT_RUNS)
-    return schedule._replace(splits=max(1, min(most, groups(family.busy_workgroups, tiles))))
+    size = recipe.workgroup_size
+    widest = 128 if device.capabilities.workgroup_bytes >= TILE_BYTES else 64
+    lanes = 8 * size // widest
+    tokens = _tile_tokens(problem, min(recipe.tokens, 8 * lanes, widest))
+    rows = 8 // (1 + problem.gated)
+    schedule = Schedule(
+        "tiled", size, rows, tokens // lanes, recipe.byte_unpacking, lanes, transposed=problem.transposed
+    )
+    return schedule.split_to_fill(problem, family_of(device).busy_workgroups)
+
+
+def _prompt_schedule(device: Device, problem: Problem) -> Schedule:
+    """A tile of any size adds up in one order, so only the splits must be those of every other step."""
+    own, longest = (
+        _tiled_schedule(device, each, default_recipe(device, each, "tiled"))
+        for each in (problem, problem._replace(tokens=STEP_TOKENS))
+    )
+    return own._replace(splits=longest.splits)
 
 
 def make_schedule(device: Device, problem: Problem, recipe: Recipe) -> Schedule:
+    if recipe.variant == "matrix":
+        return matrix_schedule(device, problem)
     if recipe.variant.startswith("software"):
         return _software_schedule(device, problem, recipe)
     return (_tiled_schedule if recipe.variant == "tiled" else _vector_schedule)(device, problem, recipe)
@@ -233,6 +183,8 @@ def _with_constants(device: Device, problem: Problem, recipe: Recipe, constants:
     if not isinstance(constants, Mapping):
         raise ArgumentTypeError(f"pipeline_constants must be a mapping from names to integers, got {constants!r}")
     usual = make_schedule(device, problem, recipe)
+    if constants and not usual.constants:
+        raise ArgumentError(f"pipeline_constants must be empty for the variant {recipe.variant!r}, got {constants}")
     for name, value in constants.items():
         checks.choice("each name in pipeline_constants", name, usual.constants)
         checks.integer(f"pipeline_constants[{name!r}]", value)
@@ -264,5 +216,14 @@ def choose_schedule(
 ) -> Schedule:
     if constants is not None:
         return _with_constants(device, problem, default_recipe(device, problem, variant), constants)
-    tuned = _tuned_recipe(device, problem) if variant is None else None
-    return make_schedule(device, problem, tuned or default_recipe(device, problem, variant))
+    if variant is not None:
+        return make_schedule(device, problem, default_recipe(device, problem, variant))
+    if problem.precision == "fast" and (fast := fast_schedule(device, problem)):
+        return fast
+    if problem.expert_tokens is not None:
+        problem = problem._replace(tokens=min(_MOST_EXPERT_TOKENS, power_of_two(problem.expert_tokens)))
+    if problem.transposed:
+        return _tiled_schedule(device, problem, default_recipe(device, problem, "tiled"))
+    if problem.stage is Stage.PROMPT:
+        return _prompt_schedule(device, problem)
+    return make_schedule(device, problem, _tuned_recipe(device, problem) or default_recipe(device, problem))

@@ -5,32 +5,38 @@ from itertools import pairwise
 
 from gpuffn.formats.format import RUN
 from gpuffn.kernels.families import family_of
-from gpuffn.kernels.matmul import record_long_matmul
+from gpuffn.kernels.matmul import Epilogue, ending_settings, token_step
+from gpuffn.kernels.matmul_kernels import Activations, Ending, record_dispatches, record_rounding
 from gpuffn.kernels.operands import MAX_COLUMNS, chunks, groups, row_span
-from gpuffn.kernels.schedules import can_shuffle
+from gpuffn.kernels.problem import Problem, Schedule
+from gpuffn.kernels.schedules import can_shuffle, choose_schedule
 from gpuffn.runtime.bindings import Read, Weights, Write
+from gpuffn.runtime.device import Device
 from gpuffn.runtime.kernel import builtin
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor
 from gpuffn.runtime.weight import PackedRows, Strided, WeightBuffer
 
-UNPACK = builtin("unpack.wgsl", {"table": Weights(), "output": Write(quads=True)})
 TRANSPOSED = builtin(
     "matmul/transposed.wgsl",
     {"input": Read(quads=True), "weight": Weights(), "output": Write(quads=True)},
     dict.fromkeys(["tokens", "token_stride"], "u32"),
 )
 _LABEL = "grad_input"
-_MOST_WEIGHTS = 1 << 22  # at a time
 _CACHED_ROWS = 1024  # a CPU's cache holds one run of this many
 _GROUP_TOKENS, _GROUP_ROWS = 16, 8  # of shaders/matmul/transposed.wgsl
 
 
-def _record_unpacked(recorder: CommandRecorder, input: Strided, weight: PackedRows, output: Tensor, adds: bool) -> None:
-    (rows, columns), runs = (input.shape[1], output.shape[-1]), groups(output.shape[-1], RUN)
-    values = recorder.empty(rows * runs * RUN)
-    UNPACK.record(recorder, groups(rows * runs, 64), label="unpack", table=weight, output=values)
-    record_long_matmul(recorder, input, Strided(values, (rows, columns), stride=runs * RUN).T, output, _LABEL, adds)
+def _record_tiled(
+    recorder: CommandRecorder, input: Strided, weight: PackedRows, output: Tensor, adds: bool, schedule: Schedule
+) -> None:
+    (tokens, rows), columns = input.shape, weight.columns
+    template, params = ending_settings(Epilogue(accumulate=adds), None, columns)
+    for first, count in chunks(tokens, token_step(input, columns, columns, rows * columns, schedule)):
+        own = Activations(input.rows(first, first + count), None, False)
+        own, factors = record_rounding(recorder, _LABEL, schedule, own, 0.0, None)
+        ending = Ending(template, params, {"inv_rms": factors, "output": output.span(first * columns, count * columns)})
+        record_dispatches(recorder, _LABEL, schedule, own, [weight], [columns], ending)
 
 
 def _record_in_place(recorder: CommandRecorder, input: Strided, weight: PackedRows, output: Tensor, adds: bool) -> None:
@@ -51,18 +57,32 @@ def _record_in_place(recorder: CommandRecorder, input: Strided, weight: PackedRo
         )
 
 
-def record_transposed_matmul(recorder: CommandRecorder, input: Tensor, weights: Sequence[WeightBuffer]) -> Tensor:
-    """The weights' rows lie one after another. A GPU unpacks a few at a time, and multiplies them as floats."""
-    device, columns, matrix, done = recorder.device, weights[0].shape[1], Strided.of(input), 0
+def transposed_schedule(device: Device, tokens: int, weight: WeightBuffer, precision: str) -> Schedule:
+    rows, columns = weight.shape
+    return choose_schedule(device, Problem(tokens, columns, rows, (weight.dtype,), False, precision, transposed=True))
+
+
+def record_transposed_matmul(
+    recorder: CommandRecorder, input: Tensor, weights: Sequence[WeightBuffer], precision: str = "exact"
+) -> Tensor:
+    """The weights' rows lie one after another."""
+    device = recorder.device
+    matrix = Strided.of(input)
+    columns = weights[0].shape[1]
     output = recorder.empty((*input.shape[:-1], columns))
-    in_place = not family_of(device).cooperative and can_shuffle(device) and not (columns % RUN or matrix.shape[1] % 4)
-    step = max(1, min(_MOST_WEIGHTS, device.span_bytes // 4) // (groups(columns, RUN) * RUN))
-    step = min(step, _CACHED_ROWS if in_place else MAX_COLUMNS)
+    is_whole = columns % RUN == 0 and matrix.shape[1] % 4 == 0
+    done = 0
     for weight in weights if input.size else ():
+        schedule = transposed_schedule(device, matrix.shape[0], weight, precision)
+        in_place = is_whole and not family_of(device).cooperative and can_shuffle(device) and not schedule.matrix_units
+        affordable = device.work_budget // (columns * schedule.group_tokens)
+        step = _CACHED_ROWS if in_place else min(MAX_COLUMNS, affordable, device.span_bytes // 4)
         for start, stop in pairwise([*weight.boundaries, weight.shape[0]]):
-            for first, count in chunks(stop - start, step - step % RUN or step):
-                record = _record_in_place if in_place and count % _GROUP_ROWS == 0 else _record_unpacked
-                rows = weight.rows(start + first, start + first + count)
-                record(recorder, matrix.columns(done, done + count), rows, output, done > 0)
+            for first, count in chunks(stop - start, max(RUN, step - step % RUN)):
+                operands = matrix.columns(done, done + count), weight.rows(start + first, start + first + count)
+                if in_place and count % _GROUP_ROWS == 0 and done % 4 == 0:
+                    _record_in_place(recorder, *operands, output, done > 0)
+                else:
+                    _record_tiled(recorder, *operands, output, done > 0, schedule)
                 done += count
     return output

@@ -3,7 +3,7 @@
 import numpy as np
 
 from gpuffn.io.loader import Loader
-from gpuffn.kernels.attention import attention_passes, record_attention
+from gpuffn.kernels.attention import attention_passes, record_attention, takes_matrix_units
 from gpuffn.kernels.kv_cache import Heads
 from gpuffn.kernels.rotation import HeadNorms
 from gpuffn.models.batch import Batch, Packing
@@ -71,14 +71,18 @@ class DotProductAttention(Module):
         assert cache
         heads, kv = self.heads, cache[self.kv]
         norms = None if self.norm is None else HeadNorms(self.norm.weight, self.norm.eps, self.norm.values_too)
-        options = (
-            self.rope.config.interleaved,
-            bool(norms),
-            kv.dtype,
-            len(attention_passes(qkv.device, positions, heads)) > 1,
-            self.sinks is not None,
+        use = AttentionUse(
+            heads.size,
+            heads.count // heads.kv_count,
+            interleaved=self.rope.config.interleaved,
+            normed=bool(norms),
+            cache_dtype=kv.dtype,
+            in_passes=len(attention_passes(qkv.device, positions, heads)) > 1,
+            sinks=self.sinks is not None,
+            on_matrices=takes_matrix_units(qkv.device, positions, heads, batch.precision),
         )
-        with proven(qkv.device, AttentionUse(heads.size, heads.count // heads.kv_count, *options)):
-            output = record_attention(recorder(), qkv, positions, heads, cache[self.rope], kv, norms, self.sinks)
+        with proven(qkv.device, use):
+            angles = cache[self.rope]
+            output = record_attention(recorder(), qkv, positions, heads, angles, kv, norms, self.sinks, batch.precision)
         track_without_rule("Attention over a cache", [qkv, norms and norms.weights], [output])
         return output

@@ -28,3 +28,5 @@ class Batch:
     positions: Positions | Packing
     drawn: Tensor | None = None
     """The tokens that the previous step drew. An id of `DRAWN + i` stands for the i-th."""
+    precision: str = "exact"
+    """That of attention over the cache."""

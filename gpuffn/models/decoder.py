@@ -73,6 +73,15 @@ class Decoder(Module, ABC):
         return self.embed_tokens.weight.shape[0]
 
     @property
+    def precision(self) -> str:
+        return self.lm_head.precision
+
+    @functools.cached_property
+    def dtypes(self) -> set[str]:
+        """Those of all the weights that it multiplies by."""
+        return {dtype for _, each in self.named_modules() for dtype in getattr(each, "dtypes", ())}
+
+    @property
     def max_positions(self) -> int:
         return self.config.max_position_embeddings
 

@@ -6,7 +6,8 @@ from gpuffn.errors import FileError, UnsupportedError
 from gpuffn.io.loader import Loader
 from gpuffn.kernels.experts import MAX_EXPERTS, choose_layout, record_experts, record_routing
 from gpuffn.kernels.matmul import Epilogue, Norm
-from gpuffn.kernels.schedules import Problem
+from gpuffn.kernels.problem import Problem
+from gpuffn.kernels.stages import current_stage
 from gpuffn.models.config import DecoderConfig
 from gpuffn.models.layers import Linear, RMSNorm
 from gpuffn.models.llama import MLP
@@ -32,6 +33,7 @@ class Experts(Module):
             raise FileError(f"{config.origin}: {self.config.chosen} experts cannot be chosen from {count}")
         self.stacks = weights.stacks(["gate_proj", "up_proj"], (count, width, hidden))
         self.stacks += weights.stacks(["down_proj"], (count, hidden, width))
+        self.dtypes = tuple(each.dtype for each in self.stacks)
         self.precision, self.widest = weights.precision, self.config.chosen * max(width, hidden)
         self.gate_up_bias = self.down_bias = self.scales = None
         if weights.has("gate_proj.bias"):
@@ -56,7 +58,7 @@ class Experts(Module):
     ) -> Tensor:
         """`shared` is the output of an expert that every token uses, and its weight for each token."""
         logits, (count, width, hidden) = self.router(x, norm=router_norm or norm), self.stacks[0].shape
-        problem = Problem(len(x), width, hidden, tuple(each.dtype for each in self.stacks), True, self.precision)
+        problem = Problem(len(x), width, hidden, self.dtypes, True, self.precision, current_stage())
         options = (each is not None for each in (self.down_bias, self.scales, shared, residual))
         with proven(x.device, ExpertsUse(problem, count, self.config.chosen, self.activation, *options)):
             output = record_experts(

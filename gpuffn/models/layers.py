@@ -12,8 +12,9 @@ import numpy as np
 from gpuffn.io.loader import Loader
 from gpuffn.kernels.embedding import record_embedding
 from gpuffn.kernels.matmul import Epilogue, Norm, record_matmul
+from gpuffn.kernels.problem import Problem
 from gpuffn.kernels.rmsnorm import record_rmsnorm
-from gpuffn.kernels.schedules import Problem
+from gpuffn.kernels.stages import current_stage
 from gpuffn.models.batch import Batch
 from gpuffn.models.config import DecoderConfig
 from gpuffn.nn.module import Module, Parameter
@@ -132,7 +133,7 @@ class Linear(Module):
             x, norm = norm(x), None
         bias = self.adapter(x, norm, self.bias) if self.adapter else self.bias
         use = _matmul_use(
-            (x.shape[0], self.out_features, self.in_features, self.dtypes, False, self.precision),
+            (x.shape[0], self.out_features, self.in_features, self.dtypes, False, self.precision, current_stage()),
             norm=norm is not None,
             bias=bias is not None,
             activation=activation,
@@ -165,7 +166,7 @@ def gated(x: Tensor, gate_proj: Linear, up_proj: Linear, *, norm: RMSNorm, activ
             return up_proj(normed, multiplier=gate_proj(normed, activation=activation))
         return ACTIVATIONS[activation](gate_proj(normed)) * up_proj(normed)
     (gate,), (up,), precision = gate_proj.parts, up_proj.parts, gate_proj.precision
-    problem = x.shape[0], *gate.shape, gate_proj.dtypes + up_proj.dtypes, True, precision
+    problem = x.shape[0], *gate.shape, gate_proj.dtypes + up_proj.dtypes, True, precision, current_stage()
     biases = gate_proj.adapter(x, norm, None) if gate_proj.adapter else None  # of both, in turns
     with proven(x.device, _matmul_use(problem, norm=True, bias=biases is not None, activation=activation)):
         if biases is None:

@@ -13,7 +13,7 @@ from gpuffn.io.gguf_names import PERMUTED
 from gpuffn.io.lora import LoRA, Pair
 from gpuffn.kernels.lora import Factors, record_lora
 from gpuffn.kernels.matmul import Norm
-from gpuffn.kernels.schedules import Problem
+from gpuffn.kernels.problem import Problem
 from gpuffn.models.decoder import Decoder
 from gpuffn.models.layers import Linear, RMSNorm
 from gpuffn.models.llama import MLP, LlamaConfig

@@ -8,6 +8,7 @@ from gpuffn.errors import ArgumentError
 from gpuffn.formats import convert
 from gpuffn.kernels import ffn
 from gpuffn.kernels.matmul import Epilogue, Norm, record_matmul, require_columns
+from gpuffn.kernels.matrix_choice import decide_on_matrix_units
 from gpuffn.kernels.operands import (
     Operand,
     WeightOperand,
@@ -15,7 +16,7 @@ from gpuffn.kernels.operands import (
     as_rows,
     output_tensor,
 )
-from gpuffn.kernels.schedules import PRECISIONS
+from gpuffn.kernels.problem import PRECISIONS
 from gpuffn.kernels.transposed import record_transposed_matmul
 from gpuffn.ops import elementwise
 from gpuffn.ops.common import float_operand, operand, recorder, tensor_op
@@ -75,10 +76,17 @@ def _folded(norm: RMSNormLike, columns: int, device: Device) -> Norm:
     return Norm(as_floats("norm's weight", norm.weight, device, (columns,)), norm.eps)
 
 
-def _input_gradient(grad: Tensor, weights: Sequence[Weight]) -> Tensor:
+def _checked_precision(device: Device, precision: str) -> str:
+    if checks.choice("precision", precision, PRECISIONS) == "fast":
+        decide_on_matrix_units(device)
+    return precision
+
+
+def _input_gradient(grad: Tensor, weights: Sequence[Weight], precision: str) -> Tensor:
     if isinstance(weights[0], Tensor):
         return grad @ weights[0]
-    return record_transposed_matmul(recorder(), recorder().contiguous(grad), cast(Sequence[WeightBuffer], weights))
+    packed = cast(Sequence[WeightBuffer], weights)
+    return record_transposed_matmul(recorder(), recorder().contiguous(grad), packed, precision)
 
 
 @tensor_op
@@ -133,7 +141,7 @@ def linear(
         label=label,
         norm=None if norm is None else _folded(norm, columns, device),
         epilogue=epilogue,
-        precision=checks.choice("precision", precision, PRECISIONS),
+        precision=_checked_precision(device, precision),
     )
     if not is_recording():
         return output
@@ -142,7 +150,7 @@ def linear(
         scaled = grads[0] if scale == 1 else grads[0] * scale
         flat = scaled.reshape(input.size // columns, shape[-1])
         return [
-            _input_gradient(scaled, weights) if wanted[0] else None,
+            _input_gradient(scaled, weights, precision) if wanted[0] else None,
             flat.T @ input.reshape(len(flat), columns) if wanted[1] else None,
             None if shift is None or not wanted[2] else scaled if shift.ndim > 1 else flat.sum(0),
             grads[0],
@@ -213,7 +221,7 @@ def fused_ffn(
         output_buffer,
         pipeline_constants,
         variant,
-        checks.choice("precision", precision, PRECISIONS),
+        _checked_precision(device, precision),
     )
     output = ffn.record_gated(active, rows, folded, _matrix(gate), _matrix(up), sizes, *options)
     if not is_recording():

@@ -4,10 +4,9 @@ from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import NamedTuple
 
-from gpuffn.runtime.adapter_info import AdapterInfo, MatrixUnits
+from gpuffn.runtime.adapter_info import VENDORS, AdapterInfo, MatrixUnits
 from gpuffn.runtime.backends.dawn import MATRIX_FEATURES
 
-_VENDORS = {0x10DE: "nvidia", 0x1002: "amd", 0x8086: "intel"}
 _MATRIX_WORKGROUP_BYTES = 32 << 10  # the tiles of the schedules for matrix units need this much
 
 
@@ -21,6 +20,8 @@ class Capabilities(NamedTuple):
     tuned: bool = False
     """The choices of `gpuffn tune` apply."""
     matrix_units: MatrixUnits | None = None
+    prefers_matrices: bool | None = None
+    """Fast products use those units. It is None until kernels/matrix_choice.py has decided."""
 
     def plainest(self, software: bool) -> "Capabilities":
         """For the schedules of one kind that ask the least of a driver. Either kind runs anywhere."""
@@ -31,7 +32,7 @@ def detect(info: AdapterInfo, features: frozenset[str], limits: Mapping[str, int
     subgroups = "subgroup" in features
     # Of Direct3D's two compilers only the newer has the instruction, and only that one has subgroups.
     packed_dot = not info.is_software and (info.backend == "Vulkan" or (info.backend == "D3D12" and subgroups))
-    family = "software" if info.is_software else _VENDORS.get(info.vendor_id, "generic")
+    family = "software" if info.is_software else VENDORS.get(info.vendor_id, "generic")
     workgroup_bytes = limits["max-compute-workgroup-storage-size"]
     has_matrices = features >= MATRIX_FEATURES and workgroup_bytes >= _MATRIX_WORKGROUP_BYTES
     matrix_units = info.matrix_units if has_matrices else None

@@ -8,7 +8,7 @@ from gpuffn.errors import ArgumentError, ShaderError
 from gpuffn.runtime.backends.common import is_loss
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.graph import PARAMS_BYTES
-from gpuffn.runtime.workgroups import check_workgroup
+from gpuffn.runtime.workgroups import check_workgroup, workgroup_width
 
 _OVERRIDE = re.compile(r"^\s*override\s+(\w+)", re.MULTILINE)
 _LOCATION = re.compile(r"\S*:(\d+):(\d+)(?=$| error| warning| note)", re.MULTILINE)
@@ -71,7 +71,8 @@ def compile_pipeline(
     with device.lock, device.guard:
         group, layout = _layouts(device, tuple(writes))
         try:
-            module = device.backend.compile(name, code, checked or device.checks_every_shader)
+            is_checked = checked or device.checks_every_shader
+            module = device.backend.compile(name, code, is_checked, workgroup_width(code, constants))
             check_workgroup(name, code, constants, device.limits)
             stage = {"module": module, "constants": dict(constants)}
             return device.wgpu.create_compute_pipeline(label=name, layout=layout, compute=stage), group

@@ -57,6 +57,13 @@ class _Module:
         return end, widest
 
 
+def workgroup_width(code: str, constants: Mapping[str, float]) -> int:
+    """The size along x, or 1 where it cannot be worked out."""
+    module = _Module(code, constants)
+    found = re.search(r"@workgroup_size\s*\(([^,)]*)", module.code)
+    return (module.value(found[1]) if found else None) or 1
+
+
 def check_workgroup(name: str, code: str, constants: Mapping[str, float], limits: Mapping[str, int]) -> None:
     module = _Module(code, constants)
     for arguments in re.findall(r"@workgroup_size\s*\(([^)]*)\)", module.code):

@@ -43,6 +43,7 @@ def attention(
     dtype: str = "f16",
     parts: int = 1,
     with_sinks: bool = False,
+    precision: str = "exact",
 ) -> Case:
     """The last `tokens` of a sequence of `length`."""
     frequencies = 1e4 ** -np.linspace(0, 1, heads.size // 2)
@@ -66,10 +67,13 @@ def attention(
         q, k = (np.concatenate([each[..., ::2], each[..., 1::2]], -1) for each in (q, k))
     recorder, sinks = CommandRecorder(device), 4 + normal(heads.count) if with_sinks else None
     given = None if sinks is None else tensor(sinks, device=device)
-    output = record_attention(recorder, *operands(length - tokens, tokens), heads, angles, cache, norms, given)
+    last = operands(length - tokens, tokens)
+    output = record_attention(recorder, *last, heads, angles, cache, norms, given, precision)
     results = [(output, references.attention(q[-tokens:], k, v, frequencies, sinks))]
     work = 2 * heads.count * heads.size * sum(range(length - tokens + 1, length + 1))
     tolerance = 1e-3 if dtype == "f16" else 3e-2  # a key may round the other way, and the reference has no 8-bit cache
+    if precision == "fast":
+        tolerance = max(tolerance, 3e-3)  # the queries and the weights are rounded to f16 too
     return checked(recorder, results, tolerance, nbytes=cache.pages.nbytes, multiply_adds=work)
 
 

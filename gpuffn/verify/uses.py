@@ -10,8 +10,9 @@ from gpuffn.kernels.experts import Layout, choose_layout
 from gpuffn.kernels.kv_cache import Heads
 from gpuffn.kernels.matmul import Epilogue, Norm, record_matmul
 from gpuffn.kernels.operands import power_of_two
+from gpuffn.kernels.problem import Problem, Schedule
 from gpuffn.kernels.sampling import Sampling
-from gpuffn.kernels.schedules import Problem, Schedule, choose_schedule
+from gpuffn.kernels.schedules import choose_schedule
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import tensor
@@ -20,7 +21,8 @@ from gpuffn.verify import experts, kernels, lora, ops, references, steps
 from gpuffn.verify.case import TOLERANCE, Case, checked
 from gpuffn.verify.weights import random_matrix
 
-INT8_TOLERANCE = 3e-2  # rounding the activations moves a result by about 5e-3
+# Rounding the activations moves a result by about a sixth of these.
+_TOLERANCES = {"f32": TOLERANCE, "int16": 3e-4, "f16": 3e-3, "int8": 3e-2}
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class Use:
 
 
 def tolerance_of(schedule: Schedule) -> float:
-    return INT8_TOLERANCE if schedule.shader == "tiled_int8" else TOLERANCE
+    return _TOLERANCES[schedule.activations]
 
 
 def _worst(*cases: Case) -> Case:
@@ -119,9 +121,11 @@ class AttentionUse(Use):
     cache_dtype: str = "f16"
     in_passes: bool = False
     sinks: bool = False
+    on_matrices: bool = False
 
     def describe(self, device: Device) -> str:
         options = _named(interleaved=self.interleaved, normed=self.normed, in_passes=self.in_passes, sinks=self.sinks)
+        options += _named(on_matrix_units=self.on_matrices)
         sizes = f"heads of {self.head_size} in groups of {self.group_size}"
         return ", ".join(["attention", sizes, f"{self.cache_dtype} cache", *options])
 
@@ -130,7 +134,12 @@ class AttentionUse(Use):
         heads = Heads(2 * self.group_size, 2, self.head_size, self.head_size**-0.5)
         options = self.interleaved, self.normed, self.cache_dtype, 1 + self.in_passes, self.sinks
         sizes = [(70, 1), (70, 9), (2 * SHORT_CONTEXT + 9, 1), (SHORT_CONTEXT + 9, 9)]
-        return _worst(*(steps.attention(device, heads, length, tokens, *options) for length, tokens in sizes))
+        if self.on_matrices:
+            sizes = [(70, 19), (SHORT_CONTEXT + 9, 19)]
+        precision = "fast" if self.on_matrices else "exact"
+        return _worst(
+            *(steps.attention(device, heads, length, tokens, *options, precision) for length, tokens in sizes)
+        )
 
 
 @dataclass(frozen=True)

@@ -90,6 +90,19 @@ fn resumed(at: u32, fresh: vec4f) -> vec4f {
 {%- endif %}
 }
 
+{%- if output %}
+
+fn store_output(query: Query, octet: u32, sum: mat2x4f, total: f32) {
+    let at = query.index * HEAD_SIZE + 8u * octet;
+    {%- for i in range(8) %}
+    if 8u * octet + {{ i }}u < HEAD_SIZE {
+        output_store(at + {{ i }}u, sum[{{ i // 4 }}][{{ i % 4 }}] / total);
+    }
+    {%- endfor %}
+}
+{%- endif %}
+{%- if not units %}
+
 // Quad q of query i is at q · QUERIES + i.
 var<workgroup> query_tile: array<vec4f, QUADS * QUERIES>;
 {%- if projections is defined %}{% include "attention/fused.wgsl" %}{% else %}
@@ -100,4 +113,5 @@ fn stage_queries(tile: Tile, local: u32) {
     }
     workgroupBarrier();
 }
+{%- endif %}
 {%- endif %}

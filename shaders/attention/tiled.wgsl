@@ -74,9 +74,11 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     var sum{{ q }} = mat2x4f();
 {%- endfor %}
 
-    for (var start = tile.start; start < tile.stop; start += STEP) {
+    // Where steps start at multiples of STEP, a query adds up its window in one order, whichever tile it is in.
+    let lead = select(0u, tile.start % STEP, params.aligns_steps != 0u && tile.start < tile.stop);
+    for (var start = tile.start - lead; start < tile.stop; start += STEP) {
 {%- for k in range(keys) %}
-        let key{{ k }} = key_at(tile.table, min(start + {{ k }}u * TEAM + member, tile.stop - 1u), tile.kv_head);
+        let key{{ k }} = key_at(tile.table, clamp(start + {{ k }}u * TEAM + member, tile.start, tile.stop - 1u), tile.kv_head);
         var scores{{ k }} = vec4f();
 {%- endfor %}
         for (var i = 0u; i < params.octets; i += {{ key_loads }}u) {  // with a constant, AMD unrolls it all
@@ -93,7 +95,7 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
         var own = largest;
 {%- for k in range(keys) %}
         let position{{ k }} = start + {{ k }}u * TEAM + member;
-        let window{{ k }} = select(0u, params.window, position{{ k }} < tile.stop && key{{ k }} != ELSEWHERE);
+        let window{{ k }} = select(0u, params.window, position{{ k }} - tile.start < tile.stop - tile.start && key{{ k }} != ELSEWHERE);
         let visible{{ k }} = ends - position{{ k }} < vec4u(window{{ k }});
         own = max(own, select(vec4f(LOWEST), scores{{ k }}, visible{{ k }}));
 {%- endfor %}
@@ -160,12 +162,7 @@ fn store(offset: u32, local: u32, softmax: vec2f, own: mat2x4f) {
             sum += mat2x4f(exchange[i], exchange[SIZE + i]);
         }
 {%- if output %}
-        let at = query.index * HEAD_SIZE + 8u * octet;
-    {%- for i in range(8) %}
-        if 8u * octet + {{ i }}u < HEAD_SIZE {
-            output_store(at + {{ i }}u, sum[{{ i // 4 }}][{{ i % 4 }}] / softmax.y);
-        }
-    {%- endfor %}
+        store_output(query, octet, sum, softmax.y);
 {%- else %}
         let largest = max(softmax.x, earlier.x);
         let factors = exp(vec2f(softmax.x, earlier.x) - largest);

@@ -7,5 +7,5 @@ fn q6_k_scales(run: Q6_K_Run) -> vec4f {
 }
 
 fn q6_k_bytes(run: Q6_K_Run, quad: u32) -> u32 {
-    return four_bits(run.low, quad) | (two_bits(run.high, quad) << 4u);
+    return four_bits(run.low, quad) | two_high_bits(run.high, quad);
 }

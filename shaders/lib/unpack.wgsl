@@ -36,6 +36,13 @@ fn one_bit(plane: u32, quad: u32) -> u32 {
     return (plane >> quad) & 0x01010101u;
 }
 
+// The same two bits, above a quant's low four. Compilers do not merge that shift with the one that finds them.
+fn two_high_bits(plane: vec2u, quad: u32) -> u32 {
+    let word = plane[quad % 2u];
+    let shift = quad / 2u * 2u;
+    return select(word << (4u - shift), word >> (shift - 4u), shift > 4u) & 0x30303030u;
+}
+
 // The same factor and offset for both halves of a run.
 fn whole_run(factor: f32, offset: f32) -> vec4f {
     return vec4f(factor, factor, offset, offset);

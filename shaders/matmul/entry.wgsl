@@ -13,14 +13,19 @@ struct Tile {
     subgroup_size: u32,
 }
 
-@compute @workgroup_size(WORKGROUP_SIZE)
+@compute @workgroup_size(WORKGROUP_SIZE){{ " @subgroup_size(%d)" % units.lanes if units }}
 fn main(
     @builtin(workgroup_id) workgroup: vec3u,
     @builtin(local_invocation_index) local: u32,
 {%- if subgroups %}
     @builtin(subgroup_size) subgroup_size: u32,
+{%- elif units %}
+    @builtin(subgroup_id) subgroup_id: u32,
 {%- endif %}
 ) {
+{%- if units %}
+    subgroup = subgroup_id;
+{%- endif %}
     let shuffle_size = {{ "subgroup_size" if subgroups else "1u" }};
 {%- if routes %}
     // The weight is a stack of experts. A route is an expert, and the first and the end of the tokens that go to it.
@@ -47,9 +52,9 @@ fn main(
     let column{{ loop.index }} = column{{ loop.index0 }} + {{ rows }};
 {%- endfor %}
     // No early return: FXC would take the barriers after it to be in divergent flow.
-    {% for weights in products %}{% set n = loop.index0 -%}
-    if row{{ n }} < params.{{ weights[0] }}_rows {
-        matmul_{{ n }}(Tile(token, row{{ n }}, params.tokens, params.{{ weights[0] }}_rows, column{{ n }}, split, shuffle_size), local);
+    {% for weights in products %}{% set n = loop.index0 %}{% set rows = "params." ~ weights[0] ~ ("_columns" if transposed else "_rows") -%}
+    if row{{ n }} < {{ rows }} {
+        matmul_{{ n }}(Tile(token, row{{ n }}, params.tokens, {{ rows }}, column{{ n }}, split, shuffle_size), local);
     }{{ " else " if not loop.last }}
     {%- endfor %}
 {%- endif %}

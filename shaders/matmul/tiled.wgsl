@@ -6,12 +6,20 @@
 {% set copies = 8 * tokens * lanes // size %}{# quads of the activations for each invocation #}
 
 // Indexed [quad][row ^ quad]. Neighbours then touch different banks, whether they differ in the row or in the quad.
+{%- if transposed %}
+// A transposed weight comes in quads of rows instead, so it is indexed [quad][column within the quad][quad of rows].
+{%- endif %}
 var<workgroup> weight_tile: array<array<vec4f, ROWS>, 8>;
 var<workgroup> input_tile: array<array<vec4f, TOKENS>, 8>;
 
 // Four rows, as one vector for each of the quad's columns.
-fn weight_columns(quad: u32, row: u32) -> mat4x4f {
+fn weight_columns(quad: u32, lane: u32, half: u32) -> mat4x4f {
+{%- if transposed %}
+    return mat4x4f({% for c in range(4) %}weight_tile[quad][{{ c }}u * ROWS / 4u + half * ROW_LANES + lane], {% endfor %});
+{%- else %}
+    let row = (lane ^ quad) + half * ROWS / 2u;
     return transpose(mat4x4f({% for r in range(4) %}weight_tile[quad][row + {{ r }}u * ROW_LANES], {% endfor %}));
+{%- endif %}
 }
 
 fn multiply_add(columns: mat4x4f, x: vec4f, sums: vec4f) -> vec4f {
@@ -21,10 +29,16 @@ fn multiply_add(columns: mat4x4f, x: vec4f, sums: vec4f) -> vec4f {
 {% for weights in products %}
 fn matmul_{{ loop.index0 }}(tile: Tile, local: u32) {
     let tile_row = local / {{ sharers }}u;
+    {%- if transposed %}
+    let column = tile_row / (ROWS / 32u);  // within the run. It is a row of the stored weight.
+    let place = tile_row % (ROWS / 32u);
+    let stored_run = min(tile.row / 32u + place, (tile.end_row - 1u) / 32u);
+    {%- else %}
     let row = min(tile.row + tile_row % GROUP_ROWS, tile.end_row - 1u);
+    {%- endif %}
     {{- tiles.declare() }}
 
-    let runs = tile_runs(tile);
+    let runs = split_share(tile, (params.columns + 31u) / 32u);
     for (var run = runs.x; run < runs.y; run++) {
         // Eight neighbours copy one token's run, so that their loads are contiguous.
         let copied_quad = local % 8u;
@@ -35,11 +49,16 @@ fn matmul_{{ loop.index0 }}(tile: Tile, local: u32) {
     {%- endfor %}
     {%- for w in weights %}
         if tile_row / GROUP_ROWS == {{ loop.index0 }}u {
-            let packed = {{ w }}_load(row, run);
+            let packed = {{ w }}_load({{ "min(run * 32u + column, params.columns - 1u), stored_run" if transposed else "row, run" }});
             let scales = {{ w }}_scales(packed);
         {%- for q in range(8 // sharers) %}
             let quad{{ q }} = local % {{ sharers }}u * {{ 8 // sharers }}u + {{ q }}u;
-            weight_tile[quad{{ q }}][tile_row ^ quad{{ q }}] = {{ w }}_values(packed, scales, quad{{ q }});
+            let values{{ q }} = {{ w }}_values(packed, scales, quad{{ q }});
+            {%- if transposed %}
+            weight_tile[column / 4u][column % 4u * ROWS / 4u + 8u * place + quad{{ q }}] = values{{ q }};
+            {%- else %}
+            weight_tile[quad{{ q }}][tile_row ^ quad{{ q }}] = values{{ q }};
+            {%- endif %}
         {%- endfor %}
         }
     {%- endfor %}
@@ -49,8 +68,8 @@ fn matmul_{{ loop.index0 }}(tile: Tile, local: u32) {
         workgroupBarrier();
 
         for (var quad = 0u; quad < 8u; quad++) {
-            let low = weight_columns(quad, row_lane(local) ^ quad);
-            let high = weight_columns(quad, (row_lane(local) ^ quad) + ROWS / 2u);
+            let low = weight_columns(quad, row_lane(local), 0u);
+            let high = weight_columns(quad, row_lane(local), 1u);
     {%- for t in range(tokens) %}
             let x{{ t }} = input_tile[quad][(token_lane(local) ^ quad) + {{ t }}u * TOKEN_LANES];
             low{{ t }} = multiply_add(low, x{{ t }}, low{{ t }});
@@ -63,5 +82,5 @@ fn matmul_{{ loop.index0 }}(tile: Tile, local: u32) {
 }
 {% endfor %}
 {% include "matmul/input.wgsl" %}
-{% if not partials %}{% include "matmul/epilogue.wgsl" %}{% endif %}
+{% include "matmul/splits.wgsl" %}
 {% include "matmul/entry.wgsl" %}

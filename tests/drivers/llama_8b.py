@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from gpuffn.formats.table import get_format
 from gpuffn.kernels.matmul import Epilogue, Norm, record_matmul
+from gpuffn.kernels.matrix_choice import decide_on_matrix_units
+from gpuffn.kernels.stages import Stage, in_stage
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import zeros
 from gpuffn.runtime.weight import WeightBuffer
@@ -26,11 +28,13 @@ PRODUCTS = {
     "ffn_q4k": Product(4096, [("q4_k", 14336)] * 2, True, gated=True),
     "down_q4k": Product(14336, [("q4_k", 4096)], False),
     "down_q6k": Product(14336, [("q6_k", 4096)], False),
+    "ffn_bf16": Product(4096, [("bf16", 14336)] * 2, True, gated=True),
+    "down_bf16": Product(14336, [("bf16", 4096)], False),
     "head_q6k": Product(4096, [("q6_k", 128_256)], True),
 }
 
 
-def record(device, name, batch, **options):
+def record(device, name, batch, stage=Stage.ANY, **options):
     """A recorder with the product, whose own dispatches have the label `name`. The weights are never filled."""
     product, recorder = PRODUCTS[name], CommandRecorder(device)
     weights = [WeightBuffer(device, get_format(dtype), (rows, product.columns)) for dtype, rows in product.weights]
@@ -39,7 +43,9 @@ def record(device, name, batch, **options):
     residual = None if product.normed else zeros((batch, width), device=device)
     epilogue = Epilogue(activation="silu", gated=True) if product.gated else Epilogue(residual=residual)
     input, output = zeros((batch, product.columns), device=device), zeros((batch, width), device=device)
-    record_matmul(recorder, input, weights, output, label=name, norm=norm, epilogue=epilogue, **options)
+    decide_on_matrix_units(device)
+    options |= {"label": name, "norm": norm, "epilogue": epilogue}
+    in_stage(stage, lambda: record_matmul(recorder, input, weights, output, **options))
     return recorder
 
 

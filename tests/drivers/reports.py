@@ -9,6 +9,7 @@ MAX_REGISTERS = 128
 # Multiply-adds in one instruction, by the start of its name.
 _FLOAT_PRODUCTS = {r"v_(fma|mac|mad_f|mad[am]k|mad_mix|mul_f)": 1, r"v_(pk_fma|pk_mul_f|dot2)": 2}
 _BYTE_PRODUCTS = r"v_dot4"
+_MATRIX_MULTIPLY_ADDS = 16**3 // 32  # for each lane, since gpuffn asks for subgroups of 32
 _TO_FLOAT = r"v_cvt_f(32|16)_(ubyte|[ui](32|16))"
 
 
@@ -27,9 +28,9 @@ class Loop:
 
     @property
     def multiply_adds(self):
-        """Beside 8-bit dot products, arithmetic in floats only applies scales, so it is not counted."""
+        """Beside matrix instructions or 8-bit dot products, arithmetic in floats only applies scales, so it is not counted."""
         floats = sum(width * self.count(pattern) for pattern, width in _FLOAT_PRODUCTS.items())
-        return 4 * self.count(_BYTE_PRODUCTS) or floats
+        return _MATRIX_MULTIPLY_ADDS * self.count("v_wmma") or 4 * self.count(_BYTE_PRODUCTS) or floats
 
     @property
     def weights(self):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import gpuffn as gf
 from gpuffn.cli.common import print_table
+from gpuffn.kernels.stages import Stage
 from tests.drivers import llama_8b
 from tests.drivers.compiler import IS_INTEL, compiled_for, listening
 
@@ -53,8 +54,10 @@ def main():
     parser.add_argument("--dump", type=Path, help="a folder for each case's WGSL and machine code")
     parser.add_argument("--precision")
     parser.add_argument("--variant")
+    parser.add_argument("--stage", choices=[stage.name.lower() for stage in Stage], default="any")
     arguments = parser.parse_args()
     options = {key: value for key in ("precision", "variant") if (value := getattr(arguments, key))}
+    options["stage"] = Stage[arguments.stage.upper()]
     chosen = [
         (name, batch)
         for batch in BATCHES

@@ -7,7 +7,7 @@ import gpuffn as gf
 from gpuffn.cli import app
 from gpuffn.formats.table import FORMATS
 from gpuffn.kernels.kv_cache import Heads
-from gpuffn.kernels.schedules import Problem
+from gpuffn.kernels.problem import Problem
 from gpuffn.verify import ops, steps
 from gpuffn.verify.uses import ExpertsUse, MatmulUse
 from tests.support import llama_cpp

@@ -5,7 +5,7 @@ import gpuffn as gf
 from gpuffn.formats.table import FORMATS
 from gpuffn.kernels.experts import Stack, choose_layout, record_experts, record_routing
 from gpuffn.kernels.matmul import Epilogue, Norm
-from gpuffn.kernels.schedules import Problem
+from gpuffn.kernels.problem import Problem
 from tests.support import assert_close, oracles
 
 

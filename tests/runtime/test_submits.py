@@ -72,9 +72,9 @@ def test_only_gpuffns_own_kernels_go_unchecked(setting, unchecked, monkeypatch):
     device = gf.Device()
     labels, compile = [], device.backend.compile
 
-    def noting(label, code, checked):
+    def noting(label, code, checked, width):
         labels.extend([] if checked else [label])
-        return compile(label, code, checked)
+        return compile(label, code, checked, width)
 
     monkeypatch.setattr(device.backend, "compile", noting)
     ADD_ONE.run(1, x=gf.zeros(1, "u32", device=device))

@@ -32,8 +32,11 @@ class Backend(ABC):
     def adapters() -> list[AdapterInfo]: ...
 
     @abstractmethod
-    def compile(self, label: str, code: str, checked: bool) -> Any:
-        """A `GPUShaderModule`. Unless it must be `checked`, its bounds checks may be left out."""
+    def compile(self, label: str, code: str, checked: bool, width: int) -> Any:
+        """A `GPUShaderModule`. Unless it must be `checked`, its bounds checks may be left out.
+
+        `width` is the size of its workgroup along x.
+        """
 
     def write(self, buffer: Any, offset: int, data: Array) -> None:
         """Copy contiguous bytes into a buffer, ahead of the next submit."""

@@ -38,7 +38,7 @@ class Counting(Backend):
     def adapters() -> list[AdapterInfo]:
         return []
 
-    def compile(self, label: str, code: str, checked: bool) -> Any:
+    def compile(self, label: str, code: str, checked: bool, width: int) -> Any:
         return self.gpu
 
     def fence(self) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from gpuffn.checks import Array
-from gpuffn.runtime.adapter_info import AdapterInfo, MatrixUnits, describe
+from gpuffn.runtime.adapter_info import VENDORS, AdapterInfo, MatrixUnits, describe
 from gpuffn.runtime.backends.base import Backend
 from gpuffn.runtime.backends.common import Signal, opening, take_mapped
 from gpuffn.runtime.backends.dawn_cache import keeping_pipelines
@@ -32,6 +32,7 @@ _ENABLED_TOGGLES = [
 _DISABLED_TOGGLES = ["timestamp_quantization", "enable_spirv_validation"]
 # wgpu-native needs no directive for subgroups, and lets their calls stand in any flow.
 _SUBGROUP_DIRECTIVES = "enable subgroups; diagnostic(off, subgroup_uniformity); "
+_WIDEST_PINNED = 256  # a driver limits the subgroups in a workgroup
 _WAIT_NS = 20_000_000  # Ctrl-C is heard between waits
 
 
@@ -107,6 +108,9 @@ class Dawn(Backend):
         self.api = wgpudawn
         self.bindings = _bindings()
         self._directives = _SUBGROUP_DIRECTIVES if "subgroup" in features else ""
+        # Left alone, Dawn asks for twice the narrowest subgroup. On Intel that halves the registers, and products spill.
+        is_pinned = VENDORS.get(info.vendor_id) == "intel" and features >= MATRIX_FEATURES
+        self._lanes = info.matrix_units.lanes if is_pinned and info.matrix_units else 0
         wanted = ["subgroups" if each == "subgroup" else each for each in sorted(features)]
         wanted.append("implicit-device-synchronization")  # finalizers and waits run outside the device's lock
         with opening(wgpudawn, info), keeping_pipelines(self.bindings, cache):
@@ -120,8 +124,11 @@ class Dawn(Backend):
     def adapters() -> list[AdapterInfo]:
         return [_describe(each) for each in _fresh_adapters() if each.info["backend_type"] in _GRAPHICS_APIS]
 
-    def compile(self, label: str, code: str, checked: bool) -> Any:
+    def compile(self, label: str, code: str, checked: bool, width: int) -> Any:
         directives = self._directives if "subgroup" in code else ""
+        if self._lanes and width % self._lanes == 0 and width <= _WIDEST_PINNED and "@subgroup_size" not in code:
+            directives = f"enable subgroup_size_control; {self._directives}"
+            code = code.replace("@compute", f"@compute @subgroup_size({self._lanes})")
         return self.gpu.create_shader_module(label=label, code=directives + code)
 
     def write(self, buffer: Any, offset: int, data: Array) -> None:

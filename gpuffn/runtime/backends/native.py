@@ -79,7 +79,7 @@ class WgpuNative(Backend):
 
         return [describe(adapter) for adapter in wgpu.gpu.enumerate_adapters_sync()]
 
-    def compile(self, label: str, code: str, checked: bool) -> Any:
+    def compile(self, label: str, code: str, checked: bool, width: int) -> Any:
         if checked:
             return self.gpu.create_shader_module(label=label, code=code)
         api = self.bindings

@@ -1,0 +1,34 @@
+"""Which part of a call to a language model is being recorded.
+
+Rounding activations to bytes turns a difference in the last bit of one sum into a difference of whole steps a few layers
+later. So one seed gives one text only if no token's rounding depends on the step that it happens to be in.
+"""
+
+import enum
+from collections.abc import Callable
+from contextvars import ContextVar, copy_context
+from typing import TypeVar
+
+T = TypeVar("T")
+STEP_TOKENS = 512
+"""The most tokens in one step of a model."""
+
+
+class Stage(enum.Enum):
+    ANY = enum.auto()
+    """Each op takes the fastest schedule that its precision allows."""
+    PROMPT = enum.auto()
+    """The tokens only fill the cache. They may be rounded to bytes, and each gets the same bits in a step of any size."""
+    ANSWER = enum.auto()
+    """The tokens' logits are read. They keep at least 16 bits."""
+
+
+_stage: ContextVar[Stage] = ContextVar("stage", default=Stage.ANY)
+current_stage = _stage.get
+
+
+def in_stage(stage: Stage, work: Callable[[], T]) -> T:
+    """Call `work` with `stage` as the current one. Whatever ends it, nothing is left to undo."""
+    context = copy_context()
+    context.run(_stage.set, stage)
+    return context.run(work)
