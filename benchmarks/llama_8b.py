@@ -6,17 +6,15 @@ import tempfile
 import time
 from pathlib import Path
 
-import gguf
-import numpy as np
 import pytest
 
 import gpuffn as gf
 from benchmarks import ffn_peers
+from benchmarks.random_gguf import write_gguf
 from benchmarks.report import Report
 from benchmarks.smollm2 import vulkan
 from gpuffn.bench.models import SHAPES, RandomLlama, check_model, time_model
 from tests.support import llama_cpp
-from tests.support.oracles import ggml_type
 
 NAME, PROMPTS, DECODE = "Llama 3.1 8B", (64, 512), 128
 PHASES = [*(f"prefill of {length}" for length in PROMPTS), "decode"]
@@ -28,30 +26,6 @@ def ours(checkpoint, precision):
     if precision == "exact":  # rounded activations are checked kernel by kernel, as the model loads
         check_model(model, checkpoint)
     return [*(time_model(model, length, 1)[0] for length in PROMPTS), time_model(model, 1, DECODE)[1]]
-
-
-def write_gguf(checkpoint, path):
-    shape, writer = checkpoint.shape, gguf.GGUFWriter(path, "llama")
-    writer.add_block_count(shape.layers)
-    writer.add_context_length(1024)
-    writer.add_embedding_length(shape.hidden)
-    writer.add_feed_forward_length(shape.intermediate)
-    writer.add_head_count(shape.heads)
-    writer.add_head_count_kv(shape.kv_heads)
-    writer.add_layer_norm_rms_eps(1e-6)
-    writer.add_vocab_size(shape.vocabulary)
-    writer.add_tokenizer_model("none")
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, shape.layers)
-    for name, stored in checkpoint.tensors.items():
-        data = stored.read(0, stored.shape[0])
-        name = names.get_name(name if name.startswith("lm_head") else f"model.{name}", try_suffixes=[".weight"])
-        writer.add_tensor(
-            name, data.view(np.float32) if stored.dtype == "f32" else data, raw_dtype=ggml_type(stored.dtype)
-        )
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
 
 
 def llama_cpp_rates(checkpoint, adapter):

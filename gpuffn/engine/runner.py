@@ -44,7 +44,7 @@ class Runner:
         self.sampler = Sampler(self.graphs, decoder.vocabulary, self.max_outputs)
         self._attention_groups = [group for group in self.cache.sizes if group != RECURRENT]
         self._drawn_rows: dict[Request, int] = {}
-        self.has_stages = decoder.precision == "fast" and rounds_prompts_to_bytes(self.device, decoder.dtypes)
+        self.has_stages = decoder.precision == "fast" and rounds_prompts_to_bytes(self.device, decoder.weight_dtypes)
         """A step's prompts and its answers go through the model apart. kernels/stages.py says why."""
 
     def limits(self, sequences: int, blocks: Mapping[Group, int]) -> Limits:

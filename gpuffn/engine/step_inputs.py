@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gpuffn.engine.request import Request
 from gpuffn.engine.scheduler import UNREAD, Run
-from gpuffn.kernels.attention import SHORT_CONTEXT
+from gpuffn.kernels.attention_schedules import SHORT_CONTEXT
 from gpuffn.kernels.embedding import DRAWN
 from gpuffn.kernels.operands import groups, power_of_two
 from gpuffn.kernels.positions import BLOCK, BlockTables, Positions

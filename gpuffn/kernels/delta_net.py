@@ -8,6 +8,7 @@ from gpuffn.kernels.families import family_of
 from gpuffn.kernels.operands import chunks, groups, power_of_two, row_span
 from gpuffn.kernels.pages import Pages
 from gpuffn.kernels.positions import Positions
+from gpuffn.kernels.schedules import can_shuffle
 from gpuffn.runtime.bindings import Read, Write
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.kernel import builtin
@@ -65,19 +66,23 @@ def record_delta_net(
     sequences = positions.sequences.shape[0]
     shared: dict[str, Any] = {"projections": projections, "stride": stride, "channels": channels}
     shared |= {"sequences": positions.sequences, "sequence_count": sequences}
+    is_cooperative = family_of(recorder.device).cooperative
+    template = {"taps": taps, "loads": 8 if is_cooperative else 1}
     for part in _parts(state.pages[0], taps - 1):
         workgroups = groups(sequences * channels, 64)
         CONVOLUTION.record(
-            recorder, workgroups, template={"taps": taps}, **shared, **part, weights=rule.convolution, output=mixed
+            recorder, workgroups, template=template, **shared, **part, weights=rule.convolution, output=mixed
         )
-    lanes = power_of_two(groups(rule.key_size, _LANE_KEYS)) if family_of(recorder.device).cooperative else 1
+    lanes = power_of_two(groups(rule.key_size, _LANE_KEYS)) if is_cooperative else 1
+    template = {"key_size": rule.key_size, "tiled_heads": rule.tiled_heads, "lanes": lanes}
+    template["subgroups"] = lanes > 1 and can_shuffle(recorder.device)
     for part in _parts(state.pages[1], rule.key_size * rule.value_size):
         RULE.record(
             recorder,
             sequences * rule.value_heads * groups(rule.value_size, 32),
             label="delta_rule",
             cost=6 * output.size * rule.key_size,
-            template={"key_size": rule.key_size, "tiled_heads": rule.tiled_heads, "lanes": lanes},
+            template=template,
             **shared,
             **part,
             mixed=mixed,

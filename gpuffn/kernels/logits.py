@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from gpuffn.kernels.families import family_of
 from gpuffn.kernels.operands import chunks, groups, row_chunks, row_span
 from gpuffn.kernels.sampling import SETTINGS_WORDS
 from gpuffn.runtime.bindings import Read, Write
@@ -19,11 +20,17 @@ LOGPROB_FIELDS = np.dtype([("token", "<u4"), ("logprob", "<f4")])
 _QUADS, _ROWS = Read("u32", quads=True), {"rows": "u32", "vocabulary": "u32"}
 EDIT = builtin("sample/edit.wgsl", {"edits": _QUADS, "logits": Write()}, _ROWS | {"count": "u32", "first_row": "u32"})
 MASK = builtin("sample/mask.wgsl", {"masks": Read("u32"), "logits": Write()}, _ROWS)
+_SLICES = _ROWS | {"slices": "u32", "top": "u32"}
 LOGPROBS = builtin(
-    "sample/logprobs.wgsl",
-    {"logits": Read(), "settings": _QUADS, "tokens": Read("u32"), "results": Write("u32")},
-    {"vocabulary": "u32", "top": "u32"},
+    "sample/logprobs.wgsl", {"logits": Read(), "summaries": Write("u32")}, _SLICES | {"slice_size": "u32"}
 )
+LOGPROBS_MERGE = builtin(
+    "sample/logprobs_merge.wgsl",
+    {"logits": Read(), "summaries": Read("u32"), "settings": _QUADS, "tokens": Read("u32"), "results": Write("u32")},
+    _SLICES,
+)
+_LEAST_SLICE = 2048
+_MOST_SLICES = 256  # one for each invocation of the merge
 
 
 def _pieces(logits: Tensor) -> Iterator[tuple[int, int, dict[str, Any]]]:
@@ -52,13 +59,28 @@ def record_logprobs(
 ) -> None:
     """A row of `results` gets `LOGPROB_FIELDS` of the row's target or else its token, and then of the likeliest."""
     words = results.shape[1]
+    vocabulary = logits.shape[1]
+    family = family_of(recorder.device)
     for first, rows, piece in _pieces(logits):
-        LOGPROBS.record(
+        # A few rows cannot fill a GPU, so each is cut into slices.
+        wanted = min(_MOST_SLICES, groups(2 * family.busy_workgroups, rows)) if family.cooperative else 1
+        slice_size = min(vocabulary, max(_LEAST_SLICE, groups(vocabulary, wanted)))
+        slices = groups(vocabulary, slice_size)
+        summaries = recorder.empty((rows, slices, words), "u32")
+        shared: dict[str, Any] = {
+            **piece,
+            "summaries": summaries,
+            "rows": rows,
+            "slices": slices,
+            "top": words // 2 - 1,
+        }
+        LOGPROBS.record(recorder, rows * slices, **shared, slice_size=slice_size)
+        LOGPROBS_MERGE.record(
             recorder,
             rows,
-            **piece,
+            label="logprobs",
+            **shared,
             settings=row_span(settings, first, rows, SETTINGS_WORDS),
             tokens=row_span(tokens, first, rows),
             results=row_span(results, first, rows, words),
-            top=words // 2 - 1,
         )

@@ -3,7 +3,8 @@
 import numpy as np
 
 from gpuffn.io.loader import Loader
-from gpuffn.kernels.attention import attention_passes, record_attention, takes_matrix_units
+from gpuffn.kernels.attention import record_attention
+from gpuffn.kernels.attention_schedules import attention_passes, takes_matrix_units
 from gpuffn.kernels.kv_cache import Heads
 from gpuffn.kernels.rotation import HeadNorms
 from gpuffn.models.batch import Batch, Packing

@@ -77,7 +77,7 @@ class Decoder(Module, ABC):
         return self.lm_head.precision
 
     @functools.cached_property
-    def dtypes(self) -> set[str]:
+    def weight_dtypes(self) -> set[str]:
         """Those of all the weights that it multiplies by."""
         return {dtype for _, each in self.named_modules() for dtype in getattr(each, "dtypes", ())}
 

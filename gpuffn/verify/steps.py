@@ -78,7 +78,7 @@ def attention(
 
 
 def delta_net(device: Device, size: int = 8, tap_count: int = 3, tiled_heads: bool = False) -> Case:
-    tokens, heads = 5, 2
+    tokens, heads = 11, 2
     projections, taps = normal(tokens, 4 * size + 2 * heads), normal(4 * size, tap_count)
     rates, recorder = -np.abs(normal(2, heads)), CommandRecorder(device)
     rule = DeltaRule(1, heads, size, size, tiled_heads, *(tensor(each, device=device) for each in (taps, rates)))

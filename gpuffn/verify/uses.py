@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gpuffn.formats.format import RUN
-from gpuffn.kernels.attention import SHORT_CONTEXT
+from gpuffn.kernels.attention_schedules import NARROW_CONTEXT, SHORT_CONTEXT
 from gpuffn.kernels.experts import Layout, choose_layout
 from gpuffn.kernels.kv_cache import Heads
 from gpuffn.kernels.matmul import Epilogue, Norm, record_matmul
@@ -134,6 +134,8 @@ class AttentionUse(Use):
         heads = Heads(2 * self.group_size, 2, self.head_size, self.head_size**-0.5)
         options = self.interleaved, self.normed, self.cache_dtype, 1 + self.in_passes, self.sinks
         sizes = [(70, 1), (70, 9), (2 * SHORT_CONTEXT + 9, 1), (SHORT_CONTEXT + 9, 9)]
+        if self.group_size > 4:  # a long context gives a workgroup more queries
+            sizes.append((NARROW_CONTEXT + 9, 1))
         if self.on_matrices:
             sizes = [(70, 19), (SHORT_CONTEXT + 9, 19)]
         precision = "fast" if self.on_matrices else "exact"

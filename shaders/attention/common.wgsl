@@ -66,7 +66,7 @@ fn tile_of(group: u32) -> Tile {
         let earliest = max(query_of(tile, 0u).position + 1u, params.window) - params.window;
         let end = min(query_of(tile, QUERIES).position + 1u, earliest + params.end_position);
         let start = min(earliest + params.first_position, end);
-        let share = max((end - start + params.splits - 1u) / params.splits, LEAST_SHARE);
+        let share = max((end - start + params.splits - 1u) / params.splits, params.least_share);
         tile.start = min(start + tile.split * share, end);
         tile.stop = min(tile.start + share, end);
     }

@@ -3,7 +3,8 @@
 // own position, it also stores that key and value, which no other split reads. Two tiles of one head store the same bits.
 {{- use("attention/rope.wgsl") }}
 
-var<workgroup> norm_factors: array<f32, QUERIES + 2u>;
+const NORM_LANES = {{ 16 if queries == 4 else 4 }}u;  // invocations that share a head's sum of squares
+var<workgroup> norm_squares: array<f32, (QUERIES + 2u) * NORM_LANES>;
 
 // The tile's queries, then the key and the value.
 fn tile_head(tile: Tile, row: u32) -> Head {
@@ -16,9 +17,8 @@ fn stage_queries(tile: Tile, local: u32) {
     let stores = params.stored_heads > 0u && tile.stop == tile.first_position + 1u;
     let rows = select(0u, tile.queries + select(0u, 2u, stores), tile.start < tile.stop);
 {%- if norm_weights %}
-    for (var row = local; row < rows; row += SIZE) {
-        let head = tile_head(tile, row);
-        norm_factors[row] = norm_factor(head, sum_of_squares(head, 0u, 1u));
+    for (var i = local; i < rows * NORM_LANES; i += SIZE) {
+        norm_squares[i] = sum_of_squares(tile_head(tile, i / NORM_LANES), i % NORM_LANES, NORM_LANES);
     }
     workgroupBarrier();
 {%- endif %}
@@ -27,7 +27,11 @@ fn stage_queries(tile: Tile, local: u32) {
         let octet = i % OCTETS;
         var head = tile_head(tile, row);
 {%- if norm_weights %}
-        head.factor = norm_factors[row];
+        var squares = 0.0;
+        for (var lane = 0u; lane < NORM_LANES; lane++) {
+            squares += norm_squares[row * NORM_LANES + lane];
+        }
+        head.factor = norm_factor(head, squares);
 {%- endif %}
         let values = rotated_octet(head, octet);
         if head.kind == QUERY {

@@ -17,7 +17,6 @@ const WIDTH = 64u;
 const TEAM = SIZE / QUERIES;
 const DOWN = {{ down }}u;  // the subgroups form a grid, with the queries running down
 const ACROSS = {{ across }}u;
-const LEAST_SHARE = KEYS;
 const WEIGHT_UNIT = 16384.0;  // the largest weight, so that small ones keep their bits in f16
 // Sizes count octets of f16 or quads of f32. A spare one at the end of each line spreads the lines over the banks.
 const QUERY_PITCH = {{ chunks | length }}u * WIDTH / 8u + 1u;

@@ -2,7 +2,6 @@
 // together, so every key and value is a broadcast load.
 
 const SIZE = QUERIES;
-const LEAST_SHARE = 16u;
 
 @compute @workgroup_size(SIZE)
 fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index) local: u32) {

@@ -1,6 +1,7 @@
 // Attention for GPUs. An invocation serves a band of four queries, and a vec4 here has one number for each of them.
 // A band's team takes STEP positions at a time. First each member scores KEYS keys. Then it takes one octet of the
 // values, and weights that. Neighbouring invocations are different bands, so they share each load of a key or a value.
+{{- use("attention/merge.wgsl") }}
 {#- Loads that are in flight together. Decoding has few workgroups, so nothing else hides their latency. #}
 {% set octets = padded_size // 8 %}
 {% set key_loads = 1 if queries > 4 or octets % 2 else 2 if octets % 4 else 4 %}
@@ -12,7 +13,6 @@ const BANDS = QUERIES / 4u;
 const TEAM = SIZE / BANDS;
 const STEP = TEAM * KEYS;
 const PHASES = TEAM / OCTETS;  // positions whose values are read at once
-const LEAST_SHARE = 64u;
 
 var<workgroup> shared_tile: Tile;
 var<workgroup> exchange: array<vec4f, SIZE * max(KEYS, 2u)>;
@@ -164,13 +164,12 @@ fn store(offset: u32, local: u32, softmax: vec2f, own: mat2x4f) {
 {%- if output %}
         store_output(query, octet, sum, softmax.y);
 {%- else %}
-        let largest = max(softmax.x, earlier.x);
-        let factors = exp(vec2f(softmax.x, earlier.x) - largest);
+        let factors = merge_factors(earlier.xy, softmax);
         let at = partial + 1u + 2u * octet;
-        partials_store_quad(at, sum[0] * factors.x + resumed(at, vec4f()) * factors.y);
-        partials_store_quad(at + 1u, sum[1] * factors.x + resumed(at + 1u, vec4f()) * factors.y);
+        partials_store_quad(at, merged_sums(resumed(at, vec4f()), sum[0], factors));
+        partials_store_quad(at + 1u, merged_sums(resumed(at + 1u, vec4f()), sum[1], factors));
         if octet == 0u {
-            partials_store_quad(partial, vec4f(largest, dot(vec2f(softmax.y, earlier.y), factors), 0.0, 0.0));
+            partials_store_quad(partial, vec4f(merged_softmax(earlier.xy, softmax, factors), 0.0, 0.0));
         }
 {%- endif %}
     }

@@ -18,16 +18,29 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
 {%- for i in earlier %}
     var input{{ i }} = select(0.0, state_load(unit * {{ taps - 1 }}u + {{ i }}u), sequence.first_position > 0u);
 {%- endfor %}
-    for (var token = sequence.first_token; token < sequence.first_token + sequence.tokens; token++) {
-        let input{{ taps - 1 }} = projections_load(token * params.stride + channel);
-        var sum = 0.0;
 {%- for i in range(taps) %}
-        sum += input{{ i }} * weights_load(channel * {{ taps }}u + {{ i }}u);
+    let weight{{ i }} = weights_load(channel * {{ taps }}u + {{ i }}u);
 {%- endfor %}
-        output_store(token * params.channels + channel, silu(sum));
+    // Several tokens' inputs are loaded together, since nothing else hides the wait for them.
+    let end = sequence.first_token + sequence.tokens;
+    for (var first = sequence.first_token; first < end; first += {{ loads }}u) {
+{%- for n in range(loads) %}
+        var loaded{{ n }} = projections_load(min(first + {{ n }}u, end - 1u) * params.stride + channel);
+{%- endfor %}
+        for (var token = first; token < min(first + {{ loads }}u, end); token++) {
+            let input{{ taps - 1 }} = loaded0;
+            var sum = 0.0;
+{%- for i in range(taps) %}
+            sum += input{{ i }} * weight{{ i }};
+{%- endfor %}
+            output_store(token * params.channels + channel, silu(sum));
 {%- for i in earlier %}
-        input{{ i }} = input{{ i + 1 }};
+            input{{ i }} = input{{ i + 1 }};
 {%- endfor %}
+{%- for n in range(1, loads) %}
+            loaded{{ n - 1 }} = loaded{{ n }};
+{%- endfor %}
+        }
     }
 {%- for i in earlier %}
     state_store(unit * {{ taps - 1 }}u + {{ i }}u, input{{ i }});
