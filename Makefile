@@ -61,6 +61,7 @@ bench-mesa26: .cache/mesa26
 
 bench-host: .venv/.test llama.cpp
 	scripts/mock-gpu navi21 $(BIN)/python -m benchmarks.host
+	scripts/mock-gpu navi31 $(BIN)/python -m benchmarks.host
 
 .venv/.base: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -23,10 +23,10 @@ from gpuffn.runtime.capabilities import Assuming
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.probes import subgroup_size
 from gpuffn.runtime.recorder import CommandRecorder
-from gpuffn.runtime.weight import weight_from_blocks
+from gpuffn.runtime.weight import LEAST_DEVICE_BYTES, repacks_on_device, weight_from_blocks
 from gpuffn.verify import kernels, lora, ops, steps
 from gpuffn.verify.case import Case, checked
-from gpuffn.verify.uses import AttentionUse, ExpertsUse, LogitsUse, PoolingUse, Use, tolerance_of
+from gpuffn.verify.uses import AttentionUse, ExpertsUse, LogitsUse, PoolingUse, RepackUse, Use, tolerance_of
 
 
 class Finding(NamedTuple):
@@ -75,6 +75,8 @@ def _llama_uses(device: Device) -> Iterator[Use]:
 def _cases(device: Device) -> Iterator[tuple[str, Callable[[], Case]]]:
     for dtype in FORMATS:
         yield f"decoder {dtype}", partial(kernels.embedding, device, dtype)
+        if repacks_on_device(device, LEAST_DEVICE_BYTES):
+            yield f"repacking {dtype}", partial(RepackUse(dtype).check, device)
     yield "subnormal f16 scales", partial(_subnormal_scale, device)
     variants = [("software_vector", 1), ("software_tiled", 19), ("vector", 1), ("vector", 2), ("tiled", 19)]
     if size := subgroup_size(device):

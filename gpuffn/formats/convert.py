@@ -18,9 +18,11 @@ _SLICE_WEIGHTS = 1 << 19  # small enough for the cache, large enough that NumPy'
 _THREADS = min(8, os.cpu_count() or 1)
 
 
-def map_slices(work: Callable[[int, int], Array], rows: int, columns: int) -> Iterator[Array]:
+def map_slices(
+    work: Callable[[int, int], Array], rows: int, columns: int, weights: int = _SLICE_WEIGHTS
+) -> Iterator[Array]:
     """`work(start, stop)` over slices of the rows, in order. Threads run only a few slices ahead of the consumer."""
-    step = max(1, _SLICE_WEIGHTS // columns)
+    step = max(1, weights // columns)
     if rows <= step:
         yield work(0, rows)
         return

@@ -13,6 +13,7 @@ import numpy as np
 
 from gpuffn.checks import Array
 from gpuffn.formats.grids import Grid
+from gpuffn.formats.unpack import Quants
 
 RUN = 32
 
@@ -62,8 +63,8 @@ class Format:
     """Widest first, which keeps every plane aligned."""
     decode: Callable[[Array], Array]
     """Blocks [n] to float32 [n, block_size]."""
-    quants: Callable[[Array], Array] | None = None
-    """Blocks [n] to uint32 [runs, 8, n]: a quad in each word. `Bits` planes are cut from these."""
+    quants: Quants | None = None
+    """`Bits` planes are cut from these."""
     encode: Callable[[Array], Array] | None = None
     """float32 [n, block_size] to blocks [n]."""
     scale_size: int = RUN
@@ -98,6 +99,10 @@ class Format:
     def is_per_run(self, plane: Bytes | Bits) -> bool:
         return isinstance(plane, Bits | RunBytes) or self.runs_per_block == 1
 
+    def copied_bytes(self, plane: Bytes) -> int:
+        """Of each block."""
+        return plane.count * (self.runs_per_block if isinstance(plane, RunBytes) else 1)
+
     @cached_property
     def plane_starts(self) -> tuple[int, ...]:
         """Bytes a block that precede each plane, and last the total."""
@@ -126,7 +131,7 @@ class Format:
         for plane, start, stop in zip(self.planes, self.plane_starts, self.plane_starts[1:], strict=False):
             target = packed[:, start * blocks : stop * blocks].reshape(count, blocks, -1)
             if isinstance(plane, Bytes):
-                size = plane.count * (self.runs_per_block if isinstance(plane, RunBytes) else 1)
+                size = self.copied_bytes(plane)
                 item = f"V{size}"  # one wide item copies several times faster than its bytes
                 target[..., :size].view(item)[...] = source[..., plane.start :][..., :size].view(item)
             else:

@@ -1,6 +1,9 @@
 """ggml's bit layouts, undone on the host. Words are laid out [..., block], so that NumPy's inner loops are long."""
 
+import functools
+import operator
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,46 +13,47 @@ _IQ4_LEVELS = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38,
 _FP4_LEVELS = np.outer([1, -1], [0, 1, 2, 3, 4, 6, 8, 12]).astype(np.float32).ravel()  # doubled
 
 
-def _fields(blocks: Array, name: str, words: int, width: int) -> Array:
-    """Split a field in which each group of `words` words holds several stretches of `width`-bit quants."""
-    groups = np.ascontiguousarray(blocks[name].T).reshape(-1, 1, words, len(blocks))
-    shifts = np.arange(0, 8, width, dtype=np.uint32).reshape(-1, 1, 1)
-    fields: Array = (groups >> shifts) & (((1 << width) - 1) * 0x01010101)
-    return fields.reshape(-1, 8, len(blocks))
+class QuantField(NamedTuple):
+    """A field of a block that has `width` bits of each quant, from bit `shift`."""
+
+    name: str
+    words: int
+    """Each group of this many words holds several stretches of quants, one above another in its bytes.
+
+    It is 0 for a field that is simply one bit for each weight, in order.
+    """
+    width: int
+    shift: int = 0
+
+    def quants(self, blocks: Array) -> Array:
+        if not self.words:
+            nibbles = (np.ascontiguousarray(blocks[self.name]) >> np.arange(0, 32, 4, dtype=np.uint32)[:, None]) & 15
+            bits: Array = nibbles * 0x00204081 & 0x01010101  # the product moves bit i of a nibble to byte i
+        else:
+            groups = np.ascontiguousarray(blocks[self.name].T).reshape(-1, 1, self.words, len(blocks))
+            shifts = np.arange(0, 8, self.width, dtype=np.uint32).reshape(-1, 1, 1)
+            bits = (groups >> shifts) & (((1 << self.width) - 1) * 0x01010101)
+        return (bits << self.shift if self.shift else bits).reshape(-1, 8, len(blocks))
 
 
-def nibble_quants(blocks: Array) -> Array:
-    return _fields(blocks, "qs", 4, 4)
+class Quants:
+    """Where a dtype's quants lie in its blocks. shaders/runtime/repack.wgsl reads the same fields."""
+
+    def __init__(self, *fields: QuantField) -> None:
+        self.fields = fields
+
+    def __call__(self, blocks: Array) -> Array:
+        """Blocks [n] to uint32 [runs, 8, n]: a quad in each word."""
+        return functools.reduce(operator.or_, (field.quants(blocks) for field in self.fields))
 
 
-def q5_quants(blocks: Array) -> Array:
-    high = (np.ascontiguousarray(blocks["qh"]) >> np.arange(0, 32, 4, dtype=np.uint32)[:, None]) & 15
-    # The product moves bit i of a nibble to bit 4 of byte i.
-    quants: Array = nibble_quants(blocks) | (high * 0x02040810 & 0x10101010)
-    return quants
-
-
-def q2_k_quants(blocks: Array) -> Array:
-    return _fields(blocks, "qs", 8, 2)
-
-
-def q3_k_quants(blocks: Array) -> Array:
-    quants: Array = q2_k_quants(blocks) | _fields(blocks, "qh", 8, 1) << 2
-    return quants
-
-
-def q5_k_quants(blocks: Array) -> Array:
-    quants: Array = q4_k_quants(blocks) | _fields(blocks, "qh", 8, 1) << 4
-    return quants
-
-
-def q4_k_quants(blocks: Array) -> Array:
-    return _fields(blocks, "qs", 8, 4)
-
-
-def q6_k_quants(blocks: Array) -> Array:
-    quants: Array = _fields(blocks, "ql", 16, 4) | _fields(blocks, "qh", 8, 2) << 4
-    return quants
+nibble_quants = Quants(QuantField("qs", 4, 4))
+q5_quants = Quants(QuantField("qs", 4, 4), QuantField("qh", 0, 1, shift=4))
+q2_k_quants = Quants(QuantField("qs", 8, 2))
+q3_k_quants = Quants(QuantField("qs", 8, 2), QuantField("qh", 8, 1, shift=2))
+q4_k_quants = Quants(QuantField("qs", 8, 4))
+q5_k_quants = Quants(QuantField("qs", 8, 4), QuantField("qh", 8, 1, shift=4))
+q6_k_quants = Quants(QuantField("ql", 16, 4), QuantField("qh", 8, 2, shift=4))
 
 
 def _values(quants: Array, groups: int = 1) -> Array:

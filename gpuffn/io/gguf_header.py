@@ -72,6 +72,20 @@ class _Reader:
     def string(self) -> str:
         return self.take(int.from_bytes(self.take(8), "little")).decode(errors="replace")
 
+    def strings(self, count: int) -> list[str]:
+        """A vocabulary has several hundred thousand, so those that have been read from the file take no call each."""
+        found = []
+        data = self._data
+        for _ in range(count):
+            start = self.position + 8
+            end = start + int.from_bytes(data[self.position : start], "little")
+            if end <= len(data):
+                found.append(data[start:end].decode(errors="replace"))
+                self.position = end
+            else:
+                found.append(self.string())
+        return found
+
     def count(self, what: str, limit: int) -> int:
         count: int = self.scalar("Q")
         if count > min(limit, self.size):
@@ -94,7 +108,7 @@ class _Reader:
             item = np.dtype(f"<{_SCALARS[kind]}")
             return np.frombuffer(self.take(count * item.itemsize), item).tolist()
         if kind == _STRING:
-            return [self.string() for _ in range(count)]
+            return self.strings(count)
         return [self.value(kind, depth + 1) for _ in range(count)]
 
 

@@ -1,5 +1,6 @@
 """Hands a checkpoint's tensors to an architecture, checked, and uploads the matrices once all has been found right."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -17,9 +18,11 @@ from gpuffn.kernels.experts import Stack
 from gpuffn.kernels.operands import MAX_COLUMNS, chunks
 from gpuffn.progress import progress_bar
 from gpuffn.runtime.device import Device
-from gpuffn.runtime.weight import WeightBuffer
+from gpuffn.runtime.weight import WeightBuffer, repacks_on_device
+from gpuffn.verify.proof import proven
+from gpuffn.verify.uses import RepackUse
 
-_COMPARED_WEIGHTS = 1 << 19
+_CACHED_WEIGHTS = 1 << 19
 
 
 @dataclass(frozen=True)
@@ -76,7 +79,7 @@ class Loader:
         """Of two matrices. A plan goes by their last rows alone, which is where a fine-tune's new tokens are."""
         first = self.stored(names[0], None, None)
         second, (rows, columns) = self.stored(names[1], *first.shape), first.shape
-        step = min(rows, max(1, _COMPARED_WEIGHTS // columns))
+        step = min(rows, max(1, _CACHED_WEIGHTS // columns))
         for start, count in [(rows - step, step)] if self.device.plans_only else chunks(rows, step):
             if not np.array_equal(first.floats(start, start + count), second.floats(start, start + count)):
                 return False
@@ -135,16 +138,25 @@ class Loader:
         title = f"Quantizing to {self.quantize.name}" if self.quantize else "Loading"
         with progress_bar(title, sum(math.prod(weight.shape) for weight, _ in self._uploads), progress) as advance:
             for weight, sources in self._uploads:
-                first = 0
-                for source in sources:
-                    for rows in weight.fill(self._reader(source, weight.format), source.shape[0], first):
-                        advance(rows * weight.shape[1])
-                    first += source.shape[0]
+                is_repacked = repacks_on_device(self.device, weight.nbytes)
+                with proven(self.device, RepackUse(weight.dtype)) if is_repacked else contextlib.nullcontext():
+                    self._fill(weight, sources, advance)
+
+    def _fill(self, weight: WeightBuffer, sources: Sequence[StoredTensor], advance: Callable[[int], object]) -> None:
+        first = 0
+        for source in sources:
+            for rows in weight.fill(self._reader(source, weight.format), source.shape[0], first):
+                advance(rows * weight.shape[1])
+            first += source.shape[0]
 
     def _reader(self, source: StoredTensor, target: Format) -> Callable[[int, int], Array]:
         def read(start: int, stop: int) -> Array:
             try:
-                return source.read_as(target, start, stop)
+                if target.name == source.dtype:
+                    return source.read_as(target, start, stop)
+                # A slice for the GPU is far larger than the cache, in which quantizing is fastest.
+                pieces = chunks(stop - start, max(1, _CACHED_WEIGHTS // source.shape[-1]))
+                return np.concatenate([source.read_as(target, start + at, start + at + n) for at, n in pieces])
             except ArgumentError as error:
                 raise FileError(f"{self.checkpoint.name}: {error}") from error
 

@@ -89,7 +89,7 @@ class Kernel:
     `group_index(workgroup_id)` numbers them, with a few extra that the shader must ignore.
     """
 
-    _checked, _honours_views = True, False
+    _checked, _is_builtin = True, False
 
     def __init__(
         self,
@@ -103,7 +103,7 @@ class Kernel:
         if not isinstance(source, str | os.PathLike):
             raise ArgumentTypeError(f"source must be WGSL text or a path, got {type(source).__name__}")
         is_text = isinstance(source, str) and ("\n" in source or not source.endswith(".wgsl"))
-        self._source = source if is_text else Path(source).absolute()
+        self._source: str | Path = str(source) if is_text else Path(source).absolute()
         self.name = name or (self._source.stem if isinstance(self._source, Path) else "kernel")
         self.bindings = {key: require_binding(key, binding) for key, binding in bindings.items()}
         self.params = {key: checks.choice(f"params[{key!r}]", kind, _SCALARS) for key, kind in (params or {}).items()}
@@ -145,7 +145,7 @@ class Kernel:
         with require_recorder(recorder).atomically():
             device = recorder.device
             grid = self._grid(device, workgroups)
-            copies = {} if self._honours_views else self._copies_of_views(recorder, arguments)
+            copies = {} if self._is_builtin else self._copies_of_views(recorder, arguments)
             bound = self._bind(recorder, arguments | copies)
             layouts = tuple(map({name: each.layout for name, each in bound.items()}.get, self.bindings))
             key = self, layouts, _variant("constants", constants), _variant("template", template)
@@ -164,7 +164,7 @@ class Kernel:
             for name, copy in copies.items():
                 if bound[name].layout.writes:
                     recorder.copy(copy, arguments[name])
-            if not self._honours_views:
+            if not self._is_builtin:
                 from gpuffn.runtime.tape import track_without_rule  # which records kernels itself
 
                 written = [arguments[name] for name, each in bound.items() if each.layout.writes]
@@ -185,9 +185,7 @@ class Kernel:
         """
         given = {name: value for name, value in arguments.items() if name not in ("label", "constants", "cost")}
         with _Rehearsal(device or device_of(given.values()), self.name) as recorder:
-            bound = self._bind(
-                recorder, given | ({} if self._honours_views else self._copies_of_views(recorder, given))
-            )
+            bound = self._bind(recorder, given | ({} if self._is_builtin else self._copies_of_views(recorder, given)))
             recorder.abort()
         layouts = {name: bound[name].layout if name in bound else None for name in self.bindings}
         return self.compose(layouts, template or {}, recorder.device.params_space)
@@ -260,7 +258,8 @@ class Kernel:
             raise ArgumentError(
                 f"params must be at most {PARAMS_BYTES // 4} distinct names with the generated ones, got {names}"
             )
-        return shaders.compose(self.name, self.source, layouts, dict(params), template, params_space)
+        source = self._source if self._is_builtin else self.source
+        return shaders.compose(self.name, source, layouts, dict(params), template, params_space)
 
     def _compile(
         self,
@@ -289,5 +288,5 @@ def builtin(
     never come from a user's data may go without wgpu's bounds checks and loop counters.
     """
     kernel = Kernel(SHADERS / file, bindings=bindings, params=params, fold_grid=True)
-    kernel._checked, kernel._honours_views = checked, True
+    kernel._checked, kernel._is_builtin = checked, True
     return kernel

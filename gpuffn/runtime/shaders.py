@@ -1,12 +1,17 @@
 """From a kernel's template and declaration to WGSL."""
 
+import contextlib
 import functools
+import pickle
 import re
 from collections.abc import Mapping
+from pathlib import Path
 
 import jinja2
+from jinja2.bccache import Bucket
 
 from gpuffn.errors import ShaderError
+from gpuffn.runtime.adapter_cache import cache_folder, replace_file
 from gpuffn.runtime.bindings import BindingLayout
 from gpuffn.runtime.paths import SHADERS
 
@@ -16,22 +21,46 @@ def _named(declaration: str, name: str) -> str:
     return re.sub(rf"(?<![\w.]){name}\b", f"{name}_local", declaration).replace("BINDING", name)
 
 
+class _CompiledTemplates(jinja2.BytecodeCache):
+    """Compiling a model's templates would take a tenth of start-up. Jinja checks each against its source."""
+
+    def load_bytecode(self, bucket: Bucket) -> None:
+        with contextlib.suppress(OSError, pickle.UnpicklingError, EOFError):
+            bucket.bytecode_from_string((cache_folder() / "templates" / bucket.key).read_bytes())
+
+    def dump_bytecode(self, bucket: Bucket) -> None:
+        with contextlib.suppress(OSError):
+            replace_file(cache_folder() / "templates" / bucket.key, bucket.bytecode_to_string())
+
+
 _ENVIRONMENT = jinja2.Environment(
-    loader=jinja2.FileSystemLoader(SHADERS), undefined=jinja2.StrictUndefined, auto_reload=False
+    loader=jinja2.FileSystemLoader(SHADERS),
+    undefined=jinja2.StrictUndefined,
+    auto_reload=False,
+    bytecode_cache=_CompiledTemplates(),
 )
 _ENVIRONMENT.filters["named"] = _named
-_template = functools.lru_cache(maxsize=256)(_ENVIRONMENT.from_string)
+
+
+@functools.lru_cache(maxsize=256)
+def _template(source: str | Path) -> jinja2.Template:
+    if isinstance(source, Path):
+        return _ENVIRONMENT.get_template(source.relative_to(SHADERS).as_posix())
+    return _ENVIRONMENT.from_string(source)
 
 
 def compose(
     name: str,
-    source: str,
+    source: str | Path,
     layouts: Mapping[str, BindingLayout | None],
     params: Mapping[str, str],
     values: Mapping[str, object],
     params_space: str,
 ) -> str:
-    """The kernel's own text, then its declarations and what it uses. WGSL needs no order, and line numbers hold."""
+    """The kernel's own text, then its declarations and what it uses. WGSL needs no order, and line numbers hold.
+
+    `source` is the text, or for one of gpuffn's own kernels its file.
+    """
     used: list[str] = []
 
     def use(*files: str) -> str:

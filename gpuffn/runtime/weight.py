@@ -15,6 +15,9 @@ from gpuffn.runtime.device import Device, resolve_device
 from gpuffn.runtime.memory import Memory
 from gpuffn.runtime.tensor import Tensor, as_tensor, require_device
 
+LEAST_DEVICE_BYTES = 256 << 10
+_SLICE_BYTES = 4 << 20  # Dawn makes a new staging buffer for each write that is larger
+
 
 class PackedRows(NamedTuple):
     """Consecutive rows of a weight, within one binding."""
@@ -72,6 +75,11 @@ def rows_in_a_binding(device: Device, format: Format, columns: int) -> int:
     return (device.span_bytes - format.grid_bytes) // format.packed_row_bytes(columns)
 
 
+def repacks_on_device(device: Device, nbytes: int) -> bool:
+    """A software adapter is slower at it than NumPy is, and a small weight does not repay a dispatch."""
+    return device.capabilities.family != "software" and nbytes >= LEAST_DEVICE_BYTES
+
+
 class WeightBuffer:
     """A matrix of shape (out, in), packed as its dtype is. Make one with `weight` or `weight_from_blocks`."""
 
@@ -116,14 +124,25 @@ class WeightBuffer:
     def fill(self, read: Callable[[int, int], Array], rows: int, first: int = 0) -> Iterator[int]:
         """Upload `rows` rows from row `first`, and yield the count of each slice. `read` gives them as ggml's bytes."""
         columns = self.shape[1]
-        for packed in convert.map_slices(lambda *ends: self.format.repack(read(*ends), columns), rows, columns):
-            while len(packed):
-                part, row = divmod(first, self._part_rows)
-                piece, packed = packed[: self._part_rows - row], packed[self._part_rows - row :]
-                offset = self.format.grid_bytes + row * self._row_bytes
-                self.device.upload(self._parts[part].storage, offset, piece.reshape(-1))
-                first += len(piece)
-                yield len(piece)
+        if repacks_on_device(self.device, rows * self._row_bytes):
+            from gpuffn.runtime.repacking import Repacker  # kernels import this module
+
+            upload = Repacker().upload
+            slices = convert.map_slices(read, rows, self._row_bytes, min(_SLICE_BYTES, self.device.span_bytes // 2))
+        else:
+            upload = self._upload_packed
+            slices = convert.map_slices(lambda *ends: self.format.repack(read(*ends), columns), rows, columns)
+        for data in slices:
+            while len(data):
+                count = min(len(data), self._part_rows - first % self._part_rows)
+                upload(data[:count], self.rows(first, first + count))
+                data = data[count:]
+                first += count
+                yield count
+
+    def _upload_packed(self, rows: Array, target: PackedRows) -> None:
+        offset = self.format.grid_bytes + target.first * self._row_bytes
+        self.device.upload(target.memory.storage, offset, rows.reshape(-1))
 
 
 Matrix = WeightBuffer | Strided

@@ -17,7 +17,7 @@ from gpuffn.runtime.device import Device
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import tensor
 from gpuffn.runtime.weight import Strided
-from gpuffn.verify import experts, kernels, lora, ops, references, steps
+from gpuffn.verify import experts, kernels, lora, ops, references, steps, weights
 from gpuffn.verify.case import TOLERANCE, Case, checked
 from gpuffn.verify.weights import random_matrix
 
@@ -142,6 +142,17 @@ class AttentionUse(Use):
         return _worst(
             *(steps.attention(device, heads, length, tokens, *options, precision) for length, tokens in sizes)
         )
+
+
+@dataclass(frozen=True)
+class RepackUse(Use):
+    dtype: str
+
+    def describe(self, device: Device) -> str:
+        return f"repacking {self.dtype}"
+
+    def check(self, device: Device) -> Case:
+        return weights.repacking(device, self.dtype)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -9,7 +10,9 @@ from gpuffn.checks import Array
 from gpuffn.formats import convert
 from gpuffn.formats.table import get_format
 from gpuffn.runtime.device import Device
-from gpuffn.runtime.weight import WeightBuffer
+from gpuffn.runtime.tensor import Tensor
+from gpuffn.runtime.weight import LEAST_DEVICE_BYTES, WeightBuffer
+from gpuffn.verify.case import Case, require_close
 
 _DISTINCT_ROWS = 251  # a prime, so that a kernel which mixes up rows gets wrong answers
 
@@ -63,3 +66,16 @@ def random_matrix(dtype: str, rows: int, columns: int, rng: np.random.Generator)
     units = (columns * np.mean(format.decode(blocks) ** 2)) ** -0.5 * rng.choice([-1, 1], len(blocks))
     _set_units(dtype, blocks, lambda: units * rng.uniform(0.5, 1.5, len(blocks)))
     return RandomMatrix(dtype, (rows, columns), data)
+
+
+def repacking(device: Device, dtype: str) -> Case:
+    """The least weight that a GPU repacks itself, against the host's bytes."""
+    format, columns = get_format(dtype), 768
+    rows = LEAST_DEVICE_BYTES // format.packed_row_bytes(columns) + 1
+    matrix = random_matrix(dtype, rows, columns, np.random.default_rng(0))
+    weight = matrix.upload(device)
+    parts = [weight.rows(*ends) for ends in pairwise([*weight.boundaries, rows])]
+    row_words = format.packed_row_bytes(columns) // 4
+    got = [Tensor(part.memory, (part.rows, row_words), "u32", format.grid_bytes // 4).numpy() for part in parts]
+    expected = format.repack(matrix.read(0, rows), columns).view(np.uint32)
+    return Case(lambda: matrix.upload(device), require_close(np.concatenate(got), expected, 0))

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import importlib.util
 import os
+import re
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -32,6 +33,7 @@ _ENABLED_TOGGLES = [
 _DISABLED_TOGGLES = ["timestamp_quantization", "enable_spirv_validation"]
 # wgpu-native needs no directive for subgroups, and lets their calls stand in any flow.
 _SUBGROUP_DIRECTIVES = "enable subgroups; diagnostic(off, subgroup_uniformity); "
+_WARNING = re.compile(rb"^Warning: .*\n(?:(?: .*)?\n)*", re.MULTILINE)
 _WIDEST_PINNED = 256  # a driver limits the subgroups in a workgroup
 _WAIT_NS = 20_000_000  # Ctrl-C is heard between waits
 
@@ -56,8 +58,8 @@ def _signal(kind: str) -> Signal:
 
 
 @contextlib.contextmanager
-def _without_notes_on_limits() -> Iterator[None]:
-    """Dawn prints a warning for each limit of a driver that it rounds down, and wgpudawn has no way to stop that."""
+def _without_warnings() -> Iterator[None]:
+    """Dawn prints one for each driver that it passes over and each limit that it rounds, and wgpudawn cannot stop that."""
     with tempfile.TemporaryFile() as printed, os.fdopen(os.dup(2), "wb") as standard_error:
         try:
             os.dup2(printed.fileno(), 2)
@@ -65,12 +67,12 @@ def _without_notes_on_limits() -> Iterator[None]:
         finally:
             os.dup2(standard_error.fileno(), 2)
             printed.seek(0)
-            standard_error.writelines(line for line in printed if not line.startswith(b"Warning: "))
+            standard_error.write(_WARNING.sub(b"", printed.read()))
 
 
 def _fresh_adapters() -> list[Any]:
     """Each `GPUAdapter` gives only one device. Its `position` finds another for the same GPU."""
-    with _without_notes_on_limits():
+    with _without_warnings():
         # The public call would list only one of two GPUs of the same make.
         found: list[Any] = _bindings().GPU()._enumerate_all_adapters()
     for position, adapter in enumerate(found):

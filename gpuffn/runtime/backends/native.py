@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from gpuffn.runtime.adapter_info import AdapterInfo, describe
 from gpuffn.runtime.backends.base import Backend
 from gpuffn.runtime.backends.common import Signal, opening, take_mapped
+from gpuffn.runtime.backends.native_loading import load_bindings
 from gpuffn.runtime.process import require_first_process
 from gpuffn.runtime.watch import extended, watch_device
 
@@ -26,18 +27,17 @@ _reports = _Reports()
 
 @functools.cache
 def _bindings() -> Any:
-    """Loading the library takes a quarter of a second or more, which a memory plan and a device of Dawn's are spared."""
-    from wgpu.backends.wgpu_native import _api
-
-    log = _api.error_handler.log_error
+    """A memory plan and a device of Dawn's are spared loading the library."""
+    api = load_bindings()
+    log = api.error_handler.log_error
 
     # wgpu-py only logs a loss, and lets the call that found it succeed.
     def log_error(message: str) -> None:
         _reports.loss |= message.startswith("The WGPU device was lost")
         log(message)
 
-    _api.error_handler.log_error = log_error
-    return _api
+    api.error_handler.log_error = log_error
+    return api
 
 
 class _NumberingQueue:
@@ -75,9 +75,7 @@ class WgpuNative(Backend):
 
     @staticmethod
     def adapters() -> list[AdapterInfo]:
-        import wgpu
-
-        return [describe(adapter) for adapter in wgpu.gpu.enumerate_adapters_sync()]
+        return [describe(adapter) for adapter in _bindings().GPU().enumerate_adapters_sync()]
 
     def compile(self, label: str, code: str, checked: bool, width: int) -> Any:
         if checked:
