@@ -6,7 +6,8 @@ KERNEL_TESTS := $(PYTEST) tests/kernels
 # --confcutdir keeps tests/conftest.py out, which turns on checks in the shaders that users do not get.
 DRIVER_TESTS := -m pytest -q -m drivers --confcutdir tests/drivers tests/drivers
 MESA_26 := VK_ICD_FILENAMES=$(CURDIR)/.cache/mesa26/share/vulkan/icd.d/lvp_icd.$(shell uname -m).json
-BENCHMARKS ?= ffn smollm2 experts embeddings llama_8b sequences drafts startup recorder tensors training finetune quantize
+DAWN_MODEL_TESTS := architectures.py repeatable.py interrupts.py verify.py
+BENCHMARKS ?= ffn smollm2 experts embeddings llama_8b sequences drafts startup recorder tensors training finetune quantize accuracy
 
 .PHONY: demo test test-large test-portability test-mesa26 test-install test-drivers test-windows lint bench bench-mesa26 bench-host driver llama.cpp
 
@@ -29,16 +30,18 @@ test-portability: .venv/.test driver
 	GPUFFN_ADAPTER=opengl $(KERNEL_TESTS) tests/runtime
 	$(KERNEL_TESTS) --floor
 
-test-mesa26: .venv/.test .cache/mesa26
-	$(MESA_26) $(KERNEL_TESTS) tests/runtime
+# Mesa 26's software adapter has matrix units, so it is opened through Dawn.
+test-mesa26: .venv/.test .cache/mesa26 llama.cpp
+	$(MESA_26) $(KERNEL_TESTS) --webgpu dawn tests/runtime $(addprefix tests/llm/test_,$(DAWN_MODEL_TESTS))
 
-test-install: .venv/.test driver
+test-install: .venv/.test driver .cache/mesa26
 	@sh scripts/drivers.sh opengl
 	$(BIN)/python -m pytest -q -m install tests/test_install.py
 
 # AMD's and Intel's compilers, with no GPU. See docs/drivers.md.
 test-drivers: .venv/.test llama.cpp
 	scripts/mock-gpu navi21 $(BIN)/python $(DRIVER_TESTS)
+	scripts/mock-gpu navi31 $(BIN)/python $(DRIVER_TESTS)
 	scripts/mock-gpu tgl $(BIN)/python $(DRIVER_TESTS)
 
 # Windows's Python under Wine: values through Vulkan, and Microsoft's compiler through Direct3D 12.

@@ -7,7 +7,7 @@ from gpuffn.bench import products
 from gpuffn.bench.ceilings import measure_ceilings
 from gpuffn.bench.timing import seconds_each
 from gpuffn.formats.table import FORMATS
-from gpuffn.verify.uses import INT8_TOLERANCE
+from gpuffn.verify.uses import TOLERANCES
 
 
 def peers(report, product, hidden, intermediate, first):
@@ -39,7 +39,7 @@ def shape(report, ceilings, hidden, intermediate, batches, first):
             "gpuffn, separate": product.case(batch, products.separate),
         }
         if device.capabilities.packed_dot and batch > 16:
-            cases["gpuffn, fast"] = product.case(batch, products.fused(precision="fast"), INT8_TOLERANCE)
+            cases["gpuffn, fast"] = product.case(batch, products.fused(precision="fast"), TOLERANCES["int8"])
         compared = {
             name: work
             for name, work in others.items()

@@ -18,13 +18,17 @@ from tests.support import llama_cpp
 
 NAME, PROMPTS, DECODE = "Llama 3.1 8B", (64, 512), 128
 PHASES = [*(f"prefill of {length}" for length in PROMPTS), "decode"]
+TARGETS = {
+    ("llama.cpp Vulkan", "decode"): 1.2,
+    ("llama.cpp Vulkan", "prefill of 512"): 1,
+    ("PyTorch eager bf16", "decode"): 2,
+}
 
 
 def ours(checkpoint, precision):
     """As llama-bench does it: each prompt in an empty context, and decoding from an empty context."""
     model = gf.load(checkpoint, context=1024, progress=False, precision=precision)
-    if precision == "exact":  # rounded activations are checked kernel by kernel, as the model loads
-        check_model(model, checkpoint)
+    check_model(model, checkpoint)
     return [*(time_model(model, length, 1)[0] for length in PROMPTS), time_model(model, 1, DECODE)[1]]
 
 
@@ -67,12 +71,12 @@ def main():
         return report.skip("the 8B shape beside its peers", "this is a software adapter")
     checkpoint = RandomLlama(NAME, SHAPES[NAME])
     engines = {
-        "gpuffn": lambda: ours(checkpoint, "exact"),
-        "gpuffn, fast": lambda: ours(checkpoint, "fast"),
+        "gpuffn": lambda: ours(checkpoint, "fast"),
+        "gpuffn, exact": lambda: ours(checkpoint, "exact"),
         "llama.cpp Vulkan": lambda: llama_cpp_rates(checkpoint, report.info),
         "PyTorch eager bf16": lambda: pytorch_rates(ffn_peers.require_cuda(report.info), checkpoint),
     }
-    decode = {}
+    measured = {}
     for name, measure in engines.items():
         try:
             rates = measure()
@@ -81,10 +85,10 @@ def main():
             continue
         for phase, rate in zip(PHASES, rates, strict=True):
             report.add(f"{phase}, {name}", rate, "tokens/s")
-        decode[name] = rates[-1]
-        if not name.startswith("gpuffn"):
-            target = 2 if name.startswith("PyTorch") else None
-            report.add(f"decode, gpuffn over {name}", decode["gpuffn"] / rates[-1], "×", at_least=target)
+        measured[name] = rates
+        for phase, own, rate in zip(PHASES, measured["gpuffn"], rates, strict=True):
+            if not name.startswith("gpuffn"):
+                report.add(f"{phase}, gpuffn over {name}", own / rate, "×", at_least=TARGETS.get((name, phase)))
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from tests.support import SPEC_FLOOR, portability, set_family
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ["GPUFFN_CACHE_DIR"] = tempfile.mkdtemp()  # tuning on this machine must not choose what is tested
 os.environ.setdefault("GPUFFN_VERIFY", "0")  # no schedule may hide behind another; tests/llm/test_verify.py turns it on
+os.environ.setdefault("GPUFFN_MATRIX_UNITS", "0")  # nor may a timing choose; `set_family` turns them on
 os.environ.setdefault("GPUFFN_CHECKED_SHADERS", "1")
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=25, suppress_health_check=list(HealthCheck)
@@ -28,6 +29,7 @@ def pytest_addoption(parser):
         "--floor", action="store_true", help="run on a device with the spec's lowest limits and no feature"
     )
     parser.addoption("--no-tint", action="store_true", help="where wgpudawn is not installed")
+    parser.addoption("--webgpu", help="fail unless the device is opened through this implementation")
     parser.addoption("--subgroup-size", type=int, help="fail unless the device has this subgroup size")
 
 
@@ -40,6 +42,8 @@ def device(request):
         device_module._default = gf.Device(limits=SPEC_FLOOR, features=())
     if wanted := request.config.getoption("--subgroup-size"):
         assert subgroup_size(gf.default_device()) == wanted
+    if wanted := request.config.getoption("--webgpu"):
+        assert gf.default_device().info.webgpu == wanted
     return gf.default_device()
 
 

@@ -33,9 +33,11 @@ from gpuffn.kernels import (
     threefry,
     transposed,
 )
+from gpuffn.kernels.attention_schedules import Schedule as AttentionSchedule
 from gpuffn.kernels.problem import Schedule
 from gpuffn.kernels.rnn import steps
-from gpuffn.runtime import elementwise, probes
+from gpuffn.runtime import elementwise, probes, repacking
+from gpuffn.runtime.adapter_info import MatrixUnits
 from gpuffn.runtime.bindings import BindingLayout
 from gpuffn.runtime.paths import SHADERS
 from tests.support import portability
@@ -45,6 +47,12 @@ WEIGHTS = [
     *(BindingLayout("packed", name, format=format) for name, format in FORMATS.items()),
 ]
 BOTH = False, True
+MATRIX_UNITS = [
+    MatrixUnits(16, 16, 16, 32),
+    MatrixUnits(16, 8, 8, 32),
+    MatrixUnits(8, 16, 16, 16),
+    MatrixUnits(8, 8, 16, 8),
+]
 SCHEDULES = [
     *(
         Schedule("software", 8, rows, tokens, "mantissa", subgroups=subgroups)
@@ -56,8 +64,16 @@ SCHEDULES = [
         for rows, tokens, unpacking in [(4, 1, "convert"), (1, 2, "half"), (2, 4, "mantissa"), (4, 8, "convert")]
         for subgroups in BOTH
     ),
-    *(Schedule("tiled", 256, 8, tokens, "convert", lanes) for lanes, tokens in [(8, 4), (16, 8), (32, 2)]),
-    *(Schedule("tiled_int8", 16 * lanes, 8, 4, "convert", lanes) for lanes in (8, 16)),
+    *(Schedule("tiled", 256, 4, tokens, "convert", lanes) for lanes, tokens in [(8, 4), (16, 8), (32, 2)]),
+    *(
+        Schedule("tiled_int8", 256, rows, tokens, "convert", 16, activations="int8")
+        for rows, tokens in [(4, 4), (2, 1)]
+    ),
+    *(Schedule("vector_int8", 256, 2, 8, "convert", 8, span=16, activations=kind) for kind in ("int8", "int16")),
+    *(
+        Schedule("matrix", 256, 64, tokens, "convert", span=span, activations="f16", matrix_units=units)
+        for units, tokens, span in zip(MATRIX_UNITS, (128, 16, 64, 32), (2, 2, 1, 2), strict=True)
+    ),
 ]
 
 
@@ -92,6 +108,8 @@ def compose_product(schedule, weights, slots=1, gated=False, extras=(), **option
         "aligned": True,
     } | options
     products = (names,) if gated else tuple((name,) for name in names)
+    if not gated and schedule.shader in ("tiled", "tiled_int8", "matrix"):
+        schedule = schedule._replace(rows=2 * schedule.rows)
     template |= {"products": products, "gated": gated, **schedule.template}
     ends = () if "partials" in extras else ("output",)
     compose(
@@ -105,7 +123,7 @@ def compose_product(schedule, weights, slots=1, gated=False, extras=(), **option
 @pytest.mark.parametrize("schedule", SCHEDULES, ids=str)
 def test_each_schedule_with_each_dtype_and_each_option(schedule):
     for weights in WEIGHTS:
-        if schedule.shader != "tiled_int8" or (weights.format and weights.format.suits_int8):
+        if not schedule.activations.startswith("int") or (weights.format and weights.format.suits_int8):
             compose_product(schedule, weights)
     options = [
         {"slots": 3, "extras": ["norm_weight", "bias"]},
@@ -119,9 +137,11 @@ def test_each_schedule_with_each_dtype_and_each_option(schedule):
         for half in BOTH
     ]
     options += [{"gated": True, "extras": ["routes", "bias"], "activation": "clamped_swiglu"}, {"extras": ["routes"]}]
-    options += [{"gated": gated, "extras": ["partials"]} for gated in BOTH if schedule.shader.startswith("tiled")]
+    options += [{"gated": gated, "extras": ["partials"]} for gated in BOTH if schedule.shader in ("tiled", "matrix")]
     for each in options:
         compose_product(schedule, WEIGHTS[6], **each)
+    if schedule.shader in ("tiled", "matrix"):
+        compose_product(schedule._replace(transposed=True), WEIGHTS[6], accumulate=True)
 
 
 def recurrent_variants():
@@ -140,6 +160,7 @@ def other_variants():
     norms += [
         ["weight", "output", *more] for more in ([], ["residual"], ["pre_residual"], ["residual", "pre_residual"])
     ]
+    roundings = [[], ["norm_weight"], ["norm_weight", "inv_rms"]]
     head = {"head_size": 6, "padded_size": 8}
     ending = {"activation": ["silu"], "soft_limit": [False], "accumulate": [False]}
     draws = [
@@ -154,15 +175,16 @@ def other_variants():
         rmsnorm.RMSNORM_BACKWARD: combinations(**rows),
         losses.CROSS_ENTROPY: combinations(**rows, present=[[], ["totals", "grad", "loss"]]),
         lora.LORA: combinations(quads=[True], present=[[], ["norm_weight", "bias"]]),
-        transposed.UNPACK: combinations(weights=WEIGHTS[1:], quads=[True]),
+        repacking.REPACK: combinations(format=FORMATS.values()),
         transposed.TRANSPOSED: combinations(weights=WEIGHTS[1:], quads=[True], accumulate=[True]),
         embedding.EMBEDDING: combinations(weights=WEIGHTS[1:], present=[[], ["drawn"]]),
-        matmul_kernels.QUANTIZE: combinations(aligned=BOTH, present=[[], ["norm_weight"]]),
+        matmul_kernels.TO_INTEGERS: combinations(aligned=BOTH, present=roundings, activations=["int8", "int16"]),
+        matmul_kernels.TO_HALVES: combinations(aligned=BOTH, present=roundings),
         matmul_kernels.REDUCE: combinations(
             **ending, gated=BOTH, present=[["output"], ["output", "inv_rms", "residual"]]
         ),
-        delta_net.CONVOLUTION: combinations(taps=[2, 4, 16]),
-        delta_net.RULE: combinations(key_size=[4, 36], tiled_heads=[True], lanes=[1, 2]),
+        delta_net.CONVOLUTION: combinations(taps=[2, 4, 16], loads=[1, 8]),
+        delta_net.RULE: combinations(key_size=[4, 36], tiled_heads=[True], lanes=[1, 2], subgroups=BOTH),
         gate.GATE: combinations(**floats, activation=["silu", "gelu"], present=[[], ["grad_output", "grad_up"]]),
         gather.gather_kernel("f32", "f32"): [{"add": True, "missing": None}, {"add": False, "missing": "nan()"}],
         experts.ROUTE: combinations(experts=[32], size=[128], present=[[], ["scales"]]),
@@ -205,6 +227,7 @@ def other_variants():
         logits.EDIT,
         logits.MASK,
         logits.LOGPROBS,
+        logits.LOGPROBS_MERGE,
         sampling.WHOLE,
         sampling.FINISH,
         threefry.THREEFRY,
@@ -221,6 +244,10 @@ def other_variants():
     for (shader, source), kernel in attention.ATTEND.items():
         options = head | {"cache_dtype": source.replace("fused", "f16"), "interleaved": False, "queries": 8, "keys": 1}
         wide = {"queries": 32, "keys": 3} if shader == "tiled" and source != "fused" else {}
+        options["units"] = None
+        if shader == "matrix":
+            options |= AttentionSchedule(shader, 32, 1, 1, matrix_units=MATRIX_UNITS[0]).template
+            wide = AttentionSchedule(shader, 16, 1, 1, matrix_units=MATRIX_UNITS[2]).template
         table[kernel] = [
             options | {"in_passes": False, "present": ["output"]},
             options | wide | {"in_passes": source != "fused", "present": ["partials", "norm_weights"]},

@@ -18,7 +18,7 @@ from gpuffn.kernels.kv_cache import Heads
 from gpuffn.kernels.linear import record_linear
 from gpuffn.kernels.problem import Problem
 from gpuffn.kernels.schedules import default_recipe, make_schedule
-from gpuffn.kernels.stages import STEP_TOKENS
+from gpuffn.kernels.stages import STEP_TOKENS, Stage
 from gpuffn.runtime.capabilities import Assuming
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.probes import subgroup_size
@@ -26,7 +26,7 @@ from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.weight import LEAST_DEVICE_BYTES, repacks_on_device, weight_from_blocks
 from gpuffn.verify import kernels, lora, ops, steps
 from gpuffn.verify.case import Case, checked
-from gpuffn.verify.uses import AttentionUse, ExpertsUse, LogitsUse, PoolingUse, RepackUse, Use, tolerance_of
+from gpuffn.verify.uses import AttentionUse, ExpertsUse, LogitsUse, MatmulUse, PoolingUse, RepackUse, Use, tolerance_of
 
 
 class Finding(NamedTuple):
@@ -35,8 +35,8 @@ class Finding(NamedTuple):
     failure: str | None
 
 
-def _fused_ffn(device: Device, variant: str, batch: int, precision: str = "exact") -> Case:
-    problem = Problem(batch, 67, 576, ("q4_k", "q4_k"), True, precision)
+def _fused_ffn(device: Device, variant: str, batch: int) -> Case:
+    problem = Problem(batch, 67, 576, ("q4_k", "q4_k"), True)
     schedule = make_schedule(device, problem, default_recipe(device, problem, variant))
     return products.Product(device, "q4_k", 576, 67, rotate=False).case(
         batch, products.fused(schedule), tolerance_of(schedule)
@@ -81,10 +81,16 @@ def _cases(device: Device) -> Iterator[tuple[str, Callable[[], Case]]]:
     variants = [("software_vector", 1), ("software_tiled", 19), ("vector", 1), ("vector", 2), ("tiled", 19)]
     if size := subgroup_size(device):
         variants += [("vector_subgroup", 1)] + [("q4k_metal_simd16", 1)] * (size % 16 == 0)
+    if device.capabilities.matrix_units:
+        variants.append(("matrix", 19))
     for variant, batch in variants:
         yield f"fused FFN, {variant}, B = {batch}", partial(_fused_ffn, device, variant, batch)
     if device.capabilities.packed_dot:
-        yield "fused FFN, 8-bit activations, B = 19", partial(_fused_ffn, device, "tiled", 19, "fast")
+        for stage, name in [(Stage.PROMPT, "8-bit"), (Stage.ANSWER, "16-bit")]:
+            use = MatmulUse(
+                Problem(12, 4096, 4096, ("q4_k", "q4_k"), True, "fast", stage), norm=True, activation="silu"
+            )
+            yield f"fused FFN, {name} activations", partial(use.check, device)
     by_kind = {
         "RMSNorm": partial(kernels.rmsnorm, device, 9, 577),
         "RMSNorm backward": partial(kernels.rmsnorm_backward, device, 70, 64),

@@ -13,6 +13,7 @@ from gpuffn.formats import convert
 from gpuffn.formats.table import FORMATS
 from gpuffn.io.checkpoint import Checkpoint, StoredTensor
 from gpuffn.io.settings import Settings
+from gpuffn.kernels.fast_schedules import PRECISE_TOKENS
 from gpuffn.text.tokenizer import Tokenizer
 from gpuffn.verify import references
 from gpuffn.verify.case import require_close
@@ -120,7 +121,11 @@ def check_model(model: Model, checkpoint: RandomLlama) -> None:
     seen: list[Array] = []
     ids = list(range(1, 19))
     model.generate(ids, max_tokens=1, logits_hook=lambda _, logits: seen.append(logits.copy()))
-    require_close(seen[0], checkpoint.logits(ids)[-1], 3e-3)
+    expected = checkpoint.logits(ids)
+    rounds_prompts = model.engine.runner.has_stages or model.device.capabilities.prefers_matrices
+    if rounds_prompts:  # a short text whose logits are all read is not rounded
+        require_close(model.logits(ids[:PRECISE_TOKENS]), expected[:PRECISE_TOKENS], 3e-3)
+    require_close(seen[0], expected[-1], 0.1 if rounds_prompts else 3e-3)
 
 
 def time_model(model: Model, prompt: int, decode: int, rounds: int = 3) -> tuple[float, float]:

@@ -4,6 +4,7 @@ from dataclasses import asdict
 
 from gpuffn.bench import tune as tuner
 from gpuffn.cli import common
+from gpuffn.kernels.matrix_choice import time_matrix_units
 
 
 def tune(adapter: common.Adapter = None, json: common.Json = False) -> None:
@@ -19,6 +20,8 @@ def tune(adapter: common.Adapter = None, json: common.Json = False) -> None:
             )
         for name, reason in result.dropped.items():
             show(f"  {name:<56}dropped: {reason}")
+    if device.capabilities.matrix_units:
+        show(f"Matrix units are {'faster' if time_matrix_units(device) else 'slower'} than the other schedules.")
     path = device.adapter_cache.write(
         "tuning", {result.problem: result.choice for result in results if result.choice != result.default}
     )

@@ -22,7 +22,7 @@ from gpuffn.verify.case import TOLERANCE, Case, checked
 from gpuffn.verify.weights import random_matrix
 
 # Rounding the activations moves a result by about a sixth of these.
-_TOLERANCES = {"f32": TOLERANCE, "int16": 3e-4, "f16": 3e-3, "int8": 3e-2}
+TOLERANCES = {"f32": TOLERANCE, "int16": 3e-4, "f16": 3e-3, "int8": 3e-2}
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Use:
 
 
 def tolerance_of(schedule: Schedule) -> float:
-    return _TOLERANCES[schedule.activations]
+    return TOLERANCES[schedule.activations]
 
 
 def _worst(*cases: Case) -> Case:

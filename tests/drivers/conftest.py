@@ -5,7 +5,7 @@ import os
 import pytest
 
 import gpuffn as gf
-from tests.drivers.compiler import IS_INTEL, listening
+from tests.drivers.compiler import GPU, IS_INTEL, listening
 
 
 @pytest.fixture(scope="package")
@@ -19,10 +19,17 @@ def compiled():
 def device(compiled):
     device = gf.Device()
     assert ("Iris" if IS_INTEL else "RADV") in device.info.name
+    assert device.info.webgpu == ("dawn" if GPU == "navi31" else "wgpu")
     return device
 
 
+def runs_here(item):
+    if marker := item.get_closest_marker("only_on"):
+        return GPU in marker.args
+    return True
+
+
 def pytest_collection_modifyitems(config, items):
-    if IS_INTEL:
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("amd")])
-        items[:] = [item for item in items if not item.get_closest_marker("amd")]
+    if GPU:
+        config.hook.pytest_deselected(items=[item for item in items if not runs_here(item)])
+        items[:] = filter(runs_here, items)

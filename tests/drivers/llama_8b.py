@@ -1,4 +1,7 @@
-"""The matrix products of Llama 8B in Q4_K_M, which keeps the head, and down and V of half its layers, in Q6_K."""
+"""The matrix products of Llama 8B in Q4_K_M, which keeps the head, and down and V of half its layers, in Q6_K.
+
+Two are also here in bf16.
+"""
 
 import math
 from typing import NamedTuple
@@ -32,6 +35,7 @@ PRODUCTS = {
     "down_bf16": Product(14336, [("bf16", 4096)], False),
     "head_q6k": Product(4096, [("q6_k", 128_256)], True),
 }
+QUANTIZED = [name for name in PRODUCTS if "bf16" not in name]
 
 
 def record(device, name, batch, stage=Stage.ANY, **options):

@@ -1,11 +1,12 @@
 """What Mesa's compilers print about one pipeline, parsed."""
 
+import os
 import re
 from collections import Counter
 from dataclasses import dataclass
 
-MAX_REGISTERS = 128
-"""With more, an RX 6800 holds under four waves a SIMD, too few to hide its memory's latency."""
+MAX_REGISTERS = 192 if os.environ.get("MOCK_GPU") == "navi31" else 128
+"""With more, a SIMD holds under four waves of 64, too few to hide its memory's latency. An RX 7900 has half as many again."""
 # Multiply-adds in one instruction, by the start of its name.
 _FLOAT_PRODUCTS = {r"v_(fma|mac|mad_f|mad[am]k|mad_mix|mul_f)": 1, r"v_(pk_fma|pk_mul_f|dot2)": 2}
 _BYTE_PRODUCTS = r"v_dot4"
@@ -45,8 +46,8 @@ class Loop:
         return (1 << min(floats, self.multiply_adds).bit_length()) // 2
 
 
-def innermost_loops(text):
-    """A loop runs from a label to the last branch back to it."""
+def loops_of(text):
+    """By where they start and end. A loop runs from a label to the last branch back to it."""
     opcodes, starts, ends = [], {}, {}
     for line in text.splitlines():
         if label := re.fullmatch(r"(BB\d+):", line):
@@ -55,7 +56,11 @@ def innermost_loops(text):
             opcodes.append(re.sub(r"_e(32|64)$", "", line.split()[0]))
             if (target := re.search(r"branch\w* (BB\d+)", line)) and target[1] in starts:
                 ends[starts[target[1]]] = len(opcodes)
-    loops = {(start, end): Loop(Counter(opcodes[start:end])) for start, end in ends.items()}
+    return {(start, end): Loop(Counter(opcodes[start:end])) for start, end in ends.items()}
+
+
+def innermost_loops(text):
+    loops = loops_of(text)
     # An inner loop that multiplies little, such as one that stages a tile, counts once in the loop around it.
     return [
         loop

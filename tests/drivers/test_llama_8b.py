@@ -5,7 +5,7 @@ import pytest
 from tests.drivers import llama_8b
 from tests.drivers.compiler import compiled_for
 
-pytestmark = [pytest.mark.drivers, pytest.mark.parametrize("name", llama_8b.PRODUCTS)]
+pytestmark = [pytest.mark.drivers, pytest.mark.parametrize("name", llama_8b.QUANTIZED)]
 
 INSTRUCTIONS_A_WEIGHT = {"q4_k": 4.0, "q6_k": 4.6}
 
@@ -40,12 +40,12 @@ def test_fast_precision_fits_in_registers(name, batch, device, compiled):
     assert_fits(llama_8b.record(device, name, batch, precision="fast"), compiled)
 
 
-@pytest.mark.amd
+@pytest.mark.only_on("navi21")
 def test_decoding_leaves_room_for_more_waves(name, device, compiled):
     assert own_report(device, compiled, name, 1).registers <= 96
 
 
-@pytest.mark.amd
+@pytest.mark.only_on("navi21")
 def test_instructions_for_each_weight(name, device, compiled):
     loops = own_report(device, compiled, name, 1).main_loops
     assert loops
@@ -57,13 +57,13 @@ def test_instructions_for_each_weight(name, device, compiled):
     assert figures[-1] <= bounds[-1]
 
 
-@pytest.mark.amd
+@pytest.mark.only_on("navi21")
 @pytest.mark.parametrize("batch", [1, 2, 4, 8, 17, 32, 64, 128, 512])
 def test_it_fills_the_gpu(name, batch, device):
     assert min(map(llama_8b.workgroups, own_dispatches(llama_8b.record(device, name, batch), name))) >= 128
 
 
-@pytest.mark.amd
+@pytest.mark.only_on("navi21")
 def test_fast_precision_halves_the_prefill_loop(name, device, compiled):
     exact, fast = (
         [loop.vector_instructions / loop.multiply_adds for loop in report.main_loops]

@@ -7,9 +7,12 @@ import gpuffn as gf
 from gpuffn.cli import app
 from gpuffn.formats.table import FORMATS
 from gpuffn.kernels.kv_cache import Heads
+from gpuffn.kernels.matrix_choice import decide_on_matrix_units
 from gpuffn.kernels.problem import Problem
+from gpuffn.kernels.stages import Stage
 from gpuffn.verify import ops, steps
 from gpuffn.verify.uses import ExpertsUse, MatmulUse
+from tests.drivers.compiler import GPU
 from tests.support import llama_cpp
 from tests.support.tiny_models import tiny_model
 from tests.support.workloads import exercise
@@ -28,10 +31,12 @@ def test_gpuffn_run(compiled):
     done = CliRunner().invoke(app, ["run", str(llama_cpp.smollm2_gguf()), prompt, "--max-tokens", "4"])
     assert done.exit_code == 0, done.exception
     assert "Decode: " in done.stderr
+    on_matrices = {each.shader for each in compiled[before:] if "v_wmma" in each.report.text}
+    assert on_matrices == ({"matmul/matrix.wgsl", "attention/matrix.wgsl"} if GPU == "navi31" else set())
     assert_within_bounds(compiled[before:])
 
 
-@pytest.mark.parametrize("options", [{}, {"precision": "fast"}], ids=["exact", "fast"])
+@pytest.mark.parametrize("options", [{"precision": "exact"}, {}], ids=["exact", "fast"])
 def test_smollm2(options, device, compiled):
     before, model = len(compiled), gf.load(llama_cpp.smollm2_gguf(), device=device, progress=False, **options)
     exercise(model, prompts=(1, 13, 33, 65, 600), batches=(2, 4, 8))
@@ -87,8 +92,10 @@ def test_delta_net_of_real_sizes(size, device, compiled):
 )
 def test_experts_of_real_sizes(width, hidden, count, chosen, dtypes, device, compiled):
     before, activation = len(compiled), "clamped_swiglu" if "mxfp4" in dtypes else "silu"
-    for tokens in (1, 32, 512):
-        problem = Problem(tokens, width, hidden, dtypes, True)
+    decide_on_matrix_units(device)
+    exact = [(tokens, "exact", Stage.ANY) for tokens in (1, 32, 512)]
+    for tokens, precision, stage in [*exact, *((512, "fast", stage) for stage in Stage)]:
+        problem = Problem(tokens, width, hidden, dtypes, True, precision, stage)
         with pytest.raises(gf.DeviceError, match="wrong result"):  # nothing is computed here
             ExpertsUse(problem, count, chosen, activation, biases="mxfp4" in dtypes, residual=True).check(device)
     assert_within_bounds(compiled[before:])

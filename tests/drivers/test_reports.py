@@ -25,6 +25,11 @@ def test_a_dot_product_of_bytes_is_four_multiply_adds_and_its_scale_none():
     assert (loop.vector_instructions, loop.multiply_adds) == (9, 32)
 
 
+def test_a_matrix_instruction_is_its_lanes_share_of_the_multiply_adds():
+    (loop,) = AmdReport(machine_code("BB1:", *["v_wmma_f32_16x16x16_f16"] * 2, "v_mul_f32", "s_branch BB1")).main_loops
+    assert (loop.vector_instructions, loop.multiply_adds) == (3, 256)
+
+
 @pytest.mark.parametrize(("sums", "is_over"), [(4, False), (60, True)])
 def test_a_shader_with_too_many_sums_is_caught(sums, is_over, device, compiled):
     source = """@compute @workgroup_size(64) fn main(@builtin(local_invocation_index) lane: u32) {

@@ -2,10 +2,12 @@ import numpy as np
 import pytest
 
 import gpuffn as gf
+from gpuffn.kernels import attention_schedules
 from gpuffn.kernels.attention import record_attention
 from gpuffn.kernels.kv_cache import Heads, KVCache
 from gpuffn.kernels.positions import BLOCK, BlockTables, Positions
 from gpuffn.kernels.rotation import Angles, HeadNorms, record_rotation
+from gpuffn.kernels.stages import Stage, in_stage
 from tests.support import assert_close, set_family
 from tests.support.oracles import inv_rms
 
@@ -60,7 +62,9 @@ def reference(projections, heads, frequencies, interleaved, norms, dtype):
     return np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), v).reshape(len(q), -1)
 
 
-def check(device, rng, heads, pairs, interleaved, normed, lengths=(301, 37, 5), chunk=150, dtype="f16"):
+def check(
+    device, rng, heads, pairs, interleaved, normed, lengths=(301, 37, 5), chunk=150, dtype="f16", precision="exact"
+):
     """Prefill the sequences together in ragged chunks, then decode the last token of all at once."""
     width, frequencies = max(lengths) // BLOCK + 1, 100.0 ** -np.linspace(0, 1, pairs)
     tables = rng.permutation(len(lengths) * width).reshape(-1, width)
@@ -78,15 +82,18 @@ def check(device, rng, heads, pairs, interleaved, normed, lengths=(301, 37, 5), 
         [range(start, min(start + chunk, length - 1)) for length in lengths]
         for start in range(0, max(lengths) - 1, chunk)
     ]
+    kernels = set()
     for spans in [*steps, [range(length - 1, length) for length in lengths]]:
         live = [index for index, span in enumerate(spans) if span]
         x, wanted = (np.concatenate([each[index][spans[index]] for index in live]) for each in (inputs, expected))
         positions = positions_of(cache, [spans[index] for index in live], tables[live], padding=1)
         with gf.CommandRecorder(device) as recorder:
             padded = gf.tensor(np.pad(x, ((0, 1), (0, 0)), constant_values=np.nan), device=device)
-            got = record_attention(recorder, padded, positions, heads, angles, cache, norms)
+            got = record_attention(recorder, padded, positions, heads, angles, cache, norms, precision=precision)
+            kernels.update(shader.kernel for shader in gf.Kernel.used_in(recorder))
         # A key that lies near the middle between two stored values may round the other way.
         assert_close(got.numpy()[:-1], wanted, 1e-3 if dtype == "f16" else 3e-3)
+    assert ("matrix" in kernels) == (precision == "fast")
     return recorder.get_stats().op_label_counts
 
 
@@ -102,6 +109,20 @@ def check(device, rng, heads, pairs, interleaved, normed, lengths=(301, 37, 5), 
 )
 def test_against_float64(heads, pairs, interleaved, normed, schedules, device, rng):
     check(device, rng, heads, pairs, interleaved, normed)
+
+
+def test_a_large_group_decodes_past_the_narrow_context(device, rng, monkeypatch):
+    set_family(monkeypatch, device, "hardware")
+    check(device, rng, Heads(8, 1, 16, 0.25), 8, False, True, lengths=(1100, 3), chunk=500)
+
+
+@pytest.mark.parametrize("chunk", [20, 150], ids=["side by side", "in turn"])
+@pytest.mark.parametrize("window", [None, 70])
+def test_the_prompt_stage_in_segments(chunk, window, device, rng, monkeypatch):
+    set_family(monkeypatch, device, "hardware")
+    monkeypatch.setattr(attention_schedules, "PROMPT_SEGMENT", 64)
+    heads = Heads(4, 2, 16, 0.25, window)
+    in_stage(Stage.PROMPT, lambda: check(device, rng, heads, 8, False, False, lengths=(301, 301), chunk=chunk))
 
 
 def test_the_largest_head(schedules, device, rng):

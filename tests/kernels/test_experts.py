@@ -6,7 +6,8 @@ from gpuffn.formats.table import FORMATS
 from gpuffn.kernels.experts import Stack, choose_layout, record_experts, record_routing
 from gpuffn.kernels.matmul import Epilogue, Norm
 from gpuffn.kernels.problem import Problem
-from tests.support import assert_close, oracles
+from gpuffn.kernels.stages import Stage
+from tests.support import assert_close, oracles, set_family
 
 
 def filled(rng, stack):
@@ -18,7 +19,9 @@ def filled(rng, stack):
     return oracles.gguf_values(blocks, stack.dtype, stack.shape[2]).reshape(stack.shape)
 
 
-def assert_mixture(rng, device, tokens, count, chosen, width, hidden, dtypes, favourite=None):
+def assert_mixture(
+    rng, device, tokens, count, chosen, width, hidden, dtypes, favourite=None, tolerance=1e-4, **arithmetic
+):
     formats = [FORMATS[dtype] for dtype in dtypes]
     stacks = Stack.empty(device, formats[:2], (count, width, hidden)) + Stack.empty(
         device, formats[2:], (count, hidden, width)
@@ -39,12 +42,12 @@ def assert_mixture(rng, device, tokens, count, chosen, width, hidden, dtypes, fa
     x, logits, weight, biases, down_bias = (
         gf.tensor(each, device=device) for each in (x, logits, weight, biases, down_bias)
     )
-    layout = choose_layout(device, Problem(tokens, width, hidden, dtypes, True), count, chosen)
+    layout = choose_layout(device, Problem(tokens, width, hidden, dtypes, True, **arithmetic), count, chosen)
     with gf.CommandRecorder(device) as recorder:
         routing = record_routing(recorder, logits, chosen, renormalize=False)
         options = {"norm": Norm(weight, 1e-6), "gating": Epilogue(biases, "silu", gated=True), "down_bias": down_bias}
         output = record_experts(recorder, x, routing, stacks, layout, **options, residual=x)
-    assert_close(output, expected)
+    assert_close(output, expected, tolerance)
     return stacks, layout
 
 
@@ -54,6 +57,20 @@ def assert_mixture(rng, device, tokens, count, chosen, width, hidden, dtypes, fa
 def test_ragged_sizes(tokens, count, is_sorted, schedules, rng, device):
     _, layout = assert_mixture(rng, device, tokens, count, 3, 67, 77, ("q4_0", "q4_0", "f16"), favourite=count - 2)
     assert (layout.tile_size > 1) == is_sorted
+
+
+@pytest.mark.parametrize(
+    ("stage", "tokens", "activations", "tolerance"),
+    [(Stage.PROMPT, 1, "int8", 2e-2), (Stage.PROMPT, 41, "int8", 2e-2), (Stage.ANSWER, 41, "int16", 1e-4)],
+)
+def test_in_integers(stage, tokens, activations, tolerance, rng, device, monkeypatch):
+    if device.capabilities.workgroup_bytes < 32 << 10:
+        pytest.skip("the schedules in integers need 32 KiB of workgroup memory")
+    set_family(monkeypatch, device, "amd", packed_dot=True)
+    monkeypatch.setattr("gpuffn.kernels.problem._LARGE", 0)
+    options = {"precision": "fast", "stage": stage, "favourite": 5, "tolerance": tolerance}
+    _, layout = assert_mixture(rng, device, tokens, 7, 3, 67, 615, ("q4_k", "q4_k", "q6_k"), **options)
+    assert (layout.gate_up.activations, layout.down.activations) == (activations, activations)
 
 
 @pytest.mark.parametrize("tokens", [1, 9])

@@ -1,4 +1,4 @@
-"""What the matrix product does on GPUs alone: each family's choices, split sums, and 8-bit activations."""
+"""What the matrix product does on GPUs alone: each family's choices, split sums, rounded activations, and gradients."""
 
 import numpy as np
 import pytest
@@ -9,6 +9,7 @@ import gpuffn as gf
 from gpuffn.formats.table import FORMATS
 from gpuffn.kernels.families import FAMILIES
 from gpuffn.kernels.matmul import Epilogue, Norm, record_matmul
+from gpuffn.kernels.stages import Stage, in_stage
 from gpuffn.runtime.weight import Strided
 from tests.kernels.test_ffn import check
 from tests.support import assert_close, oracles, set_family
@@ -150,3 +151,71 @@ def test_fast_is_exact_where_rounding_would_not_pay(dtype, batch, has_instructio
     set_family(monkeypatch, device, "hardware", packed_dot=has_instruction)
     (weight, values), x = random_weight(rng, dtype, 5, 96), rng.normal(size=(batch, 96))
     assert_close(product(x, [weight], 5, precision="fast")[0], x @ values.T)
+
+
+@pytest.fixture
+def every_product_is_large(monkeypatch):
+    monkeypatch.setattr("gpuffn.kernels.problem._LARGE", 0)
+
+
+def in_16_bits(x, weights, width, **options):
+    got, labels = in_stage(Stage.ANSWER, lambda: product(x, weights, width, precision="fast", **options))
+    assert labels == ["product_quantize", "product"]
+    return got
+
+
+@pytest.mark.parametrize(
+    "dtypes", [("q4_k", "q6_k"), ("q8_0", "q5_1"), ("iq2_xs", "q4_0"), ("iq1_m", "mxfp4")], ids="+".join
+)
+def test_an_answers_activations_keep_16_bits(dtypes, packed_dot, every_product_is_large, rng):
+    (gate, gate_values), (up, up_values) = (random_weight(rng, dtype, 67, 1319) for dtype in dtypes)
+    x, weight = rng.normal(size=(13, 1319)), rng.normal(size=1319) / 36
+    options = {"norm": Norm(gf.tensor(weight), 1e-6), "epilogue": Epilogue(activation="silu", gated=True)}
+    got = in_16_bits(x, [gate, up], 67, **options)
+    assert_close(got, oracles.ffn(x * oracles.inv_rms(x) * weight, gate_values, up_values))
+
+
+def test_16_bits_at_every_batch_size_and_at_the_ends_of_their_range(packed_dot, every_product_is_large, rng):
+    weights, values = zip(*(random_weight(rng, *each, 256) for each in [("q8_0", 133), ("q3_k", 7)]), strict=True)
+    for batch in range(5, 34):
+        x = rng.normal(size=(batch, 256))
+        x[0], x[1], x[2], x[3, 9] = 1, -1, 0, np.nan
+        got = in_16_bits(x, weights, 140)
+        assert np.isnan(got[3]).all()
+        assert_close(np.delete(got, 3, 0), np.delete(x, 3, 0) @ np.concatenate(values).T)
+
+
+@pytest.mark.parametrize("dtype", ["q6_k", "f16"])
+def test_a_prompts_token_gets_the_same_bits_from_every_tile(dtype, packed_dot, rng, monkeypatch):
+    monkeypatch.setitem(FAMILIES, "generic", FAMILIES["generic"]._replace(busy_workgroups=6))
+    (weight, values), x = random_weight(rng, dtype, 150, 1056), rng.normal(size=(190, 1056))
+    options = {"norm": Norm(gf.ones(1056), 1e-6), "precision": "fast"}
+    whole, *starts = (
+        in_stage(Stage.PROMPT, lambda count=count: product(x[:count], [weight], 150, **options))[0]
+        for count in (190, 1, 30, 64, 120)
+    )
+    assert_close(whole, x * oracles.inv_rms(x) @ values.T, 1e-2)
+    for start in starts:
+        assert np.array_equal(start, whole[: len(start)])
+
+
+def assert_input_gradient(rng, device, dtype, tokens, precision="exact", tolerance=1e-4, size=1.0):
+    """Through two weights with ragged sizes. Returns the kernels that were used."""
+    weights, values = zip(*(random_weight(rng, dtype, rows, 167, device) for rows in (1291, 38)), strict=True)
+    x, slopes = gf.zeros((tokens, 167), device=device), size * rng.normal(size=(tokens, 1329))
+    with gf.CommandRecorder(device) as recorder:
+        _, (grad,) = gf.value_and_grad(lambda: (gf.linear(x, weights, precision=precision) * slopes).sum(), [x])
+        kernels = {shader.kernel for shader in gf.Kernel.used_in(recorder) if shader.label == "grad_input"}
+    assert_close(grad, slopes @ np.concatenate(values), tolerance)
+    return kernels
+
+
+@pytest.mark.parametrize(("dtype", "tokens"), [("q4_k", 3), ("q6_k", 70), ("bf16", 131)])
+def test_the_gradient_reads_packed_weights_transposed(dtype, tokens, device, rng, monkeypatch):
+    set_family(monkeypatch, device, "hardware")
+    assert assert_input_gradient(rng, device, dtype, tokens) == {"tiled"}
+
+
+def test_the_gradient_through_a_weight_over_the_binding_limit(small_device, rng, monkeypatch):
+    set_family(monkeypatch, small_device, "hardware")
+    assert_input_gradient(rng, small_device, "q8_0", 19)

@@ -184,9 +184,10 @@ def test_ties_across_slices(schedules):
 
 
 @pytest.mark.parametrize(("vocabulary", "top"), [(37, 37), (1031, 0), (70_001, 20)])
-def test_log_probabilities_and_the_likeliest(vocabulary, top, rng):
+def test_log_probabilities_and_the_likeliest(vocabulary, top, schedules, rng):
     logits = np.round(4 * rng.normal(size=(3, vocabulary)), 1).astype(np.float32)  # with ties
     logits[0, 5], logits[1, 3::256] = -np.inf, 30  # one lane has all the winners
+    logits[2, 4096:20_000] = -np.inf  # whole slices are banned
     settings = gf.tensor(
         [np.frombuffer(Sampling().words(0, target), np.uint32) for target in (NO_TOKEN, 7, vocabulary - 1)]
     )

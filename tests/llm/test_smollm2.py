@@ -64,7 +64,10 @@ def test_the_gpu_schedules_answer_and_fast_stays_close_to_exact(device, monkeypa
     exact, fast = (gf.load(llama_cpp.smollm2_gguf(), context=256, precision=each) for each in ("exact", "fast"))
     assert "Paris" in exact.chat(QUESTION, max_tokens=8).text
     ids = exact.tokenizer.encode_chat([*STORY, {"role": "assistant", "content": SEA}])[:64]
-    divergence = mean_kl(exact.logits(ids), fast.logits(ids))
+    expected = exact.logits(ids)
+    assert mean_kl(expected, fast.logits(ids)) < 1e-5  # tokens whose logits are read keep 16 bits
+    fast.engine.runner.has_stages = False  # so that all are rounded to bytes, as a prompt's are
+    divergence = mean_kl(expected, fast.logits(ids))
     print(f"mean KL over {len(ids)} tokens: {divergence:.5f}")
     assert 0 < divergence < 0.005
 

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 ROOT = Path(__file__).parents[2]
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -43,6 +44,13 @@ def set_family(monkeypatch, device, family, **changes):
     if family == "hardware":
         family = "generic" if own.family == "software" else own.family
     monkeypatch.setattr(device, "own_capabilities", own._replace(family=family, **changes))
+
+
+def use_matrix_units(monkeypatch, device, family="amd"):
+    """Skips the test on an adapter that has none. `make test-mesa26` has them."""
+    if not device.own_capabilities.matrix_units:
+        pytest.skip("the device has no matrix units")
+    set_family(monkeypatch, device, family, prefers_matrices=True)
 
 
 def run_python(*arguments, input=None, timeout=300, **environment):

@@ -5,6 +5,8 @@ import os
 import re
 from unittest import mock
 
+from gpuffn.runtime.backends import dawn
+
 
 def _returns_between_barriers(code):
     """Once a loop's length has differed by lane, FXC takes a later `return` to differ too, and rejects what follows."""
@@ -31,6 +33,7 @@ def text_faults(code):
     # naga's HLSL defines a built-in type's zero once for each of its names, and FXC rejects the second.
     structs = re.findall(r"\bstruct\s+(\w+)", code)
     aliases = [name for name, kind in re.findall(r"\balias\s+(\w+)\s*=\s*(\w+)", code) if kind not in structs]
+    aliases = [] if "subgroup_matrix" in code else aliases  # naga never sees those
     faults += [f"a zero value through an alias: {name}()" for name in aliases if re.search(rf"\b{name}\(\s*\)", code)]
     return faults + [f"a return between barriers: in {name}" for name in _returns_between_barriers(code)]
 
@@ -39,8 +42,10 @@ def text_faults(code):
 def _dawn():
     import wgpudawn
 
+    dawn.Dawn.adapters()  # sets Dawn up as gpuffn does, with its experimental features
+    features = ["subgroups", *dawn.MATRIX_FEATURES - {"subgroup"}]
     with mock.patch.dict(os.environ, WGPU_BACKEND_TYPE="Null"):
-        return wgpudawn.gpu.request_adapter_sync().request_device_sync(required_features=["subgroups"])
+        return wgpudawn.gpu.request_adapter_sync().request_device_sync(required_features=features)
 
 
 def uses_subgroups(code):

@@ -10,6 +10,7 @@ from gpuffn.bench import diagnosis
 from gpuffn.formats.table import FORMATS, get_format
 from gpuffn.kernels.matmul import Epilogue, Norm, record_matmul
 from gpuffn.kernels.schedules import VARIANTS
+from gpuffn.kernels.transposed import record_transposed_matmul
 from gpuffn.runtime.kernel import Kernel
 from gpuffn.runtime.passes import ComputePass
 from gpuffn.runtime.weight import WeightBuffer
@@ -105,7 +106,8 @@ def test_every_variant_of_the_other_kernels(device, compiling):
     with compiling():
         for kernel, options in [*shader_text.recurrent_variants(), *shader_text.other_variants()]:
             layouts, template = shader_text.variant(kernel, **options)
-            if not uses_subgroups(kernel.compose(layouts, template)):  # FXC has no subgroups
+            code = kernel.compose(layouts, template)
+            if not uses_subgroups(code) and "enable f16" not in code:  # FXC has neither
                 with contextlib.suppress(gf.ShaderError):  # so that the block reports them all
                     kernel._compile(device, layouts, {}, template)
 
@@ -130,7 +132,14 @@ def test_every_schedule(variant, device, watched):
             except gf.ArgumentError as error:
                 refusals.append(str(error))
     assert not watched.refused
-    assert len(refusals) < 4 or "subgroup" in " ".join(refusals)
+    assert len(refusals) < 4 or any("subgroup" in each or "matrix units" in each for each in refusals)
+
+
+@pytest.mark.parametrize("dtype", ["q4_k", "f16"])
+def test_the_transposed_product(dtype, device, compiling):
+    with compiling(), gf.CommandRecorder(device) as recorder:
+        weight = WeightBuffer(device, get_format(dtype), (515, 256))
+        record_transposed_matmul(recorder, gf.zeros((131, 515), device=device), [weight])
 
 
 def test_every_dtype(device, compiling):
