@@ -68,14 +68,18 @@ def compile_pipeline(
     overrides = _OVERRIDE.findall(code)
     if unknown := sorted(set(constants) - set(overrides)):
         raise ArgumentError(f"constants must be among the overrides of {name}, {overrides}, got {unknown}")
+    is_checked = checked or device.checks_every_shader
+    key = "pipeline", code, tuple(constants.items()), is_checked  # two variants of a kernel may have one text
     with device.lock, device.guard:
         group, layout = _layouts(device, tuple(writes))
+        if key in device.cache:
+            return device.cache[key], group
         try:
-            is_checked = checked or device.checks_every_shader
             module = device.backend.compile(name, code, is_checked, workgroup_width(code, constants))
             check_workgroup(name, code, constants, device.limits)
             stage = {"module": module, "constants": dict(constants)}
-            return device.wgpu.create_compute_pipeline(label=name, layout=layout, compute=stage), group
+            device.cache[key] = device.wgpu.create_compute_pipeline(label=name, layout=layout, compute=stage)
+            return device.cache[key], group
         except device.backend.api.GPUValidationError as error:
             if is_loss(error):
                 raise

@@ -62,6 +62,9 @@ def listening():
                 program = compile(kernel, device, layouts, *arguments, **options)
             log.seek(0)
             report = (IntelReport if IS_INTEL else AmdReport)(log.read())
+        if any(each.pipeline is program.pipeline for each in compiled):
+            composed.pop()
+            return program
         is_file = isinstance(kernel._source, Path)
         shader = kernel._source.relative_to(SHADERS).as_posix() if is_file else kernel.name
         dtypes = {name: layout.dtype for name, layout in layouts.items() if layout}

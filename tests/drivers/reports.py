@@ -5,8 +5,10 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
-MAX_REGISTERS = 192 if os.environ.get("MOCK_GPU") == "navi31" else 128
-"""With more, a SIMD holds under four waves of 64, too few to hide its memory's latency. An RX 7900 has half as many again."""
+MAX_REGISTERS = 128
+"""With more, an RX 6800 holds under four waves a SIMD, too few to hide its memory's latency."""
+# An RX 7900 has half as many again. Its compiler spends the spare ones on early loads, so there the need is what counts.
+_REGISTER_BOUND = ("Pre-Sched VGPRs", 192) if os.environ.get("MOCK_GPU") == "navi31" else ("VGPRs", MAX_REGISTERS)
 # Multiply-adds in one instruction, by the start of its name.
 _FLOAT_PRODUCTS = {r"v_(fma|mac|mad_f|mad[am]k|mad_mix|mul_f)": 1, r"v_(pk_fma|pk_mul_f|dot2)": 2}
 _BYTE_PRODUCTS = r"v_dot4"
@@ -106,7 +108,8 @@ class AmdReport:
 
     @property
     def faults(self):
-        faults = [f"{self.registers} registers"] if self.registers > MAX_REGISTERS else []
+        name, most = _REGISTER_BOUND
+        faults = [f"{self._statistic(name)} registers"] if self._statistic(name) > most else []
         return [*faults, f"{self.scratch} bytes of scratch"] if self.scratch else faults
 
 

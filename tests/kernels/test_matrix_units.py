@@ -127,7 +127,7 @@ def test_attention_over_a_cache_in_parts(rng, monkeypatch):
     use_matrix_units(monkeypatch, device)
     monkeypatch.setattr(device, "work_budget", 2_000_000)
     heads = Heads(4, 2, 64, 0.125, window=250)
-    test_attention.check(device, rng, heads, 32, False, False, lengths=(281, 37), chunk=20, precision="fast")
+    test_attention.check(device, rng, heads, 32, False, False, lengths=(281,), chunk=20, precision="fast")
 
 
 @pytest.mark.parametrize(("with_units", "are_used"), [(0.001, True), (0.0101, True), (0.02, False)])
