@@ -3,8 +3,8 @@
 Each figure is a mean KL divergence from the model in f32. The schedule for matrix units needs an adapter that has them.
 """
 
-import re
 import tempfile
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -33,8 +33,8 @@ def llama_cpp_divergences(kinds):
         options = "-f", text, "-c", CHUNK, "-b", CHUNK, "-ngl", 0, "--kl-divergence-base", Path(folder, "base")
         llama_cpp.run("llama-perplexity", "-m", llama_cpp.smollm2_gguf("F32"), *options, "-ctk", "f32", "-ctv", "f32")
         for kind in kinds:
-            printed = llama_cpp.run("llama-perplexity", "-m", llama_cpp.smollm2_gguf(kind), *options, "--kl-divergence")
-            yield kind, float(re.search(r"Mean +KLD: +(\S+)", printed)[1])
+            command = "llama-perplexity", "-m", llama_cpp.smollm2_gguf(kind), *options, "--kl-divergence"
+            yield kind, float(llama_cpp.whole_output(partial(llama_cpp.run, *command), r"Mean +KLD: +(\S+)")[1])
 
 
 def our_logits(kind, chunks):

@@ -69,7 +69,7 @@ SCHEDULES = [
         Schedule("tiled_int8", 256, rows, tokens, "convert", 16, activations="int8")
         for rows, tokens in [(4, 4), (2, 1)]
     ),
-    *(Schedule("vector_int8", 256, 2, 8, "convert", 8, span=16, activations=kind) for kind in ("int8", "int16")),
+    *(Schedule("vector_integers", 256, 2, 8, "convert", 8, span=16, activations=kind) for kind in ("int8", "int16")),
     *(
         Schedule("matrix", 256, 64, tokens, "convert", span=span, activations="f16", matrix_units=units)
         for units, tokens, span in zip(MATRIX_UNITS, (128, 16, 64, 32), (2, 2, 1, 2), strict=True)

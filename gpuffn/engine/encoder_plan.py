@@ -11,6 +11,7 @@ from gpuffn.engine.plan import BasePlan, MemoryEstimate
 from gpuffn.engine.profile import Profiler
 from gpuffn.engine.texts import Text
 from gpuffn.io.loader import Loader
+from gpuffn.kernels.stages import Stage, in_stage
 from gpuffn.models import build_pooled
 from gpuffn.models.pooled import Pooled
 from gpuffn.ops.common import recorder
@@ -28,7 +29,9 @@ class EncoderStep:
     def __init__(self, network: Pooled, tokens: int, results: Tensor) -> None:
         self._inputs = PackedInputs(results.device, tokens)
         self._texts = zeros((len(results), 4), "u32", device=results.device)
-        recorder().copy(network(self._inputs.batch, self._texts, results.shape[1]), results)
+        # Rounded to bytes, a text's vector would depend on the other texts in its step.
+        vectors = in_stage(Stage.ANSWER, lambda: network(self._inputs.batch, self._texts, results.shape[1]))
+        recorder().copy(vectors, results)
 
     def write(self, texts: Sequence[Text]) -> None:
         starts = self._inputs.write([text.ids for text in texts], [text.second_text for text in texts])

@@ -119,23 +119,22 @@ class Runner:
         self.device.upload(inputs.words.memory.storage, 0, words)
         return graph, shape
 
-    def _run_prompts(self, runs: Sequence[Run]) -> list[Run]:
-        """Queue the tokens of the prompt stage, and return what is left of the runs."""
+    def _by_stage(self, runs: Sequence[Run]) -> tuple[Sequence[Run], Sequence[Run]]:
+        """The parts of the runs that are in the prompt stage, and the rest."""
+        if not self.has_stages:
+            return [], runs
         halves = [run.cut_at(run.request.answer_start) for run in runs]
-        prompts = [prompt for prompt, _ in halves if prompt.tokens]
-        answers = [answer for _, answer in halves if answer.tokens]
-        if not answers:
-            return prompts
-        if prompts:
-            self._prepared(prompts, True, is_prompt=True)[0].replay()
-        return answers
+        return [prompt for prompt, _ in halves if prompt.tokens], [answer for _, answer in halves if answer.tokens]
 
     def run(self, runs: Sequence[Run], read_earlier_tokens: Callable[[], None]) -> Outputs:
         """Queue a step. The model's part is queued first, so the GPU is busy while the host prepares a draw."""
         self.graphs.timed = []
         draws = self.sampler.is_plain(runs)
-        last = self._run_prompts(runs) if self.has_stages else runs
-        graph, shape = self._prepared(last, draws, is_prompt=last[0].start < last[0].request.answer_start)
+        prompts, answers = self._by_stage(runs)
+        if prompts and answers:
+            prompt_graph, _ = self._prepared(prompts, draws=True, is_prompt=True)
+            prompt_graph.replay()
+        graph, shape = self._prepared(answers or prompts, draws, is_prompt=not answers)
         self._drawn_rows = {run.request: rows[-1] for run, rows in with_rows(runs) if rows}
         if draws:
             result = self.sampler.replay(graph, runs)

@@ -12,9 +12,10 @@ from gpuffn.kernels.stages import Stage
 from gpuffn.runtime.device import Device
 
 PRECISE_TOKENS = 16
-"""A step of up to this many tokens, such as a sequence with its drafts, keeps at least 16 bits in any stage."""
+"""A step of up to this many tokens, such as a sequence with its drafts, keeps 16 bits outside the prompt stage."""
 _FLOAT_TOKENS = 4  # up to here, reading the weights takes longer than multiplying in f32
 _INT8_TILE_TOKENS = 32  # from here on, an 8-bit tile is full enough
+_MOST_INTEGER_SPAN = 32  # runs, of which 12 tokens of 16 bits take 31 KiB of workgroup memory
 _MATRIX_ROWS = 128
 _ROOMY_MATRIX_BYTES = 48 << 10  # a tile of 128 tokens takes 36 KiB with two runs
 # The rows and the tokens of one invocation, the most efficient first. A workgroup has 16 × 16 invocations.
@@ -73,10 +74,10 @@ def _tiled_int8_schedule(device: Device, problem: Problem) -> Schedule:
     return next((each for each in schedules if each.tiles(problem) >= family.busy_workgroups), schedules[-1])
 
 
-def _vector_int8_schedule(device: Device, problem: Problem, activations: str) -> Schedule:
+def _vector_integers_schedule(device: Device, problem: Problem, activations: str) -> Schedule:
     family = family_of(device)
     schedule = Schedule(
-        "vector_int8",
+        "vector_integers",
         256,
         4 // (1 + problem.gated),
         family.integer_tokens,
@@ -87,9 +88,12 @@ def _vector_int8_schedule(device: Device, problem: Problem, activations: str) ->
         activations=activations,
     )
     # The lanes decide the order of a sum, so for experts they stay as they are.
-    most_lanes = min(32, power_of_two(groups(problem.columns, RUN))) if problem.expert_tokens is None else 0
+    most_lanes = (
+        min(_MOST_INTEGER_SPAN, power_of_two(groups(problem.columns, RUN))) if problem.expert_tokens is None else 0
+    )
     while schedule.lanes < most_lanes and schedule.tiles(problem) < family.busy_workgroups:
-        schedule = schedule._replace(lanes=2 * schedule.lanes, span=2 * schedule.lanes)
+        lanes = 2 * schedule.lanes
+        schedule = schedule._replace(lanes=lanes, span=lanes)  # each lane needs a run of the span
     return schedule
 
 
@@ -107,22 +111,24 @@ def rounds_prompts_to_bytes(device: Device, dtypes: Iterable[str]) -> bool:
 def _integer_schedule(device: Device, problem: Problem) -> Schedule | None:
     is_routed = problem.expert_tokens is not None
     tokens = problem.tokens if problem.expert_tokens is None else problem.expert_tokens
-    needs_16_bits = problem.stage is Stage.ANSWER or (problem.stage is Stage.ANY and problem.tokens <= PRECISE_TOKENS)
+    needs_16_bits = problem.stage is Stage.ANSWER or problem.tokens <= PRECISE_TOKENS
     if problem.stage is Stage.PROMPT:
-        return _vector_int8_schedule(device, problem, "int8") if is_routed else _tiled_int8_schedule(device, problem)
+        return (
+            _vector_integers_schedule(device, problem, "int8") if is_routed else _tiled_int8_schedule(device, problem)
+        )
     if tokens <= _FLOAT_TOKENS:
         return None
     if needs_16_bits:  # a small product would not repay the dispatch that rounds its activations
-        return _vector_int8_schedule(device, problem, "int16") if problem.is_large else None
+        return _vector_integers_schedule(device, problem, "int16") if problem.is_large else None
     if is_routed or (tokens < _INT8_TILE_TOKENS and problem.is_large):
-        return _vector_int8_schedule(device, problem, "int8")
+        return _vector_integers_schedule(device, problem, "int8")
     return _tiled_int8_schedule(device, problem)
 
 
 def fast_schedule(device: Device, problem: Problem) -> Schedule | None:
     """None where rounding would gain nothing."""
     has_tiles = problem.tokens > PRECISE_TOKENS and (problem.expert_tokens is None or problem.expert_tokens > 1)
-    if device.capabilities.prefers_matrices and has_tiles and problem.stage is Stage.ANY:
+    if device.capabilities.prefers_matrices and has_tiles and problem.stage is not Stage.PROMPT:
         return matrix_schedule(device, problem)
     has_integers = all(FORMATS[dtype].suits_int8 for dtype in problem.dtypes)
     if has_integers and _multiplies_bytes(device) and not problem.transposed:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from gpuffn.formats.format import RUN
-from gpuffn.kernels.operands import groups, power_of_two
+from gpuffn.kernels.operands import groups
 from gpuffn.kernels.problem import VECTOR_BATCH, Schedule
 from gpuffn.runtime.bindings import Read, Weights, Write
 from gpuffn.runtime.kernel import builtin
@@ -13,7 +13,6 @@ from gpuffn.runtime.tensor import Tensor
 from gpuffn.runtime.weight import PackedRows, Strided
 
 SLOTS = ("w0", "w1", "w2")
-_ROUNDING_WORKGROUP = 256
 _INPUT = {"input": Read("float", quads=True), "norm_weight": Read("float", quads=True, optional=True)}
 _INPUT_PARAMS = dict.fromkeys(["tokens", "columns", "token_stride", "column_stride"], "u32") | {"norm_offset": "f32"}
 _EPILOGUE = {
@@ -39,7 +38,7 @@ KERNELS = {
         _INPUT_PARAMS | _EPILOGUE_PARAMS | (_ROUTE_PARAMS if routed else {}),
         checked=shader == "software",  # it reads ahead, past the last row
     )
-    for shader in ("software", "vector", "tiled", "vector_int8", "tiled_int8", "matrix")
+    for shader in ("software", "vector", "tiled", "vector_integers", "tiled_int8", "matrix")
     for routed in (False, True)
 }
 _ROUNDING = _INPUT | {"inv_rms": Read(optional=True), "rounded": Write("u32", quads=True), "factors": Write()}
@@ -116,12 +115,10 @@ def record_rounding(
     tokens, columns = input.rows.shape
     rounded = recorder.empty((tokens, rounded_words(schedule, columns)), "u32")
     factors = recorder.empty(tokens)
-    lanes = min(_ROUNDING_WORKGROUP, max(8, power_of_two(groups(columns, RUN))))
     (TO_HALVES if schedule.activations == "f16" else TO_INTEGERS).record(
         recorder,
-        groups(tokens, _ROUNDING_WORKGROUP // lanes),
+        tokens,
         label=f"{label}_quantize",
-        constants={"WORKGROUP_SIZE": _ROUNDING_WORKGROUP, "LANES": lanes},
         template=input.template | {"activations": schedule.activations},
         inv_rms=inv_rms,
         rounded=rounded,

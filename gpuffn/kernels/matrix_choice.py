@@ -24,7 +24,8 @@ _NOISE_SECONDS = 0.0003  # a submit and its wait vary by this much
 
 def _prompt_products(device: Device, on_matrices: bool) -> Graph:
     """On a large GPU they are Llama 8B's, at 512 tokens. A slower adapter gets smaller ones."""
-    side = 1 << int(math.log2(device.work_budget // 2)) // 3
+    # A product is side³ / 8 multiply-adds, so a sample takes at most a quarter of a submit's budget.
+    side = 2 ** (int(math.log2(device.work_budget // 2)) // 3)
     weight = WeightBuffer(device, FORMATS["q4_k"], (side, side))
     input = zeros((side // 8, side), device=device)
     recorder = CommandRecorder(device)

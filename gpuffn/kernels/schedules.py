@@ -168,7 +168,8 @@ def _prompt_schedule(device: Device, problem: Problem) -> Schedule:
         _tiled_schedule(device, each, default_recipe(device, each, "tiled"))
         for each in (problem, problem._replace(tokens=STEP_TOKENS))
     )
-    return own._replace(splits=longest.splits)
+    fitting = device.span_bytes // (4 * STEP_TOKENS * problem.rows * (1 + problem.gated))
+    return own._replace(splits=max(1, min(longest.splits, fitting)))
 
 
 def make_schedule(device: Device, problem: Problem, recipe: Recipe) -> Schedule:
@@ -224,6 +225,6 @@ def choose_schedule(
         problem = problem._replace(tokens=min(_MOST_EXPERT_TOKENS, power_of_two(problem.expert_tokens)))
     if problem.transposed:
         return _tiled_schedule(device, problem, default_recipe(device, problem, "tiled"))
-    if problem.stage is Stage.PROMPT:
+    if problem.stage is Stage.PROMPT and family_of(device).cooperative:
         return _prompt_schedule(device, problem)
     return make_schedule(device, problem, _tuned_recipe(device, problem) or default_recipe(device, problem))

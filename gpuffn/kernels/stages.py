@@ -20,7 +20,7 @@ class Stage(enum.Enum):
     PROMPT = enum.auto()
     """The tokens only fill the cache. They may be rounded to bytes, and each gets the same bits in a step of any size."""
     ANSWER = enum.auto()
-    """The tokens' logits are read. They keep at least 16 bits."""
+    """The tokens' results are read, so they are never rounded to bytes."""
 
 
 _stage: ContextVar[Stage] = ContextVar("stage", default=Stage.ANY)

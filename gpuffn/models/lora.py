@@ -14,6 +14,7 @@ from gpuffn.io.lora import LoRA, Pair
 from gpuffn.kernels.lora import Factors, record_lora
 from gpuffn.kernels.matmul import Norm
 from gpuffn.kernels.problem import Problem
+from gpuffn.kernels.stages import current_stage
 from gpuffn.models.decoder import Decoder
 from gpuffn.models.layers import Linear, RMSNorm
 from gpuffn.models.llama import MLP, LlamaConfig
@@ -37,7 +38,7 @@ class LowRank:
             with proven(x.device, LoRAUse(norm is not None, bias is not None)):
                 return record_lora(recorder(), x, self._factors, Norm(norm.weight, norm.eps) if norm else None, bias)
         for weight, own_norm, own_bias in [(self._factors.a, norm, None), (self._factors.b, None, bias)]:
-            problem = Problem(len(x), weight.shape[0], weight.shape[1], ("f32",), False)
+            problem = Problem(len(x), weight.shape[0], weight.shape[1], ("f32",), False, stage=current_stage())
             with proven(x.device, MatmulUse(problem, own_norm is not None, own_bias is not None)):
                 x = linear(x, weight, own_bias, norm=own_norm, label="lora")
         return x

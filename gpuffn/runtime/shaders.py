@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import pickle
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -25,7 +24,7 @@ class _CompiledTemplates(jinja2.BytecodeCache):
     """Compiling a model's templates would take a tenth of start-up. Jinja checks each against its source."""
 
     def load_bytecode(self, bucket: Bucket) -> None:
-        with contextlib.suppress(OSError, pickle.UnpicklingError, EOFError):
+        with contextlib.suppress(Exception):  # a damaged file may raise anything
             bucket.bytecode_from_string((cache_folder() / "templates" / bucket.key).read_bytes())
 
     def dump_bytecode(self, bucket: Bucket) -> None:

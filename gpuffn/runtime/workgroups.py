@@ -58,9 +58,9 @@ class _Module:
 
 
 def workgroup_width(code: str, constants: Mapping[str, float]) -> int:
-    """The size along x, or 1 where it cannot be worked out."""
+    """The size of a workgroup of one axis. It is 1 for any other, and where it cannot be worked out."""
     module = _Module(code, constants)
-    found = re.search(r"@workgroup_size\s*\(([^,)]*)", module.code)
+    found = re.search(r"@workgroup_size\s*\(([^,)]*)\)", module.code)
     return (module.value(found[1]) if found else None) or 1
 
 

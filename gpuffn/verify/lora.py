@@ -7,6 +7,7 @@ import numpy as np
 from gpuffn.kernels.lora import Factors, record_lora
 from gpuffn.kernels.lora_training import Projection
 from gpuffn.kernels.matmul import Norm
+from gpuffn.kernels.transposed import record_transposed_matmul
 from gpuffn.ops.elementwise import silu
 from gpuffn.ops.gradients import value_and_grad
 from gpuffn.ops.linear import linear
@@ -52,6 +53,14 @@ def projection(device: Device) -> Case:
     own.input_gradient(recorder, own.backward(recorder, input, low, Strided.of(grad)), grad_input)
     pairs = [(own.grad_a, a + b.T @ slopes.T @ x / 2), (own.grad_b, b + slopes.T @ x @ a.T / 2)]
     return checked(recorder, [(output, x @ a.T @ b.T / 2), (grad_input, x + slopes @ b @ a / 2), *pairs])
+
+
+def fast_input_gradient(device: Device, dtype: str) -> Case:
+    """Through a packed weight, on matrix units where those are in use. Its sum is long enough to be split."""
+    matrix, slopes = random_matrix(dtype, 544, 160, np.random.default_rng(0)), normal(128, 544)
+    recorder = CommandRecorder(device)
+    grad = record_transposed_matmul(recorder, tensor(slopes, device=device), [matrix.upload(device)], "fast")
+    return checked(recorder, [(grad, slopes @ matrix.product(np.eye(160)).T)], 3e-3)
 
 
 def gradients(device: Device, dtype: str) -> Case:

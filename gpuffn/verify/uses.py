@@ -236,6 +236,8 @@ class TrainingUse(Use):
     def check(self, device: Device) -> Case:
         cases = [ops.with_gradients(device, name) for name in ("RoPE", "packed attention")]
         cases += [ops.adamw(device), lora.projection(device)]
+        if device.capabilities.prefers_matrices:
+            cases += [lora.fast_input_gradient(device, dtype) for dtype in self.dtypes]
         return _worst(*cases, *(lora.gradients(device, dtype) for dtype in self.dtypes))
 
 

@@ -64,23 +64,16 @@ fn stage_query(query: Query, local: u32) -> f32 {
     return scale.y;
 }
 
-{% macro unless_missing(name, load, type) %}
-    {%- if in_passes or padded_size % 64 %}
-    let exists{{ name }} = start{{ name }} != ELSEWHERE && octet < OCTETS;
-    let words{{ name }} = select({{ type }}(), {{ load }}(select(0u, start{{ name }}, exists{{ name }}), min(place, last)), exists{{ name }});
-    {%- else %}
-    let words{{ name }} = {{ load }}(start{{ name }}, place);
-    {%- endif %}
-{%- endmacro %}
+// Positions of another pass, and dimensions past the head's end, are read as zeros.
+fn exists(start: u32, octet: u32) -> bool {
+    return {{ "start != ELSEWHERE && octet < OCTETS" if in_passes or padded_size % 64 else "true" }};
+}
 
-// A line for each key. Positions of another pass, and dimensions past the head's end, are zeros.
+// A line for each key.
 fn stage_keys(chunk: u32, local: u32) {
     let octet = chunk * WIDTH / 8u + local % 8u;
-    let place = octet;
-    let last = OCTETS - 1u;
 {%- for first in range(0, 64, size // 8) %}
-    let start{{ first }} = key_starts[{{ first }}u + local / 8u];
-    {{- unless_missing(first, "key_halves", "vec4u") }}
+    let words{{ first }} = key_halves(key_starts[{{ first }}u + local / 8u], octet);
 {%- endfor %}
 {%- for first in range(0, 64, size // 8) %}
     cache_halves[({{ first }}u + local / 8u) * PITCH + local % 8u] = words{{ first }};
@@ -90,14 +83,11 @@ fn stage_keys(chunk: u32, local: u32) {
 // A line for each dimension, since drivers load a fragment across lines one value at a time. An invocation turns two
 // dimensions of eight values.
 fn stage_values(chunk: u32, local: u32) {
-    let place = chunk * WIDTH / 2u + local % 32u;
-    let octet = place / 4u;
-    let last = 4u * OCTETS - 1u;
+    let pair = chunk * WIDTH / 2u + local % 32u;
     for (var first = 0u; first < 8u; first += SIZE / 32u) {
         let eight = first + local / 32u;
 {%- for i in range(8) %}
-        let start{{ i }} = key_starts[8u * eight + {{ i }}u];
-        {{- unless_missing(i, "value_halves", "u32") | indent }}
+        let words{{ i }} = value_halves(key_starts[8u * eight + {{ i }}u], pair);
 {%- endfor %}
         let even = vec4u(words0, words2, words4, words6);
         let odd = vec4u(words1, words3, words5, words7);
@@ -107,22 +97,27 @@ fn stage_values(chunk: u32, local: u32) {
 }
 
 fn key_halves(start: u32, octet: u32) -> vec4u {
+    let is_there = exists(start, octet);
+    let words = load_octet(select(0u, start, is_there), select(0u, octet, is_there));
 {%- if cache_dtype == "f16" %}
-    return load_octet(start, octet);
+    return select(vec4u(), words, is_there);
 {%- else %}
-    let values = unpacked(load_octet(start, octet));
-    return pack_halves(values[0], values[1]);
+    let values = unpacked(words);
+    return select(vec4u(), pack_halves(values[0], values[1]), is_there);
 {%- endif %}
 }
 
 // Two dimensions of the value that follows the key at `start`.
-fn value_halves(start: u32, pair: u32) -> u32 {
-    let at = start + STORED_SIZE;
+fn value_halves(start: u32, wanted_pair: u32) -> u32 {
+    let is_there = exists(start, wanted_pair / 4u);
+    let at = select(0u, start, is_there) + STORED_SIZE;
+    let pair = select(0u, wanted_pair, is_there);
 {%- if cache_dtype == "f16" %}
-    return cache_load(4u * at + pair);
+    return select(0u, cache_load(4u * at + pair), is_there);
 {%- else %}
     let scale = unpack2x16float(cache_load(at + QUADS + pair / 32u) >> (pair / 16u % 2u * 16u)).x;
-    return bitcast<u32>(vec2h(unpack4x8snorm(cache_load(at + pair / 2u) >> (pair % 2u * 16u)).xy * scale));
+    let values = unpack4x8snorm(cache_load(at + pair / 2u) >> (pair % 2u * 16u)).xy * scale;
+    return select(0u, bitcast<u32>(vec2h(values)), is_there);
 {%- endif %}
 }
 

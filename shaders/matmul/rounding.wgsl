@@ -1,12 +1,12 @@
-{# What the kernels that round activations share. A team of LANES invocations takes one token. It applies the norm's
+{# What the kernels that round activations share. A workgroup takes one token. It applies the norm's
    weight, and leaves the norm's other factor in `factors`, for the product's finished sums. #}
 {{- use("lib/reduce.wgsl") }}
-override WORKGROUP_SIZE: u32 = 256u;
-override LANES: u32 = 256u;
+const WORKGROUP_SIZE = 128u;
+const LANES = WORKGROUP_SIZE;
 
-// A team past the end repeats the last token, and stores the same bits.
-fn team_token(workgroup: vec3u, local: u32) -> u32 {
-    return min(group_index(workgroup) * (WORKGROUP_SIZE / LANES) + local / LANES, params.tokens - 1u);
+// A workgroup past the end repeats the last token, and stores the same bits.
+fn token_of(workgroup: vec3u) -> u32 {
+    return min(group_index(workgroup), params.tokens - 1u);
 }
 
 // `squares` is this invocation's share of the token's sum of squares.

@@ -9,11 +9,14 @@ const DEPTH = ROW_LANES * TOKEN_LANES / ROWS;  // runs in a tile: one for each i
 var<workgroup> weight_tile: array<array<array<vec4u, ROWS>, 3>, DEPTH>;
 var<workgroup> input_tile: array<array<array<vec4u, TOKENS>, 3>, DEPTH>;
 
-{% for name in ("weight", "input") %}
-fn {{ name }}_pieces(run: u32, at: u32) -> Pieces {
-    return Pieces({{ name }}_tile[run][0][at], {{ name }}_tile[run][1][at], bitcast<vec4f>({{ name }}_tile[run][2][at]));
+fn staged_weights(run: u32, row: u32) -> WeightRun {
+    let scales = bitcast<vec4f>(weight_tile[run][2][row]);
+    return WeightRun(Bytes(weight_tile[run][0][row], weight_tile[run][1][row]), scales.xy, scales.z, scales.w);
 }
-{% endfor %}
+
+fn staged_input(run: u32, token: u32) -> InputRun {
+    return input_run(input_tile[run][0][token], input_tile[run][1][token], input_tile[run][2][token]);
+}
 
 {% for weights in products %}
 fn matmul_{{ loop.index0 }}(tile: Tile, local: u32) {
@@ -30,10 +33,10 @@ fn matmul_{{ loop.index0 }}(tile: Tile, local: u32) {
     {%- endfor %}
     {%- for w in weights %}
         if tile_row / GROUP_ROWS == {{ loop.index0 }}u {
-            let pieces = {{ w }}_pieces({{ w }}_load(row, min(first_run + local % DEPTH, runs - 1u)));
-            weight_tile[local % DEPTH][0][tile_row] = pieces.first;
-            weight_tile[local % DEPTH][1][tile_row] = pieces.second;
-            weight_tile[local % DEPTH][2][tile_row] = bitcast<vec4u>(pieces.scales);
+            let own = {{ w }}_integers({{ w }}_load(row, min(first_run + local % DEPTH, runs - 1u)));
+            weight_tile[local % DEPTH][0][tile_row] = own.bytes.first;
+            weight_tile[local % DEPTH][1][tile_row] = own.bytes.second;
+            weight_tile[local % DEPTH][2][tile_row] = bitcast<vec4u>(vec4f(own.factors, own.total, own.offset));
         }
     {%- endfor %}
         if local < DEPTH * TOKENS {
@@ -45,10 +48,10 @@ fn matmul_{{ loop.index0 }}(tile: Tile, local: u32) {
 
         for (var run = 0u; run < min(DEPTH, runs - first_run); run++) {
     {%- for t in range(tokens) %}
-            let x{{ t }} = input_pieces(run, token_lane(local) + {{ t }}u * TOKEN_LANES);
+            let x{{ t }} = staged_input(run, token_lane(local) + {{ t }}u * TOKEN_LANES);
     {%- endfor %}
     {%- for r in range(2 * half) %}
-            let row{{ r }} = weight_pieces(run, row_lane(local) + {{ r }}u * ROW_LANES);
+            let row{{ r }} = staged_weights(run, row_lane(local) + {{ r }}u * ROW_LANES);
         {%- for t in range(tokens) %}
             {%- set sum = ("low" if r < half else "high") ~ t ~ "." ~ "xyzw"[r % half] %}
             {{ sum }} = {{ weights[0 if r < half else -1] }}_add_run(row{{ r }}, x{{ t }}, {{ sum }});

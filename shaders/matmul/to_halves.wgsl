@@ -11,10 +11,10 @@ fn weighted(token: u32, quad: u32) -> vec4f {
 
 @compute @workgroup_size(WORKGROUP_SIZE)
 fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index) local: u32) {
-    let token = team_token(workgroup, local);
+    let token = token_of(workgroup);
     var squares = vec4f();
     var largest = vec4f();
-    for (var quad = local % LANES; quad * 4u < params.columns; quad += LANES) {
+    for (var quad = local; quad * 4u < params.columns; quad += LANES) {
         let x = input_at(token, quad);
         squares = fma(x, x, squares);
         largest = max(largest, abs(x * norm_at(quad)));
@@ -23,11 +23,11 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     let factor = norm_factor(token, squares, local);
 
     let octets = (params.columns + 63u) / 64u * 8u;
-    for (var octet = local % LANES; octet < octets; octet += LANES) {
+    for (var octet = local; octet < octets; octet += LANES) {
         let words = pack_halves(weighted(token, 2u * octet) * scale.x, weighted(token, 2u * octet + 1u) * scale.x);
         rounded_store_quad(token * octets + octet, words);
     }
-    if local % LANES == 0u {
+    if local == 0u {
         factors_store(token, factor * scale.y);
     }
 }

@@ -67,16 +67,16 @@ fn round_run(token: u32, run: u32) -> vec4f {
 
 @compute @workgroup_size(WORKGROUP_SIZE)
 fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index) local: u32) {
-    let token = team_token(workgroup, local);
+    let token = token_of(workgroup);
     var squares = vec4f();
     for (var first = 0u; first * 32u < params.columns; first += LANES) {
-        let run = first + local % LANES;
+        let run = first + local;
         if run * 32u < params.columns {
             squares += round_run(token, run);
         }
     }
     let factor = norm_factor(token, squares, local);
-    if local % LANES == 0u {
+    if local == 0u {
         factors_store(token, factor);
     }
 }

@@ -75,7 +75,7 @@ def test_128_experts_on_a_prompt_with_their_padding(device, compiled, monkeypatc
         with pytest.raises(gf.DeviceError, match="wrong result"):  # nothing is computed here
             ExpertsUse(problem, 128, 8, "silu").check(device)
         assert_within_bounds(compiled[before:])
-        return [each.report for each in compiled[before:] if each.shader == "matmul/vector_int8.wgsl"]
+        return [each.report for each in compiled[before:] if each.shader == "matmul/vector_integers.wgsl"]
 
     products, rng = at_two_tile_sizes(monkeypatch, reports), np.random.default_rng(0)
     assert len(products) == 2

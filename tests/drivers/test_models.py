@@ -67,7 +67,15 @@ def test_other_architectures(name, dtype, device, compiled, tmp_path):
 @pytest.mark.parametrize(("size", "group"), [(64, 3), (96, 1), (128, 4), (128, 8), (256, 2), (512, 8)])
 def test_attention_of_real_sizes(size, group, dtype, device, compiled):
     before, heads = len(compiled), Heads(2 * group, 2, size, 1.0)
-    for length, tokens, parts in [(70, 1, 1), (70, 9, 1), (300, 1, 1), (300, 9, 1), (300, 1, 2), (300, 9, 2), (1100, 1, 1)]:
+    for length, tokens, parts in [
+        (70, 1, 1),
+        (70, 9, 1),
+        (300, 1, 1),
+        (300, 9, 1),
+        (300, 1, 2),
+        (300, 9, 2),
+        (1100, 1, 1),
+    ]:
         with pytest.raises(gf.DeviceError, match="wrong result"):  # nothing is computed here
             steps.attention(device, heads, length, tokens, size == 64, size > 96, dtype, parts)
     assert_within_bounds(compiled[before:], "attention/")

@@ -5,7 +5,7 @@ import pytest
 
 import gpuffn as gf
 from gpuffn.kernels import attention_schedules, problem
-from tests.support import assert_close, relative_error, set_family, use_matrix_units
+from tests.support import MINILM, assert_close, relative_error, set_family, use_matrix_units
 from tests.support.loras import with_peft
 from tests.support.tiny_models import oracle_logits
 
@@ -76,6 +76,11 @@ def test_a_turn_that_follows_an_answer(gpu, tiny):
     after_the_answer, afresh = model.generate(prompt, **SAMPLING), model.generate(prompt, cache_salt="new", **SAMPLING)
     assert after_the_answer.stats.cached_tokens >= 39
     assert_same([afresh, after_the_answer])
+
+
+def test_a_texts_vector_does_not_depend_on_its_batch(integers):
+    encoder = gf.load(MINILM, "q8_0")
+    assert_close(encoder.embed(["the sea", "a boat " * 9])[:1], encoder.embed(["the sea"]), 1e-3)
 
 
 def test_with_drafts_or_without(gpu, tiny):

@@ -35,7 +35,7 @@ class Backend(ABC):
     def compile(self, label: str, code: str, checked: bool, width: int) -> Any:
         """A `GPUShaderModule`. Unless it must be `checked`, its bounds checks may be left out.
 
-        `width` is the size of its workgroup along x.
+        `width` is the size of its workgroup if that has one axis, and otherwise 1.
         """
 
     def write(self, buffer: Any, offset: int, data: Array) -> None:

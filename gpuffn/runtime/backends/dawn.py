@@ -7,6 +7,7 @@ import importlib.util
 import os
 import re
 import tempfile
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,7 @@ _SUBGROUP_DIRECTIVES = "enable subgroups; diagnostic(off, subgroup_uniformity); 
 _WARNING = re.compile(rb"^Warning: .*\n(?:(?: .*)?\n)*", re.MULTILINE)
 _WIDEST_PINNED = 256  # a driver limits the subgroups in a workgroup
 _WAIT_NS = 20_000_000  # Ctrl-C is heard between waits
+_redirecting = threading.Lock()
 
 
 def is_installed() -> bool:
@@ -60,7 +62,7 @@ def _signal(kind: str) -> Signal:
 @contextlib.contextmanager
 def _without_warnings() -> Iterator[None]:
     """Dawn prints one for each driver that it passes over and each limit that it rounds, and wgpudawn cannot stop that."""
-    with tempfile.TemporaryFile() as printed, os.fdopen(os.dup(2), "wb") as standard_error:
+    with _redirecting, tempfile.TemporaryFile() as printed, os.fdopen(os.dup(2), "wb") as standard_error:
         try:
             os.dup2(printed.fileno(), 2)
             yield

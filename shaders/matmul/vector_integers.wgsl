@@ -74,18 +74,14 @@ fn matmul_{{ loop.index0 }}(tile: Tile, local: u32) {
         workgroupBarrier();
         for (var run = lane; run < count; run += LANES) {
     {%- for w in weights %}{% for r in range(rows) %}
-            let {{ w }}_row{{ r }} = {{ w }}_pieces({{ w }}_load(row{{ r }}, first_run + run));
+            let {{ w }}_row{{ r }} = {{ w }}_integers({{ w }}_load(row{{ r }}, first_run + run));
     {%- endfor %}{% endfor %}
     {%- for t in range(tokens) %}
             if {{ "%du < tokens" % t if t else "true" }} {
-                let scales = staged(2u, {{ t }}u, run);
-                let x = Pieces(staged(0u, {{ t }}u, run), staged(1u, {{ t }}u, run), bitcast<vec4f>(scales));
-        {%- if pieces == 5 %}
-                let low = LowBytes(staged(3u, {{ t }}u, run), staged(4u, {{ t }}u, run), bitcast<vec2i>(scales.yw));
-        {%- endif %}
+                let x = input_run({% for piece in range(pieces) %}staged({{ piece }}u, {{ t }}u, run), {% endfor %});
         {%- for w in weights %}{% for r in range(rows) %}
                 {%- set sum = "sums" ~ t ~ "." ~ "xyzw"[weights.index(w) * rows + r] %}
-                {{ sum }} = {{ w }}_add_run({{ w }}_row{{ r }}, x, {{ "low, " if pieces == 5 }}{{ sum }});
+                {{ sum }} = {{ w }}_add_run({{ w }}_row{{ r }}, x, {{ sum }});
         {%- endfor %}{% endfor %}
             }
     {%- endfor %}
