@@ -48,9 +48,9 @@ def load(
 
     Weights keep their stored values unless `quantize` names a dtype. `context` is the most tokens in a sequence: by
     default the model's own limit, up to 32,768. By default a GPU rounds the activations of a prompt to f16 or to 8 bits,
-    and `precision="exact"` keeps them in f32. `cache_dtype="q8_0"` nearly halves the cache.
-    `draft` speeds up decoding and leaves the text as it is: it is
-    a smaller model with the same vocabulary, or "prompt" to draft from the sequence's own earlier text.
+    and `precision="exact"` keeps them in f32. `cache_dtype="q8_0"` nearly halves the cache. `draft` speeds up decoding
+    and leaves the text as it is: it is a smaller model with the same vocabulary, or "prompt" to draft from the
+    sequence's own earlier text.
     `lora` is a PEFT folder or Hub id, or a GGUF LoRA. As `source`, a PEFT folder brings its own base.
 
     An embedding model or a reranker gives an `Encoder`, and any other a `Model`.

@@ -20,9 +20,8 @@ from gpuffn.runtime.tensor import Tensor, zeros
 
 def padded(tokens: int, stage: Stage = Stage.ANY) -> int:
     """Up to a whole number of the products' tiles, which costs little."""
-    if (
-        stage is Stage.ANSWER and 8 < tokens < 32
-    ):  # these products have no tiles, so each token of padding costs in full
+    if stage is Stage.ANSWER and 8 < tokens < 32:
+        # These products have no tiles, so each token of padding costs in full.
         return tokens if tokens <= 16 else tokens + tokens % 2
     unit = power_of_two(tokens) if tokens <= 8 else 4 if tokens <= 16 else 16 if tokens <= 128 else 32
     return groups(tokens, unit) * unit if tokens else 0

@@ -87,10 +87,9 @@ def _vector_integers_schedule(device: Device, problem: Problem, activations: str
         span=16,
         activations=activations,
     )
-    # The lanes decide the order of a sum, so for experts they stay as they are.
-    most_lanes = (
-        min(_MOST_INTEGER_SPAN, power_of_two(groups(problem.columns, RUN))) if problem.expert_tokens is None else 0
-    )
+    if problem.expert_tokens is not None:
+        return schedule  # its lanes decide the order of a sum, which must not change with the step
+    most_lanes = min(_MOST_INTEGER_SPAN, power_of_two(groups(problem.columns, RUN)))
     while schedule.lanes < most_lanes and schedule.tiles(problem) < family.busy_workgroups:
         lanes = 2 * schedule.lanes
         schedule = schedule._replace(lanes=lanes, span=lanes)  # each lane needs a run of the span
@@ -112,10 +111,10 @@ def _integer_schedule(device: Device, problem: Problem) -> Schedule | None:
     is_routed = problem.expert_tokens is not None
     tokens = problem.tokens if problem.expert_tokens is None else problem.expert_tokens
     needs_16_bits = problem.stage is Stage.ANSWER or problem.tokens <= PRECISE_TOKENS
+    if problem.stage is Stage.PROMPT and is_routed:
+        return _vector_integers_schedule(device, problem, "int8")
     if problem.stage is Stage.PROMPT:
-        return (
-            _vector_integers_schedule(device, problem, "int8") if is_routed else _tiled_int8_schedule(device, problem)
-        )
+        return _tiled_int8_schedule(device, problem)
     if tokens <= _FLOAT_TOKENS:
         return None
     if needs_16_bits:  # a small product would not repay the dispatch that rounds its activations
