@@ -127,10 +127,11 @@ def test_a_wrong_schedule_gives_way_to_a_right_one(old, new, tiny, plant, monkey
         assert_close(decoded_logits(gf.load(folder, quantize, device=device), IDS, 30), expected[29:], 3e-3)
 
 
-def test_a_named_adapter_that_is_wrong_is_an_error_each_time(tiny, plant, checks_run, monkeypatch):
+def test_a_named_adapter_that_is_wrong_is_an_error_each_time(device, tiny, plant, checks_run, monkeypatch):
     plant(*NOTHING_IS_STORED)
     monkeypatch.setattr(device_module, "_default", None)
     monkeypatch.setenv("GPUFFN_ADAPTER", "0")
+    monkeypatch.setenv("GPUFFN_WEBGPU", device.info.webgpu)  # or wgpu-native would be tried in place of Dawn
     with pytest.raises(gf.DeviceError, match=r"cannot be trusted: .* product"):
         gf.load(tiny("llama")[0], device=gf.Device())
     checks_run.clear()
@@ -163,7 +164,7 @@ def test_a_device_that_cannot_be_created_is_not_called_lost(twins):
         def request_device_sync(self, **options):
             raise wgpu.GPUValidationError("Parent device is lost")
 
-    twins[0] = dataclasses.replace(twins[0], wgpu=Refusing())
+    twins[0] = dataclasses.replace(twins[0], webgpu="wgpu", wgpu=Refusing())
     with pytest.raises(gf.DeviceError, match=r"No device could be created on .* first: the driver refused$"):
         gf.Device(0)
     with pytest.warns(UserWarning, match="No device could be created.* The default device is .* second"):
