@@ -50,7 +50,7 @@ def test_a_plain_install_answers_on_every_adapter(kind, run, tmp_path):
 
 
 def test_the_dawn_extra_answers_through_matrix_units(run):
-    run("env/bin/pip", "install", f"gpuffn[dawn] @ git+{ROOT.as_uri()}")
+    run("env/bin/pip", "install", f"{ROOT}[dawn]")
     assert implementation_on_mesa_26(run) == "dawn"
     # On a CPU they are only emulated, and would lose the timing.
     done = run(*ASK, "--profile", "--max-tokens", "8", GPUFFN_MATRIX_UNITS="1", GPUFFN_VERIFY="1", **MESA_26)
