@@ -16,10 +16,10 @@ from gpuffn.bench.models import SHAPES, RandomLlama
 from gpuffn.engine.plan import Plan
 from gpuffn.io.lora import LoRA
 from gpuffn.training.adapters import starting_pairs
-from gpuffn.training.examples import Tokens
 from gpuffn.training.plan import TrainingPlan
 from gpuffn.training.settings import Settings
 from gpuffn.training.trainer import Trainer
+from gpuffn.training.turns import Tokens
 from tests.support import SMOLLM2, llama_cpp
 
 BATCH, LENGTH, ROUNDS = 4, 32, 5

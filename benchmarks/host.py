@@ -22,9 +22,9 @@ from gpuffn.bench.models import SHAPES, RandomLlama
 from gpuffn.bench.timing import median_seconds
 from gpuffn.runtime.passes import ComputePass
 from gpuffn.training.adapters import starting_pairs
-from gpuffn.training.examples import Tokens
 from gpuffn.training.settings import Settings
 from gpuffn.training.trainer import Trainer
+from gpuffn.training.turns import Tokens
 from tests.support import llama_cpp
 
 PROMPT, DECODE, REPEATS, ROUNDS = 64, 128, 3, 15

@@ -93,6 +93,14 @@ class Tokenizer:
             ids += [*self.closing.between, *self._ids(self.core, checks.text("pair", pair))]
         return ids + list(self.closing.last) if (add_bos if add_eos is None else add_eos) else ids
 
+    def encode_plain(self, text: str) -> list[int]:
+        """The ids of a text in which a special token's spelling is only text. They have the BOS, and no closing token."""
+        if not self._spellings.search(checks.text("text", text)):
+            return self.encode(text, add_eos=False)
+        with self._lock:
+            literal, _, _ = self._literal
+        return [*self.opening, *self._ids(literal, text)]
+
     def encode_after(self, ids: Sequence[int], text: str) -> list[int]:
         """The ids of `text` where it follows `ids`. Encoded alone, it might get a space in front."""
         for lead in (self.text_of(list(ids[-_LEAD_TOKENS:]), skip_special_tokens=False), "\n", "0"):

@@ -12,9 +12,10 @@ from gpuffn.engine.packing import packs
 from gpuffn.engine.prompts import Prompts
 from gpuffn.errors import ArgumentError, Error, too_long
 from gpuffn.progress import progress_bar
-from gpuffn.training.examples import Example, ExampleReader, Tokens
+from gpuffn.training.examples import ExampleReader
 from gpuffn.training.files import Examples, named_rows
 from gpuffn.training.settings import Settings
+from gpuffn.training.turns import Example, Tokens
 
 _USUAL_HOLDOUT, _FEWEST_FOR_HOLDOUT, _MOST_HELD_OUT = 0.05, 100, 200
 

@@ -1,46 +1,26 @@
 """From an example to its tokens, and which of those the loss covers."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any
 
 from gpuffn import checks
-from gpuffn.checks import Array
-from gpuffn.engine.blocks import common_prefix
 from gpuffn.engine.prompts import Prompts
-from gpuffn.errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from gpuffn.errors import ArgumentError, ArgumentTypeError
 from gpuffn.text.messages import checked_messages
-
-
-class Tokens(NamedTuple):
-    """One sequence."""
-
-    ids: Array
-    learned: Array
-    """True for each token that the model is to predict."""
-
-    @classmethod
-    def of(cls, ids: list[int], first: int) -> "Tokens":
-        return cls(np.array(ids, np.uint32), np.arange(len(ids)) >= max(1, first))
-
-
-Example = list[Tokens]
+from gpuffn.training.turns import Example, Tokens, Turns
 
 
 class ExampleReader:
     def __init__(self, prompts: Prompts) -> None:
-        self._tokenizer = tokenizer = prompts.tokenizer
-        handovers = {tokenizer.reply_markers.get(each) for each in tokenizer.template.calls.ends}
-        self._ends = prompts.config.end_tokens | tokenizer.end_ids | handovers
-        self._eos = min(prompts.config.end_tokens, default=None) if tokenizer.eos_id is None else tokenizer.eos_id
+        self._tokenizer = prompts.tokenizer
+        self._turns = Turns(prompts)
 
     def read(self, row: object) -> Example:
         if not isinstance(row, Mapping):
             raise ArgumentTypeError(f"an example must be an object with messages, a prompt or a text, got {row!r:.60}")
         variables = {"tools": row["tools"]} if row.get("tools") else {}
         if row.get("messages") is not None:
-            return self._conversation(checked_messages(row["messages"]), 0, variables)
+            return self._turns.conversation(checked_messages(row["messages"]), 0, variables)
         if row.get("prompt") is not None and row.get("completion") is not None:
             return self._completion(row["prompt"], row["completion"], variables)
         if row.get("text") is None:
@@ -49,64 +29,16 @@ class ExampleReader:
             )
         if not checks.text("text", row["text"]).strip():
             raise ArgumentError("text must not be empty")
-        return [Tokens.of(self._ended(self._tokenizer.encode(row["text"], add_eos=False)), 1)]
-
-    def _ended(self, ids: list[int]) -> list[int]:
-        if self._eos is None:
-            raise UnsupportedError("the model has no end token, so it cannot learn where an answer ends")
-        return ids if ids[-1] in self._ends else [*ids, self._eos]
+        return [Tokens.of(self._turns.ended(self._tokenizer.encode(row["text"], add_eos=False)), 1)]
 
     def _completion(self, prompt: Any, completion: Any, variables: Mapping[str, Any]) -> Example:
         if not self._tokenizer.chat_template and isinstance(prompt, str):
             ids = self._tokenizer.encode(prompt, add_eos=False)
             if not (own := self._tokenizer.encode_after(ids, checks.text("completion", completion))):
                 raise ArgumentError("completion must not be empty")
-            return [Tokens.of(self._ended(ids + own), len(ids))]
+            return [Tokens.of(self._turns.ended(ids + own), len(ids))]
         before, after = (
             checked_messages([{"role": role, "content": part}] if isinstance(part, str) else part)
             for role, part in [("user", prompt), ("assistant", completion)]
         )
-        return self._conversation(before + after, len(before), variables)
-
-    def _opens_thinking(self, prompt: list[int]) -> bool:
-        form = self._tokenizer.template.thinking
-        return bool(form and self._tokenizer.text_of(prompt[-32:], False).rstrip().endswith(form.open.strip()))
-
-    def _turn(self, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> Tokens:
-        """The last message, up to its end token, after the prompt that the model would have for it."""
-        *earlier, last = messages
-        if not earlier:
-            raise ArgumentError("the assistant must not speak first, since nothing would prompt it")
-        if not (last["content"].strip() or "tool_calls" in last):
-            raise ArgumentError(f"the assistant's message {len(earlier)} must not be empty")
-        before = self._tokenizer.template.without_loss(earlier, variables)
-
-        def ending_with(message: Mapping[str, Any]) -> list[int]:
-            return self._tokenizer.encode_chat([*before, message], add_generation_prompt=False, **variables)
-
-        ids = ending_with(last)
-        if "reasoning_content" in last and ids == ending_with({**last, "reasoning_content": None}):
-            raise ArgumentError(f"the model's template leaves out the reasoning of message {len(earlier)}: remove it")
-        first = common_prefix(prompt := self._tokenizer.encode_chat(before, **variables), ids)
-        if first < len(prompt) and not self._opens_thinking(prompt):
-            # Some templates write the prompt otherwise once it has an answer, such as without its system message.
-            own = min(common_prefix(ids, ending_with({"role": "assistant", "content": other})) for other in "ab")
-            ids, first = prompt + ids[own:], len(prompt)
-        end = next((index for index in range(first, len(ids)) if ids[index] in self._ends), None)
-        return Tokens.of(self._ended(ids) if end is None else ids[: end + 1], first)
-
-    def _conversation(self, messages: list[dict[str, Any]], first: int, variables: Mapping[str, Any]) -> Example:
-        """It is one sequence, unless the template writes a turn differently once another follows it."""
-        example: Example = []
-        if any("reasoning_content" in message for message in messages):
-            variables = {**variables, "enable_thinking": True}
-        for index, message in enumerate(messages[first:], first):
-            if message["role"] == "assistant" and message.get("weight") != 0:
-                turn = self._turn(messages[: index + 1], variables)
-                if example and np.array_equal(turn.ids[: len(example[-1].ids)], example[-1].ids):
-                    learned = example.pop().learned
-                    turn.learned[: len(learned)] |= learned
-                example.append(turn)
-        if not example:
-            raise ArgumentError("messages must have a turn of the role 'assistant' to learn from, got none")
-        return example
+        return self._turns.conversation(before + after, len(before), variables)

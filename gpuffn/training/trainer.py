@@ -24,9 +24,9 @@ from gpuffn.runtime.elementwise import record_elementwise
 from gpuffn.runtime.graph import Graph
 from gpuffn.runtime.tensor import Tensor, zeros
 from gpuffn.training.adapters import LayerFactors
-from gpuffn.training.examples import Tokens
 from gpuffn.training.recomputation import Call, Kept, Recomputed, Shared
 from gpuffn.training.settings import Settings
+from gpuffn.training.turns import Tokens
 from gpuffn.verify.proof import proven
 from gpuffn.verify.uses import TrainingUse
 
