@@ -29,6 +29,9 @@ Context = Annotated[int | None, typer.Option(help="The most tokens in a sequence
 CacheDtype = Annotated[str, typer.Option(help="f16, or q8_0, which nearly halves the cache.")]
 Draft = Annotated[str | None, typer.Option(help="Speed up decoding with a smaller model, or with the word prompt.")]
 Lora = Annotated[str | None, typer.Option(help="A LoRA to apply: a PEFT folder or Hub id, or a GGUF.")]
+ChatTemplateOption = Annotated[
+    str | None, typer.Option(help="A chat template to use in place of the model's own: a name, a file or its text.")
+]
 MaxTokens = Annotated[
     int | None, typer.Option(help="The most tokens in an answer. Default: until the context is full.")
 ]

@@ -30,6 +30,7 @@ class LoadOptions:
     cache_dtype: str = "f16"
     draft: Source | Checkpoint | Model | None = None
     lora: Source | None = None
+    chat_template: Source | None = None
 
 
 def load(
