@@ -2,10 +2,11 @@
 
 import hashlib
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from gpuffn.engine.blocks import Block, BlockPool, Tokens
+from gpuffn.engine.request import Request
 from gpuffn.kernels.operands import groups
 from gpuffn.kernels.positions import BLOCK
 from gpuffn.models.cache import RECURRENT, Group
@@ -20,13 +21,15 @@ class Copy(NamedTuple):
 
 
 class Allocation:
-    def __init__(self, pools: Sequence[BlockPool], history: list[int], salt: bytes, answer_start: int | None) -> None:
+    def __init__(self, pools: Sequence[BlockPool], request: Request, salt: bytes, answer_start: int | None) -> None:
         """It finds only blocks that were computed under the same `salt`.
 
         With `answer_start`, the tokens from there on are computed otherwise, and never stand in for a prompt's.
         """
         self._answer_start = answer_start
-        self._history, self._prefixes = history, [salt]
+        self._request = request
+        self._history = request.history
+        self._prefixes = [salt]
         self._states = next((pool for pool in pools if pool.group == RECURRENT), None)
         self._blocks: dict[BlockPool, dict[int, Block]] = {pool: {} for pool in pools if pool is not self._states}
         self.tables = {pool.group: array("I") for pool in self._blocks}
@@ -59,6 +62,22 @@ class Allocation:
 
     def match(self, most: int) -> tuple[int, int]:
         """How many of the first `most` tokens need not be computed, and how many some layers at least have seen."""
+        if most and self._request.message_ends is not None:
+            _, seen = self._match(len(self._history))
+            most = min(most, max(self._request.whole_messages(seen), self._earlier_prompt(seen)))
+        return self._match(most)
+
+    def _earlier_prompt(self, seen: int) -> int:
+        """The length, less its last token, of the longest prompt in the cache with which the history starts."""
+        for start in reversed(range(0, seen, BLOCK)):
+            place = self._place(start // BLOCK, seen)
+            own = tuple(self._history[start : start + BLOCK + 1])
+            blocks = (block for pool in self._blocks for block in pool.starting_like(*place))
+            if lengths := [len(end) for block in blocks for end in block.prompt_ends if end == own[: len(end)]]:
+                return min(seen, start + max(lengths) - 1)
+        return 0
+
+    def _match(self, most: int) -> tuple[int, int]:
         usable = seen = 0
         unbroken_from = dict.fromkeys(self._blocks, 0)
         for start in range(0, most, BLOCK):
@@ -112,11 +131,18 @@ class Allocation:
             copies += [Copy(RECURRENT, saved.id, self.state.id)] if saved else []
         return [copy for copy in copies if copy.source != copy.destination]
 
-    def can_reach(self, length: int, step: int) -> bool:
-        """Whether there is room for it to grow to `length`, by `step` tokens at a time."""
+    def missing(self, length: int, step: int) -> dict[BlockPool, int]:
+        """The blocks that it must still take to grow to `length`, by `step` tokens at a time."""
+        missing = {}
         for pool in self._blocks:
-            missing = groups(length, BLOCK) - len(self.tables[pool.group])
-            if (min(missing, groups(step, BLOCK) + 1) if pool.group.window else missing) > pool.room:
+            count = max(0, groups(length, BLOCK) - len(self.tables[pool.group]))
+            missing[pool] = min(count, groups(step, BLOCK) + 1) if pool.group.window else count
+        return missing
+
+    def can_reach(self, length: int, step: int, promised: Sequence[Mapping[BlockPool, int]] = ()) -> bool:
+        """Whether there is room for the blocks that it is missing, beside those `promised` to others."""
+        for pool, count in self.missing(length, step).items():
+            if count + sum(each[pool] for each in promised) > pool.room:
                 return False
         return bool(self.state or not self._states or self._states.room)
 
@@ -139,12 +165,23 @@ class Allocation:
             self._states.publish(block, *self._place((length - 1) // BLOCK, length))
         self._states.release(block)
 
+    def _mark_prompt_end(self) -> None:
+        """The mark is on a block, so that it cannot outlive the prompt and lead on into another request's blocks."""
+        prompt_length = self._request.prompt_length
+        index = (prompt_length - 2) // BLOCK
+        end = tuple(self._history[index * BLOCK : prompt_length])
+        for blocks in self._blocks.values():
+            if index in blocks:
+                blocks[index].prompt_ends |= {end}
+
     def publish(self, length: int) -> None:
         """Let others find the first `length` tokens, and give back the blocks that have left every window."""
         for index in range(self._published // BLOCK, groups(length, BLOCK)):
             place = self._place(index, length)
             for pool, blocks in self._blocks.items():
                 pool.publish(blocks[index], *place)
+        if self._published <= self._request.prompt_length - 1 <= length:
+            self._mark_prompt_end()
         self._published = length
         while self._saved:
             self._release_state(*self._saved.pop())

@@ -23,6 +23,8 @@ class Block:
     """A digest of all the tokens before its own."""
     tokens: Tokens = ()
     """Those by which it can be found again, if any. A recurrent state is the one after exactly these."""
+    prompt_ends: frozenset[Tokens] = frozenset()
+    """How the prompts end whose last token but one it holds: their tokens from the start of this block on."""
 
 
 class BlockPool:
@@ -53,6 +55,7 @@ class BlockPool:
         block = self._empty.pop() if self._empty else (self._expendable or self._idle).popitem(last=False)[0]
         self._withdraw(block)
         block.users = 1
+        block.prompt_ends = frozenset()
         return block
 
     def share(self, block: Block) -> Block:

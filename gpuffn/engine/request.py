@@ -1,6 +1,6 @@
 """What the engine runs: a sequence of tokens, and what is wanted of their logits."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -34,10 +34,16 @@ class Request:
     shows_nan = False
     is_tentative = False
     """Its last tokens are guesses, which a later request will overwrite."""
+    message_ends: Container[int] | None = None
+    """The tokens that end a message. With these it reuses only whole messages, or a whole earlier prompt.
+
+    That is for requests of strangers who have one salt: the work that is saved must not tell how far a guess was right.
+    """
 
     def __init__(self, history: list[int], max_positions: int, stable: int = 0, salt: bytes = b"") -> None:
         self.history, self.max_positions = history, max_positions
         """Its tokens so far, and how many will go through the model at most."""
+        self.prompt_length = len(history)
         self.answer_start = len(history) - 1
         """The first position whose output it wants at all. The tokens before it only fill the cache."""
         self.stable = stable
@@ -58,6 +64,13 @@ class Request:
     def first_output(self) -> int:
         """The first position whose output it still needs."""
         return len(self.history) - 1
+
+    def whole_messages(self, length: int) -> int:
+        """How many of its first `length` tokens come before the end of the last whole message among them."""
+        if self.message_ends is not None:
+            while length and self.history[length - 1] not in self.message_ends:
+                length -= 1
+        return length
 
     def begin(self, cached: int) -> None:
         """It starts to run, with that many tokens found in the cache."""

@@ -1,6 +1,7 @@
-"""Decides which tokens each step runs, first come first served. It is plain data, and touches no device.
+"""Decides which tokens each step runs. It is plain data, and touches no device.
 
 There is no prefill phase and no decode phase: a request only has tokens that have not been computed yet.
+Requests are served in the order of their arrival, but long prompts leave a share of each step to shorter ones.
 """
 
 from collections import deque
@@ -12,6 +13,7 @@ from gpuffn.engine.allocation import Allocation, Copy
 from gpuffn.engine.blocks import BlockPool, common_prefix
 from gpuffn.engine.limits import Limits
 from gpuffn.engine.request import Output, Request
+from gpuffn.engine.shares import Demand, Share, fills, reserve
 from gpuffn.kernels.positions import BLOCK
 from gpuffn.models.cache import Group
 
@@ -60,9 +62,22 @@ def with_rows(runs: Sequence[Run]) -> Iterator[tuple[Run, range]]:
 class Step:
     tokens_left: int
     outputs_left: int
+    """Neither counts what is reserved."""
+    reserved: dict[Request, Share] = field(default_factory=dict)
     copies: list[Copy] = field(default_factory=list)
     """To be made first, in this order."""
     runs: list[Run] = field(default_factory=list)
+
+    def reserve(self, shares: Mapping[Request, Share]) -> None:
+        self.reserved.update(shares)
+        self.tokens_left -= sum(share.tokens for share in shares.values())
+        self.outputs_left -= sum(share.outputs for share in shares.values())
+
+    def claim(self, request: Request) -> None:
+        """It is the request's turn, so what was reserved for it can be used."""
+        share = self.reserved.pop(request, Share())
+        self.tokens_left += share.tokens
+        self.outputs_left += share.outputs
 
 
 @dataclass(eq=False)
@@ -79,6 +94,27 @@ class _Sequence:
     is_spoiled: bool = False
 
 
+class _Prospect(NamedTuple):
+    """What the cache had for a waiting request when it was last searched."""
+
+    cached: int
+    awaited: _Sequence | None
+    """A running sequence that is about to compute more of its prompt."""
+    common: int
+    """The tokens that it will get from that sequence."""
+
+
+def _reusable(request: Request, source: Request) -> int:
+    """How many tokens `request` may take from the cache, once `source` has computed its own."""
+    if request.salt != source.salt:
+        return 0
+    common = common_prefix(source.history, request.history)
+    allowed = request.whole_messages(common)
+    if common >= source.prompt_length:
+        allowed = max(allowed, source.prompt_length - 1)
+    return min(allowed, request.first_output)
+
+
 class Scheduler:
     def __init__(self, limits: Limits, long_after: int | None = None, sizes: Mapping[Group, int] | None = None) -> None:
         """`sizes` has the blocks that exist already. A sequence over `long_after` tokens is computed anew."""
@@ -86,14 +122,16 @@ class Scheduler:
         self.waiting: deque[Request] = deque()
         self._running: dict[Request, _Sequence] = {}
         self._limits, self._long_after = limits, long_after
-        self._lacks_room: Request | None = None
+        self._lacks_room: set[Request] = set()
+        self._prospects: dict[Request, _Prospect] = {}
 
     @property
     def running(self) -> list[Request]:
         return list(self._running)
 
     def set_limits(self, limits: Limits) -> None:
-        self._limits, self._lacks_room = limits, None
+        self._limits = limits
+        self._lacks_room.clear()
         for pool in self.pools:
             pool.limit = limits.blocks[pool.group]
 
@@ -101,14 +139,22 @@ class Scheduler:
         """The next step. It may be asked for before the previous one's `update`, and then it may be empty."""
         self._retire()
         step = Step(self._limits.step_tokens, self._limits.step_outputs)
+        step.reserve(self._shares())
         for request in self.running:
+            step.claim(request)
             if request in self._running and not self._add_run(step, self._running[request]):
                 return step
         queue = [request for request in self.waiting.copy() if not request.is_paused or request.finish_reason]
+        is_blocked = False
         for index, request in enumerate(queue):
-            if not request.finish_reason and not self._admit(step, request, queue[index + 1 : index + 2]):
-                break
-            self.waiting.remove(request)
+            if is_blocked and request not in step.reserved:
+                continue
+            step.claim(request)
+            if request.finish_reason or self._admit(step, request, queue[index + 1 : index + 2]):
+                self.waiting.remove(request)
+                self._prospects.pop(request, None)
+            else:
+                is_blocked = True
         return step
 
     def update(self, step: Step, outputs: Sequence[Sequence[Output]]) -> None:
@@ -157,7 +203,7 @@ class Scheduler:
         is_settled = sequence.computed == sequence.scheduled > sequence.cached
         sequence.allocation.release(keeps_state=is_settled and not sequence.is_spoiled)
         del self._running[sequence.request]
-        self._lacks_room = None
+        self._lacks_room.clear()
         if not sequence.request.finish_reason:
             self.waiting.appendleft(sequence.request)
 
@@ -199,37 +245,91 @@ class Scheduler:
         sequence.scheduled, sequence.awaits_drafts = end, bool(drafts)
         return True
 
-    def _is_being_computed(self, request: Request, cached: int) -> bool:
-        """Whether a running sequence is about to give it a block or more of its prompt."""
+    def _allocation(self, request: Request) -> Allocation:
+        salt = request.salt + bytes([self._is_long(len(request.history))])
+        return Allocation(self.pools, request, salt, request.answer_start if self._limits.has_stages else None)
+
+    def _prospect(self, request: Request, cached: int) -> _Prospect:
+        """It waits for a running sequence that is about to give it a block or more of its prompt."""
         for other in self._running.values():
-            if other.computed < other.prompt_length and other.request.salt == request.salt and not request.is_retry:
-                common = min(common_prefix(other.request.history, request.history), request.first_output)
+            if other.computed < other.prompt_length and not request.is_retry:
+                common = _reusable(request, other.request)
                 if common >= max(other.computed, cached + BLOCK):
-                    return True
-        return False
+                    return _Prospect(cached, other, common)
+        return _Prospect(cached, None, 0)
+
+    def _is_stale(self, prospect: _Prospect) -> bool:
+        other = prospect.awaited
+        if other is None:
+            return False
+        return self._running.get(other.request) is not other or other.computed > prospect.common
+
+    def _running_demands(self, whole: Share) -> Iterator[Demand]:
+        for request, sequence in self._running.items():
+            tokens, drafts = self._next_tokens(Step(*whole), sequence)
+            if tokens:
+                start = sequence.scheduled
+                count = len(tokens) + len(drafts)
+                outputs = max(0, start + count - max(start, request.first_output))
+                yield Demand(request, max(1, len(request.history) - start), Share(count, outputs), is_running=True)
+
+    def _waiting_demands(self) -> Iterator[Demand]:
+        for request in self.waiting.copy():
+            if request.is_paused or request.finish_reason or request in self._lacks_room:
+                continue
+            # To search the cache for every waiting request at every step would take longer than the step.
+            prospect = self._prospects.get(request)
+            if prospect is None or self._is_stale(prospect):
+                cached, _ = self._allocation(request).match(0 if request.is_retry else request.first_output)
+                prospect = self._prospect(request, cached)
+                self._prospects[request] = prospect
+            if not prospect.awaited:
+                end = min(len(request.history), request.max_positions)
+                remaining = end - prospect.cached
+                yield Demand(request, remaining, Share(remaining, end - request.first_output), is_running=False)
+
+    def _shares(self) -> dict[Request, Share]:
+        """Nothing is reserved unless the running prompts would take the whole step."""
+        if all(sequence.scheduled >= sequence.prompt_length for sequence in self._running.values()):
+            return {}
+        whole = Share(self._limits.step_tokens, self._limits.step_outputs)
+        demands = list(self._running_demands(whole))
+        if not fills(demands, whole):
+            return {}
+        free_places = self._limits.sequences - len(self._running)
+        if free_places > 0:
+            demands += self._waiting_demands()
+        return reserve(demands, whole, free_places)
+
+    def _has_room(self, step: Step, request: Request, allocation: Allocation) -> bool:
+        """For its whole prompt, beside the rest of the prompts that are running."""
+        promised = [
+            other.allocation.missing(min(other.prompt_length, other.request.max_positions), self._limits.step_tokens)
+            for other in self._running.values()
+        ]
+        return allocation.can_reach(min(len(request.history), request.max_positions), step.tokens_left, promised)
 
     def _admit(self, step: Step, request: Request, following: Sequence[Request]) -> bool:
         is_busy = len(self._running) >= self._limits.sequences or not step.tokens_left or not step.outputs_left
-        if is_busy or request is self._lacks_room:
+        if is_busy or request in self._lacks_room:
             return False
-        history, long_rope = request.history, self._is_long(len(request.history))
-        answer_start = request.answer_start if self._limits.has_stages else None
-        allocation = Allocation(self.pools, history, request.salt + bytes([long_rope]), answer_start)
+        allocation = self._allocation(request)
         cached, seen = allocation.match(0 if request.is_retry else request.first_output)
-        if self._is_being_computed(request, cached):
+        self._prospects[request] = self._prospect(request, cached)
+        if self._prospects[request].awaited:
             return False
         allocation.share_whole_blocks(cached)
-        if self._running and not allocation.can_reach(min(len(history), request.max_positions), step.tokens_left):
+        if self._running and not self._has_room(step, request, allocation):
             allocation.release(keeps_state=False)
-            self._lacks_room = request
+            self._lacks_room.add(request)
             return False
         step.copies += allocation.take_the_rest(cached, request.is_tentative)
-        forks = [seen, *(common_prefix(history, each.history) for each in following if each.salt == request.salt)]
+        forks = [seen, *(_reusable(each, request) for each in following)]
         forks = [min(each, request.first_output) for each in forks if each >= cached + BLOCK]
         allocation.checkpoints = {cached, request.stable, *forks}
         request.begin(cached)
-        sequence = self._running[request] = _Sequence(
-            request, allocation, long_rope, cached, len(history), cached, cached
-        )
+        length = len(request.history)
+        sequence = _Sequence(request, allocation, self._is_long(length), cached, length, cached, cached)
+        self._running[request] = sequence
         self._add_run(step, sequence)
         return True

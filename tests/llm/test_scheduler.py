@@ -105,6 +105,7 @@ def test_random_arrivals_cancellations_drafts_and_a_cache_far_too_small(name):
             if rng.random() < 0.15:
                 stem = rng.choice(stems + [each.history for each in requests[-2:]])[: rng.randint(0, 80)]
                 requests.append(Counting(stem + rng.choices(range(3), k=rng.randint(1, 9)), rng.randint(1, 25)))
+                requests[-1].message_ends = {2} if seed % 3 == 0 else None
                 scheduler.waiting.append(requests[-1])
             chosen, chance = rng.choice(requests or [Counting([0], 1)]), rng.random()
             if chance < 0.03:
