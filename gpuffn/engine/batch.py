@@ -1,9 +1,8 @@
 """Running many requests to their ends."""
 
-import contextlib
 import traceback
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from gpuffn import checks
 from gpuffn.engine.engine import Engine
@@ -14,6 +13,7 @@ from gpuffn.engine.request import Request
 from gpuffn.engine.runner import Runner
 from gpuffn.errors import ArgumentError
 from gpuffn.progress import progress_bar
+from gpuffn.runtime.block import Block
 
 
 class Budget:
@@ -43,13 +43,22 @@ class Budget:
         generation.limit_to(self.longest)
 
 
-@contextlib.contextmanager
-def limited(engine: Engine, budget: Budget, usual: Limits) -> Iterator[None]:
-    try:
-        engine.set_limits(budget.limits, budget.nbytes)
-        yield
-    finally:
-        engine.set_limits(usual)
+class _Limited(Block[None]):
+    def __init__(self, engine: Engine, budget: Budget, usual: Limits) -> None:
+        self._engine = engine
+        self._budget = budget
+        self._usual = usual
+
+    def _begin(self) -> None:
+        self._engine.set_limits(self._budget.limits, self._budget.nbytes)
+
+    def _end(self, has_failed: bool) -> None:
+        self._engine.set_limits(self._usual)
+
+
+def limited(engine: Engine, budget: Budget, usual: Limits) -> Block[None]:
+    """A block in which the engine has the limits of `budget`."""
+    return _Limited(engine, budget, usual)
 
 
 def detached(error: Exception) -> Exception:

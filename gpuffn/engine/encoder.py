@@ -10,7 +10,7 @@ from gpuffn import checks
 from gpuffn.checks import Array
 from gpuffn.engine.encoder_plan import STEP_TEXTS, STEP_TOKENS, EncoderPlan, EncoderStep
 from gpuffn.engine.engine import CLOSED
-from gpuffn.engine.graphs import Graphs
+from gpuffn.engine.graphs import Graphs, captured
 from gpuffn.engine.isolation import isolated
 from gpuffn.engine.loaded import Loaded
 from gpuffn.engine.packing import packs
@@ -23,7 +23,6 @@ from gpuffn.kernels.operands import power_of_two
 from gpuffn.models import build_pooled
 from gpuffn.models.bert import Bert
 from gpuffn.progress import progress_bar
-from gpuffn.runtime.current import within
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.process import require_first_process
 from gpuffn.runtime.recorder import CommandRecorder
@@ -49,8 +48,7 @@ class _Runner:
         if rows <= STEP_TOKENS or graphs.profiler.active:
             graph, step = graphs.get((rows, results.shape), record)
         else:  # one long text, whose memory is not kept
-            step = within(recorder := CommandRecorder(graphs.device, "encode"), record)
-            graph = recorder.capture()
+            graph, step = captured(CommandRecorder(graphs.device, "encode"), record)
         step.write(texts)
         graph.replay()
         if profile := graphs.profiler.active:

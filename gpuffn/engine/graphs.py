@@ -6,7 +6,6 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 from gpuffn.engine.profile import Profiler
-from gpuffn.runtime.current import within
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.graph import Graph
 from gpuffn.runtime.memory import Pool
@@ -14,6 +13,16 @@ from gpuffn.runtime.recorder import CommandRecorder
 
 T = TypeVar("T")
 _MOST_GRAPHS = 48
+
+
+def captured(recorder: CommandRecorder, record: Callable[[], T]) -> tuple[Graph, T]:
+    """The graph of what `record` does with `recorder` open, and what it returned.
+
+    The block aborts a recording that fails. Left open, it would keep every later one from using the tensors that it writes.
+    """
+    with recorder:
+        result = record()
+        return recorder.capture(), result
 
 
 class Graphs:
@@ -38,8 +47,8 @@ class Graphs:
         if key in self._kept and not is_timed:
             self._kept.move_to_end(key)
             return self._kept[key]
-        result = within(recorder := self.recorder(is_timed), record)
-        made = recorder.capture(), result
+        recorder = self.recorder(is_timed)
+        made = captured(recorder, record)
         if is_timed:  # each dispatch has a pass of its own, which later steps must not pay for
             self.timed.append(recorder)
         else:

@@ -20,7 +20,6 @@ from gpuffn.kernels.stages import STEP_TOKENS, Stage, in_stage
 from gpuffn.models.cache import RECURRENT, Cache, Group
 from gpuffn.models.decoder import Decoder
 from gpuffn.ops.common import recorder
-from gpuffn.runtime.current import within
 from gpuffn.runtime.graph import Graph
 from gpuffn.runtime.kernel import Kernel, Shader
 from gpuffn.verify.proof import proven
@@ -153,8 +152,8 @@ class Runner:
     def rehearse(self, shape: Shape) -> list[Shader]:
         """Record a step, and run nothing. Returns its shaders."""
         self.grow(dict.fromkeys(self.cache.sizes, 1))
-        rehearsal = self.graphs.recorder()
-        within(rehearsal, lambda: self.record(shape, draws=True))
-        shaders = Kernel.used_in(rehearsal)
-        rehearsal.abort()
+        with self.graphs.recorder() as rehearsal:
+            self.record(shape, draws=True)
+            shaders = Kernel.used_in(rehearsal)
+            rehearsal.abort()
         return shaders

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from gpuffn.runtime.adapter_info import VENDORS, AdapterInfo, MatrixUnits
 from gpuffn.runtime.backends.dawn import MATRIX_FEATURES
+from gpuffn.runtime.block import Block
 
 _MATRIX_WORKGROUP_BYTES = 32 << 10  # the tiles of the schedules for matrix units need this much
 
@@ -42,14 +43,15 @@ def detect(info: AdapterInfo, features: frozenset[str], limits: Mapping[str, int
 assumed: ContextVar[Capabilities | None] = ContextVar("capabilities", default=None)
 
 
-class Assuming:
+class Assuming(Block[None]):
     """Ops that this thread records in the block choose their schedules as if their device had these capabilities."""
 
     def __init__(self, capabilities: Capabilities) -> None:
         self._capabilities = capabilities
+        self._outer = assumed.get()
 
-    def __enter__(self) -> None:
-        self._token = assumed.set(self._capabilities)
+    def _begin(self) -> None:
+        assumed.set(self._capabilities)
 
-    def __exit__(self, *error: object) -> None:
-        assumed.reset(self._token)
+    def _end(self, has_failed: bool) -> None:
+        assumed.set(self._outer)

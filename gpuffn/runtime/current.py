@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
-# Weak, so that a recorder whose `__exit__` Ctrl-C prevented does not stay open for ever.
+# Weak, so that a copy of the context does not keep a recorder alive.
 _stack: contextvars.ContextVar[tuple[tuple[weakref.ref[Any], object], ...]] = contextvars.ContextVar(
     "recorders", default=()
 )

@@ -24,6 +24,7 @@ from gpuffn.runtime.capabilities import Capabilities, assumed, detect
 from gpuffn.runtime.completions import Completions, Milestone
 from gpuffn.runtime.guard import Guard
 from gpuffn.runtime.host import free_host_bytes, total_host_bytes
+from gpuffn.runtime.pass_counter import CommandBuffer, Encode, PassCounter
 from gpuffn.runtime.usage import STORAGE_USAGE
 
 ALIGNMENT = 256
@@ -83,8 +84,16 @@ class Device:
         """Pipelines, layouts and probe results, which last as long as the device."""
         self._ledger: dict[object, int] = {}
         self._staged_bytes = self._unchecked_bytes = 0
+        self.pass_counter = self._pass_counter()
         self.work_budget = self._work_budget()
         """The most multiply-adds in one submit."""
+
+    def _pass_counter(self) -> PassCounter:
+        with self.lock, self.guard:
+            counter = PassCounter(self.backend)
+            if os.environ.get("GPUFFN_VERIFY") == "0" and not self.plans_only:
+                counter.excuse_if_nothing_runs(self._require_live)
+            return counter
 
     def _work_budget(self) -> int:
         with self.lock, self.guard:
@@ -144,16 +153,21 @@ class Device:
                 self._staged_bytes += len(piece)
                 # wgpu holds a second copy of everything written until a submit has finished with it.
                 if self._staged_bytes >= _FLUSH_BYTES:
-                    self.submit([self.wgpu.create_command_encoder().finish()])
+                    self.submit_commands()
                     self.wait(self.milestone(), run_tasks=False)
 
-    def submit(self, command_buffers: Iterable[Any], tasks: Iterable[Callable[[], object]] = ()) -> Milestone:
+    def submit(self, command_buffers: Iterable[CommandBuffer], tasks: Iterable[Callable[[], object]] = ()) -> Milestone:
         with self.lock, self.guard:
             for command_buffer in command_buffers:
                 self._require_live()
-                self.wgpu.queue.submit([command_buffer])
+                self.pass_counter.submit(command_buffer, has_uploads=self._staged_bytes > 0)
                 self._staged_bytes = 0
             return self.completions.add(tasks)
+
+    def submit_commands(self, encode: Encode | None = None) -> None:
+        """Submit the pending uploads, and then what `encode` adds to an encoder."""
+        with self.lock, self.guard:
+            self.submit([self.pass_counter.finish(self.wgpu.create_command_encoder(), then=encode)])
 
     def milestone(self) -> Milestone:
         """All that has been submitted so far."""

@@ -10,6 +10,7 @@ from gpuffn.runtime.commands import Command, Copy, Dispatch, RawDispatch
 from gpuffn.runtime.completions import Milestone
 from gpuffn.runtime.device import ALIGNMENT, Device, Storage
 from gpuffn.runtime.memory import Status, clock
+from gpuffn.runtime.pass_counter import CommandBuffer, Encode, PassCounter
 from gpuffn.runtime.passes import ComputePass, Launch
 from gpuffn.runtime.profiling import Timer
 from gpuffn.runtime.usage import Usage
@@ -108,23 +109,31 @@ class BoundCommands:
     def _usable(self) -> UsableBuffers:
         return UsableBuffers(self.buffers)
 
-    def command_buffers(self, then: Sequence[Copy] = ()) -> Iterator[Any]:
+    def command_buffers(self, then: Encode | None = None) -> Iterator[CommandBuffer]:
         """Each is encoded when it is asked for, so that the GPU can start on one while the host makes the next."""
         self._usable.require()
-        submits = [*self.submits[:-1], [*self.submits[-1], *then]]
-        return (encode(self._device.wgpu.create_command_encoder(), steps).finish() for steps in submits)
+        last = self.submits[-1]
+        return (self._command_buffer(steps, then if steps is last else None) for steps in self.submits)
+
+    def _command_buffer(self, steps: Iterable[ComputePass | Copy], then: Encode | None) -> CommandBuffer:
+        counter = self._device.pass_counter
+        encoder = self._device.wgpu.create_command_encoder()
+        passes = encode(encoder, steps, counter)
+        return counter.finish(encoder, passes, then)
 
 
-def encode(encoder: Any, steps: Iterable[ComputePass | Copy]) -> Any:
+def encode(encoder: Any, steps: Iterable[ComputePass | Copy], counter: PassCounter | None = None) -> int:
+    """Returns the number of passes that add to `counter`."""
+    passes = 0
     for step in steps:
         if isinstance(step, Copy):
             source, target = step.source, step.destination
             encoder.copy_buffer_to_buffer(
                 source.storage.buffer, source.offset, target.storage.buffer, target.offset, source.size
             )
-        else:
-            step.encode(encoder)
-    return encoder
+        elif step.encode(encoder, counter):
+            passes += 1
+    return passes
 
 
 class Graph:
@@ -146,11 +155,11 @@ class Graph:
         """Submit the recording again, on the same tensors, and return without waiting."""
         self.submit(self._bound.command_buffers)
 
-    def replay_then(self, copy: Copy) -> None:
-        """A replay whose last submit also makes a copy, which is cheaper than a submit for that."""
-        self.submit(lambda: self._bound.command_buffers([copy]))
+    def replay_then(self, then: Encode) -> None:
+        """A replay whose last submit also has the commands of `then`, which is cheaper than a submit for those."""
+        self.submit(lambda: self._bound.command_buffers(then))
 
-    def submit(self, command_buffers: Callable[[], Iterable[Any]]) -> Milestone:
+    def submit(self, command_buffers: Callable[[], Iterable[CommandBuffer]]) -> Milestone:
         for status in self._needs:
             if status.state != "submitted":  # a model's step has hundreds, and a call for each would show
                 status.require_submitted("An operand")

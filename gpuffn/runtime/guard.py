@@ -1,12 +1,17 @@
 """What stands around every call into WebGPU."""
 
 from types import TracebackType
+from typing import NoReturn
 
 from gpuffn.errors import DeviceError, Error, OutOfMemoryError
 from gpuffn.runtime.backends.base import Backend
 from gpuffn.runtime.backends.common import is_loss
 
 _LOST = "The device was lost. Its tensors and models are gone; new ones can be made on a new device."
+_DROPPED = (
+    "The driver dropped some of the work and reported no error, which Metal does when memory is short. "
+    f"Close other programs, or use a smaller model or context. {_LOST}"
+)
 
 
 class Guard:
@@ -15,6 +20,13 @@ class Guard:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._saw_loss = False
+        self._message = _LOST
+
+    def lose_for_dropped_work(self) -> NoReturn:
+        """Nobody can tell which weights, tensors or cached blocks were left unwritten, so none may be used again."""
+        self._message = _DROPPED
+        self._saw_loss = True
+        raise DeviceError(self._message)
 
     @property
     def is_lost(self) -> bool:
@@ -24,7 +36,7 @@ class Guard:
         """On wgpu-native a submit to a lost device aborts the process, so the calls just before it must be heard."""
         self._saw_loss |= self._backend.has_heard_loss()
         if self.is_lost:
-            raise DeviceError(_LOST)
+            raise DeviceError(self._message)
 
     def __enter__(self) -> None:
         self._backend.listen()
@@ -35,7 +47,7 @@ class Guard:
         is_webgpus = isinstance(error, (api.GPUError, RuntimeError)) and not isinstance(error, Error)
         self._saw_loss |= self._backend.has_heard_loss() or (is_webgpus and is_loss(error))
         if self._saw_loss and (error is None or is_webgpus):
-            raise DeviceError(_LOST) from error
+            raise DeviceError(self._message) from error
         if isinstance(error, api.GPUOutOfMemoryError):
             raise OutOfMemoryError(f"The device is out of memory: {error}") from error
         if is_webgpus:

@@ -5,6 +5,7 @@ import functools
 from typing import Any, NamedTuple
 
 from gpuffn.runtime.backends.base import Backend
+from gpuffn.runtime.pass_counter import PassCounter
 
 
 @functools.cache
@@ -51,7 +52,8 @@ class ComputePass:
             rows.append((change, self._handle(bind_group), *_counted(offsets), *(grid or (0, 0, 0)), indirect))
         return rows
 
-    def encode(self, encoder: Any) -> None:
+    def encode(self, encoder: Any, counter: PassCounter | None = None) -> bool:
+        """Returns whether the pass adds to `counter`. A timed one does not, since that would be timed too."""
         compute = encoder.begin_compute_pass(timestamp_writes=self._timestamps)
         handle = self._handle(compute)
         set_pipeline, set_bind_group, dispatch = _pass_functions(self._backend.bindings)
@@ -63,4 +65,9 @@ class ComputePass:
                 compute.dispatch_workgroups_indirect(*indirect)
             else:
                 dispatch(handle, x, y, z)
+        is_counted = False
+        if counter and not self._timestamps:
+            counter.count(compute)
+            is_counted = True
         compute.end()
+        return is_counted

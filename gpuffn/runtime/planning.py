@@ -1,13 +1,13 @@
 """A device that only counts, so that an estimate comes from the code that makes the real allocations."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
 
 from gpuffn.checks import Array
 from gpuffn.runtime import budget
 from gpuffn.runtime.adapter_info import AdapterInfo
 from gpuffn.runtime.completions import Milestone
 from gpuffn.runtime.device import Device, Storage
+from gpuffn.runtime.pass_counter import CommandBuffer
 
 _TYPICAL_LIMITS = {
     "max-buffer-size": 2**31 - 1,
@@ -38,5 +38,5 @@ class PlanningDevice(Device):
     def upload(self, storage: Storage, offset: int, data: Array) -> None:
         pass
 
-    def submit(self, command_buffers: Iterable[Any], tasks: Iterable[Callable[[], object]] = ()) -> Milestone:
+    def submit(self, command_buffers: Iterable[CommandBuffer], tasks: Iterable[Callable[[], object]] = ()) -> Milestone:
         return Milestone()

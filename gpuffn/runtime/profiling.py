@@ -31,15 +31,13 @@ class Timer:
         return {"query_set": queries, "beginning_of_pass_write_index": end - 1, "end_of_pass_write_index": end}
 
     def start_reads(self) -> list[Readback]:
-        device, readbacks = self._device, []
-        for queries, labels in self._sets:
-            resolved = device.allocate(16 * len(labels), Usage.QUERY_RESOLVE | Usage.COPY_SRC)
-            with device.lock, device.guard:
-                encoder = device.wgpu.create_command_encoder()
-                encoder.resolve_query_set(queries, 0, 2 * len(labels), resolved.buffer, 0)
-                device.submit([encoder.finish()])
-            readbacks.append(Readback(device, resolved.nbytes).start(resolved, 0, resolved.nbytes))
-        return readbacks
+        return [self._start_read(queries, 2 * len(labels)) for queries, labels in self._sets]
+
+    def _start_read(self, queries: Any, count: int) -> Readback:
+        device = self._device
+        resolved = device.allocate(8 * count, Usage.QUERY_RESOLVE | Usage.COPY_SRC)
+        device.submit_commands(lambda encoder: encoder.resolve_query_set(queries, 0, count, resolved.buffer, 0))
+        return Readback(device, resolved.nbytes).start(resolved, 0, resolved.nbytes)
 
     def timings(self, results: list[memoryview]) -> dict[str, float]:
         totals: dict[str, float] = defaultdict(float)

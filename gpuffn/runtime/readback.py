@@ -1,10 +1,11 @@
-"""Copying from the GPU to the host."""
+"""Copying from the GPU to the host. The GPU's count of its passes comes along, and shows that the values were computed."""
 
 from collections.abc import Callable
+from typing import Any
 
-from gpuffn.runtime.commands import Copy, Range
 from gpuffn.runtime.completions import Milestone
-from gpuffn.runtime.device import Device, Storage
+from gpuffn.runtime.device import Device, Storage, storage_size
+from gpuffn.runtime.pass_counter import COUNT_BYTES, Encode, Expected
 from gpuffn.runtime.usage import Usage
 from gpuffn.runtime.watch import require_usable
 
@@ -15,27 +16,38 @@ class Readback:
     """A staging buffer. `start` queues a copy into it, so that more work can be queued before `result` waits."""
 
     _milestone: Milestone
+    _expected: Expected
 
     def __init__(self, device: Device, nbytes: int) -> None:
-        self._device, self._staging = device, device.allocate(nbytes, _USAGE)
+        self._device = device
+        self._nbytes = _whole_words(nbytes)
+        self._staging = self._allocate()
         self._may_be_mapped = False
 
+    def _allocate(self) -> list[Storage]:
+        """The values start the first buffer and the count ends the last. Only the largest tensors need two."""
+        device = self._device
+        if storage_size(self._nbytes + COUNT_BYTES) <= device.limits["max-buffer-size"]:
+            return [device.allocate(self._nbytes + COUNT_BYTES, _USAGE)]
+        return [device.allocate(self._nbytes, _USAGE), device.allocate(COUNT_BYTES, _USAGE)]
+
     def start(
-        self, source: Storage, offset: int, nbytes: int, submit: Callable[[Copy], object] | None = None
+        self, source: Storage, offset: int, nbytes: int, submit: Callable[[Encode], object] | None = None
     ) -> "Readback":
         """`submit` queues the copy along with other work."""
-        device, size = self._device, -(-nbytes // 4) * 4
+        device = self._device
         if self._may_be_mapped:  # a read was interrupted, and a submit with a mapped buffer aborts the process
-            self._staging = device.allocate(self._staging.nbytes, _USAGE)
+            self._staging = self._allocate()
             self._may_be_mapped = False
+
+        def copy(encoder: Any) -> None:
+            encoder.copy_buffer_to_buffer(source.buffer, offset, self._staging[0].buffer, 0, _whole_words(nbytes))
+            device.pass_counter.copy_count(encoder, self._staging[-1].buffer)
+
         with device.lock, device.guard:
             require_usable([source.buffer])
-            if submit:
-                submit(Copy(Range(source, offset, size), Range(self._staging, 0, size)))
-            else:
-                encoder = device.wgpu.create_command_encoder()
-                encoder.copy_buffer_to_buffer(source.buffer, offset, self._staging.buffer, 0, size)
-                device.submit([encoder.finish()])
+            (submit or device.submit_commands)(copy)
+            self._expected = device.pass_counter.expected()
             self._milestone = device.milestone()
         return self
 
@@ -48,7 +60,15 @@ class Readback:
         return self._take()
 
     def _take(self) -> memoryview:
-        self._may_be_mapped = True
-        data = self._device.read(self._staging)
-        self._may_be_mapped = False
-        return data
+        device = self._device
+        with device.lock:
+            self._may_be_mapped = True
+            contents = [device.read(buffer) for buffer in self._staging]
+            self._may_be_mapped = False
+            if not device.pass_counter.confirm(contents[-1], self._expected):
+                device.guard.lose_for_dropped_work()
+        return contents[0][: self._nbytes]
+
+
+def _whole_words(nbytes: int) -> int:
+    return -(-nbytes // 4) * 4

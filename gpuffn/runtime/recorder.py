@@ -15,11 +15,13 @@ from numpy.typing import ArrayLike, DTypeLike
 from gpuffn import checks
 from gpuffn.errors import ArgumentError, ArgumentTypeError, StateError
 from gpuffn.runtime import current, raw
+from gpuffn.runtime.block import Block
 from gpuffn.runtime.commands import Command, Copy, Grid, Range, RawDispatch
 from gpuffn.runtime.completions import Milestone
 from gpuffn.runtime.device import Device, resolve_device
 from gpuffn.runtime.graph import BoundCommands, Graph, encode
 from gpuffn.runtime.memory import Memory, Pool, Status
+from gpuffn.runtime.pass_counter import CommandBuffer
 from gpuffn.runtime.profiling import Timer, format_profile_report
 from gpuffn.runtime.tensor import DTYPES, Tensor, require_tensor
 from gpuffn.runtime.usage import STORAGE_USAGE, Usage
@@ -53,7 +55,7 @@ class _Use(NamedTuple):
     lease: Status
 
 
-class CommandRecorder:
+class CommandRecorder(Block["CommandRecorder"]):
     """Collects ops, writes and copies, which take effect in order when it is submitted. Single use.
 
     As a context manager it submits on exit, and aborts on an exception. Within the block it is the open recorder, which
@@ -62,7 +64,6 @@ class CommandRecorder:
 
     def __init__(self, device: Device | None = None, label: str = "command_recorder", *, profile: bool = False) -> None:
         self.status = Status(label)
-        self.is_open = False
         self.device, self.label = resolve_device(device), label
         self.pool: Pool | None = Pool(self.device)
         """Where results come from. Recordings that never overlap may share one."""
@@ -76,22 +77,25 @@ class CommandRecorder:
         self._raw_passes: list[str] = []
         self._pass_count = self._temp_count = self._depth = 0
         self._submitted: tuple[float, Milestone] | None = None
-        self.is_open = True
 
-    def __enter__(self) -> "CommandRecorder":
+    @property
+    def is_open(self) -> bool:
+        return self.status.state == "open"
+
+    def _begin(self) -> "CommandRecorder":
         self.require_open()
         current.push(self)
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+    def _end(self, has_failed: bool) -> None:
         current.remove(self)
-        if error:
+        if has_failed:
             self.abort()
         elif self.is_open:
             self.submit()
 
     def __del__(self) -> None:
-        if getattr(self, "is_open", False):
+        if hasattr(self, "status") and self.is_open:  # Ctrl-C may have cut `__init__` short
             self.status.state = "aborted"
 
     def require_open(self) -> None:
@@ -293,9 +297,12 @@ class CommandRecorder:
             with self.device.lock, self.device.guard:
                 bound, encoder = self._bind(), self._raw
 
-                def command_buffers() -> Iterable[Any]:
-                    require_usable(encoder.encoder.used_buffers if encoder else ())
-                    return itertools.chain([encoder.encoder.finish()] if encoder else [], bound.command_buffers())
+                def command_buffers() -> Iterable[CommandBuffer]:
+                    if not encoder:
+                        return bound.command_buffers()
+                    require_usable(encoder.encoder.used_buffers)
+                    first = self.device.pass_counter.finish(encoder.encoder)
+                    return itertools.chain([first], bound.command_buffers())
 
                 self._submitted = started, self._graph(bound).submit(command_buffers)
         finally:
@@ -313,7 +320,7 @@ class CommandRecorder:
 
     def abort(self) -> None:
         """Drop the recording and all that it holds. Does nothing once the recording has ended."""
-        if self.is_open and self.status.state == "open":
+        if self.is_open:
             self.status.state = "aborted"
             self._undo_uses(0)
         self._close()
@@ -325,7 +332,6 @@ class CommandRecorder:
                 use.memory.writer = use.earlier_writer
 
     def _close(self) -> None:
-        self.is_open = False
         self.pool = self._raw = None
         self.commands, self._uses, self._temporaries, self._tasks = [], [], [], []
 
