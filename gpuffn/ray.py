@@ -80,13 +80,14 @@ class Generate:
         precision: str = "fast",
         cache_dtype: str = "f16",
         lora: Source | None = None,
+        chat_template: Source | None = None,
         **options: Unpack[Options],
     ) -> None:
         chosen = assigned_adapter() if adapter is None else adapter
         device = None if chosen is None else Device(chosen)
         self._column, self._chat, self._budget, self._options = column, chat, cache_budget, options
         trial = self._prompt("?")  # a fault in the options is the job's, and no row's
-        loading = LoadOptions(quantize, context, precision, cache_dtype, lora=lora)
+        loading = LoadOptions(quantize, context, precision, cache_dtype, lora=lora, chat_template=chat_template)
         self._model = load_for(lambda prompts: prompts.prepare(trial, options), source, loading, device, False)
 
     def _prompt(self, value: Any) -> Any:

@@ -101,12 +101,13 @@ def chat(
     cache_dtype: common.CacheDtype = "f16",
     draft: common.Draft = None,
     lora: common.Lora = None,
+    chat_template: common.ChatTemplateOption = None,
 ) -> None:
     """Hold a conversation."""
     options = {"max_tokens": max_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
     options |= {"repetition_penalty": repetition_penalty, "seed": seed, "enable_thinking": thinking}
     opening = [{"role": "system", "content": system}] if system is not None else []
     trial = [*opening, {"role": "user", "content": "?"}]
-    loading = LoadOptions(quantize, context, precision, cache_dtype, draft, lora)
+    loading = LoadOptions(quantize, context, precision, cache_dtype, draft, lora, chat_template)
     loaded = common.load_model(lambda prompts: prompts.prepare(trial, options), model, adapter, loading)
     _Conversation(loaded, opening, options).hold(message_reader())

@@ -19,7 +19,9 @@ from gpuffn.io.checkpoint import Checkpoint
 from gpuffn.runtime.device import Device, default_device
 from gpuffn.text.templates import start_template_worker
 
-ModelArgument = Annotated[str, typer.Argument(help="A GGUF file, a Hugging Face folder, a Hub id, or ID:Q4_K_M.")]
+ModelArgument = Annotated[
+    str, typer.Argument(help="A GGUF file, a Hugging Face folder, a Hub id or URL, or ID:Q4_K_M.")
+]
 Adapter = Annotated[str | None, typer.Option(help="An adapter's index or part of its name. Default: the best.")]
 Quantize = Annotated[str | None, typer.Option(help="Convert the weights to this dtype, such as q4_k or q8_0.")]
 Precision = Annotated[

@@ -19,5 +19,7 @@ def quantize(
     from gpuffn.export.writer import write_gguf  # the gguf package is slow to import
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the unfinished file is removed
-    write_gguf(model, out, dtype, overwrite)
+    caveats = write_gguf(model, out, dtype, overwrite)
     common.note(f"Wrote {out}, {common.byte_size(out.stat().st_size)}.")
+    for caveat in caveats:
+        common.note(caveat)

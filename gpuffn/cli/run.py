@@ -33,11 +33,14 @@ def run(
     cache_dtype: common.CacheDtype = "f16",
     draft: common.Draft = None,
     lora: common.Lora = None,
+    chat_template: common.ChatTemplateOption = None,
     profile: Annotated[bool, typer.Option("--profile", help="Show the GPU time of each kernel afterwards.")] = False,
 ) -> None:
     """Answer one prompt."""
     if raw and system is not None:
         raise ArgumentError("--system needs the chat template, got --raw")
+    if raw and chat_template is not None:
+        raise ArgumentError("--chat-template is for a chat, got --raw")
     parts = [part for part in (prompt, piped_text(is_needed=prompt is None)) if part]
     if not parts and prompt is None:
         raise ArgumentError("A prompt must follow the model or be piped in, got none")
@@ -55,7 +58,7 @@ def run(
         "stop": stop or None,
         "enable_thinking": thinking,
     }
-    loading = LoadOptions(quantize, context, precision, cache_dtype, draft, lora)
+    loading = LoadOptions(quantize, context, precision, cache_dtype, draft, lora, chat_template)
     loaded = common.load_model(lambda prompts: prompts.prepare(request, options, text=True), model, adapter, loading)
     stream = loaded.stream(request, **options)
     with loaded.profile() if profile else contextlib.nullcontext() as timings:

@@ -12,6 +12,7 @@ from gpuffn.engine.plan import USUAL_CONTEXT, BasePlan, MemoryEstimate, Plan
 from gpuffn.engine.prompts import Prompts
 from gpuffn.errors import ArgumentError, UnsupportedError
 from gpuffn.io.checkpoint import Checkpoint
+from gpuffn.io.lora_copies import require_unchanged_copies
 from gpuffn.io.source import Source, open_checkpoint
 from gpuffn.models import generates
 from gpuffn.models.cache import RECURRENT
@@ -44,8 +45,9 @@ def load(
     cache_dtype: str = "f16",
     draft: Source | Checkpoint | Model | None = None,
     lora: Source | None = None,
+    chat_template: Source | None = None,
 ) -> Model | Encoder:
-    """Load a GGUF file, a Hugging Face folder, a Hub id, or `id:Q4_K_M` for one file of a GGUF repository.
+    """Load a GGUF file, a Hugging Face folder, a Hub id or URL, or `id:Q4_K_M` for one file of a GGUF repository.
 
     Weights keep their stored values unless `quantize` names a dtype. `context` is the most tokens in a sequence: by
     default the model's own limit, up to 32,768. By default a GPU rounds the activations of a prompt to f16 or to 8 bits,
@@ -53,10 +55,11 @@ def load(
     and leaves the text as it is: it is a smaller model with the same vocabulary, or "prompt" to draft from the
     sequence's own earlier text.
     `lora` is a PEFT folder or Hub id, or a GGUF LoRA. As `source`, a PEFT folder brings its own base.
+    `chat_template` is a template's name, file or text, which takes the place of the model's own.
 
     An embedding model or a reranker gives an `Encoder`, and any other a `Model`.
     """
-    options = LoadOptions(quantize, context, precision, cache_dtype, draft)
+    options = LoadOptions(quantize, context, precision, cache_dtype, draft, chat_template=chat_template)
     if generates(checkpoint := open_checkpoint(source, lora)):
         return load_for(lambda prompts: None, checkpoint, options, device, progress)
     return load_encoder(checkpoint, options, device, progress)
@@ -115,6 +118,7 @@ def _uploaded(kind: type[M], plan: Any, context: int, is_asked_for: bool, device
     with plan.fitting(device, context, needed):
         plan.checkpoint.has_tokenizer  # noqa: B018 (read now, so that the model needs no file later)
         plan.checkpoint.fetch()
+        require_unchanged_copies(plan.checkpoint)
         model = kind(plan, context, device, progress)
     plan.checkpoint.require_unchanged()
     return model
@@ -125,6 +129,8 @@ def load_encoder(source: Source | Checkpoint, options: LoadOptions, device: Devi
         raise UnsupportedError(no_pooling(checkpoint.name))
     if options.draft is not None:
         raise ArgumentError(f"draft is for generating, and {cannot_generate(checkpoint.name)}")
+    if options.chat_template is not None:
+        raise ArgumentError(f"chat_template is for generating, and {cannot_generate(checkpoint.name)}")
     checkpoint.tokenizer  # noqa: B018 (it takes only text, so a fault shows before the weights load)
 
     def proven_plan(device: Device) -> EncoderPlan:
@@ -144,7 +150,8 @@ def load_for(
     progress: bool,
 ) -> Model:
     """`load`, where `check` tries what the caller will ask of the model before any weight is downloaded or read."""
-    checkpoint, given = open_checkpoint(source, options.lora), options.draft
+    checkpoint = open_checkpoint(source, options.lora, options.chat_template)
+    given = options.draft
     draft = given if given is None or given == "prompt" or isinstance(given, Model) else open_checkpoint(given)
     for each in (checkpoint, draft):
         if isinstance(each, Checkpoint) and not generates(each):
@@ -177,6 +184,6 @@ def load_for(
     return model
 
 
-def load_tokenizer(source: Source) -> Tokenizer:
-    """The tokenizer of any source that `load` takes, without its weights."""
-    return (checkpoint := open_checkpoint(source)).own_tokenizer or checkpoint.load_tokenizer()
+def load_tokenizer(source: Source, *, chat_template: Source | None = None) -> Tokenizer:
+    """The tokenizer of any source that `load` takes, without its weights. `chat_template` is as in `load`."""
+    return open_checkpoint(source, chat_template=chat_template).tokenizer

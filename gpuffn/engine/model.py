@@ -25,8 +25,9 @@ from gpuffn.engine.request import AllLogits
 from gpuffn.engine.runner import Runner
 from gpuffn.engine.stream import Stream
 from gpuffn.errors import ArgumentError, ArgumentTypeError, Error, StateError, UnsupportedError
+from gpuffn.io.destinations import require_no_model
 from gpuffn.io.lora import LoRA
-from gpuffn.io.peft import write_peft
+from gpuffn.io.peft import require_no_other_lora, write_peft
 from gpuffn.models import build_decoder
 from gpuffn.models.decoder import Decoder
 from gpuffn.models.lora import with_lora
@@ -70,11 +71,18 @@ class Model(Loaded):
             self._engine, self._decoder = None, with_lora(self.decoder, lora)
             self.plan.set_lora(lora)
 
-    def save_lora(self, folder: str | os.PathLike[str]) -> None:
-        """Write the model's LoRA into `folder`, in PEFT's format. `gf.load(folder)` loads it with its base."""
+    def save_lora(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write the model's LoRA into `folder`, in PEFT's format. `gf.load(folder)` loads it with its base.
+
+        Another LoRA there is replaced only with `overwrite`. A folder that holds a model is always refused.
+        """
         if not self.plan.lora:
             raise StateError(f"{self.name} has no LoRA to save: load one with it, or call gf.finetune")
-        write_peft(Path(folder).expanduser(), self.plan.lora, self._checkpoint)
+        path = Path(folder).expanduser()
+        require_no_model(path)
+        if not overwrite:
+            require_no_other_lora(path, self.plan.lora, self._checkpoint)
+        write_peft(path, self.plan.lora, self._checkpoint)
 
     @property
     def engine(self) -> Engine:

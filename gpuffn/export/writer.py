@@ -15,6 +15,7 @@ from gpuffn.engine.loading import make_plan
 from gpuffn.engine.plan import BasePlan
 from gpuffn.errors import ArgumentError, FileError, UnsupportedError
 from gpuffn.export import settings
+from gpuffn.export.caveats import llama_cpp_caveats
 from gpuffn.export.comparison import body_of, require_same_model
 from gpuffn.export.tensors import as_in_gguf, from_values
 from gpuffn.export.vocabulary import vocabulary_keys
@@ -23,8 +24,10 @@ from gpuffn.formats.format import Format
 from gpuffn.formats.table import FORMATS
 from gpuffn.io.atomic import replacing
 from gpuffn.io.checkpoint import StoredTensor
+from gpuffn.io.destinations import require_no_model_file
 from gpuffn.io.files import Folder
 from gpuffn.io.gguf import SAMPLING, GGUFCheckpoint
+from gpuffn.io.gguf_multimodal import MULTIMODAL_KEY
 from gpuffn.io.gguf_names import PERMUTED, gguf_name
 from gpuffn.io.gguf_pooling import own_keys
 from gpuffn.io.source import Source
@@ -70,6 +73,7 @@ def _converted(plan: BasePlan, name: str) -> tuple[dict[str, gguf.GGUFValue], Te
     else:
         own, extra = settings.decoder_keys(checkpoint, body)
         general = settings.sampling_keys(checkpoint.generation, SAMPLING)
+        general[MULTIMODAL_KEY] = checkpoint.is_multimodal
         permuted = own["attention.key_length"] if architecture in PERMUTED else None
         stored = {role: as_in_gguf(role, each, body.config, permuted) for role, each in stored.items()}
     if checkpoint.pooling:
@@ -106,17 +110,21 @@ def _aligned(size: int) -> int:
     return size + -size % gguf.GGUF_DEFAULT_ALIGNMENT
 
 
-def write_gguf(source: Source, path: Path, dtype: str, overwrite: bool = False, progress: bool = True) -> None:
-    """Each matrix gets the dtype that `load(source, quantize=dtype)` would give it."""
+def write_gguf(source: Source, path: Path, dtype: str, overwrite: bool = False, progress: bool = True) -> list[str]:
+    """Each matrix gets the dtype that `load(source, quantize=dtype)` would give it.
+
+    The result says what llama.cpp will compute differently from the source.
+    """
+    plan = make_plan(source, dtype)
 
     def require_free() -> None:
+        require_no_model_file(path, plan.checkpoint)
         if path.is_dir() or (os.path.lexists(path) and not overwrite):
             raise ArgumentError(
                 f"{path} exists already. Name another file{'' if path.is_dir() else ', or give --overwrite'}."
             )
 
     require_free()
-    plan = make_plan(source, dtype)
     checkpoint, wanted = plan.checkpoint, plan.quantize
     assert wanted
     if checkpoint.lora:
@@ -155,3 +163,4 @@ def write_gguf(source: Source, path: Path, dtype: str, overwrite: bool = False, 
                 file.write(bytes(_aligned(file.tell()) - file.tell()))
         checkpoint.require_unchanged()
         require_free()
+    return llama_cpp_caveats(checkpoint)

@@ -7,6 +7,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from gpuffn.errors import FileError, UnsupportedError
 from gpuffn.formats import convert
 from gpuffn.formats.format import Format
 from gpuffn.formats.table import FORMATS
+from gpuffn.io import hf_tokenizer
 from gpuffn.io.files import DownloadError, Folder
 from gpuffn.io.pooling import Pooling
 from gpuffn.io.settings import Settings
@@ -116,8 +118,9 @@ class Checkpoint(ABC):
     """What would open it again: a Hub id, or an absolute path."""
     lora: "LoRA | None" = None
     """One that came with it, as in a PEFT folder, or that was asked for."""
-    own_tokenizer: Tokenizer | None = None
-    """That LoRA's, if it has one."""
+    chat_template: str = ""
+    """The text of one that takes the place of all the checkpoint's own templates."""
+    _tokenizer_folder: Folder | None = None
 
     @property
     @abstractmethod
@@ -143,6 +146,15 @@ class Checkpoint(ABC):
         """For a model that embeds or scores texts."""
         return None
 
+    @property
+    def is_multimodal(self) -> bool:
+        """Whether transformers keeps the text model inside a larger one."""
+        return False
+
+    def has_read(self, path: Path) -> bool:
+        """Whether `path` is one of the files that it has read so far."""
+        return False
+
     @abstractmethod
     def fetch(self) -> None:
         """Download whatever of the weights is not on this machine."""
@@ -154,10 +166,24 @@ class Checkpoint(ABC):
     @abstractmethod
     def load_tokenizer(self) -> Tokenizer: ...
 
+    def use_tokenizer_of(self, folder: Folder) -> None:
+        self._tokenizer_folder = folder
+        self._read_tokenizer_again()
+
+    def use_chat_template(self, text: str) -> None:
+        self.chat_template = text
+        self._read_tokenizer_again()
+
+    def _read_tokenizer_again(self) -> None:
+        vars(self).pop("_tokenizer_or_fault", None)
+        self.tokenizer  # noqa: B018 (it was asked for, so a fault in it shows now)
+
     @functools.cached_property
     def _tokenizer_or_fault(self) -> Tokenizer | FileError | UnsupportedError:
         try:
-            return self.own_tokenizer or self.load_tokenizer()
+            if self._tokenizer_folder:
+                return hf_tokenizer.build_tokenizer(self._tokenizer_folder, self.chat_template)
+            return self.load_tokenizer()
         except (FileError, UnsupportedError) as fault:
             if isinstance(fault, DownloadError):
                 raise

@@ -65,6 +65,10 @@ class Folder:
             with self.reading(name):
                 self._require_same(name)
 
+    def has_read(self, path: Path) -> bool:
+        """Whether `path` leads to one of the files that have been read, by any link."""
+        return path.exists() and any(path.samefile(self.root / name) for name in self._stamps)
+
     @contextlib.contextmanager
     def reading(self, name: str) -> Iterator[None]:
         try:

@@ -2,9 +2,10 @@
 
 import functools
 import re
+from pathlib import Path
 
 from gpuffn.errors import FileError, UnsupportedError
-from gpuffn.io import gguf_names
+from gpuffn.io import gguf_multimodal, gguf_names
 from gpuffn.io.checkpoint import Checkpoint, StoredTensor, TensorEntry, stored_tensor
 from gpuffn.io.experts import with_stacked_experts
 from gpuffn.io.files import Folder
@@ -90,6 +91,13 @@ class GGUFCheckpoint(Checkpoint):
     def pooling(self) -> Pooling | None:
         return read_pooling(self._metadata, self._entries)
 
+    @property
+    def is_multimodal(self) -> bool:
+        return gguf_multimodal.is_multimodal(self._metadata, self._entries)
+
+    def has_read(self, path: Path) -> bool:
+        return self._folder.has_read(path)
+
     def fetch(self) -> None:
         self._folder.fetch(self._files)
 
@@ -97,4 +105,4 @@ class GGUFCheckpoint(Checkpoint):
         self._folder.require_unchanged()
 
     def load_tokenizer(self) -> Tokenizer:
-        return build_tokenizer(self._metadata)
+        return build_tokenizer(self._metadata, self.chat_template)

@@ -48,8 +48,10 @@ FAMILIES = {
 _WHOLE_WORDS_FIRST = {"llama-bpe", "llama3", "llama-v3", "tekken"}
 _WITH_BOS = _WHOLE_WORDS_FIRST
 _COMPOSED = {"qwen2", "deepseek-r1-qwen", "qwen35"}
-# A GGUF has room for few end tokens, so converters leave the rest to be known by their spelling.
 TEMPLATE_KEYS = "tokenizer.chat_template", "tokenizer.chat_template.tool_use", "gpuffn.response_template"
+IGNORE_MERGES_KEY = "gpuffn.ignore_merges"
+"""GGUF takes this setting from a vocabulary's family, and not every vocabulary follows its family."""
+# A GGUF has room for few end tokens, so converters leave the rest to be known by their spelling.
 _END_SPELLINGS = {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>"}
 _END_SPELLINGS |= {"<end_of_turn>", "<turn|>", "<eos>", "<|tool_response>", "<｜end▁of▁sentence｜>", "<|EOT|>"}
 # These end a text only where the file marks them as control tokens. In Gemma, "</s>" is an HTML tag.
@@ -62,6 +64,12 @@ _USUAL_IDS = {
     "bert": {"bos": 101, "seperator": 102, "unknown": 100, "padding": 0},  # its spelling
     "t5": {"eos": 1, "unknown": 2, "padding": 0},
 }
+
+
+def turn_ends(template: str) -> set[str]:
+    """The spellings of the known end tokens that a chat template writes."""
+    is_harmony = any(spelling in template for spelling in _HARMONY_ENDS)
+    return {spelling for spelling in (_HARMONY_ENDS if is_harmony else _END_SPELLINGS) if spelling in template}
 
 
 def named_end_tokens(metadata: Settings) -> list[int]:
@@ -81,7 +89,7 @@ def _named_id(metadata: Settings, kind: str) -> int:
 
 def _stored_merges(metadata: Settings) -> list[tuple[str, str]]:
     merges = metadata.items("tokenizer.ggml.merges", str)
-    return [(merge[:space], merge[space + 1 :]) for merge in merges if (space := merge.find(" ", 1))]
+    return [(merge[:space], merge[space + 1 :]) for merge in merges if merge and (space := merge.find(" ", 1))]
 
 
 def _derived_merges(metadata: Settings, tokens: list[str], types: list[int]) -> list[tuple[str, str]]:
@@ -178,6 +186,7 @@ def _core(metadata: Settings, model: str, tokens: list[str], types: list[int]) -
                 f"{metadata.origin}: tokenizer.ggml.pre = {family!r} is not one of {sorted(FAMILIES)}"
             )
         core = byte_level(family, vocabulary, _stored_merges(metadata))
+        core.model.ignore_merges = bool(metadata.get(IGNORE_MERGES_KEY, core.model.ignore_merges))
     elif model in ("llama", "gemma4"):
         merges = _derived_merges(metadata, tokens, types) if model == "llama" else _stored_merges(metadata)
         core = _sentencepiece(vocabulary, merges, _adds_space(metadata, model))
@@ -202,7 +211,8 @@ def _core(metadata: Settings, model: str, tokens: list[str], types: list[int]) -
     return core
 
 
-def build_tokenizer(metadata: Settings) -> Tokenizer:
+def build_tokenizer(metadata: Settings, chat_template: str = "") -> Tokenizer:
+    """`chat_template` takes the place of all the file's templates."""
     model = metadata.text("tokenizer.ggml.model", "none")
     if model in ("none", "no_vocab") or "tokenizer.ggml.tokens" not in metadata.values:
         raise MissingFileError(f"{metadata.origin} has no tokenizer, so it takes token ids only")
@@ -229,12 +239,13 @@ def build_tokenizer(metadata: Settings) -> Tokenizer:
     ends = _END_SPELLINGS if is_gemma else _END_SPELLINGS | _WEAK_END_SPELLINGS
     if _HARMONY_ENDS.issubset(tokens):
         ends = ends - {"<|end|>"} | _HARMONY_ENDS
+    own_templates = Templates(*(metadata.text(key, "") for key in TEMPLATE_KEYS))
     return Tokenizer(
         core,
         metadata.origin,
         named,
         add_bos=model == "bert" or bool(metadata.get("tokenizer.ggml.add_bos_token", usually_bos)),
-        templates=Templates(*(metadata.text(key, "") for key in TEMPLATE_KEYS)),
+        templates=Templates(chat_template) if chat_template else own_templates,
         end_spellings=ends,
         adds_space=_adds_space(metadata, model),
         closing=_closing(metadata, model, len(tokens)),

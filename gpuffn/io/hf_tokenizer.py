@@ -5,6 +5,7 @@ from typing import Any
 
 from gpuffn.errors import FileError, MissingFileError
 from gpuffn.io.files import Folder
+from gpuffn.io.gguf_tokenizer import turn_ends
 from gpuffn.io.settings import Settings
 from gpuffn.text.chat import Templates
 from gpuffn.text.tokenizer import Closing, Tokenizer
@@ -51,7 +52,8 @@ def _closing(core: Any, config: Settings, eos: int | None) -> Closing:
     return Closing(last, tuple(pair.ids[pair.sequence_ids.index(0) + length : second]), pair.type_ids[second])
 
 
-def build_tokenizer(folder: Folder) -> Tokenizer:
+def build_tokenizer(folder: Folder, chat_template: str = "") -> Tokenizer:
+    """`chat_template` takes the place of all the folder's templates."""
     import tokenizers
 
     if not folder.has("tokenizer.json"):
@@ -79,4 +81,6 @@ def build_tokenizer(folder: Folder) -> Tokenizer:
     # Gemma 4's tokenizer leaves its BOS to the chat template, and without one the model writes nonsense.
     add_bos = core.token_to_id("<turn|>") is not None or bool(config.get("add_bos_token", marked))
     closing = _closing(core, config, core.token_to_id(named.get("eos_token", "")))
-    return Tokenizer(core, str(folder), named, add_bos, _templates(folder, config), closing=closing)
+    templates = Templates(chat_template) if chat_template else _templates(folder, config)
+    # The checkpoint's settings do not name the token with which another template ends a turn.
+    return Tokenizer(core, str(folder), named, add_bos, templates, turn_ends(chat_template), closing=closing)

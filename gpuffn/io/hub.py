@@ -4,9 +4,10 @@ import contextlib
 import io
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
+from urllib.parse import quote
 
 import httpx2
 import huggingface_hub as hub
@@ -15,6 +16,7 @@ from huggingface_hub.file_download import repo_folder_name
 
 from gpuffn.errors import FileError
 from gpuffn.io.files import DownloadError, Folder
+from gpuffn.io.hub_address import MAIN
 
 FAILURES = httpx2.HTTPError, OSError, errors.HFValidationError
 
@@ -58,15 +60,33 @@ class Repository(Folder):
 
     _failures = FAILURES
 
-    def __init__(self, repo_id: str, commit: str, names: Sequence[str]) -> None:
-        super().__init__(_cache(repo_id) / "snapshots" / commit)
-        self._repo_id, self._commit, self._names = repo_id, commit, frozenset(names)
+    def __init__(self, repo_id: str, revision: str, commit: str, names: Iterable[str], subfolder: str = "") -> None:
+        """`names` are those of the files under `subfolder`, which is empty or ends in a slash."""
+        super().__init__(_cache(repo_id) / "snapshots" / commit / subfolder)
+        self._repo_id = repo_id
+        self._revision = revision
+        self._commit = commit
+        self._names = frozenset(names)
+        self._subfolder = subfolder
 
     def __str__(self) -> str:
-        return self._repo_id
+        return self.describe("").removesuffix("/")
 
     def describe(self, name: str) -> str:
-        return f"{self._repo_id}/{name}"
+        return f"{self._repo_id}/{self._subfolder}{name}"
+
+    def _within(self, path: str) -> "Repository":
+        prefix = f"{path}/" if path else ""
+        names = [name.removeprefix(prefix) for name in self._names if name.startswith(prefix)]
+        return Repository(self._repo_id, self._revision, self._commit, names, self._subfolder + prefix)
+
+    def locate(self, path: str) -> tuple["Repository", str]:
+        """The folder that `path` names or lies in, and the file's name there if it is a file."""
+        if not path or self._within(path).names():
+            return self._within(path), ""
+        self.require(path)
+        parent, _, file = path.rpartition("/")
+        return self._within(parent), file
 
     def names(self) -> list[str]:
         return sorted(self._names)
@@ -83,13 +103,13 @@ class Repository(Folder):
             self._download(name)
         if missing:
             with contextlib.suppress(*FAILURES):  # marks the commit as the latest, or pruning the cache would drop it
-                hub.resolve_revision(self._repo_id)
+                hub.resolve_revision(self._repo_id, revision=self._revision)
 
     def _download(self, name: str) -> None:
         self.require(name)
         if not Folder.has(self, name):
             with self.reading(name):
-                hub.hf_hub_download(self._repo_id, name, revision=self._commit)
+                hub.hf_hub_download(self._repo_id, self._subfolder + name, revision=self._commit)
 
     def text(self, name: str) -> str:
         self._download(name)
@@ -103,30 +123,34 @@ class Repository(Folder):
                 yield file
         else:
             with self.reading(name):
-                yield _RemoteFile(hub.hf_hub_url(self._repo_id, name, revision=self._commit))  # type: ignore[misc]
+                url = hub.hf_hub_url(self._repo_id, self._subfolder + name, revision=self._commit)
+                yield _RemoteFile(url)  # type: ignore[misc]
 
 
-def latest(repo_id: str) -> Repository:
+def latest(repo_id: str, revision: str) -> Repository:
     utils.validate_repo_id(repo_id)
-    response = _request("GET", f"{constants.ENDPOINT}/api/models/{repo_id}")
+    url = f"{constants.ENDPOINT}/api/models/{repo_id}"
+    response = _request("GET", url if revision == MAIN else f"{url}/revision/{quote(revision, safe='')}")
     try:
         info = response.json()
         commit, names = re.fullmatch("[0-9a-f]{40}", info["sha"]), [file["rfilename"] for file in info["siblings"]]
-        return Repository(repo_id, commit[0], names)  # type: ignore[index]
+        return Repository(repo_id, revision, commit[0], names)  # type: ignore[index]
     except (ValueError, KeyError, TypeError) as error:  # such as a network's sign-in page
         raise FileError("its answer is not a list of files") from error
 
 
-def cached(repo_id: str) -> list[Repository]:
-    """The commits in the cache, the latest first. Some have only the few files that a plan or another program read."""
-    cache = _cache(repo_id)
-    main = [path.read_text().strip() for path in cache.glob("refs/main")]
-    folders = sorted(
-        cache.glob("snapshots/*"), key=lambda path: (path.name in main, path.stat().st_mtime), reverse=True
-    )
-    return [
-        Repository(
-            repo_id, folder.name, [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
-        )
-        for folder in folders
-    ]
+def _files_under(folder: Path) -> list[str]:
+    return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+
+
+def cached(repo_id: str, revision: str) -> list[Repository]:
+    """The revision's commits in the cache, the latest first. Some have only the few files that a plan read."""
+    refs = _cache(repo_id) / "refs"
+    heads = {name: (refs / name).read_text().strip() for name in _files_under(refs)}
+    head = heads.get(revision, revision)
+    snapshots = list(_cache(repo_id).glob("snapshots/*"))
+    folders = [folder for folder in snapshots if folder.name.startswith(head)]
+    if revision == MAIN:  # A commit that no branch or tag claims is taken for an earlier one of main.
+        earlier = [folder for folder in snapshots if folder.name not in heads.values()]
+        folders += sorted(earlier, key=lambda folder: folder.stat().st_mtime, reverse=True)
+    return [Repository(repo_id, revision, folder.name, _files_under(folder)) for folder in folders]

@@ -29,6 +29,8 @@ class LoRA(NamedTuple):
     """By their projections' names within the model, such as "layers.0.mlp.up_proj"."""
     gguf_architecture: str | None = None
     """Where its rows are still in the order in which a GGUF has them."""
+    copies: tuple[tuple[str, StoredTensor], ...] = ()
+    """Whole tensors of the base that were saved with it, each after its name within the model."""
 
 
 def read_factors(origin: str, name: str, stored: Mapping[str, StoredTensor]) -> tuple[Array, Array]:

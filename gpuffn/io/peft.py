@@ -1,16 +1,18 @@
 """A LoRA in PEFT's format: adapter_config.json and adapter_model.safetensors."""
 
+import contextlib
+import io
 import json
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import regex
 
 from gpuffn.checks import Array
-from gpuffn.errors import FileError, UnsupportedError
+from gpuffn.errors import ArgumentError, FileError, UnsupportedError
 from gpuffn.io.atomic import made_folder, replacing
 from gpuffn.io.checkpoint import Checkpoint, StoredTensor, stored_tensor
 from gpuffn.io.files import Folder
@@ -19,19 +21,25 @@ from gpuffn.io.safetensors_header import read_header
 from gpuffn.io.settings import Settings
 from gpuffn.text.fields import SECONDS, compiled
 
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+CONFIG = "adapter_config.json"
+WEIGHTS = "adapter_model.safetensors"
+TEMPLATE = "chat_template.jinja"
+_PICKLED_WEIGHTS = "adapter_model.bin"
 _FOLLOWED = {"r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "base_model_name_or_path", "revision"}
 # The tensors show what these led to, or they matter only in training.
 _HARMLESS = {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "lora_dropout", "eva_config"}
 _HARMLESS |= {"auto_mapping", "inference_mode", "peft_version", "megatron_core", "qalora_group_size", "runtime_config"}
 _HARMLESS |= {"ensure_weight_tying", "merge_weights"}
+_HARMLESS |= {"fan_in_fan_out"}  # PEFT itself turns it off for a linear layer.
+_TRAINERS_NOTE = "unsloth_"  # Unsloth's own keys only record how the LoRA was trained.
 _VALUES = {
     "peft_type": ("LORA",),
-    "task_type": ("CAUSAL_LM",),
+    "task_type": ("CAUSAL_LM", "SEQ_2_SEQ_LM", "FEATURE_EXTRACTION"),  # These add no head of their own.
     "bias": ("none",),
     "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal"),  # the others change the base too
 }
 _TENSOR = re.compile(r"(?:base_model\.model\.)?(.+?)\.(?:lora_([AB])|base_layer)\.weight")
+_COPY = re.compile(r"(?:.*\.)?((?:embed_tokens|lm_head)\.weight)")
 _TEXT_PREFIX = re.compile(r"^(?:model\.|language_model\.)*")
 _OTHER_MODELS = re.compile(r"vision|visual|audio|multi_modal")
 
@@ -47,36 +55,46 @@ def _by_pattern(config: Settings, key: str, module: str, default: float) -> floa
     return default
 
 
-def _stored_factors(folder: Folder) -> dict[str, dict[str, StoredTensor]]:
-    if folder.has("adapter_model.bin") and not folder.has(WEIGHTS):
+def _stored_tensors(folder: Folder) -> list[StoredTensor]:
+    if folder.has(_PICKLED_WEIGHTS) and not folder.has(WEIGHTS):
         raise UnsupportedError(f"{folder} has only a pickled LoRA, which can run code: convert it to safetensors")
     folder.require(WEIGHTS)
     folder.fetch([WEIGHTS])
     with folder.open(WEIGHTS) as stream:
         entries = read_header(stream, folder.describe(WEIGHTS))
-    stored: dict[str, dict[str, StoredTensor]] = {}
-    for name, entry in entries.items():
-        if _OTHER_MODELS.search(name):
+    return [
+        stored_tensor(folder, WEIGHTS, name, entry) for name, entry in entries.items() if not _OTHER_MODELS.search(name)
+    ]
+
+
+def _factors(folder: Folder, tensors: Iterable[StoredTensor]) -> dict[str, dict[str, StoredTensor]]:
+    factors: dict[str, dict[str, StoredTensor]] = {}
+    for tensor in tensors:
+        if _COPY.fullmatch(tensor.name):
             continue
-        if not (match := _TENSOR.fullmatch(name)):
-            raise UnsupportedError(f"{folder} changes {name}, which is not implemented for a LoRA")
+        if not (match := _TENSOR.fullmatch(tensor.name)):
+            raise UnsupportedError(f"{folder} changes {tensor.name}, which is not implemented for a LoRA")
         if match[2]:  # PEFT also saves a copy of a head that has a LoRA, though that stays frozen
-            stored.setdefault(match[1], {})[match[2].lower()] = stored_tensor(folder, WEIGHTS, name, entry)
-    return stored
+            factors.setdefault(match[1], {})[match[2].lower()] = tensor
+    return factors
 
 
 def read_peft(folder: Folder) -> LoRA:
-    config, pairs = folder.settings(CONFIG), {}
+    config = folder.settings(CONFIG)
     for key in sorted(config.values.keys() - _FOLLOWED - _HARMLESS):
-        config.require(key, *_VALUES.get(key, (False, [], {})))
-    for module, stored in _stored_factors(folder).items():
+        if not key.startswith(_TRAINERS_NOTE):
+            config.require(key, *_VALUES.get(key, (False, [], {})))
+    tensors = _stored_tensors(folder)
+    pairs = {}
+    for module, stored in _factors(folder, tensors).items():
         a, b = read_factors(str(folder), module, stored)
         if (rank := _by_pattern(config, "rank_pattern", module, config.integer("r", 8))) != len(a):
             raise FileError(f"{folder}: {module} has the rank {len(a)}, and {CONFIG} says {rank:g}")
         alpha = _by_pattern(config, "alpha_pattern", module, config.real("lora_alpha", 8, zero=True))
         pairs[_TEXT_PREFIX.sub("", module)] = Pair(a, b, alpha / (rank**0.5 if config.get("use_rslora") else rank))
     folder.require_unchanged()
-    return LoRA(str(folder), pairs)
+    copies = tuple((match[1], tensor) for tensor in tensors if (match := _COPY.fullmatch(tensor.name)))
+    return LoRA(str(folder), pairs, copies=copies)
 
 
 def _write_safetensors(file: BinaryIO, arrays: Mapping[str, Array]) -> None:
@@ -90,20 +108,26 @@ def _write_safetensors(file: BinaryIO, arrays: Mapping[str, Array]) -> None:
     file.writelines(values.astype("<f4").tobytes() for values in arrays.values())
 
 
+def _target_modules(modules: Collection[str], base: Checkpoint) -> list[str]:
+    """PEFT matches these with the ends of names, so a kind of projection stands for every one of that kind."""
+    if base.is_multimodal:  # A vision tower has projections of the same kinds.
+        return sorted(modules)
+    kinds = {module.rpartition(".")[2] for module in modules}
+    in_base = [name for name in base.tensors if name.endswith(tuple(f".{kind}.weight" for kind in kinds))]
+    is_everywhere = len(in_base) == len(modules) - ("lm_head" in kinds)
+    return sorted(kinds if is_everywhere else modules)
+
+
 def _config(pairs: Mapping[str, Pair], base: Checkpoint) -> dict[str, Any]:
     ranks = {module: len(pair.a) for module, pair in pairs.items()}
     alphas = {module: round(pair.scale * len(pair.a), 9) for module, pair in pairs.items()}
     alphas = {module: int(alpha) if alpha == int(alpha) else alpha for module, alpha in alphas.items()}
     rank, alpha = (Counter(each.values()).most_common(1)[0][0] for each in (ranks, alphas))
-    kinds = sorted({module.rpartition(".")[2] for module in pairs})
-    is_everywhere = sum(
-        name.split(".")[-2:-1] in [[kind] for kind in kinds] for name in base.tensors if name.endswith(".weight")
-    ) == len(pairs)
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base.source,
-        "target_modules": kinds if is_everywhere else sorted(pairs),
+        "target_modules": _target_modules(pairs, base),
         "r": rank,
         "lora_alpha": alpha,
         "rank_pattern": {module: each for module, each in ranks.items() if each != rank},
@@ -111,18 +135,39 @@ def _config(pairs: Mapping[str, Pair], base: Checkpoint) -> dict[str, Any]:
     }
 
 
-def write_peft(folder: Path, lora: LoRA, base: Checkpoint) -> None:
-    prefix = "model.language_model." if "language_model" in base.tensors["embed_tokens.weight"].name else "model."
+def _files(lora: LoRA, base: Checkpoint) -> dict[str, bytes]:
+    """The contents of each file of the LoRA's folder."""
+    prefix = "model.language_model." if base.is_multimodal else "model."
     pairs = {name if name == "lm_head" else prefix + name: pair for name, pair in lora.pairs.items()}
-    arrays = {
-        f"base_model.model.{module}.lora_{key}.weight": each
-        for module, pair in pairs.items()
-        for key, each in zip("AB", pair[:2], strict=True)
-    }
-    with (
-        replacing(made_folder(folder) / CONFIG) as config,
-        replacing(folder / WEIGHTS) as weights,
-        weights.open("wb") as file,
-    ):
-        config.write_text(json.dumps(_config(pairs, base), indent=2), encoding="utf-8")
-        _write_safetensors(file, arrays)
+    arrays = {}
+    for module, pair in pairs.items():
+        arrays[f"base_model.model.{module}.lora_A.weight"] = pair.a
+        arrays[f"base_model.model.{module}.lora_B.weight"] = pair.b
+    weights = io.BytesIO()
+    _write_safetensors(weights, arrays)
+    files = {CONFIG: json.dumps(_config(pairs, base), indent=2).encode(), WEIGHTS: weights.getvalue()}
+    if base.chat_template:
+        files[TEMPLATE] = base.chat_template.encode()
+    return files
+
+
+def require_no_other_lora(path: Path, lora: LoRA, base: Checkpoint) -> None:
+    """A folder that holds this very LoRA loses nothing when it is written again."""
+    folder = Folder(path)
+    files = _files(lora, base)
+    for name in filter(folder.has, [*files, _PICKLED_WEIGHTS]):
+        with folder.open(name) as file:
+            if file.read() != files.get(name):
+                raise ArgumentError(f"{path} has another LoRA's {name}. Name another folder, or pass overwrite=True.")
+
+
+def write_peft(folder: Path, lora: LoRA, base: Checkpoint) -> None:
+    files = _files(lora, base)
+    made_folder(folder)
+    # A template with no tokenizer beside it belongs to the LoRA that is being replaced.
+    has_old_template = (folder / CONFIG).exists() and not (folder / "tokenizer.json").exists()
+    with contextlib.ExitStack() as renames:  # No file is renamed until all have been written.
+        for name, data in files.items():
+            renames.enter_context(replacing(folder / name)).write_bytes(data)
+        if has_old_template and TEMPLATE not in files:
+            (folder / TEMPLATE).unlink(missing_ok=True)

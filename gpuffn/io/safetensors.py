@@ -2,6 +2,7 @@
 
 import functools
 import re
+from pathlib import Path
 
 from gpuffn.errors import FileError, UnsupportedError
 from gpuffn.io.checkpoint import LAYOUT_SETTINGS, Checkpoint, StoredTensor, TensorEntry, stored_tensor
@@ -20,12 +21,19 @@ WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json")
 _SHARD = re.compile(r"(.*?)(\.safetensors)?-[0-9]{5}-of-[0-9]{5}\.safetensors")
 _TEXT_PREFIXES = ("model.language_model.", "language_model.model.", "model.", "")
 _HEADS = ("lm_head.", "language_model.lm_head.")
+_QUANTIZED_NAME = re.compile(r"(.+?)[-_]((unsloth-)?bnb-[48]bit|gptq(-int[48])?|awq|fp8(-dynamic)?)", re.IGNORECASE)
 _CLASSIFIER = {
     "pooler.dense": "dense.0",
     "classifier.dense": "dense.0",
     "classifier.out_proj": "dense.1",
     "classifier": "dense.1",
 }
+
+
+def unquantized_name(name: str) -> str | None:
+    """Publishers name a quantized copy of a model by adding the method to the original's name."""
+    match = _QUANTIZED_NAME.fullmatch(name)
+    return match[1] if match else None
 
 
 def _encoder_name(stored: str, classifies: bool) -> str | None:
@@ -63,14 +71,27 @@ class SafetensorsCheckpoint(Checkpoint):
     def model_type(self) -> str:
         return self.settings.text("model_type")
 
+    def _require_unquantized(self) -> None:
+        method = self._config.section("quantization_config").get("quant_method")
+        if self._config.get("model_type") == "gpt_oss" and method == "mxfp4":
+            return
+        try:
+            self._config.require("quantization_config")
+        except UnsupportedError as error:
+            guess = f", probably {name}" if (name := unquantized_name(str(self._folder))) else ""
+            raise UnsupportedError(
+                f"{error}. Load the model that this was made from{guess}, with quantize to make it as small. "
+                "If you have a LoRA for this one, give that as its lora."
+            ) from error
+
+    @property
+    def is_multimodal(self) -> bool:
+        return self._config.get("text_config") is not None
+
     @functools.cached_property
     def settings(self) -> Settings:
         config = self._config
-        if (config.get("model_type"), config.section("quantization_config").get("quant_method")) != (
-            "gpt_oss",
-            "mxfp4",
-        ):
-            config.require("quantization_config")
+        self._require_unquantized()
         if config.get("text_config") is None:
             return _as_transformers_reads(config)
         text = config.section("text_config").with_defaults(model_type=f"{config.get('model_type')}_text")
@@ -151,6 +172,9 @@ class SafetensorsCheckpoint(Checkpoint):
             tensors[name] = table.rows(first, table.row_count - first) if len(table.shape) == 2 else table
         return with_stacked_experts(self.name, tensors, as_gpt_oss=self.model_type == "gpt_oss")
 
+    def has_read(self, path: Path) -> bool:
+        return self._folder.has_read(path)
+
     def fetch(self) -> None:
         self._folder.fetch(
             sorted({self._locations[name] for name in self._text_names.values()}) + dense_files(self._folder)
@@ -160,4 +184,4 @@ class SafetensorsCheckpoint(Checkpoint):
         self._folder.require_unchanged()
 
     def load_tokenizer(self) -> Tokenizer:
-        return build_tokenizer(self._folder)
+        return build_tokenizer(self._folder, self.chat_template)

@@ -13,13 +13,13 @@ from gpuffn.io.checkpoint import Checkpoint
 from gpuffn.io.files import Folder
 from gpuffn.io.gguf import SHARD, GGUFCheckpoint
 from gpuffn.io.gguf_lora import read_gguf_lora
-from gpuffn.io.hf_tokenizer import build_tokenizer
+from gpuffn.io.given_template import read_template
+from gpuffn.io.hub_address import MAIN, HubAddress, hub_address
 from gpuffn.io.lora import LoRA
-from gpuffn.io.safetensors import WEIGHT_FILES, SafetensorsCheckpoint
+from gpuffn.io.safetensors import WEIGHT_FILES, SafetensorsCheckpoint, unquantized_name
 
 T = TypeVar("T")
 Source = str | os.PathLike[str]
-_HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?<!\.gguf)(?::([\w.-]+))?", re.ASCII)
 # Vision projectors, drafts, importance matrices, and what a system hides in a folder.
 _SIDE_FILE = re.compile(r"mmproj|(^|/)(\.|__MACOSX/|(mtp|draft|eagle3|dflash|dspark|imatrix)([-_./]|$))", re.IGNORECASE)
 # Such words are also in the names of some whole models.
@@ -67,26 +67,34 @@ def _from_folder(folder: Folder, tag: str | None = None) -> Checkpoint:
     return GGUFCheckpoint(folder, _choose_gguf(folder, tag))
 
 
-def _from_hub(repo_id: str, tag: str | None, read: Callable[[Folder, str | None], T]) -> list[T]:
+def _from_hub(address: HubAddress, read: Callable[[Folder, str, str | None], T]) -> list[T]:
     """From the latest commit or, with no network, from each in the Hub cache."""
     from gpuffn.io import hub  # its libraries are slow to import
 
     try:
-        repository = hub.latest(repo_id)
+        repository = hub.latest(address.repo_id, address.revision)
     except (*hub.FAILURES, FileError) as error:
         reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
     else:
-        return [read(repository, tag)]
+        return [read(*repository.locate(address.path), address.tag)]
     found = []
-    for repository in hub.cached(repo_id):
+    for repository in hub.cached(address.repo_id, address.revision):
         with contextlib.suppress(MissingFileError, ArgumentError):
-            found.append(read(repository, tag))
+            found.append(read(*repository.locate(address.path), address.tag))
     if not found:
         raise MissingFileError(
-            f"{repo_id}{f':{tag}' if tag else ''} is not a file or a folder, is not in the Hub cache, "
-            f"and the Hub did not give it: {reason}"
+            f"{address} is not a file or a folder, is not in the Hub cache, and the Hub did not give it: {reason}"
         )
     return found
+
+
+def _read_from(place: Path | HubAddress, read: Callable[[Folder, str, str | None], T]) -> list[T]:
+    """`read` takes a folder, the file in it that was named if one was, and a GGUF's tag."""
+    if isinstance(place, HubAddress):
+        return _from_hub(place, read)
+    if place.is_dir():
+        return [read(Folder(place), "", None)]
+    return [read(Folder(place.parent), place.name, None)]
 
 
 def _completeness(checkpoint: Checkpoint) -> tuple[bool, bool]:
@@ -97,48 +105,65 @@ def _completeness(checkpoint: Checkpoint) -> tuple[bool, bool]:
     return has_weights, checkpoint.has_tokenizer
 
 
-def _located(name: str, source: object) -> Path | re.Match[str]:
-    """A file or a folder that exists, or else a Hub id."""
+def _located(name: str, source: object) -> Path | HubAddress:
+    """A file or a folder that exists, or else a place on the Hub."""
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
         raise ArgumentTypeError(f"{name} must be a path or a Hub id, got {source!r}")
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's raises on an unknown user)
     if os.path.isdir(path) or Folder(path.parent).has(path.name):  # noqa: PTH112 (Path's raises on a name that is too long)
         return path
-    if isinstance(source, str) and (match := _HUB_ID.fullmatch(source)):
-        return match
+    if isinstance(source, str) and (address := hub_address(source)):
+        return address
     raise MissingFileError(f"{path} is not a file or a folder, and is not a Hub id of the form owner/name")
 
 
-def _from_file(path: Path) -> Checkpoint:
-    if path.suffix in (".bin", ".pt", ".pth") and not _starts_as_gguf(path):
-        raise UnsupportedError(f"{path} is not GGUF. Pickled weights can run code and are never loaded")
-    if path.suffix in (".safetensors", ".json"):
-        return SafetensorsCheckpoint(Folder(path.parent), path.name)
-    return GGUFCheckpoint(Folder(path.parent), path.name)
+def _starts_as_gguf(folder: Folder, file: str) -> bool:
+    with folder.open(file) as stream:
+        return stream.read(4) == b"GGUF"
+
+
+def _from_file(folder: Folder, file: str) -> Checkpoint:
+    if file.endswith((".bin", ".pt", ".pth")) and not _starts_as_gguf(folder, file):
+        raise UnsupportedError(
+            f"{folder.describe(file)} is not GGUF. Pickled weights can run code and are never loaded"
+        )
+    if file.endswith((".safetensors", ".json")):
+        return SafetensorsCheckpoint(folder, file)
+    return GGUFCheckpoint(folder, file)
 
 
 def _base_of(folder: Folder) -> Checkpoint:
     if any(map(folder.has, WEIGHT_FILES)):
         return SafetensorsCheckpoint(folder)
     config = folder.settings(peft.CONFIG)
-    config.require("revision", "main")
+    name = config.text("base_model_name_or_path")
     try:
-        return _open(config.text("base_model_name_or_path"), is_base=True)
+        place = _located("source", name)
+        if isinstance(place, HubAddress) and place.revision == MAIN:
+            place = place._replace(revision=config.text("revision", "") or MAIN)
+        return _open(place, is_base=True)
     except (MissingFileError, ArgumentTypeError) as error:
+        guess = f", probably {original}" if (original := unquantized_name(name)) else ""
         raise MissingFileError(
-            f"{folder} is a LoRA, and its base is missing: {error}. Load the base yourself, and give this as its lora."
+            f"{folder} is a LoRA, and its base is missing: {error}. "
+            f"Load the base yourself{guess}, and give this as its lora."
         ) from error
 
 
 def _apply_peft(checkpoint: Checkpoint, folder: Folder, lora: LoRA) -> Checkpoint:
+    """A tokenizer or a template beside the LoRA is the one that it was trained with."""
     checkpoint.lora = lora
-    if folder.has("tokenizer.json"):  # it was trained with that one's template
-        checkpoint.own_tokenizer = build_tokenizer(folder)
+    if folder.has("tokenizer.json"):
+        checkpoint.use_tokenizer_of(folder)
+    elif folder.has(peft.TEMPLATE) and checkpoint.has_tokenizer:
+        checkpoint.use_chat_template(folder.text(peft.TEMPLATE))
     return checkpoint
 
 
-def _open(source: Source, is_base: bool = False) -> Checkpoint:
-    def read(folder: Folder, tag: str | None) -> Checkpoint:
+def _open(place: Path | HubAddress, is_base: bool = False) -> Checkpoint:
+    def read(folder: Folder, file: str, tag: str | None) -> Checkpoint:
+        if file and file not in (peft.CONFIG, peft.WEIGHTS):
+            return _from_file(folder, file)
         if tag or not folder.has(peft.CONFIG) or (is_base and any(map(folder.has, WEIGHT_FILES))):
             return _from_folder(folder, tag)
         if is_base:
@@ -146,41 +171,47 @@ def _open(source: Source, is_base: bool = False) -> Checkpoint:
         lora = peft.read_peft(folder)
         return _apply_peft(_base_of(folder), folder, lora)
 
-    if isinstance(place := _located("source", source), re.Match):
-        found, name = _from_hub(place[1], place[2], read), place[0]
-    else:
-        is_peft = place.name in (peft.CONFIG, peft.WEIGHTS)
-        folder = Folder(place.parent if is_peft else place)
-        found, name = [read(folder, None) if is_peft or place.is_dir() else _from_file(place)], str(place.absolute())
+    found = _read_from(place, read)
     checkpoint = max(found, key=_completeness) if len(found) > 1 else found[0]
-    checkpoint.source = checkpoint.source or name
+    checkpoint.source = checkpoint.source or str(place.absolute() if isinstance(place, Path) else place)
     return checkpoint
 
 
-def _apply_lora(checkpoint: Checkpoint, source: Source) -> Checkpoint:
-    def read(folder: Folder, tag: str | None) -> tuple[Folder, LoRA]:
-        if not tag and (folder.has(peft.CONFIG) or not _gguf_models(folder)):
-            return folder, peft.read_peft(folder)
-        return folder, read_gguf_lora(folder, _choose_gguf(folder, tag))
+def _read_lora(folder: Folder, file: str, tag: str | None) -> tuple[Folder, LoRA]:
+    if file and (file.endswith(".gguf") or not file.startswith("adapter_")):
+        return folder, read_gguf_lora(folder, file)
+    if not tag and (folder.has(peft.CONFIG) or not _gguf_models(folder)):
+        return folder, peft.read_peft(folder)
+    return folder, read_gguf_lora(folder, _choose_gguf(folder, tag))
 
-    if isinstance(place := _located("lora", source), re.Match):
-        folder, lora = _from_hub(place[1], place[2], read)[0]
-    elif place.is_dir() or (place.name.startswith("adapter_") and place.suffix != ".gguf"):
-        folder, lora = read(Folder(place if place.is_dir() else place.parent), None)
-    else:
-        lora = read_gguf_lora(folder := Folder(place.parent), place.name)
+
+def _apply_lora(checkpoint: Checkpoint, source: Source) -> None:
+    folder, lora = _read_from(_located("lora", source), _read_lora)[0]
     if checkpoint.lora:
         raise ArgumentError(f"A model takes one LoRA, got {checkpoint.lora.name} and {lora.name}")
     checkpoint.lora = lora
-    return checkpoint if lora.gguf_architecture else _apply_peft(checkpoint, folder, lora)
+    if not lora.gguf_architecture:
+        _apply_peft(checkpoint, folder, lora)
 
 
-def open_checkpoint(source: Source | Checkpoint, lora: Source | None = None) -> Checkpoint:
-    """`source` is a model's file, a Hugging Face folder, a Hub id, or `id:Q4_K_M` for one file of a GGUF repository."""
-    checkpoint = source if isinstance(source, Checkpoint) else _open(source)
-    return checkpoint if lora is None else _apply_lora(checkpoint, lora)
+def _apply_template(checkpoint: Checkpoint, text: str) -> None:
+    checkpoint.use_chat_template(text)
+    # A server should fail as it starts, and not at its first request. A template may rightly refuse this one chat.
+    try:
+        with contextlib.suppress(ArgumentError):
+            checkpoint.tokenizer.encode_chat([{"role": "user", "content": "?"}])
+    except FileError as error:
+        raise ArgumentError(f"chat_template cannot be used with {error}") from error
 
 
-def _starts_as_gguf(path: Path) -> bool:
-    with Folder(path.parent).open(path.name) as file:
-        return file.read(4) == b"GGUF"
+def open_checkpoint(
+    source: Source | Checkpoint, lora: Source | None = None, chat_template: Source | None = None
+) -> Checkpoint:
+    """`source` is a model's file, a Hugging Face folder, a Hub id or URL, or `id:Q4_K_M` for one GGUF of a repository."""
+    template = None if chat_template is None else read_template(chat_template)
+    checkpoint = source if isinstance(source, Checkpoint) else _open(_located("source", source))
+    if lora is not None:
+        _apply_lora(checkpoint, lora)
+    if template is not None:
+        _apply_template(checkpoint, template)
+    return checkpoint

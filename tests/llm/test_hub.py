@@ -9,10 +9,11 @@ from huggingface_hub import constants, hf_hub_download
 from safetensors.numpy import load_file, save_file
 
 import gpuffn as gf
+from tests.support import assert_close, run_cli
 from tests.support import hub as stand_in
-from tests.support import run_cli
 from tests.support.gguf_writer import write_gguf
-from tests.support.tiny_models import edit_json
+from tests.support.loras import with_peft
+from tests.support.tiny_models import edit_json, oracle_logits
 
 IDS = list(range(3, 12))
 
@@ -120,3 +121,75 @@ def test_side_files_are_no_models(hub, folder, model):
     for tag, matches in [("Q4_0", 0), ("F16", 2)]:
         with pytest.raises(gf.ArgumentError, match=f"got {matches} matches"):
             gf.load(f"some/model:{tag}")
+
+
+@pytest.mark.parametrize(
+    ("source", "name"),
+    [
+        ("hf.co/some/model", "some/model"),
+        ("hf.co/some/model:Q4_K_M", "some/model/tiny-Q4_K_M.gguf"),
+        ("huggingface.co/some/model/", "some/model"),
+        ("https://huggingface.co/some/model?library=transformers", "some/model"),
+        ("https://huggingface.co/some/model/tree/main", "some/model"),
+        ("https://huggingface.co/some/model/tree/main/small", "some/model/small/tiny 2.gguf"),
+        ("https://huggingface.co/some/model/blob/main/model.safetensors", "some/model/model.safetensors"),
+        (
+            "https://huggingface.co/some/model/resolve/main/small/tiny%202.gguf?download=true",
+            "some/model/small/tiny 2.gguf",
+        ),
+        ("hf://some/model/tiny-Q4_K_M.gguf", "some/model/tiny-Q4_K_M.gguf"),
+    ],
+)
+def test_an_address_on_the_hub_loads_and_then_the_cache_serves(source, name, hub, folder, model):
+    (folder / "small").mkdir()
+    shutil.copy(write_gguf(folder, folder / "tiny-Q4_K_M.gguf"), folder / "small" / "tiny 2.gguf")
+    expected = model.generate(IDS, max_tokens=3)
+    for _ in range(2):
+        loaded = gf.load(source)
+        assert loaded.name == name
+        assert loaded.generate(IDS, max_tokens=3) == expected
+        hub.before = lambda *_: 404
+
+
+def test_the_revision_of_an_address_is_followed(hub, newer, model, tiny, tmp_path, monkeypatch):
+    first = next(iter(hub.commits))
+    hub.commit(newer)
+    answer = hub.answer
+
+    def with_revisions(method, path, wanted_range):
+        status, headers, body = answer(method, path, wanted_range)
+        if path.endswith("/revision/v1"):
+            body = json.dumps(json.loads(body) | {"sha": first}).encode()
+        return status, headers, body
+
+    hub.answer = with_revisions
+    gf.load("some/model")
+    with_peft(tiny("llama")[1], lora := tmp_path / "lora", size=0)
+    edit_json(lora / "adapter_config.json", base_model_name_or_path="some/model", revision="v1")
+    for is_offline in (False, True):
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", is_offline)
+        for source in ("https://huggingface.co/some/model/tree/v1", lora):
+            assert_close(gf.load(source).logits(IDS), model.logits(IDS))
+    with pytest.raises(gf.MissingFileError, match="not in the Hub cache"):
+        gf.load("https://huggingface.co/some/model/tree/v2")
+
+
+def test_a_lora_by_its_address(hub, tiny, tmp_path):
+    oracle = with_peft(tiny("llama")[1], tmp_path / "repository" / "checkpoint-10")
+    hub.commit(tmp_path / "repository")
+    for place in ("tree/main/checkpoint-10", "blob/main/checkpoint-10/adapter_model.safetensors"):
+        loaded = gf.load(tiny("llama")[0], lora=f"https://huggingface.co/some/lora/{place}")
+        assert_close(loaded.logits(IDS), oracle_logits(oracle, IDS), 3e-3)
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        ("https://models.invalid/some/model.gguf", "not the address of a model on the Hub"),
+        ("https://huggingface.co/datasets/some/rows", "not the address of a model on the Hub"),
+        ("https://huggingface.co/some/model/blob/main/absent.gguf", "absent.gguf is missing"),
+    ],
+)
+def test_an_address_of_no_model_says_so(source, words, hub):
+    with pytest.raises(gf.MissingFileError, match=words):
+        gf.load(source)
