@@ -1,6 +1,8 @@
 """gpuffn finetune"""
 
+import contextlib
 import signal
+import tempfile
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,17 +10,46 @@ import typer
 
 from gpuffn.cli import common
 from gpuffn.engine.loading import LoadOptions
+from gpuffn.engine.model import Model
 from gpuffn.engine.prompts import Prompts
+from gpuffn.errors import FileError
 from gpuffn.io.atomic import made_folder
-from gpuffn.training.job import Job, Keeping
+from gpuffn.progress import standard_error
+from gpuffn.training.job import STOP_SIGNALS, Job, Keeping, UnsavedError
+from gpuffn.training.preview import preview
 from gpuffn.training.settings import Settings
+
+
+def _rescue(model: Model) -> str:
+    """The model ends with this process, so its LoRA goes to the temporary folder, which may be on another disk."""
+    try:
+        folder = tempfile.mkdtemp(prefix="gpuffn-lora-")
+        model.save_lora(folder)
+    except (OSError, FileError):
+        return "Make room, and pass --resume to go on from the last checkpoint."
+    return f"The LoRA is in {folder} instead."
+
+
+def _train(job: Job, model: Model, plot: Path | None) -> None:
+    for number in STOP_SIGNALS:
+        # These signals save the run as Ctrl-C does. One that is ignored, as under nohup, stays so.
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, signal.default_int_handler)
+    try:
+        job.run(model)
+    except UnsavedError as error:
+        raise FileError(f"{error.__cause__}. {_rescue(model)}") from error
+    finally:
+        if plot:
+            job.losses.plot(plot)
 
 
 def finetune(
     model: common.ModelArgument,
-    data: Annotated[Path, typer.Argument(help="JSON Lines, each with messages, or prompt and completion, or text.")],
+    data: Annotated[Path, typer.Argument(help="Examples: JSON Lines, a JSON array, CSV, TSV, Parquet or plain text.")],
     out: Annotated[Path, typer.Option(help="The folder for the LoRA and its checkpoint.")],
-    steps: Annotated[int, typer.Option(help="How often the LoRA is updated.")],
+    steps: Annotated[int | None, typer.Option(help="How often the LoRA is updated.")] = None,
+    epochs: Annotated[float | None, typer.Option(help="Passes over the examples, in place of --steps.")] = None,
     lr: Annotated[float, typer.Option(help="The learning rate, or Rprop's first step size.")] = 2e-4,
     batch_size: Annotated[int, typer.Option(help="Examples in a step.")] = 4,
     rank: Annotated[int | None, typer.Option(help="The LoRA's size. Default: 8.")] = None,
@@ -40,6 +71,9 @@ def finetune(
     eval_every: Annotated[int | None, typer.Option(help="Steps between held-out losses. Default: a tenth.")] = None,
     max_length: Annotated[int | None, typer.Option(help="The most tokens in an example. Default: the context.")] = None,
     truncate: Annotated[bool, typer.Option("--truncate", help="Drop the end of a longer example.")] = False,
+    formatted: Annotated[
+        bool, typer.Option("--formatted", help="The texts have the model's markup already, with its special tokens.")
+    ] = False,
     pack_tokens: Annotated[int, typer.Option(help="The most tokens at once. Fewer need less memory.")] = 1024,
     save_every: Annotated[int, typer.Option(help="Steps between checkpoints.")] = 50,
     resume: Annotated[
@@ -48,13 +82,14 @@ def finetune(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a LoRA in --out.")] = False,
     plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the losses into this image.")] = None,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Check the data, show the memory needed, and stop.")
+        bool, typer.Option("--dry-run", help="Check the data, show an example and the memory needed, and stop.")
     ] = False,
     quantize: common.Quantize = None,
     context: common.Context = None,
     adapter: common.Adapter = None,
     precision: common.Precision = "fast",
     lora: common.Lora = None,
+    chat_template: common.ChatTemplateOption = None,
 ) -> None:
     """Teach a model from examples, by training a LoRA."""
     given: dict[str, Any] = locals() | {
@@ -62,22 +97,21 @@ def finetune(
         "max_grad_norm": max_grad_norm or None,
     }
     settings = Settings(**{name: given[name] for name in Settings.__annotations__})
-    keeping, jobs = Keeping(out, resume, overwrite, save_every, eval_every), list[Job]()
+    keeping = Keeping(out, resume, overwrite, save_every, eval_every)
+    jobs: list[Job] = []
 
     def check(prompts: Prompts) -> None:
         jobs.append(job := Job(prompts, settings, keeping, data, eval_data))
         if dry_run:
+            print(common.printable(preview(job.data.examples[0], prompts.tokenizer)), end="\n\n")
             print(job.describe())
             raise typer.Exit
         if plot:  # a fault in that must not show only at the end
             made_folder(plot.parent)
             job.losses.plot(plot)
 
-    loaded = common.load_model(check, model, adapter, LoadOptions(quantize, context, precision, lora=lora))
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it saves
-    try:
-        jobs[-1].run(loaded)
-    finally:
-        if plot:
-            jobs[-1].losses.plot(plot)
-    common.note(f"Wrote {out}. Use it with --lora.")
+    options = LoadOptions(quantize, context, precision, lora=lora, chat_template=chat_template)
+    with contextlib.redirect_stderr(standard_error()):
+        loaded = common.load_model(check, model, adapter, options)
+        _train(jobs[-1], loaded, plot)
+        common.note(f"Wrote {out}. Use it with --lora.")

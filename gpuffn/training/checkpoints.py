@@ -14,8 +14,11 @@ from gpuffn.io.atomic import replacing
 from gpuffn.training.losses import Losses
 from gpuffn.training.trainer import Trainer
 
-FILE, VERSION = "checkpoint.npz", 1
-_HASHED = ("examples", "shapes or dtypes", "base weights")
+FILE = "checkpoint.npz"
+VERSION = 2
+_HASHED = ("shapes or dtypes", "base weights")
+# These decide the tokens. They may differ where the tokens do not, as when a file was converted to another format.
+_SOURCES = {"examples": "other examples", "chat template": "another chat template"}
 _DAMAGE = (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile)
 
 
@@ -30,23 +33,53 @@ def save(folder: Path, identity: Mapping[str, Any], trainer: Trainer, losses: Lo
         np.savez(file, allow_pickle=False, **arrays)
 
 
+def _migrated(identity: Mapping[str, Any]) -> dict[str, Any]:
+    """Version 1 has only a digest of the tokens, which it calls the examples."""
+    migrated = dict(identity)
+    migrated["tokens"] = migrated.pop("examples")
+    return migrated
+
+
+def _difference(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> str | None:
+    for name, value in ours.items():
+        if name == "tokens" or theirs.get(name) == value:
+            continue
+        if name in _HASHED:
+            return f"other {name}"
+        if name not in _SOURCES:
+            return f"{name} = {theirs.get(name)}, got {value}"
+        if name in theirs and theirs.get("tokens") != ours["tokens"]:
+            return _SOURCES[name]
+    return None
+
+
 def read_facts(folder: Path, identity: Mapping[str, Any]) -> dict[str, Any] | None:
-    """None where there is no checkpoint."""
+    """None where there is no checkpoint. One of another run is refused."""
     if not os.path.lexists(path := folder / FILE):
         return None
     try:
         with np.load(path) as stored:
             facts: dict[str, Any] = json.loads(stored["facts"].tobytes())
-        version, theirs = facts["version"], facts["identity"]
+        version = facts["version"]
+        theirs = _migrated(facts["identity"]) if version == 1 else dict(facts["identity"])
     except _DAMAGE as error:
         raise FileError(f"{path} is damaged: {error}") from error
-    if version != VERSION:
+    if version not in (1, VERSION):
         raise FileError(f"{path} is of version {version}, which needs a later gpuffn")
-    for name, value in identity.items():
-        if theirs.get(name) != value:
-            difference = f"other {name}" if name in _HASHED else f"{name} = {theirs.get(name)}, got {value}"
-            raise ArgumentError(f"A run resumes only as it began, and {path} was trained with {difference}")
-    return facts
+    if difference := _difference(theirs, identity):
+        raise ArgumentError(f"A run resumes only as it began, and {path} was trained with {difference}")
+    return facts | {"identity": theirs}
+
+
+def change_of_tokens(folder: Path, facts: Mapping[str, Any], identity: Mapping[str, Any]) -> str | None:
+    """A notice, if the run goes on with other tokens than it had."""
+    if facts["identity"].get("tokens") == identity["tokens"]:
+        return None
+    if facts["version"] == 1:
+        cause = "An earlier gpuffn wrote it and read some examples differently, or else the examples have changed."
+    else:
+        cause = "The examples are the same, so gpuffn, the tokenizer or a date in the template has changed."
+    return f"{folder / FILE} was trained on other tokens. {cause} The run goes on with today's tokens."
 
 
 def restore(folder: Path, facts: Mapping[str, Any], trainer: Trainer) -> Losses:

@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import warnings
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -10,45 +9,13 @@ import numpy as np
 from gpuffn.checks import Array
 from gpuffn.engine.packing import packs
 from gpuffn.engine.prompts import Prompts
-from gpuffn.errors import ArgumentError, Error, too_long
-from gpuffn.progress import progress_bar
-from gpuffn.training.examples import ExampleReader
-from gpuffn.training.files import Examples, named_rows
+from gpuffn.errors import ArgumentError
+from gpuffn.training.files import Examples
+from gpuffn.training.reading import read_examples
 from gpuffn.training.settings import Settings
 from gpuffn.training.turns import Example, Tokens
 
 _USUAL_HOLDOUT, _FEWEST_FOR_HOLDOUT, _MOST_HELD_OUT = 0.05, 100, 200
-
-
-def _fitted(example: Example, limit: int, truncate: bool) -> Example:
-    if (longest := max(len(each.ids) for each in example)) > limit and not truncate:
-        raise too_long(f"an example must fit {limit} tokens, got {longest}. Shorten it, or let truncate drop its end.")
-    kept = [Tokens(ids[:limit], learned[:limit]) for ids, learned in example if learned[:limit].any()]
-    if not kept:
-        raise too_long(f"nothing is left to learn in its first {limit} tokens")
-    return kept
-
-
-def _read(name: str, given: Examples, prompts: Prompts, limit: int, truncate: bool, progress: bool) -> list[Example]:
-    reader, rows, examples, cut = ExampleReader(prompts), list(named_rows(name, given)), [], []
-    with progress_bar("Reading", len(rows), progress) as advance:
-        for place, row in rows:
-            try:
-                whole = reader.read(row)
-                if (highest := max(each.ids.max() for each in whole)) >= prompts.plan.decoder.vocabulary:
-                    raise ArgumentError(f"it has the token {highest}, which the model lacks")
-                examples.append(_fitted(whole, limit, truncate))
-            except Error as error:
-                raise type(error)(f"{place}: {error}") from error
-            cut += [place] * any(len(each.ids) > limit for each in whole)
-            advance(1)
-    if not examples:
-        raise ArgumentError(f"{name} must have at least one example, got none")
-    if cut:
-        warnings.warn(
-            f"{len(cut)} of {len(examples)} examples were cut to {limit} tokens, first {cut[0]}", stacklevel=1
-        )
-    return examples
 
 
 @functools.lru_cache(maxsize=2)
@@ -62,10 +29,13 @@ class Data:
     ) -> None:
         if eval_examples is not None and settings.holdout:
             raise ArgumentError("holdout takes examples to hold out, and eval_examples has them already: give one")
-        limit = min(prompts.context, prompts.plan.decoder.longest_packed, settings.max_length or prompts.context)
-        self._settings, options = settings, (prompts, limit, settings.truncate, progress)
-        self.examples = _read("examples", examples, *options)
-        self.held_out = self._hold_out() if eval_examples is None else _read("eval_examples", eval_examples, *options)
+        self._settings = settings
+        self.examples, digest = read_examples("examples", examples, prompts, settings, progress)
+        if eval_examples is None:
+            self.held_out = self._hold_out()
+        else:
+            self.held_out = read_examples("eval_examples", eval_examples, prompts, settings, progress).examples
+        self.rows_digest = f"{len(self.examples)} of {digest}"
 
     def _hold_out(self) -> list[Example]:
         total, share = len(self.examples), self._settings.holdout
@@ -99,7 +69,7 @@ class Data:
             yield sequences[members.start : members.stop]
 
     @property
-    def digest(self) -> str:
+    def tokens_digest(self) -> str:
         whole = hashlib.sha256()
         for ids, learned in (each for example in self.examples for each in example):
             whole.update(len(ids).to_bytes(4) + ids.tobytes() + learned.tobytes())

@@ -1,44 +1,84 @@
-"""From an example to its tokens, and which of those the loss covers."""
+"""From a row to its tokens, and which of those the loss covers."""
 
-from collections.abc import Mapping
-from typing import Any
-
-from gpuffn import checks
 from gpuffn.engine.prompts import Prompts
-from gpuffn.errors import ArgumentError, ArgumentTypeError
+from gpuffn.errors import ArgumentError, UnsupportedError
 from gpuffn.text.messages import checked_messages
+from gpuffn.training.rows import Conversation, Paragraph, Row, Text
 from gpuffn.training.turns import Example, Tokens, Turns
+
+_MESSAGE_KEYS = {"role", "content", "name", "reasoning_content", "tool_calls", "tool_call_id", "weight"}
 
 
 class ExampleReader:
-    def __init__(self, prompts: Prompts) -> None:
+    def __init__(self, prompts: Prompts, formatted: bool = False) -> None:
+        """With `formatted`, texts have the model's markup in them already."""
         self._tokenizer = prompts.tokenizer
         self._turns = Turns(prompts)
+        self._formatted = formatted
+        self.unused_keys: set[str] = set()
+        """Those of all the rows so far."""
+        self.quoted_tokens = False
+        """Whether any text so far spelled a special token, which stayed text."""
 
-    def read(self, row: object) -> Example:
-        if not isinstance(row, Mapping):
-            raise ArgumentTypeError(f"an example must be an object with messages, a prompt or a text, got {row!r:.60}")
-        variables = {"tools": row["tools"]} if row.get("tools") else {}
-        if row.get("messages") is not None:
-            return self._turns.conversation(checked_messages(row["messages"]), 0, variables)
-        if row.get("prompt") is not None and row.get("completion") is not None:
-            return self._completion(row["prompt"], row["completion"], variables)
-        if row.get("text") is None:
-            raise ArgumentError(
-                f"an example must have messages, or prompt and completion, or text, got {list(row)!r:.80}"
+    def read(self, given: object) -> Example:
+        row = Row(given)
+        content = row.content()
+        self.unused_keys.update(row.unused_keys)
+        if isinstance(content, Text):
+            return [Tokens.of(self._turns.ended(self._encode(content.text)), 1)]
+        if content.bare and (self._formatted or not self._tokenizer.chat_template):
+            return [self._continuation(*content.bare)]
+        return self._conversation(content)
+
+    def read_paragraph(self, paragraph: Paragraph, limit: int) -> list[Example]:
+        """As many examples of at most `limit` tokens as it takes to learn each token once."""
+        ids = self._encode(paragraph.text)
+        if paragraph.is_finished:
+            ids = self._turns.ended(ids)
+        opening = list(self._tokenizer.opening)
+        examples = [[Tokens.of(ids[:limit], 1)]] if len(ids) > 1 else []
+        # Each later example starts from the last token of the one before.
+        stride = max(1, limit - len(opening) - 1)
+        for start in range(limit, len(ids), stride):
+            examples.append([Tokens.of(opening + ids[start - 1 : start + stride], len(opening) + 1)])
+        return examples
+
+    def _encode(self, text: str) -> list[int]:
+        with_markup = self._tokenizer.encode(text, add_eos=False)
+        if self._formatted:
+            return with_markup
+        plain = self._tokenizer.encode_plain(text)
+        self.quoted_tokens |= plain != with_markup
+        return plain
+
+    def _encode_after(self, ids: list[int], text: str) -> list[int]:
+        alone = self._encode(text)
+        if alone == self._tokenizer.encode(text, add_eos=False):
+            return self._tokenizer.encode_after(ids, text)
+        # The text quotes a special token. Encoded alone, it might get a space in front.
+        for lead in ("\n", "0"):
+            before = self._encode(lead)
+            together = self._encode(lead + text)
+            if together[: len(before)] == before:
+                return together[len(before) :]
+        return alone[len(self._tokenizer.opening) :]
+
+    def _continuation(self, prompt: str, completion: str) -> Tokens:
+        ids = self._encode(prompt)
+        own = self._encode_after(ids, completion)
+        if not own:
+            raise ArgumentError("completion must not be empty")
+        return Tokens.of(self._turns.ended(ids + own), len(ids))
+
+    def _conversation(self, conversation: Conversation) -> Example:
+        template = self._tokenizer.chat_template
+        if not template:
+            raise UnsupportedError(
+                "it is a conversation, and the model has no chat template. Load it with one, such as "
+                "chat_template='chatml' or --chat-template chatml."
             )
-        if not checks.text("text", row["text"]).strip():
-            raise ArgumentError("text must not be empty")
-        return [Tokens.of(self._turns.ended(self._tokenizer.encode(row["text"], add_eos=False)), 1)]
-
-    def _completion(self, prompt: Any, completion: Any, variables: Mapping[str, Any]) -> Example:
-        if not self._tokenizer.chat_template and isinstance(prompt, str):
-            ids = self._tokenizer.encode(prompt, add_eos=False)
-            if not (own := self._tokenizer.encode_after(ids, checks.text("completion", completion))):
-                raise ArgumentError("completion must not be empty")
-            return [Tokens.of(self._turns.ended(ids + own), len(ids))]
-        before, after = (
-            checked_messages([{"role": role, "content": part}] if isinstance(part, str) else part)
-            for role, part in [("user", prompt), ("assistant", completion)]
-        )
-        return self._turns.conversation(before + after, len(before), variables)
+        messages = checked_messages(conversation.messages)
+        for message in messages:
+            others = (key for key in message if key not in _MESSAGE_KEYS and str(key) not in template)
+            self.unused_keys.update(f"messages.{key}" for key in others)
+        return self._turns.conversation(messages, conversation.first, conversation.variables)

@@ -18,7 +18,8 @@ def finetune(
     model: Model | Encoder,
     examples: Examples,
     *,
-    steps: int,
+    steps: int | None = None,
+    epochs: float | None = None,
     rank: int | None = None,
     alpha: float | None = None,
     lr: float = 2e-4,
@@ -38,6 +39,7 @@ def finetune(
     eval_every: int | None = None,
     max_length: int | None = None,
     truncate: bool = False,
+    formatted: bool = False,
     pack_tokens: int = 1024,
     out: str | os.PathLike[str] | None = None,
     save_every: int = 50,
@@ -47,9 +49,11 @@ def finetune(
 ) -> Losses:
     """Train a LoRA on `model`, which afterwards answers with it. Returns the loss of each step.
 
-    `examples` is a list of dicts, or the path of a JSON Lines file. Each has "messages", or "prompt" and "completion", or
-    "text". A step learns from `batch_size` of them. A model that has a LoRA already goes on training that one.
+    `examples` is a list of dicts, or the path of a file: JSON Lines, a JSON array, CSV, TSV, Parquet or plain text. Each
+    has "messages", or "prompt" and "completion", or "text", or is in Alpaca's or ShareGPT's form. A step learns from
+    `batch_size` of them. A model that has a LoRA already goes on training that one.
 
+    steps, epochs   How long to train: a number of updates, or of passes over the examples. Give one of them.
     rank, alpha     The LoRA's size and strength: 8 and 16 by default.
     targets         Which projections get one, such as ["q_proj", "v_proj"]. By default those of attention and the MLP.
     layers          Train only this many of the last layers, which makes a step faster.
@@ -59,6 +63,7 @@ def finetune(
     holdout         The share of the examples that only measure the loss. By default 5%, up to 200, of 100 or more.
     eval_examples   Examples for that purpose, in place of `holdout`. The loss is measured every `eval_every` steps.
     max_length      The most tokens in an example. A longer one is an error, unless `truncate` drops its end.
+    formatted       Texts, prompts and completions have the model's markup already, so special tokens in them count.
     pack_tokens     The most tokens that run at once. A larger batch takes several packs, whose gradients are added.
     out             A folder for the LoRA and a checkpoint, written every `save_every` steps, at the end and on Ctrl-C.
     resume          Go on from that checkpoint. Without this or `overwrite`, a LoRA in `out` is an error.

@@ -4,13 +4,13 @@ import contextlib
 import hashlib
 import math
 import signal
-import sys
 import threading
 import time
+import warnings
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,11 +18,11 @@ from gpuffn import checks
 from gpuffn.engine.isolation import isolated
 from gpuffn.engine.model import Model
 from gpuffn.engine.prompts import Prompts
-from gpuffn.errors import ArgumentError, NumericalError, UnsupportedError
+from gpuffn.errors import ArgumentError, FileError, NumericalError, UnsupportedError
 from gpuffn.io import peft
-from gpuffn.io.atomic import made_folder
 from gpuffn.io.lora import LoRA
-from gpuffn.training import checkpoints
+from gpuffn.progress import standard_error
+from gpuffn.training import checkpoints, output
 from gpuffn.training.adapters import starting_pairs
 from gpuffn.training.data import Data
 from gpuffn.training.files import Examples
@@ -32,6 +32,16 @@ from gpuffn.training.settings import Settings
 from gpuffn.training.trainer import Trainer
 
 _REPORT_SECONDS = 2.0
+# A run may be made longer, and the digest of the examples covers how they are read.
+_OUTSIDE_THE_IDENTITY = ("steps", "epochs", "formatted")
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+
+
+class UnsavedError(FileError):
+    """The last save failed, and the model has the LoRA."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]}. The model keeps what it learned, so save_lora can write that elsewhere."
 
 
 class Keeping(NamedTuple):
@@ -48,7 +58,7 @@ class Keeping(NamedTuple):
 @contextlib.contextmanager
 def _uninterrupted() -> Iterator[None]:
     """Ctrl-C waits for the end of the block, so that the weights, the optimizer and the count of steps agree."""
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else []
     arrived = list[int]()
     handlers = {
         number: signal.signal(number, lambda got, _: arrived.append(got))
@@ -70,82 +80,102 @@ class Job:
     def __init__(
         self, prompts: Prompts, settings: Settings, keeping: Keeping, examples: Examples, eval_examples: Examples | None
     ) -> None:
-        plan, self._settings, self._keeping = prompts.plan, settings, keeping
+        plan = prompts.plan
+        self._keeping = keeping
         if obstacle := plan.decoder.packing_obstacle:
             raise UnsupportedError(
                 f"{plan.checkpoint.name} is a {plan.checkpoint.model_type} model, with {obstacle}, and fine-tuning that "
                 "is not implemented"
             )
         self._save_every = checks.integer("save_every", keeping.save_every)
-        usual = max(10, settings.steps // 10)
-        self._eval_every = usual if keeping.eval_every is None else checks.integer("eval_every", keeping.eval_every)
+        if keeping.eval_every is not None:
+            checks.integer("eval_every", keeping.eval_every)
         self._pairs = starting_pairs(plan.decoder, plan.lora, settings)
+        if keeping.out:
+            output.require_unlocked(keeping.out)
         self.data = Data(prompts, settings, examples, eval_examples, keeping.progress)
-        base = sorted((name, plan.checkpoint.tensors[name].shape, each.name) for name, each in plan.targets.items())
-        shapes = sorted((name, pair.a.shape, pair.scale) for name, pair in self._pairs.items())
-        self._identity = {name: value for name, value in asdict(settings).items() if name != "steps"}
-        self._identity |= {
-            "examples": self.data.digest,
-            "shapes or dtypes": hashlib.sha256(repr([base, shapes]).encode()).hexdigest(),
-        }
+        self._settings = settings.for_examples(len(self.data.examples))
+        self._steps = self._settings.total_steps
+        self._eval_every = keeping.eval_every or max(10, self._steps // 10)
+        self._identity = self._own_identity(prompts)
         self._checked_folder()
-        self.plan = TrainingPlan.of(plan, self._pairs, settings, self.data.most_tokens)
+        self.plan = TrainingPlan.of(plan, self._pairs, self._settings, self.data.most_tokens)
         self.losses = Losses()
 
-    def _checked_folder(self) -> dict[str, object] | None:
+    def _own_identity(self, prompts: Prompts) -> dict[str, Any]:
+        """What a checkpoint records of its run. A new key needs a migration in `checkpoints`."""
+        plan = prompts.plan
+        base = sorted((name, plan.checkpoint.tensors[name].shape, each.name) for name, each in plan.targets.items())
+        shapes = sorted((name, pair.a.shape, pair.scale) for name, pair in self._pairs.items())
+        settings = {name: value for name, value in asdict(self._settings).items() if name not in _OUTSIDE_THE_IDENTITY}
+        return settings | {
+            "examples": self.data.rows_digest,
+            "chat template": hashlib.sha256(ascii(prompts.tokenizer.chat_template).encode()).hexdigest(),
+            "tokens": self.data.tokens_digest,
+            "shapes or dtypes": hashlib.sha256(repr([base, shapes]).encode()).hexdigest(),
+        }
+
+    def _checked_folder(self) -> dict[str, Any] | None:
         """Returns the facts of the checkpoint to go on from."""
         if not (out := self._keeping.out):
             if self._keeping.resume:
                 raise ArgumentError("resume needs out, the folder with the checkpoint")
             return None
         if self._keeping.resume and (facts := checkpoints.read_facts(out, self._identity)):
-            if len(facts["losses"]) > self._settings.steps:
-                raise ArgumentError(
-                    f"steps must be at least the {len(facts['losses'])} taken already, got {self._settings.steps}"
-                )
+            taken = len(facts["losses"])
+            if taken > self._steps:
+                raise ArgumentError(f"steps must be at least the {taken} taken already, and this run has {self._steps}")
             return facts
-        if (out / "config.json").exists():
-            raise ArgumentError(f"{out} holds a model, which a LoRA beside it would change. Name another folder.")
-        if not self._keeping.overwrite and any((out / name).exists() for name in (peft.WEIGHTS, checkpoints.FILE)):
-            raise ArgumentError(f"{out} has a LoRA already. Name another folder, or ask to resume or to overwrite.")
+        output.require_room_for_a_new_run(out, self._keeping.resume, self._keeping.overwrite)
         return None
 
     def _note(self, text: str) -> None:
         if self._keeping.progress:
-            print(text, file=sys.stderr, flush=True)
+            print(text, file=standard_error(), flush=True)
 
     def describe(self) -> str:
-        count, settings = len(self.data.examples), self._settings
+        count = len(self.data.examples)
+        passes = self._steps * self._settings.batch_size / count
         values = sum(pair.a.size + pair.b.size for pair in self._pairs.values())
         return (
             f"{values:,} values to train on {count:,} examples, with {len(self.data.held_out):,} more held out. "
-            f"{settings.steps:,} steps are {settings.steps * settings.batch_size / count:.3g} passes over them.\n{self.plan}."
+            f"{self._steps:,} steps are {passes:.3g} passes over them.\n{self.plan}."
         )
 
     def run(self, model: Model) -> Losses:
-        return isolated(lambda: self._run(model))
+        out = self._keeping.out
+        with output.locked(out) if out else contextlib.nullcontext():
+            return isolated(lambda: self._run(model))
 
     def _run(self, model: Model) -> Losses:
         self._identity["base weights"] = model.fingerprint  # known only once they are loaded
         earlier = self._checked_folder()
         self._note(self.describe())
-        if out := self._keeping.out:
-            made_folder(out)  # a fault there must not show only after hours
         model.drop_cache()
         with self.plan.fitting(model.device, is_loaded=True):
             trainer = Trainer(model.decoder, self._pairs, self._settings, self.data.most_tokens, self.plan.scratch)
-            if out and earlier:
-                self.losses = checkpoints.restore(out, earlier, trainer)
-                self._note(f"Resuming after step {len(self.losses):,}.")
+            self._resume(trainer, earlier)
             try:
                 self._train(model, trainer)
             except KeyboardInterrupt:
                 if self.losses:
-                    model.set_lora(self._save(model, trainer))
-                    self._note(f"Stopped after step {len(self.losses):,}." + f" It is saved in {out}." * bool(out))
+                    self._note(f"Stopped after step {len(self.losses):,}.")
+                    self._finish(model, trainer)
+                    if self._keeping.out:
+                        self._note(f"It is saved in {self._keeping.out}.")
                 raise
-        model.set_lora(self._save(model, trainer))
+        self._finish(model, trainer)
         return self.losses
+
+    def _resume(self, trainer: Trainer, facts: dict[str, Any] | None) -> None:
+        out = self._keeping.out
+        if out and facts:
+            if notice := checkpoints.change_of_tokens(out, facts, self._identity):
+                warnings.warn(notice, stacklevel=1)
+            self.losses = checkpoints.restore(out, facts, trainer)
+            self._note(f"Resuming after step {len(self.losses):,}.")
+        elif self._keeping.resume:
+            self._note(f"{out} has no checkpoint, so the run starts from the beginning.")
 
     def _require_finite(self, value: float) -> float:
         if not math.isfinite(value):
@@ -156,14 +186,36 @@ class Job:
             )
         return value
 
-    def _save(self, model: Model, trainer: Trainer) -> LoRA:
-        with _uninterrupted():
-            lora = LoRA("The fine-tuned LoRA", trainer.pairs())
-            self._require_finite(sum(float(np.abs(each).max()) for pair in lora.pairs.values() for each in pair[:2]))
-            if out := self._keeping.out:
-                checkpoints.save(out, self._identity, trainer, self.losses)
-                peft.write_peft(out, lora, model.plan.checkpoint)
+    def _lora(self, trainer: Trainer) -> LoRA:
+        lora = LoRA("The fine-tuned LoRA", trainer.pairs())
+        self._require_finite(sum(float(np.abs(each).max()) for pair in lora.pairs.values() for each in pair[:2]))
         return lora
+
+    def _write(self, model: Model, trainer: Trainer, lora: LoRA) -> None:
+        if not (out := self._keeping.out):
+            return
+        try:
+            checkpoints.save(out, self._identity, trainer, self.losses)
+        finally:
+            # The LoRA is a third of the checkpoint's size, so it may fit where that did not.
+            peft.write_peft(out, lora, model.plan.checkpoint)
+
+    def _save_on_the_way(self, model: Model, trainer: Trainer) -> None:
+        """A save that fails does not end the run, since there may be room by the next one."""
+        with _uninterrupted():
+            try:
+                self._write(model, trainer, self._lora(trainer))
+            except FileError as error:
+                warnings.warn(f"{error}. The run goes on, and tries again at its next save.", stacklevel=1)
+
+    def _finish(self, model: Model, trainer: Trainer) -> None:
+        with _uninterrupted():
+            lora = self._lora(trainer)
+            model.set_lora(lora)
+            try:
+                self._write(model, trainer, lora)
+            except FileError as error:
+                raise UnsavedError(error) from error
 
     def _evaluate(self, trainer: Trainer) -> None:
         if self.data.held_out and (done := len(self.losses)) not in self.losses.held_out:
@@ -171,7 +223,8 @@ class Job:
             self._note(f"Held-out loss after {done:,} steps: {loss:.4f}")
 
     def _train(self, model: Model, trainer: Trainer) -> None:
-        steps, first = self._settings.steps, len(self.losses)
+        steps = self._steps
+        first = len(self.losses)
         started, reported, tokens, seconds = time.monotonic(), first, 0, 0.0
         for step in range(first, steps):
             if step % self._eval_every == 0:
@@ -181,7 +234,7 @@ class Job:
             tokens += sum(len(each.ids) for pack in packs for each in pack)
             seconds += time.monotonic() - begun
             if self._keeping.out and step > first and step % self._save_every == 0:
-                self._save(model, trainer)  # only now is it known that these weights are good
+                self._save_on_the_way(model, trainer)  # only now is it known that these weights are good
             with _uninterrupted():
                 trainer.update(step)
                 self.losses.append(loss)

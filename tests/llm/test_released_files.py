@@ -30,6 +30,19 @@ def test_a_released_checkpoint_resumes_to_the_releases_losses(tmp_path):
     assert losses.held_out[6] == pytest.approx(RUNS["plain"]["held_out"], rel=1e-4)
 
 
+def test_a_released_checkpoint_goes_on_with_a_notice_where_its_examples_now_give_other_tokens(tmp_path):
+    folder = shutil.copytree(RELEASE / "quoting", tmp_path / "run")
+    with pytest.warns(UserWarning, match="spells a special token"), pytest.warns(match="An earlier gpuffn wrote it"):
+        losses = resumed(folder, steps=4)
+    assert losses[:3] == RUNS["quoting"]["losses"][:3]
+    assert len(losses) == 4
+
+    # The checkpoint is now of today's version, which can tell other rows from other tokens.
+    (folder / "data.jsonl").write_text('{"text": "Other"}\n' * 3)
+    with pytest.raises(gf.ArgumentError, match="trained with other examples"):
+        resumed(folder)
+
+
 def test_a_released_lora_and_gguf_give_the_releases_logits():
     with np.load(RELEASE / "logits.npz") as stored:
         expected = dict(stored)
