@@ -1,11 +1,16 @@
 """A chat template that the user gives by its name, its file or its text."""
 
+import contextlib
 import os
 from pathlib import Path
 
-from gpuffn.errors import ArgumentError, ArgumentTypeError, MissingFileError
+from gpuffn.errors import ArgumentError, ArgumentTypeError, FileError, MissingFileError
 from gpuffn.io.files import Folder
 from gpuffn.text.named_templates import NAMED_TEMPLATES
+from gpuffn.text.tokenizer import Tokenizer
+
+_TRIAL_CHAT = [{"role": "user", "content": "?"}]
+_TRIAL_TOOL = {"name": "f", "description": "?", "parameters": {"type": "object", "properties": {}}}
 
 
 def _has_jinja(text: str) -> bool:
@@ -38,3 +43,15 @@ def read_template(given: str | os.PathLike[str]) -> str:
     if not _has_jinja(text) or "messages" not in text:
         raise ArgumentError(f"chat_template must be a Jinja template that reads messages, got {text!r:.60}")
     return text
+
+
+def require_rendering(tokenizer: Tokenizer) -> None:
+    """A server should fail as it starts, and not at its first request."""
+    with contextlib.suppress(ArgumentError, FileError):  # A template for tool use may render only with tools.
+        tokenizer.encode_chat(_TRIAL_CHAT, tools=[{"type": "function", "function": _TRIAL_TOOL}])
+        return
+    try:
+        with contextlib.suppress(ArgumentError):  # A sound template may refuse the trial on purpose.
+            tokenizer.encode_chat(_TRIAL_CHAT)
+    except FileError as error:
+        raise ArgumentError(f"chat_template cannot be used with {error}") from error

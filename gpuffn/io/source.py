@@ -13,7 +13,7 @@ from gpuffn.io.checkpoint import Checkpoint
 from gpuffn.io.files import Folder
 from gpuffn.io.gguf import SHARD, GGUFCheckpoint
 from gpuffn.io.gguf_lora import read_gguf_lora
-from gpuffn.io.given_template import read_template
+from gpuffn.io.given_template import read_template, require_rendering
 from gpuffn.io.hub_address import MAIN, HubAddress, hub_address
 from gpuffn.io.lora import LoRA
 from gpuffn.io.safetensors import WEIGHT_FILES, SafetensorsCheckpoint, unquantized_name
@@ -194,16 +194,6 @@ def _apply_lora(checkpoint: Checkpoint, source: Source) -> None:
         _apply_peft(checkpoint, folder, lora)
 
 
-def _apply_template(checkpoint: Checkpoint, text: str) -> None:
-    checkpoint.use_chat_template(text)
-    # A server should fail as it starts, and not at its first request. A template may rightly refuse this one chat.
-    try:
-        with contextlib.suppress(ArgumentError):
-            checkpoint.tokenizer.encode_chat([{"role": "user", "content": "?"}])
-    except FileError as error:
-        raise ArgumentError(f"chat_template cannot be used with {error}") from error
-
-
 def open_checkpoint(
     source: Source | Checkpoint, lora: Source | None = None, chat_template: Source | None = None
 ) -> Checkpoint:
@@ -213,5 +203,6 @@ def open_checkpoint(
     if lora is not None:
         _apply_lora(checkpoint, lora)
     if template is not None:
-        _apply_template(checkpoint, template)
+        checkpoint.use_chat_template(template)
+        require_rendering(checkpoint.tokenizer)
     return checkpoint

@@ -76,6 +76,11 @@ def test_the_checkpoints_other_templates_give_way_too(folder):
     assert not tokenizer.template.templates.response
 
 
+def test_a_template_that_renders_only_with_tools_is_taken(tiny):
+    given = "{% for tool in tools %}{{ tool.function.name }} {% endfor %}" + GIVEN
+    assert "get_weather" in prompt_of(gf.load_tokenizer(tiny("llama")[0], chat_template=given), tools=[WEATHER])
+
+
 def test_a_command_and_ray_use_it(tiny):
     folder = tiny("llama")[0]
     expected = gf.load(folder).generate("Q: Hello\nA:", max_tokens=4).text
