@@ -77,7 +77,8 @@ def test_the_checkpoints_other_templates_give_way_too(folder):
 
 
 def test_a_template_that_renders_only_with_tools_is_taken(tiny):
-    given = "{% for tool in tools %}{{ tool.function.name }} {% endfor %}" + GIVEN
+    calls = '{% for call in messages[-1].tool_calls %}<tool_call>{"arguments": {}}</tool_call>{% endfor %}'
+    given = "{% for tool in tools %}{{ tool.function.name }} {% endfor %}" + calls + GIVEN
     assert "get_weather" in prompt_of(gf.load_tokenizer(tiny("llama")[0], chat_template=given), tools=[WEATHER])
 
 
