@@ -9,6 +9,7 @@ import filelock
 from gpuffn.errors import ArgumentError, StateError
 from gpuffn.io import peft
 from gpuffn.io.atomic import made_folder
+from gpuffn.io.destinations import require_no_model
 from gpuffn.training import checkpoints
 
 _LOCK = ".finetune.lock"
@@ -38,8 +39,7 @@ def require_unlocked(folder: Path) -> None:
 
 
 def require_room_for_a_new_run(folder: Path, resume: bool, overwrite: bool) -> None:
-    if (folder / "config.json").exists():
-        raise ArgumentError(f"{folder} holds a model, which a LoRA beside it would change. Name another folder.")
+    require_no_model(folder)
     if overwrite:
         return
     if (folder / checkpoints.FILE).exists():

@@ -5,6 +5,7 @@ import errno
 import json
 import os
 import re
+import shutil
 import signal
 import tempfile
 from pathlib import Path
@@ -19,6 +20,7 @@ from gpuffn.cli import app
 from gpuffn.training.settings import Settings
 from gpuffn.training.trainer import Trainer
 from gpuffn.training.turns import Turns
+from tests.llm.test_released_files import RELEASE
 from tests.support.tiny_models import TEMPLATE, edit_json
 
 EXAMPLES = [{"text": text} for text in ("Snarfs eat moss.", "Blorps swim.", "Ola rules.")]
@@ -75,6 +77,12 @@ def test_a_dry_run_shows_an_example_and_what_is_learned_of_it(command, tmp_path)
     assert not (tmp_path / "out").exists()
 
 
+def test_the_command_takes_a_chat_template(command):
+    rows = [{"prompt": "U", "completion": "A"}]
+    done = CliRunner().invoke(app, command(rows, "--steps", 1, "--dry-run", "--chat-template", "Mine" + TEMPLATE))
+    assert "  | Mine<|im_start|>user" in done.stdout
+
+
 def test_a_second_run_into_one_folder_is_refused(model, tiny, tmp_path, monkeypatch):
     other = gf.load(tiny("llama")[0])
     update = Trainer.update
@@ -118,6 +126,12 @@ def test_a_closed_pipe_does_not_end_the_run(command, tmp_path, monkeypatch):
     with os.fdopen(writing, "w", encoding="utf-8") as pipe, contextlib.redirect_stderr(pipe):
         app(command(EXAMPLES, "--steps", 2), standalone_mode=False)
     assert (tmp_path / "out" / "adapter_model.safetensors").exists()
+
+
+def test_a_run_does_not_write_beside_a_gguf_model(model, tmp_path):
+    shutil.copy(RELEASE / "base.gguf", tmp_path)
+    with pytest.raises(gf.ArgumentError, match="holds a model"):
+        gf.finetune(model, EXAMPLES, steps=1, out=tmp_path, overwrite=True)
 
 
 def test_resuming_a_lora_with_no_checkpoint_names_the_cause(model, tmp_path):
