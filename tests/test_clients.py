@@ -13,9 +13,10 @@ import pytest
 import gpuffn as gf
 from tests.support import assert_close
 from tests.support import tools as t
-from tests.support.server import serving
+from tests.support.server import serving, wait_until
 from tests.support.tiny_encoders import tiny_embedder, tiny_reranker
 from tests.support.tiny_models import TEMPLATE, tiny_model
+from tests.support.wire import validated, validated_response
 
 QUESTION = [{"role": "user", "content": "Weather?"}]
 TEXTS = ["the cat", "in the sea!", "a"]
@@ -118,6 +119,92 @@ def test_a_response_that_is_cut_short_or_has_a_schema(server):
     assert isinstance(parsed.output_parsed, Answer)
 
 
+def _message(role, text):
+    return {"type": "message", "id": "msg_1", "role": role, "content": [{"type": "input_text", "text": text}]}
+
+
+PATCH = {
+    "type": "custom",
+    "name": "patch",
+    "format": {"type": "grammar", "syntax": "lark", "definition": "start: /.+/"},
+}
+NAP = {"type": "function", "name": "nap", "strict": False, "parameters": t.closed(ms={"type": "number"})}
+TIME = {"type": "namespace", "name": "time", "description": "Clocks.", "tools": [NAP, PATCH]}
+SEARCH = {"type": "tool_search", "execution": "client", "parameters": t.closed(query={"type": "string"})}
+CODEX = {
+    "model": "any",
+    "stream": True,
+    "store": False,
+    "max_output_tokens": 80,
+    "tool_choice": "auto",
+    "parallel_tool_calls": False,
+    "reasoning": {"effort": "low", "summary": "auto", "context": "all_turns"},
+    "text": {"verbosity": "low"},
+    "include": ["reasoning.encrypted_content"],
+    "prompt_cache_key": "a session",
+    "client_metadata": {"turn_id": "1"},
+}
+
+
+def _asking_for(name, **arguments):
+    return _message("user", f"Call: {json.dumps({'name': name, 'arguments': arguments})}")
+
+
+@pytest.mark.parametrize(
+    ("asked", "call"),
+    [
+        (_asking_for("patch", input="a\nb"), {"type": "custom_tool_call", "name": "patch", "input": "a\nb"}),
+        (
+            _asking_for("time.nap", ms=5),
+            {"type": "function_call", "namespace": "time", "name": "nap", "arguments": '{"ms": 5}'},
+        ),
+    ],
+)
+def test_a_request_of_codexs_shape(asked, call, server):
+    """Codex lists its tools in `tools` for some models, and in an item of the input for others."""
+    tools = [PATCH, {"type": "web_search", "external_web_access": False}]
+    items = [{"type": "additional_tools", "role": "developer", "tools": [TIME]}, _message("developer", "Work."), asked]
+    (made,) = validated_response(server, input=items, tools=tools, **CODEX)["output"]
+    assert {key: value for key, value in made.items() if key not in ("id", "call_id", "status")} == call
+    result = {"type": f"{call['type']}_output", "call_id": made["call_id"], "output": "done"}
+    second = validated_response(server, input=[*items, made, result], tools=tools, **CODEX)
+    assert second["output"][-1]["content"][0]["text"] == "It is done."
+    wait_until(lambda: "without the hosted tool web_search" in server.log.read_text())
+
+
+def test_a_client_that_searches_its_own_tools(server):
+    items = [_asking_for("tool_search", query="nap")]
+    (made,) = validated_response(server, input=items, tools=[SEARCH], **CODEX)["output"]
+    assert (made["type"], made["execution"], made["arguments"]) == ("tool_search_call", "client", {"query": "nap"})
+    found = {"type": "tool_search_output", "call_id": made["call_id"], "tools": [TIME]}
+    second = validated_response(server, input=[*items, made, found], tools=[SEARCH], **CODEX)
+    assert second["output"][-1]["content"][0]["text"] == "It is Found: time.nap, time.patch."
+
+
+def test_a_custom_tool_can_be_forced_and_a_hosted_one_cannot(server):
+    options = {"input": [_asking_for("time.patch", input="a")], "tools": [TIME, {"type": "web_search"}]}
+    options |= {"reasoning": {"effort": "low"}, "max_output_tokens": 80}
+    custom = {"type": "custom", "namespace": "time", "name": "patch"}
+    for choice in (custom, {"type": "allowed_tools", "mode": "required", "tools": [custom, {"type": "web_search"}]}):
+        (made,) = validated_response(server, tool_choice=choice, **options)["output"]
+        assert (made["namespace"], made["name"], made["input"]) == ("time", "patch", "a")
+    with pytest.raises(openai.BadRequestError, match="tool_choice"):
+        server.client.responses.create(model="chat", tool_choice={"type": "web_search"}, **options)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_every_reply_has_openais_types(stream, server):
+    chat = {"messages": QUESTION, "tools": [t.WEATHER], "stream_options": {"include_usage": True}}
+    validated(server, "chat/completions", **chat, logprobs=True, top_logprobs=1, stream=stream)
+    validated(server, "completions", prompt="a", max_tokens=2, echo=True, logprobs=1, stream=stream)
+    # These are the chat API's forms, which the route takes too. They must come back in its own.
+    forced = {"tools": [t.WEATHER], "tool_choice": {"type": "function", "function": {"name": "get_weather"}}}
+    validated_response(server, input="Weather?", **forced, stream=stream)
+    text = {"format": {"type": "json_schema", "json_schema": {"schema": {"type": "object"}}}}
+    usage = validated_response(server, input="Hi", text=text, max_output_tokens=2, stream=stream)["usage"]
+    assert sum(usage["input_tokens_details"].values()) == usage["input_tokens"]
+
+
 def test_langchain(address, root):
     from langchain_core.messages import ToolMessage
     from langchain_openai import ChatOpenAI, OpenAIEmbeddings
@@ -159,7 +246,7 @@ def test_embeddings_and_reranking(server, root):
     for options in ({}, {"encoding_format": "float"}, {"dimensions": 8}):  # the default is base64
         got = [each.embedding for each in create(model="embedder", input=TEXTS, **options).data]
         assert_close(got, encoder.embed(TEXTS, dimensions=options.get("dimensions")))
-    for given, words in [("cat " * 99, "must fit"), ([], "1 to 2048"), ([10**7], "cl100k_base")]:
+    for given, words in [("cat " * 99, "must fit.*--truncate"), ([], "1 to 2048"), ([10**7], "cl100k_base")]:
         with pytest.raises(openai.BadRequestError, match=words):
             create(model="embedder", input=given)
     scores = gf.load(root / "reranker").rerank("cat", TEXTS)
@@ -171,7 +258,11 @@ def test_embeddings_and_reranking(server, root):
 
 
 def test_an_encoder_alone(root):
-    with serving(root / "embedder", "--name", "mine") as server:
+    with serving(root / "embedder", "--name", "mine", "--truncate") as server:
+        (cut,) = server.client.embeddings.create(model="any", input="cat " * 99).data
+        assert_close(cut.embedding, gf.load(root / "embedder").embed("cat " * 99, truncate=True))
+        with pytest.raises(openai.BadRequestError, match="must fit"):
+            server.client.embeddings.create(model="any", input="cat " * 99, extra_body={"truncate": False})
         assert server.client.embeddings.create(model="any", input="cat").model == "mine"
         with pytest.raises(openai.NotFoundError, match="is an encoder"):
             server.client.chat.completions.create(model="mine", messages=QUESTION)

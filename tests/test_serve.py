@@ -1,5 +1,6 @@
 """The real openai client, against a real server on loopback."""
 
+import asyncio
 import http.client
 import json
 import os
@@ -11,15 +12,21 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx2
 import jsonschema
 import openai
 import psutil
 import pytest
+from typer.testing import CliRunner
 
 import gpuffn as gf
+from gpuffn import cli
+from gpuffn.engine.batch import Budget
 from gpuffn.io.source import open_checkpoint
 from gpuffn.serve.access import Access
+from gpuffn.serve.app import Served, create_app
 from gpuffn.serve.names import known_name
+from gpuffn.serve.worker import Worker
 from tests.llm.test_batch import SCHEMA
 from tests.support.gguf_writer import write_gguf
 from tests.support.server import serving, wait_until
@@ -102,6 +109,10 @@ def test_response_format(server):
         model="tiny", messages=MESSAGES, response_format={"type": "json_object"}, max_tokens=3
     )
     assert reply.choices[0].message.content.startswith("{")
+    reply = server.client.chat.completions.create(
+        model="tiny", messages=MESSAGES, response_format={"type": "json_object", "schema": SCHEMA}, max_tokens=99
+    )
+    jsonschema.validate(json.loads(reply.choices[0].message.content), SCHEMA)
 
 
 @pytest.mark.parametrize(
@@ -115,6 +126,10 @@ def test_response_format(server):
         ({"frequency_penalty": 2.5}, "frequency_penalty"),
         ({"reasoning_effort": "frantic"}, "reasoning_effort"),
         ({"extra_body": {"typical_p": 0.5}}, "typical_p"),
+        ({"extra_body": {"repeat_penalty": 1.1, "repetition_penalty": 1.2}}, "repeat_penalty"),
+        ({"extra_body": {"prompt_cache_options": {"prewarm": True}}}, "prewarm"),
+        ({"response_format": {"type": "text", "schema": SCHEMA}}, "response_format"),
+        ({"response_format": {"type": "json_object", "regex": "a"}}, "response_format"),
         ({"temperature": -1}, "temperature"),
         ({"max_tokens": "many"}, "max_tokens"),
         ({"messages": []}, "messages"),
@@ -157,6 +172,39 @@ def test_statuses_and_no_cors(request_, status, server):
     assert reply.status == status
     assert not any(name.lower().startswith("access-control") for name in reply.headers)
     assert status == 200 or set(json.load(reply)["error"]) == {"message", "type", "param", "code"}
+
+
+@pytest.mark.parametrize("number", ["1e999", "NaN", "-Infinity", "9" * 400])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        '"tools": [{"type": "function", "name": "f", "parameters": {"type": "object", "default": [%s]}}]',
+        '"text": {"format": {"type": "json_schema", "name": "f", "schema": {"default": %s}}}',
+        '"metadata": {"a": %s}',
+    ],
+)
+def test_a_number_that_no_double_holds_is_refused(number, fields, server):
+    reply = post(server, f'{{"input": "a", "max_output_tokens": 1, {fields % number}}}', "/v1/responses").getresponse()
+    assert (reply.status, "finite" in reply.read().decode()) == (400, True)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"tools": [{"type": "web_serch"}]},
+        {"tools": [{"type": []}]},
+        {"tools": [{"type": "namespace", "name": "a", "tools": 5}]},
+        {"tools": [{"type": "custom", "name": "a", "format": {"type": "grammar"}}]},
+        {"tools": [{"type": "custom", "name": "a"}, {"type": "function", "name": "a"}]},
+        {"tools": [{"type": "custom", "name": "a"}], "tool_choice": {"type": "allowed_tools", "tools": 5}},
+        {"input": [{"type": "custom_tool_call", "name": "a", "input": 5}]},
+        {"input": [{"role": "assistant", "content": "a", "tool_calls": [{"name": "f"}]}]},
+        {"input": [{"type": "configuration_update", "text": {"format": {"type": "json_object"}}}, *MESSAGES]},
+        {"include": ["message.output_text.logprobs"]},
+    ],
+)
+def test_what_a_response_cannot_honour_is_refused(fields, server):
+    assert post(server, {"input": "a", "max_output_tokens": 1} | fields, "/v1/responses").getresponse().status == 400
 
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "", "machine.example"])
@@ -305,6 +353,96 @@ def test_echo_scores_the_prompt(stream, server, model):
     assert (first, sum(rest)) == (None, pytest.approx(model.score("o", ["ne"])[0], abs=1e-3))
 
 
+@pytest.mark.parametrize("prompt", ["Ærø 5", "<|begin|>Ærø 5"])
+def test_a_text_offset_counts_the_characters_of_the_text(prompt, server):
+    (choice,) = server.client.completions.create(
+        model="tiny", prompt=prompt, max_tokens=0, echo=True, logprobs=1
+    ).choices
+    assert (choice.text, choice.logprobs.text_offset[-7:]) == ("Ærø 5", [0, 0, 1, 2, 2, 3, 4])
+
+
+def test_the_defaults_of_other_servers_clients(server, model):
+    fields = {"prompt_cache_options": {"mode": "implicit"}, "cache_prompt": True, "keep_alive": "5m", "typical_p": 1.0}
+    fields |= {"mirostat": 0, "mirostat_tau": 5.0, "id_slot": -1, "client_metadata": {"a": "b"}, "repeat_penalty": 3.0}
+    reply = server.client.chat.completions.create(model="tiny", messages=MESSAGES, max_tokens=9, extra_body=fields)
+    assert reply.choices[0].message.content == model.chat(MESSAGES, max_tokens=9, repetition_penalty=3.0).text
+
+
+def test_a_strangers_prompt_cannot_be_guessed(server):
+    def cached(text, **fields):
+        messages = [{"role": "system", "content": "Keep it."}, {"role": "user", "content": text}]
+        reply = server.client.chat.completions.create(model="tiny", messages=messages, max_tokens=1, extra_body=fields)
+        return reply.usage.prompt_tokens_details.cached_tokens
+
+    def guesses(**fields):
+        cached("It is 4831", **fields)
+        return [cached(f"It is {digits}", **fields) for digits in ("7", "4", "48", "483")]
+
+    first_message = len("<system\nKeep it.>\n<")
+    assert guesses() == guesses(user="") == [first_message] * 4
+    assert guesses(prompt_cache_key="mine") == [first_message + len("user\nIt is ") + right for right in range(4)]
+
+
+def test_the_event_loop_does_no_work_that_grows_with_a_body_or_a_reply(folder, monkeypatch):
+    model = gf.load(folder, context=512)
+    worker = Worker(model.device, 8, model.engine, Budget(model.engine.runner, 4, model.context, None))
+    app = create_app({"generate": Served("tiny", model)}, Access(), worker)
+    calls = []
+    written = []
+
+    def encode(encoder, value, encode=json.JSONEncoder.encode):
+        written.append(encode(encoder, value))
+        return written[-1]
+
+    async def calls_on_the_loop(route, **body):
+        content = json.dumps(body)
+        calls.clear()
+        written.clear()
+        async with httpx2.AsyncClient(transport=httpx2.ASGITransport(app), base_url="http://localhost") as client:
+            sys.setprofile(lambda *_: calls.append(None))
+            try:
+                reply = await client.post(f"/v1/{route}", content=content, headers={"Content-Type": "application/json"})
+            finally:
+                sys.setprofile(None)
+        assert reply.status_code == (400 if route == "responses" else 200)
+        if reply.is_success:
+            # No other thread runs while the JSON encoder does, so it must be given a reply a little at a time.
+            assert max(map(len, written)) < 20_000
+        return len(calls)
+
+    async def check():
+        for route, body, larger in [
+            ("chat/completions", {"messages": MESSAGES, "max_tokens": 6, "logprobs": True}, {"top_logprobs": 256}),
+            ("completions", {"prompt": "a" * 12, "max_tokens": 1, "echo": True, "logprobs": 1}, {"logprobs": 256}),
+            ("responses", {"input": [{"role": "user", "content": "a" * 600}]}, {"input": MESSAGES * 1000}),
+        ]:
+            for stream in (False, True):
+                small = await calls_on_the_loop(route, **body, stream=stream)
+                assert await calls_on_the_loop(route, **body | larger, stream=stream) < small + 5000
+
+    monkeypatch.setattr(json.JSONEncoder, "encode", encode)
+    with worker:
+        asyncio.run(check())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "flag"),
+    [
+        (["serve", "m", "--port", "0", "--lora", "a", "--lora=b"], "--lora"),
+        (["run", "m", "p", "--seed", "1", "--seed", "2"], "--seed"),
+        (["chat", "m", "--system", "a", "--system", "b"], "--system"),
+    ],
+)
+def test_a_flag_that_takes_one_value_is_refused_twice(arguments, flag, tmp_path):
+    result = CliRunner().invoke(cli.app, [str(tmp_path) if each == "m" else each for each in arguments])
+    assert (result.exit_code, f"{flag} takes one value" in result.output) == (2, True)
+
+
+def test_a_list_flag_may_be_repeated(tmp_path):
+    result = CliRunner().invoke(cli.app, ["serve", str(tmp_path), "--port", "0", "--api-key", "a", "--api-key", "b"])
+    assert isinstance(result.exception, gf.Error)
+
+
 def test_off_is_neutral_and_earlier_turns_are_rendered(server, model):
     off = {"top_k": -1, "stop": "", "functions": [], "tool_choice": "none", "prompt_cache_retention": "24h"}
     extras = {"parsed": {"a": 1}, "reasoning_content": None, "type": "message", "refusal": None}
@@ -328,11 +466,10 @@ def test_no_cache_is_shared_across_keys_or_users_and_no_prompt_is_logged(folder)
             )
             return reply.usage.prompt_tokens_details.cached_tokens
 
+        names = "user", "safety_identifier", "cache_salt", "prompt_cache_key"
         for expected in (0, 39):
             assert [cached("one"), cached("two"), cached("two", user="a")] == [expected] * 3
-            assert [cached("one", **{name: "a"}) for name in ("user", "safety_identifier", "cache_salt")] == [
-                expected
-            ] * 3
+            assert [cached("one", **{name: "a"}) for name in names] == [expected] * 4
         for key, body in [
             ("three", {}),
             ("one", {"secret": "secret"}),
@@ -343,7 +480,7 @@ def test_no_cache_is_shared_across_keys_or_users_and_no_prompt_is_logged(folder)
         wait_until(lambda: "unknown_url" in server.log.read_text())
         log = server.log.read_text()
     assert re.findall(r"POST (\S+) (\d+)", log) == [
-        ("/v1/completions", each) for each in ["200"] * 12 + ["401", "400", "400"]
+        ("/v1/completions", each) for each in ["200"] * 14 + ["401", "400", "400"]
     ] + [(r"/a\nb", "404")]
     assert ("secret" in log, "40 tokens in, 39 of them cached, 1 out" in log) == (False, True)
 

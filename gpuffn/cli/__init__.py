@@ -5,9 +5,10 @@ import io
 import os
 import sys
 import warnings
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperOption
 
 from gpuffn.cli import bench, chat, doctor, finetune, perplexity, plan, quantize, run, savings, serve, tune, wgsl
 from gpuffn.cli.common import note
@@ -21,6 +22,18 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+
+
+class _Command(TyperCommand):
+    """It refuses a second value for a flag that takes one, where the parser would silently drop the first."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        for option in given:
+            takes_one = isinstance(option, TyperOption) and not (option.multiple or option.is_flag or option.count)
+            if takes_one and given.count(option) > 1:
+                ctx.fail(f"{max(option.opts, key=len)} takes one value, and was given {given.count(option)} times.")
+        return super().parse_args(ctx, args)
 
 
 def _show_version(is_wanted: bool) -> None:
@@ -52,7 +65,7 @@ for _command in (
     doctor.doctor,
     wgsl.wgsl,
 ):
-    app.command()(_command)
+    app.command(cls=_Command)(_command)
 
 
 def _use_utf8() -> None:

@@ -35,6 +35,9 @@ def serve(
     name: Annotated[str | None, typer.Option(help="The model's name in replies. Default: from MODEL.")] = None,
     embedding_model: Annotated[str | None, typer.Option(help="Another model, for /v1/embeddings.")] = None,
     rerank_model: Annotated[str | None, typer.Option(help="Another model, for /v1/rerank.")] = None,
+    truncate: Annotated[
+        bool, typer.Option("--truncate", help="Cut texts that are too long to embed or rerank, and do not refuse them.")
+    ] = False,
     allow_host: Annotated[
         list[str] | None, typer.Option(help="Another name for the Host header. May be repeated.")
     ] = None,
@@ -50,6 +53,7 @@ def serve(
     cache_dtype: common.CacheDtype = "f16",
     draft: common.Draft = None,
     lora: common.Lora = None,
+    chat_template: common.ChatTemplateOption = None,
 ) -> None:
     """Serve OpenAI's API: chats with tools, completions, responses, embeddings and reranking."""
     try:
@@ -66,10 +70,8 @@ def serve(
     access = Access(host, api_key or [os.environ.get("GPUFFN_API_KEY", ""), *listed], allow_host or ())
     nbytes = None if cache_budget is None else common.parse_bytes("--cache-budget", cache_budget)
     with _bind(host, port) as listener:
-        checkpoint, loading = (
-            open_checkpoint(model),
-            LoadOptions(quantize, context, precision, cache_dtype, draft, lora),
-        )
+        checkpoint = open_checkpoint(model)
+        loading = LoadOptions(quantize, context, precision, cache_dtype, draft, lora, chat_template)
         sources = {"embed": embedding_model, "rerank": rerank_model}
         others = {task: (source, open_checkpoint(source)) for task, source in sources.items() if source}
         for task, (_, other) in others.items():
@@ -90,7 +92,7 @@ def serve(
         for task, (source, other) in others.items():
             encoder = load_encoder(other, LoadOptions(precision=precision), main.device, True)
             models[task] = Served(known_name(source, other), encoder)
-        app = create_app(models, access, worker)
+        app = create_app(models, access, worker, truncate)
         address = f"{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         common.note(f"Serving {', '.join(each.name for each in models.values())} at http://{address}/v1, {sizes}")
         run_server(app, worker, listener)

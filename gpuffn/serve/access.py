@@ -26,6 +26,8 @@ def is_loopback(host: str) -> bool:
 
 
 class Access:
+    """Its checks are coroutines, since FastAPI would make a plain function wait for a free thread."""
+
     def __init__(
         self, host: str = "127.0.0.1", api_keys: Collection[str] = (), allowed_hosts: Collection[str] = ()
     ) -> None:
@@ -36,7 +38,7 @@ class Access:
             name.lower() for name in [*allowed_hosts, *([host, socket.gethostname()] if self._is_public else [])]
         }
 
-    def check_host(self, request: Request) -> None:
+    async def check_host(self, request: Request) -> None:
         """A web page can point a name of its own at this server. It cannot do that with an address."""
         host = ""
         with contextlib.suppress(ValueError):
@@ -46,7 +48,7 @@ class Access:
                 400, f"The Host {host!r:.80} is not this server's. If it is meant to be, give --allow-host."
             )
 
-    def check_key(self, request: Request) -> int:
+    async def check_key(self, request: Request) -> int:
         """Which of the keys it has."""
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
         matches = [secrets.compare_digest(given.encode("latin-1"), key) for key in self._keys]

@@ -12,15 +12,18 @@ from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 
 from gpuffn.engine.encoder import Encoder
+from gpuffn.engine.generation import Generation
 from gpuffn.engine.loaded import Loaded
 from gpuffn.engine.model import Model
+from gpuffn.engine.request import Scoring
 from gpuffn.errors import ArgumentError, Error
 from gpuffn.serve.access import Access, read_body
 from gpuffn.serve.completion_requests import ChatRequest, CompletionRequest
 from gpuffn.serve.completions import ChoicesReply, scorings_for
-from gpuffn.serve.embeddings import BODY_BYTES, EmbeddingsRequest, EncoderRequest, RerankRequest
+from gpuffn.serve.embeddings import BODY_BYTES, EmbeddingsRequest, EncoderRequest, RerankRequest, run_in_turns
+from gpuffn.serve.json_text import json_text
 from gpuffn.serve.log import RequestLog
-from gpuffn.serve.protocol import RequestError
+from gpuffn.serve.protocol import GenerationRequest, RequestError
 from gpuffn.serve.response_requests import ResponsesRequest
 from gpuffn.serve.responses import ResponsesReply
 from gpuffn.serve.worker import Job, Worker
@@ -56,8 +59,30 @@ async def _cancel_when_the_client_leaves(request: Request, job: Job) -> None:
         job.cancel()
 
 
+def _prepare(
+    model: Model, body: GenerationRequest, sequences: list[tuple[Any, dict[str, Any]]]
+) -> tuple[list[Generation], list[Scoring]]:
+    generations = [model.prepare(prompt, options, text=True) for prompt, options in sequences]
+    scorings = scorings_for(body, generations)
+    if not any(body.user_names):
+        # Requests that name no user may be anyone's, so none may learn a part of another's message from the cache.
+        for each in [*generations, *scorings]:
+            each.message_ends = model.tokenizer.special_spellings
+    return generations, scorings
+
+
+def _summary(body: GenerationRequest, job: Job) -> str:
+    summary = "{} tokens in, {} of them cached, {} out".format(*job.usage(body.choices))
+    left_out = sorted(body.toolbox.left_out) if isinstance(body, ResponsesRequest) else []
+    return summary + "".join(f", without the hosted tool {kind}" for kind in left_out)
+
+
 class _Routes:
-    def __init__(self, models: Mapping[str, Served], access: Access, worker: Worker) -> None:
+    """Whatever takes longer for a larger body or reply runs in a thread, so that the event loop serves other clients."""
+
+    def __init__(self, models: Mapping[str, Served], access: Access, worker: Worker, truncate: bool) -> None:
+        self._truncate = truncate
+        self._turns = {task: asyncio.Lock() for task in models}
         self._models, self._access, self._worker = models, access, worker
         self._watchers, self._created = set[asyncio.Task[None]](), int(time.time())
 
@@ -73,22 +98,22 @@ class _Routes:
     ) -> Response:
         name, model = served = self._served("generate")
         assert isinstance(model, Model)
-        body = kind.parse(await read_body(request, max(1 << 20, 64 * model.context)))
-        self._worker.require_room(len(body.prompts()) * body.choices)
+        body: ChatRequest | CompletionRequest | ResponsesRequest
+        body = await run_in_threadpool(kind.parse, await read_body(request, max(1 << 20, 64 * model.context)))
+        self._worker.require_room(body.prompt_count * body.choices)
         with served.refusing():
-            sequences = body.sequences(self._access.check_key(request))
-            generations = [await run_in_threadpool(model.prepare, *each, text=True) for each in sequences]
-            job = self._worker.submit(generations, scorings_for(body, generations))
-        request.state.summary = lambda: "{} tokens in, {} of them cached, {} out".format(*job.usage(body.choices))
+            sequences = await run_in_threadpool(body.sequences, await self._access.check_key(request))
+            job = self._worker.submit(*await run_in_threadpool(_prepare, model, body, sequences))
+        request.state.summary = lambda: _summary(body, job)
         self._watchers.add(watcher := asyncio.create_task(_cancel_when_the_client_leaves(request, job)))
         watcher.add_done_callback(self._watchers.discard)
-        reply = (
-            ResponsesReply(body, job, name)
-            if isinstance(body, ResponsesRequest)
-            else ChoicesReply(body, job, name, model.tokenizer)
-        )
+        reply: ResponsesReply | ChoicesReply
+        if isinstance(body, ResponsesRequest):
+            reply = await run_in_threadpool(ResponsesReply, body, job, name)
+        else:
+            reply = ChoicesReply(body, job, name, model.tokenizer)
         if not body.stream:
-            return JSONResponse(await reply.whole())
+            return Response(await reply.whole(), media_type="application/json")
         return StreamingResponse(reply.events(), media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
 
     async def encode(self, request: Request, task: str, kind: type[EncoderRequest]) -> Response:
@@ -100,25 +125,26 @@ class _Routes:
             if await request.is_disconnected():
                 raise RequestError(400, "The client left")
 
-        body = kind.parse(await read_body(request, BODY_BYTES))
+        body = await run_in_threadpool(kind.parse, await read_body(request, BODY_BYTES))
         with self._worker.place():
             with served.refusing():
-                texts = await run_in_threadpool(body.texts, encoder)
+                texts = await run_in_threadpool(body.texts, encoder, self._truncate)
             try:
-                answer = await body.answer(encoder, texts, check)
+                results = await run_in_turns(encoder, texts, body.width, self._turns[task], check)
             except Error as error:
                 raise RequestError.from_failure(error) from error
         tokens = sum(len(text.ids) for text in texts)
         request.state.summary = lambda: f"{tokens} tokens in"
-        return JSONResponse(answer | {"model": name, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}})
+        answer = body.answer(results) | {"model": name, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}}
+        return Response(await run_in_threadpool(json_text, answer), media_type="application/json")
 
     def cards(self) -> dict[str, Any]:
         card = {"object": "model", "created": self._created, "owned_by": "gpuffn"}
         return {name: {"id": name, **card, "max_model_len": model.context} for name, model in self._models.values()}
 
 
-def create_app(models: Mapping[str, Served], access: Access, worker: Worker) -> FastAPI:
-    """`models` has one for some of "generate", "embed" and "rerank"."""
+def create_app(models: Mapping[str, Served], access: Access, worker: Worker, truncate: bool = False) -> FastAPI:
+    """`models` has one for some of "generate", "embed" and "rerank". `truncate` is the default of that field."""
     for _, model in models.values():
         with contextlib.suppress(Error):  # the first schema reads the whole vocabulary, which would stall every client
             if isinstance(model, Model):
@@ -131,7 +157,7 @@ def create_app(models: Mapping[str, Served], access: Access, worker: Worker) -> 
 
     app = FastAPI(lifespan=lifespan, openapi_url=None, dependencies=[Depends(access.check_host)])
     app.add_middleware(RequestLog)
-    routes, keyed = _Routes(models, access, worker), [Depends(access.check_key)]
+    routes, keyed = _Routes(models, access, worker, truncate), [Depends(access.check_key)]
 
     @app.exception_handler(RequestError)
     async def refuse(request: Request, error: RequestError) -> Response:

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal
 import pydantic
 from pydantic import Field
 
-from gpuffn.serve.protocol import Body, GenerationRequest, RequestError, ToolFields, schema_to_follow
+from gpuffn.serve.protocol import Body, GenerationRequest, Items, RequestError, ToolFields, schema_to_follow
 
 MAX_CHOICES = 128
 
@@ -13,15 +13,15 @@ MAX_CHOICES = 128
 class Message(pydantic.BaseModel):
     """Clients send an earlier turn back with whatever they keep in it, so other keys are passed over."""
 
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[dict[str, Any]] | None = None
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: str | Items[dict[str, Any]] | None = None
     name: str | None = None
-    tool_calls: list[dict[str, Any]] | None = None
+    tool_calls: Items[dict[str, Any]] | None = None
     tool_call_id: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
     audio: None = None
-    function_call: None = None
+    function_call: dict[str, Any] | None = None
 
     def as_dict(self) -> dict[str, Any]:
         return self.model_dump(exclude_none=True) | {"role": "system" if self.role == "developer" else self.role}
@@ -33,7 +33,7 @@ class StreamOptions(Body):
 
 
 class ChoicesRequest(GenerationRequest):
-    neutral: ClassVar = {
+    neutral: ClassVar = GenerationRequest.neutral | {
         **{"best_of": (1,), "suffix": ("",), "modalities": (["text"],), "echo": (False,), "top_logprobs": (0,)},
         **{"tools": ([],), "functions": ([],), "tool_choice": ("none", "auto"), "function_call": ("none", "auto")},
         "parallel_tool_calls": (True, False),
@@ -42,7 +42,7 @@ class ChoicesRequest(GenerationRequest):
     response_format: dict[str, Any] | None = None
     n: int | None = Field(None, ge=1, le=MAX_CHOICES)
     max_tokens: int | None = None
-    stop: str | list[str] | None = None
+    stop: str | Items[str] | None = None
 
     @property
     def choices(self) -> int:
@@ -58,7 +58,8 @@ class ChoicesRequest(GenerationRequest):
 
 
 class ChatRequest(ChoicesRequest, ToolFields):
-    messages: list[Message] = Field(min_length=1)
+    messages: Items[Message] = Field(min_length=1)
+    tools: Items[dict[str, Any]] | None = None
     max_completion_tokens: int | None = None
     continue_final_message: bool | None = None
     reasoning_effort: str | None = None
@@ -75,6 +76,7 @@ class ChatRequest(ChoicesRequest, ToolFields):
         if self.max_completion_tokens not in (None, -1):
             options["max_tokens"] = self.max_completion_tokens
         return options | {
+            "tools": self.tools,
             "continue_final_message": self.continue_final_message,
             "reasoning_effort": self.reasoning_effort,
             "logprobs": (self.top_logprobs or 0) if self.logprobs else None,
@@ -82,7 +84,7 @@ class ChatRequest(ChoicesRequest, ToolFields):
 
 
 class CompletionRequest(ChoicesRequest):
-    prompt: str | list[int] | list[str] | list[list[int]]
+    prompt: str | Items[int] | Items[str] | Items[Items[int]]
     max_tokens: int | None = 16  # OpenAI's default for this route
     logprobs: int | None = None
     echo: bool | None = None
@@ -90,6 +92,10 @@ class CompletionRequest(ChoicesRequest):
     def prompts(self) -> list[Any]:
         are_several = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
         return list(self.prompt) if are_several else [self.prompt]
+
+    @property
+    def prompt_count(self) -> int:
+        return len(self.prompts())
 
     def options(self) -> dict[str, Any]:
         return super().options() | {"logprobs": self.logprobs}

@@ -1,14 +1,19 @@
 """The replies of /v1/chat/completions and /v1/completions, whole and streamed."""
 
+import itertools
 import secrets
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any
+
+from starlette.concurrency import run_in_threadpool
 
 from gpuffn.engine.generation import Generation
 from gpuffn.engine.request import Scoring, TokenLogprob
 from gpuffn.serve.completion_requests import ChatRequest, ChoicesRequest, CompletionRequest
-from gpuffn.serve.protocol import RequestError, server_sent
+from gpuffn.serve.json_text import json_text, server_sent
+from gpuffn.serve.offsets import TextOffsets
+from gpuffn.serve.protocol import RequestError
 from gpuffn.serve.worker import Job
 from gpuffn.text.replies import Piece
 from gpuffn.text.tokenizer import Tokenizer
@@ -49,10 +54,10 @@ class _ChatChoice(_Choice):
     def _logprobs(self) -> Json | None:
         if self._generation.logprobs is None:
             return None
-        entries = [
+        entries = (
             self._entry(token, logprob) | {"top_logprobs": [self._entry(*each) for each in top]}
             for token, logprob, top in self._new_logprobs()
-        ]
+        )
         return {"content": entries}
 
     def delta(self, pieces: Sequence[Piece]) -> Json:
@@ -74,31 +79,37 @@ class _ChatChoice(_Choice):
 class _TextChoice(_Choice):
     def __init__(self, generation: Generation, tokenizer: Tokenizer, echo: bool, scoring: Scoring | None) -> None:
         super().__init__(generation, tokenizer)
-        self._prompt = generation.history[: generation.prompt_length] if echo else []
-        self._echo, self._scoring, self._offset = echo, scoring, 0
+        self._prompt_length = generation.prompt_length if echo else 0
+        self._echo = echo
+        self._scoring = scoring
+        self._offsets = TextOffsets(tokenizer, starts_text=echo)
 
-    def _logprobs(self, entries: Sequence[TokenLogprob | int]) -> Json:
-        """The first token of a prompt has none."""
-        table: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        for entry in entries:
-            spelling, logprob, top = self._spelling(entry if isinstance(entry, int) else entry.token), None, None
-            if not isinstance(entry, int):
-                logprob, top = max(entry.logprob, _LEAST_LOGPROB), dict[str, float]()
-                for token, value in [*entry.top, entry[:2]]:
-                    top.setdefault(self._spelling(token), max(value, _LEAST_LOGPROB))
-            for column, cell in zip(table.values(), (spelling, logprob, top, self._offset), strict=True):
-                column.append(cell)
-            self._offset += len(spelling)
-        return table
+    def _top(self, entry: TokenLogprob) -> dict[str, float]:
+        top: dict[str, float] = {}
+        for token, value in [*entry.top, entry[:2]]:
+            top.setdefault(self._spelling(token), max(value, _LEAST_LOGPROB))
+        return top
+
+    def _logprobs(self, first: Sequence[int], entries: Sequence[TokenLogprob]) -> Json:
+        """`first` has the first token of the prompt, if that is echoed. It has no log-probability."""
+        tokens = [*first, *(entry.token for entry in entries)]
+        unknown = [None] * len(first)
+        return {
+            "tokens": [self._spelling(token) for token in tokens],
+            "token_logprobs": [*unknown, *(max(entry.logprob, _LEAST_LOGPROB) for entry in entries)],
+            "top_logprobs": itertools.chain(unknown, map(self._top, entries)),
+            "text_offset": [self._offsets.push(token) for token in tokens],
+        }
 
     def delta(self, pieces: Sequence[Piece]) -> Json:
-        prompt, self._prompt = self._prompt, []
+        prompt = self._generation.history[: self._prompt_length]
+        self._prompt_length = 0
         text = self._tokenizer.text_of(prompt) + "".join(piece.value for piece in pieces)
         if self._generation.logprobs is None:
             return {"text": text, "logprobs": None}
         scored = [each.logprob for each in self._scoring.outputs if each.logprob] if prompt and self._scoring else []
         # Those who score a prompt drop the last entry unseen, so it must be there even if it ends the text.
-        return {"text": text, "logprobs": self._logprobs([*prompt[:1], *scored, *self._new_logprobs(self._echo)])}
+        return {"text": text, "logprobs": self._logprobs(prompt[:1], [*scored, *self._new_logprobs(self._echo)])}
 
 
 def scorings_for(body: object, generations: Sequence[Generation]) -> list[Scoring]:
@@ -113,46 +124,58 @@ class ChoicesReply:
         self._body, self._job, self._is_chat = body, job, isinstance(body, ChatRequest)
         prefix = "chatcmpl" if self._is_chat else "cmpl"
         self._head = {"id": f"{prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
+        echoes = isinstance(body, CompletionRequest) and bool(body.echo)
+        self._has_large_events = echoes or any(each.logprobs is not None for each in job.generations)
         self._choices = [
-            _TextChoice(each, tokenizer, bool(body.echo), job.scorings[index // body.choices] if job.scorings else None)
+            _TextChoice(each, tokenizer, echoes, job.scorings[index // body.choices] if job.scorings else None)
             if isinstance(body, CompletionRequest)
             else _ChatChoice(each, tokenizer)
             for index, each in enumerate(job.generations)
         ]
 
-    def _chunk(self, *choices: Json) -> Json:
+    def _chunk(self, choices: Iterator[Json]) -> Json:
         kind = "chat.completion.chunk" if self._body.stream else "chat.completion"
-        return self._head | {"object": kind if self._is_chat else "text_completion", "choices": list(choices)}
+        return self._head | {"object": kind if self._is_chat else "text_completion", "choices": choices}
 
     def _usage(self) -> Json:
         prompt, cached, new = self._job.usage(self._body.choices)
         counts = {"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new}
         return {"usage": counts | {"prompt_tokens_details": {"cached_tokens": cached}}}
 
-    async def whole(self) -> Json:
+    def _whole(self) -> str:
+        ends = zip(self._choices, self._job.finish_reasons(), strict=True)
+        choices = (
+            {"index": index, **choice.whole(), "finish_reason": reason} for index, (choice, reason) in enumerate(ends)
+        )
+        return json_text(self._chunk(choices) | self._usage())
+
+    async def whole(self) -> str:
         async for _ in self._job.pieces():
             pass
-        ends = zip(self._choices, self._job.completions(), strict=True)
-        choices = [
-            {"index": i, **choice.whole(), "finish_reason": end.finish_reason} for i, (choice, end) in enumerate(ends)
-        ]
-        return self._chunk(*choices) | self._usage()
+        return await run_in_threadpool(self._whole)
+
+    def _event(self, index: int, content: Json, reason: str | None = None) -> str:
+        return server_sent(self._chunk(iter([{"index": index, **content, "finish_reason": reason}])))
+
+    async def _delta(self, index: int, pieces: Sequence[Piece], reason: str | None = None) -> str:
+        def event() -> str:
+            return self._event(index, self._choices[index].delta(pieces), reason)
+
+        # Plain text takes less time than handing it to a thread would.
+        return await run_in_threadpool(event) if self._has_large_events else event()
 
     async def events(self) -> AsyncIterator[str]:
-        def event(index: int, content: Json, reason: str | None = None) -> str:
-            return server_sent(self._chunk({"index": index, **content, "finish_reason": reason}))
-
         for index in range(len(self._choices) if self._is_chat else 0):
-            yield event(index, {"delta": {"role": "assistant", "content": ""}, "logprobs": None})
+            yield self._event(index, {"delta": {"role": "assistant", "content": ""}, "logprobs": None})
         async for index, pieces in self._job.pieces():
-            yield event(index, self._choices[index].delta(pieces))
+            yield await self._delta(index, pieces)
         try:
-            completions = self._job.completions()
+            reasons = self._job.finish_reasons()
         except RequestError as error:
             yield server_sent(error.body)
             return
-        for index, completion in enumerate(completions):
-            yield event(index, self._choices[index].delta([]), completion.finish_reason)
+        for index, reason in enumerate(reasons):
+            yield await self._delta(index, [], reason)
         if self._body.stream_options and self._body.stream_options.include_usage:
-            yield server_sent(self._chunk() | self._usage())
+            yield server_sent(self._chunk(iter(())) | self._usage())
         yield "data: [DONE]\n\n"

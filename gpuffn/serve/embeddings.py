@@ -1,5 +1,6 @@
 """/v1/embeddings, and /v1/rerank as Cohere and Jina have it."""
 
+import asyncio
 import base64
 import functools
 import secrets
@@ -15,7 +16,8 @@ from gpuffn.engine.encoder import Encoder
 from gpuffn.engine.encoder_plan import STEP_TEXTS, STEP_TOKENS
 from gpuffn.engine.packing import packs
 from gpuffn.engine.texts import Text
-from gpuffn.serve.protocol import Body, RequestError
+from gpuffn.errors import ArgumentError, too_long
+from gpuffn.serve.protocol import Body, Items, RequestError
 
 MAX_TEXTS, BODY_BYTES = 2048, 16 << 20
 _STEPS_AT_ONCE = 4
@@ -43,24 +45,45 @@ def _from_openai_ids(ids: list[int]) -> str:
         ) from error
 
 
-async def _run(encoder: Encoder, texts: Sequence[Text], dimensions: int | None, check: Check) -> Array:
+async def run_in_turns(
+    encoder: Encoder, texts: Sequence[Text], dimensions: int | None, turn: asyncio.Lock, check: Check
+) -> Array:
+    """Requests wait for their `turn` on the event loop. In threads, they would leave none for other requests."""
     parts = []
     for members, _ in packs(
         (len(text.ids) for text in texts), _STEPS_AT_ONCE * STEP_TOKENS, _STEPS_AT_ONCE * STEP_TEXTS
     ):
-        await check()
-        parts.append(await run_in_threadpool(encoder.run, texts[members.start : members.stop], dimensions))
+        async with turn:
+            await check()
+            parts.append(await run_in_threadpool(encoder.run, texts[members.start : members.stop], dimensions))
     return np.concatenate(parts)
 
 
 class EncoderRequest(Body):
-    ignored: ClassVar = frozenset({"model", "user"})
+    ignored: ClassVar = frozenset({"model", "user", "keep_alive"})
     truncate: bool | None = None
 
-    def texts(self, encoder: Encoder) -> list[Text]:
+    @property
+    def width(self) -> int | None:
+        """How many values of each result are wanted, if not all."""
+        return None
+
+    def texts(self, encoder: Encoder, truncates_by_default: bool) -> list[Text]:
+        truncate = truncates_by_default if self.truncate is None else self.truncate
+        try:
+            return self._texts(encoder, truncate)
+        except ArgumentError as error:
+            if error.code != "context_length_exceeded" or truncate:
+                raise
+            # The library's advice is for Python, and many clients cannot add a field.
+            fault = str(error).partition(". ")[0]
+            advice = 'Split it, send "truncate": true to drop its end, or start the server with --truncate.'
+            raise too_long(f"{fault}. {advice}") from error
+
+    def _texts(self, encoder: Encoder, truncate: bool) -> list[Text]:
         raise NotImplementedError
 
-    async def answer(self, encoder: Encoder, texts: Sequence[Text], check: Check) -> dict[str, Any]:
+    def answer(self, results: Array) -> dict[str, Any]:
         raise NotImplementedError
 
 
@@ -71,28 +94,31 @@ def _counted(name: str, values: list[Any]) -> list[Any]:
 
 
 class EmbeddingsRequest(EncoderRequest):
-    input: str | list[str] | list[int] | list[list[int]]
+    input: str | Items[str] | Items[int] | Items[Items[int]]
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: int | None = None
     prompt_name: str | None = None
 
-    def texts(self, encoder: Encoder) -> list[Text]:
+    @property
+    def width(self) -> int | None:
+        return self.dimensions
+
+    def _texts(self, encoder: Encoder, truncate: bool) -> list[Text]:
         is_one = isinstance(self.input, str) or (self.input and isinstance(self.input[0], int))
         given = _counted("input", [self.input] if is_one else list(self.input))
         texts = [each if isinstance(each, str) else _from_openai_ids(each) for each in given]
-        return encoder.texts_for("embed").singles(texts, self.prompt_name, bool(self.truncate))
+        return encoder.texts_for("embed").singles(texts, self.prompt_name, truncate)
 
-    async def answer(self, encoder: Encoder, texts: Sequence[Text], check: Check) -> dict[str, Any]:
-        vectors = (await _run(encoder, texts, self.dimensions, check)).astype("<f4")
-        written = (
-            [base64.b64encode(each.tobytes()).decode() for each in vectors]
-            if self.encoding_format == "base64"
-            else vectors.tolist()
+    def _written(self, vector: Array) -> str | list[float]:
+        values = vector.astype("<f4")
+        return base64.b64encode(values.tobytes()).decode() if self.encoding_format == "base64" else values.tolist()
+
+    def answer(self, results: Array) -> dict[str, Any]:
+        data = (
+            {"object": "embedding", "index": index, "embedding": self._written(vector)}
+            for index, vector in enumerate(results)
         )
-        return {
-            "object": "list",
-            "data": [{"object": "embedding", "index": i, "embedding": each} for i, each in enumerate(written)],
-        }
+        return {"object": "list", "data": data}
 
 
 class Document(Body):
@@ -101,7 +127,7 @@ class Document(Body):
 
 class RerankRequest(EncoderRequest):
     query: str
-    documents: list[str | Document]
+    documents: Items[str | Document]
     top_n: int | None = Field(None, ge=1)
     return_documents: bool | None = None
 
@@ -109,14 +135,15 @@ class RerankRequest(EncoderRequest):
     def _documents(self) -> list[str]:
         return [each if isinstance(each, str) else each.text for each in _counted("documents", self.documents)]
 
-    def texts(self, encoder: Encoder) -> list[Text]:
-        return encoder.texts_for("rerank").pairs(self.query, self._documents, bool(self.truncate))
+    def _texts(self, encoder: Encoder, truncate: bool) -> list[Text]:
+        return encoder.texts_for("rerank").pairs(self.query, self._documents, truncate)
 
-    async def answer(self, encoder: Encoder, texts: Sequence[Text], check: Check) -> dict[str, Any]:
-        scores, documents = (await _run(encoder, texts, None, check))[:, 0], self._documents
-        results = [
+    def answer(self, results: Array) -> dict[str, Any]:
+        scores = results[:, 0]
+        documents = self._documents
+        ranked = (
             {"index": index, "relevance_score": float(scores[index])}
             | ({} if self.return_documents is False else {"document": {"text": documents[index]}})
             for index in np.argsort(-scores, kind="stable")[: self.top_n].tolist()
-        ]
-        return {"id": f"rerank-{secrets.token_hex(12)}", "results": results}
+        )
+        return {"id": f"rerank-{secrets.token_hex(12)}", "results": ranked}

@@ -1,93 +1,96 @@
 """The request of /v1/responses. Nothing is stored, so each one brings its whole conversation."""
 
-from typing import Any, ClassVar, Literal
+import functools
+from typing import Any, ClassVar
 
-import pydantic
-
-from gpuffn.serve.protocol import Body, GenerationRequest, RequestError, ToolFields, schema_to_follow, unsupported
-
-_TEXT_PARTS = ("input_text", "output_text", "reasoning_text", "summary_text", "text")
-_STATELESS = ": this server stores nothing, so send the whole conversation as input"
-Content = str | list[dict[str, Any]] | None
-
-
-def _text(content: Content) -> str:
-    if not isinstance(content, list):
-        return content or ""
-    if not all(part.get("type") in _TEXT_PARTS and isinstance(part.get("text"), str) for part in content):
-        raise RequestError(400, f"input must have only text parts, got {content!r:.80}", "input")
-    return "".join(part["text"] for part in content)
-
-
-class Item(pydantic.BaseModel):
-    type: str | None = None
-    role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: Content = None
-    summary: Content = None
-    call_id: str | None = None
-    name: str | None = None
-    arguments: str | None = None
-    output: Content = None
-
-
-def _add(messages: list[dict[str, Any]], item: Item) -> None:
-    """An assistant's turn is several items: its reasoning, its text, and each of its calls."""
-    kind = item.type or ("message" if item.role else "item_reference")
-    if kind == "function_call_output":
-        messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _text(item.output)})
-    elif kind == "message" and item.role != "assistant":
-        role, text = "system" if item.role == "developer" else item.role, _text(item.content)
-        if role == "system" and len(messages) == 1 and messages[0]["role"] == "system":  # most templates take only one
-            text = f"{messages.pop()['content']}\n\n{text}"
-        messages.append({"role": role, "content": text})
-    elif kind in ("message", "reasoning", "function_call"):
-        if not messages or messages[-1]["role"] != "assistant":
-            messages.append({"role": "assistant", "content": "", "reasoning_content": "", "tool_calls": []})
-        if kind == "function_call":
-            messages[-1]["tool_calls"].append({"id": item.call_id, "name": item.name, "arguments": item.arguments})
-        else:
-            key = "content" if kind == "message" else "reasoning_content"
-            messages[-1][key] += _text(item.content or item.summary)
-    else:
-        raise unsupported("input", kind, _STATELESS * (kind == "item_reference"))
-
-
-class Reasoning(Body):
-    ignored: ClassVar = frozenset({"summary", "generate_summary"})
-    effort: str | None = None
+from gpuffn.serve.protocol import (
+    Body,
+    GenerationRequest,
+    Items,
+    RequestError,
+    ToolFields,
+    schema_to_follow,
+    unsupported,
+)
+from gpuffn.serve.response_items import STATELESS, Item, Reasoning, messages_of
+from gpuffn.serve.toolbox import Json, Tool, Toolbox, flat_choice, is_hosted
 
 
 class Text(Body):
     ignored: ClassVar = frozenset({"verbosity"})
-    format: dict[str, Any] | None = None
+    format: Json | None = None
+
+    def echo(self) -> Json:
+        """In this API's own form, where it came in another."""
+        schema = schema_to_follow("text.format", self.format)
+        if not self.format or self.format.get("type") != "json_schema":
+            return {"format": {"type": "text" if schema is None else "json_object"}}
+        name = self.format.get("json_schema", self.format).get("name", "response")
+        return {"format": {"type": "json_schema", "name": str(name), "schema": schema}}
 
 
 class ResponsesRequest(GenerationRequest, ToolFields):
-    neutral: ClassVar = {"truncation": ("disabled",), "background": (False,), "top_logprobs": (0,)}
+    neutral: ClassVar = GenerationRequest.neutral | {
+        "truncation": ("disabled",),
+        "background": (False,),
+        "top_logprobs": (0,),
+    }
     ignored: ClassVar = GenerationRequest.ignored | {"stream_options", "max_tool_calls"}
-    input: str | list[Item]
+    input: str | Items[Item]
     instructions: str | None = None
+    tools: Items[Tool] | None = None
     max_output_tokens: int | None = None
     reasoning: Reasoning | None = None
     text: Text | None = None
-    include: list[Literal["reasoning.encrypted_content"]] | None = None
-    """The reasoning is sent in the clear."""
+    include: Items[str] | None = None
+    """The reasoning is sent in the clear, and no hosted tool has results to include."""
     previous_response_id: str | None = None
+
+    @property
+    def _items(self) -> list[Item]:
+        return [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+
+    @functools.cached_property
+    def toolbox(self) -> Toolbox:
+        return Toolbox([self.tools or [], *(item.tools for item in self._items if item.tools)])
 
     def prompts(self) -> list[Any]:
         if self.previous_response_id:
-            raise unsupported("previous_response_id", self.previous_response_id, _STATELESS)
-        messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        for item in [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input:
-            _add(messages, item)
+            raise unsupported("previous_response_id", self.previous_response_id, STATELESS)
+        instructions = [Item(role="system", content=self.instructions)] if self.instructions else []
+        context = self.reasoning.context if self.reasoning else None
+        messages = messages_of([*instructions, *self._items], keeps_earlier_reasoning=context != "current_turn")
         if not messages:
             raise RequestError(400, "input must have at least one message", "input")
         return [messages]
 
+    def _effort(self) -> str | None:
+        """An item of the input may have changed it."""
+        settings = [self.reasoning, *(item.reasoning for item in self._items if item.kind == "configuration_update")]
+        return next((each.effort for each in reversed(settings) if each and each.effort is not None), None)
+
     def options(self) -> dict[str, Any]:
+        if "message.output_text.logprobs" in (self.include or ()):
+            raise unsupported("include", "message.output_text.logprobs")
         own = {
             "max_tokens": self.max_output_tokens,
-            "reasoning_effort": self.reasoning.effort if self.reasoning else None,
+            "reasoning_effort": self._effort(),
             "schema": schema_to_follow("text.format", self.text.format if self.text else None),
+            "tools": self.toolbox.functions(),
+            "tool_choice": None if self.tool_choice is None else self.toolbox.choice(self.tool_choice),
         }
         return super().options() | self.chat_options() | own
+
+    def echo(self) -> Json:
+        """The settings that a response repeats."""
+        return {
+            "instructions": self.instructions,
+            "max_output_tokens": self.max_output_tokens,
+            "temperature": self.temperature,
+            "top_p": self.top_p,
+            "reasoning": {"effort": self._effort()} if self.reasoning else None,
+            "text": self.text.echo() if self.text else None,
+            "tools": [tool.model_dump(exclude_none=True) for tool in self.tools or () if not is_hosted(tool)],
+            "tool_choice": flat_choice(self.tool_choice or "auto"),
+            "parallel_tool_calls": self.parallel_tool_calls is not False,
+        }

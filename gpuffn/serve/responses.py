@@ -5,10 +5,14 @@ import time
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
-from gpuffn.serve.protocol import RequestError, server_sent
+from starlette.concurrency import run_in_threadpool
+
+from gpuffn.serve.json_text import json_text, server_sent
+from gpuffn.serve.protocol import RequestError
 from gpuffn.serve.response_requests import ResponsesRequest
 from gpuffn.serve.worker import Job
 from gpuffn.text.replies import Piece
+from gpuffn.text.tools import ToolCall
 
 Json = dict[str, Any]
 _ITEMS: dict[str, tuple[str, Json, Json]] = {
@@ -20,10 +24,23 @@ _ITEMS: dict[str, tuple[str, Json, Json]] = {
     "reasoning": ("rs", {"type": "reasoning", "summary": []}, {"type": "reasoning_text"}),
 }
 """For each kind of piece: how the id of its item starts, that item, and the one part in it."""
+_CALLS = {
+    "function_call": ("fc", "arguments"),
+    "custom_tool_call": ("ctc", "input"),
+    "tool_search_call": ("tsc", None),
+}
+"""For each type of call: how the id of its item starts, and the key of the text that its events carry, if any."""
 
 
 def _event(name: str, /, **fields: Any) -> Json:
     return {"type": f"response.{name}", **fields}
+
+
+async def _sent(event: Json, number: int) -> str:
+    event = event | {"sequence_number": number}
+    if "response" in event:  # It repeats the request's instructions and tools, which may be large.
+        return await run_in_threadpool(server_sent, event, event["type"])
+    return server_sent(event, event["type"])
 
 
 class ResponsesReply:
@@ -31,15 +48,12 @@ class ResponsesReply:
         self._job, self._output = job, list[Json]()
         self._open: tuple[str, Json, list[str]] | None = None
         """The kind of the item that is being written, that item, and its text so far."""
-        echoed = {"instructions", "max_output_tokens", "temperature", "top_p", "reasoning", "text"}
-        self._head = body.model_dump(include=echoed) | {
+        self._toolbox = body.toolbox
+        self._head = body.echo() | {
             "id": f"resp_{secrets.token_hex(12)}",
             "object": "response",
             "created_at": int(time.time()),
             "model": model,
-            "tools": body.tools or [],
-            "tool_choice": body.tool_choice or "auto",
-            "parallel_tool_calls": body.parallel_tool_calls is not False,
             "store": False,
         }
 
@@ -67,16 +81,24 @@ class ResponsesReply:
             yield _event("content_part.done", **place, part=part)
             yield self._finish(item | {"content": [part]}, status)
 
+    def _call(self, call: ToolCall) -> Iterator[Json]:
+        item = self._toolbox.item(call)
+        prefix, key = _CALLS[item["type"]]
+        item["id"] = f"{prefix}_{secrets.token_hex(12)}"
+        if key:
+            name = f"{item['type']}_{key}"
+            yield self._begin(item | {key: ""})
+            yield _event(f"{name}.delta", **self._place(item), delta=item[key])
+            yield _event(f"{name}.done", **self._place(item), name=item["name"], **{key: item[key]})
+        else:
+            yield self._begin(item)
+        yield self._finish(item)
+
     def _take(self, piece: Piece) -> Iterator[Json]:
         if self._open and self._open[0] != piece.kind:
             yield from self._close()
         if piece.kind == "call":
-            function = piece.value.as_dict()["function"]
-            item = {"type": "function_call", "id": f"fc_{secrets.token_hex(12)}", "call_id": piece.value.id, **function}
-            yield self._begin(item, arguments="")
-            yield _event("function_call_arguments.delta", **self._place(item), delta=function["arguments"])
-            yield _event("function_call_arguments.done", **self._place(item), **function)
-            yield self._finish(item)
+            yield from self._call(piece.value)
             return
         prefix, item, part = _ITEMS[piece.kind]
         if not self._open:
@@ -92,7 +114,7 @@ class ResponsesReply:
         prompt, cached, new = self._job.usage()
         return {
             "input_tokens": prompt,
-            "input_tokens_details": {"cached_tokens": cached},
+            "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": prompt - cached},
             "output_tokens": new,
             "output_tokens_details": {"reasoning_tokens": self._job.generations[0].reasoning_tokens},
             "total_tokens": prompt + new,
@@ -104,25 +126,23 @@ class ResponsesReply:
         async for _, pieces in self._job.pieces():
             for event in (event for piece in pieces for event in self._take(piece)):
                 yield event
-        (completion,) = self._job.completions()
-        is_cut = completion.finish_reason == "length"
+        is_cut = self._job.finish_reasons() == ["length"]
         for event in self._close(status := "incomplete" if is_cut else "completed"):
             yield event
         details = {"reason": "max_output_tokens"} if is_cut else None
         yield _event(status, response=self._response(status, incomplete_details=details, usage=self._usage()))
 
-    async def whole(self) -> Json:
+    async def whole(self) -> str:
         async for event in self._events():
             response: Json = event.get("response", {})
-        return response
+        return await run_in_threadpool(json_text, response)
 
     async def events(self) -> AsyncIterator[str]:
         number = 0
         try:
             async for event in self._events():
-                yield server_sent(event | {"sequence_number": number}, event["type"])
+                yield await _sent(event, number)
                 number += 1
         except RequestError as error:
             failure = {"code": "server_error", "message": str(error)}
-            event = _event("failed", response=self._response("failed", error=failure), sequence_number=number)
-            yield server_sent(event, event["type"])
+            yield await _sent(_event("failed", response=self._response("failed", error=failure)), number)

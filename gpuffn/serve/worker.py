@@ -6,7 +6,6 @@ import threading
 from collections.abc import AsyncIterator, Iterator, Sequence
 
 from gpuffn.engine.batch import Budget
-from gpuffn.engine.completion import Completion
 from gpuffn.engine.engine import Engine
 from gpuffn.engine.generation import Generation
 from gpuffn.engine.request import Request, Scoring
@@ -39,10 +38,11 @@ class Job:
         for request in self.requests:
             request.cancel(error)
 
-    def completions(self) -> list[Completion]:
+    def finish_reasons(self) -> list[str | None]:
+        """It raises if any of its sequences has failed."""
         for error in (request.error for request in self.requests if request.error):
             raise RequestError.from_failure(error) from error
-        return [generation.completion() for generation in self.generations]
+        return [generation.finish_reason for generation in self.generations]
 
     def usage(self, choices: int = 1) -> tuple[int, int, int]:
         """The tokens of the prompts, those of them that were cached, and the new ones."""

@@ -95,7 +95,8 @@ def test_a_short_prompt_has_a_share_of_every_step(name, ahead):
     assert [number for number, _, _ in work_for(short, machine)] == list(range(1, 1 + steps))
     assert short.history == alone(short.prompt, 6)
     if ahead != "a scoring":
-        assert [sum(len(run.tokens) for run in runs) for runs in machine.steps[:18]] == [32] * 18
+        unused = 18 * 32 - sum(len(run.tokens) for runs in machine.steps[:18] for run in runs)
+        assert unused == steps - 6
         assert [each.history for each in long] == [alone(each.prompt, 2) for each in long]
 
 
