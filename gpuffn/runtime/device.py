@@ -91,9 +91,12 @@ class Device:
     def _pass_counter(self) -> PassCounter:
         with self.lock, self.guard:
             counter = PassCounter(self.backend)
-            if os.environ.get("GPUFFN_VERIFY") == "0" and not self.plans_only:
-                counter.excuse_if_nothing_runs(self._require_live)
-            return counter
+            if self.plans_only or counter.probe(self._require_live):
+                return counter
+        if os.environ.get("GPUFFN_VERIFY") != "0":
+            raise DeviceError(f"{self.info.name} cannot be trusted: it accepted a shader and did not run it")
+        counter.is_checked = False  # real drivers are tested and timed over a mock GPU, which computes nothing
+        return counter
 
     def _work_budget(self) -> int:
         with self.lock, self.guard:

@@ -1,8 +1,10 @@
 """Ctrl-C may arrive between any two calls.
 
 So a lock is only ever taken by `with` on the lock itself, a wait has no callback that is Python code, and state that
-takes several steps to change is marked until the last. What is left is a Ctrl-C inside a finalizer, or inside Dawn's
-call to its pipeline cache, which Python prints and drops. WebGPU's objects have finalizers, and a decode step runs several.
+takes several steps to change is marked until the last. A context manager that has something to undo is a `Block`.
+
+What is left is a Ctrl-C inside a finalizer, or inside Dawn's call to its pipeline cache, which Python prints and drops.
+WebGPU's objects have finalizers, and a decode step runs several.
 """
 
 import ctypes

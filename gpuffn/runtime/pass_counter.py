@@ -57,7 +57,8 @@ class PassCounter:
         self._submitted = 0
         self._surplus = 0
         """The passes of interrupted submits that a read has shown to be sent."""
-        self._is_excused = False
+        self.is_checked = True
+        """Without this, every read is confirmed."""
 
     def count(self, compute: Any) -> None:
         """Make this the last dispatch of a `GPUComputePassEncoder`."""
@@ -98,16 +99,16 @@ class PassCounter:
         found = int.from_bytes(data[-COUNT_BYTES:], "little")
         excess = (found - expected.least) % _MODULUS
         if expected.least + excess > expected.most:
-            return self._is_excused
+            return not self.is_checked
         self._surplus = max(self._surplus, expected.surplus + excess)
         return True
 
-    def excuse_if_nothing_runs(self, require_live: Callable[[], None]) -> None:
-        """Confirm every later read if the adapter computes nothing at all, as a driver over a mock GPU does."""
+    def probe(self, require_live: Callable[[], None]) -> bool:
+        """Whether the adapter runs a pass at all."""
         backend = self._backend
         staging = backend.gpu.create_buffer(size=16, usage=Usage.MAP_READ | Usage.COPY_DST)
         encoder = backend.gpu.create_command_encoder()
         command_buffer = self.finish(encoder, then=lambda encoder: self.copy_count(encoder, staging))
         self.submit(command_buffer, has_uploads=False)
         backend.wait(backend.fence(), require_live)
-        self._is_excused = not self.confirm(backend.read(staging), self.expected())
+        return self.confirm(backend.read(staging), self.expected())

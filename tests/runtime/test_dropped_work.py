@@ -153,14 +153,11 @@ def test_a_tensor_that_leaves_no_room_for_the_count(monkeypatch):
         x.numpy()
 
 
-@pytest.mark.parametrize("setting", ["0", "1"])
-def test_an_adapter_that_computes_nothing_is_accepted_only_unverified(setting, device, monkeypatch):
+def test_an_adapter_that_computes_nothing_is_refused_unless_unverified(device, monkeypatch):
     """The drivers of `make test-drivers` are such."""
-    monkeypatch.setenv("GPUFFN_VERIFY", setting)
     monkeypatch.setattr(device.backend.bindings.GPUComputePassEncoder, "dispatch_workgroups", lambda *_: None)
-    x = gf.zeros(1, device=gf.Device())
-    if setting == "0":
-        assert x.item() == 0
-    else:
-        with pytest.raises(gf.DeviceError, match=DROPPED):
-            x.item()
+    monkeypatch.setenv("GPUFFN_VERIFY", "1")
+    with pytest.raises(gf.DeviceError, match="cannot be trusted"):
+        gf.Device()
+    monkeypatch.setenv("GPUFFN_VERIFY", "0")
+    assert gf.zeros(1, device=gf.Device()).item() == 0

@@ -1,5 +1,7 @@
 import asyncio
+import contextlib
 import gc
+import inspect
 import sys
 
 import numpy as np
@@ -106,6 +108,18 @@ def test_a_long_chain_needs_a_few_tensors():
     assert_close(x, np.full(10_000, 1.01**200))
     assert device.allocated_bytes == x.nbytes + 16
     assert recorder.get_stats().compute_pass_count == 1
+
+
+def test_a_block_ends_only_with_its_own_with_statement():
+    x = gf.tensor([1.0])
+    with contextlib.ExitStack() as stack:
+        outer = stack.enter_context(gf.CommandRecorder())
+        with gf.CommandRecorder() as inner:
+            for recorder in (outer, inner):
+                inspect.getmembers(recorder)  # as a debugger does, which looks up `__exit__` and drops it
+            y = x + x
+        z = y + x
+    assert z.item() == 3
 
 
 def test_operands_outlive_their_references():
