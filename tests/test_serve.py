@@ -233,13 +233,16 @@ def test_the_key_the_queue_and_clients_that_leave(folder):
 
 def test_a_step_that_fails_costs_the_running_and_not_the_queue(folder):
     fault = "if number == 5: raise gpuffn.DeviceError('planted')"
-    with serving(folder, "--parallel", 2, fault=fault) as server:
+    template = "{% for message in messages %}{{ message.content }}{% endfor %}"
+    with serving(folder, "--parallel", 2, "--chat-template", template, fault=fault) as server:
         body = {"prompt": "a", "max_tokens": 9, "ignore_eos": True}
         first = post(server, body | {"prompt": ["a", "b"]})
         wait_until(lambda: server.sequences() or "planted" in server.log.read_text())
         queued = [post(server, body) for _ in range(8)]
         assert [each.getresponse().status for each in [first, *queued]] == [500] + [200] * 8
         assert post(server, None, "/health", "GET").getresponse().status == 200
+        reply = server.client.chat.completions.create(model="tiny", messages=MESSAGES, max_tokens=0)
+        assert reply.usage.prompt_tokens == len("Hello")
 
 
 def test_it_exits_with_its_device(folder):

@@ -78,7 +78,7 @@ def schema_to_follow(name: str, format: dict[str, Any] | None) -> Any:
     kind = format.get("type", "text")
     described = format.get("json_schema", format)
     if isinstance(described, dict):
-        schema = described.get("schema")
+        schema = described.get("schema", format.get("schema"))
         if kind == "text" and schema is None:
             return None
         if kind == "json_object":  # llama.cpp lets this type have a schema too.

@@ -25,7 +25,7 @@ class Text(Body):
         schema = schema_to_follow("text.format", self.format)
         if not self.format or self.format.get("type") != "json_schema":
             return {"format": {"type": "text" if schema is None else "json_object"}}
-        name = self.format.get("json_schema", self.format).get("name", "response")
+        name = (self.format.get("json_schema") or self.format).get("name", "response")
         return {"format": {"type": "json_schema", "name": str(name), "schema": schema}}
 
 
