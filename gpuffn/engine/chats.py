@@ -1,44 +1,83 @@
 """What the options of a chat ask of the reply: how it is parsed, and which grammar holds it."""
 
-from collections.abc import Mapping
+import sys
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gpuffn.engine.schema import json_schema
-from gpuffn.errors import UnsupportedError
+from gpuffn.text.call_grammar import MAX_CALLS, CallGrammar
 from gpuffn.text.grammar import Grammar
-from gpuffn.text.messages import Messages
+from gpuffn.text.messages import Messages, checked_messages
 from gpuffn.text.replies import ReplyParser
-from gpuffn.text.tokenizer import Tokenizer
+from gpuffn.text.tokenizer import Tokenizer, far_too_long
 from gpuffn.text.tools import checked_choice, checked_tools
 
 _OPENING_TOKENS = 64  # more than any template writes to begin a reply
 
 
+def _require_room(tokenizer: Tokenizer, messages: Messages, context: int) -> None:
+    """Refuses a conversation that is far too long before its template runs, which may take a long time over it."""
+    # The assistant's texts do not count, since the template may drop the thinking within them.
+    said = "\n".join(each["content"] for each in messages if each["role"] != "assistant")
+    fewest_tokens = 2 * sum(bool(each["content"].strip()) for each in messages) - 1
+    if fewest_tokens > context or len(tokenizer.start_of(said, context)) < len(said):
+        raise far_too_long("prompt", context)
+
+
 class Chat:
     def __init__(
-        self, tokenizer: Tokenizer, messages: Messages, options: Mapping[str, Any], variables: Mapping[str, Any]
+        self,
+        tokenizer: Tokenizer,
+        messages: Messages,
+        options: Mapping[str, Any],
+        variables: Mapping[str, Any],
+        context: int = sys.maxsize,
     ) -> None:
-        self._tokenizer, self._template, self._options = tokenizer, tokenizer.template, options
+        self._tokenizer = tokenizer
+        self._template = tokenizer.template
+        self._options = options
         tools = checked_tools(options.get("tools", ()))
         self._mode, self._callable = checked_choice(options.get("tool_choice", "auto"), tools)
-        self._variables = {
-            **variables,
-            **({"tools": [each.as_dict() for each in tools.values()]} if self._callable else {}),
-        }
-        self._messages = self._template.without_loss(messages, self._variables)
-        self.ids = tokenizer.encode_chat(self._messages, **self._variables)
+        self._variables = dict(variables)
+        if "reasoning_effort" in options and "reasoning_effort" not in variables:
+            thinking = {"enable_thinking": variables.get("enable_thinking", True)}
+            self._variables["reasoning_effort"] = self._template.nearest_effort(options["reasoning_effort"], thinking)
+        if self._callable:
+            self._variables["tools"] = [each.as_dict() for each in tools.values()]
+        self._messages = checked_messages(messages)
+        _require_room(tokenizer, self._messages, context)
+        self.ids = tokenizer.ids_of(tokenizer.chat_text(self._messages, self._variables), context)
         self.starts_turn = not variables.get("continue_final_message")
 
         self._ending = tokenizer.text_of(self.ids[-_OPENING_TOKENS:] if self.starts_turn else self.ids, False)
         opening = self._template.opening(self._ending, "" if self.starts_turn else self._messages[-1]["content"])
         fields = self._template.fields(bool(self._callable))
         self.markers = tokenizer.reply_markers if fields else {}
-        unseen = [spelling for spelling, token in self.markers.items() if token in tokenizer.special_spellings]
-        self.parser = ReplyParser(fields, tools, unseen, opening) if fields else None
+        self.parser = None
+        if fields:
+            known = {tool.name: tool for tool in self._callable} if self._most_calls else tools
+            self.parser = ReplyParser(fields, known, tokenizer.unseen_markers, opening, self._most_calls)
         self.end_tokens = {self.markers[end] for end in self._template.calls.ends if end in self.markers}
 
+    @property
+    def _most_calls(self) -> int | None:
+        """None where no grammar holds the calls."""
+        if not self._callable:
+            return None
+        if self._mode == "one" or not self._options.get("parallel_tool_calls", True):
+            return 1
+        is_held = self._mode != "auto" or "schema" in self._options or any(tool.strict for tool in self._callable)
+        return MAX_CALLS if is_held else None
+
     def ids_before_the_reply(self) -> list[int]:
-        return self._tokenizer.encode_chat(self._messages, add_generation_prompt=False, **self._variables)
+        variables = self._variables | {"add_generation_prompt": False}
+        return self._tokenizer.ids_of(self._tokenizer.chat_text(self._messages, variables, refuses_loss=False))
+
+    def split_stops(self, stops: Sequence[str]) -> tuple[list[str], list[str]]:
+        """Those that name a marker, which end the reply anywhere, and the others, which end only its answer."""
+        spellings = [*self.markers, *self._tokenizer.special_spellings.values()]
+        with_markers = [stop for stop in stops if any(spelling in stop for spelling in spellings)]
+        return with_markers, [stop for stop in stops if stop not in with_markers]
 
     def _thinking(self, grammar: Grammar) -> str:
         if not (form := self._template.thinking):
@@ -52,27 +91,36 @@ class Chat:
         )
         return grammar.thinking(form, is_open=False) if is_allowed and not is_over else ""
 
+    def _may_call_while_thinking(self, grammar: Grammar) -> bool:
+        """Models often call without closing the thinking that their prompt opened. Only tokens make that unambiguous."""
+        form = self._template.thinking
+        if not (form and self.parser and self.parser.starts_thinking):
+            return False
+        return all(map(grammar.starts_with_token, (form.close.strip(), self._template.calls.openers[0])))
+
     def grammar(self) -> str | None:
         """None where the reply is free."""
-        schema, tools, form = self._options.get("schema"), self._callable, self._template.calls
-        several = bool(self._options.get("parallel_tool_calls", True))
-        is_held = self._mode != "auto" or not several or any(tool.strict for tool in tools)
-        if schema is None and not (tools and is_held):
+        schema = self._options.get("schema")
+        if schema is None and not self._most_calls:
             return None
-        grammar, several = Grammar(self._tokenizer.reply_markers), several and self._mode != "one"
-        thinking, own = self._thinking(grammar), self._template.thinking
+        grammar = Grammar(self._tokenizer.reply_markers)
+        thinking = self._thinking(grammar)
+        own = self._template.thinking
         has_header = own and (own.key == "thinking" or thinking) and self.starts_turn
         before, after = own.around_answer if own and has_header else ("", "")
-        if tools and self._mode != "auto":
-            answer = grammar.calls(form, tools, several)
-        elif schema is not None:
+        answer = ""
+        if schema is not None and (self._mode == "auto" or not self._callable):
             answer = f"{grammar.literal(before)} {grammar.json(json_schema(schema))} {grammar.literal(after)}"
-            answer = f"({answer} | {grammar.calls(form, tools, several)})" if tools else answer
+        if not self._most_calls:
+            return grammar.text_of(f"{thinking} {answer}")
+        calls = CallGrammar(grammar, self._template.calls, self._callable, several=self._most_calls > 1)
+        if answer:
+            answer = f"({answer} | {calls.calls()})"
+        elif self._mode != "auto":
+            answer = calls.calls()
         elif self._template.has_unknown_calls:
-            raise UnsupportedError(
-                "This model writes its calls in a form for which gpuffn has no grammar. With strict tools or "
-                'parallel_tool_calls=False, tool_choice must be "required" or a name.'
-            )
+            return None  # Its own form has no grammar here, but the parser still gives out only the calls that are allowed.
         else:
-            answer = grammar.text_or_calls(form, tools, several, before if not after else "")
-        return grammar.text_of(f"{thinking} {answer}")
+            answer = calls.text_or_calls(before if not after else "")
+        unclosed = f" | {calls.calls_after_text()}" if self._may_call_while_thinking(grammar) else ""
+        return grammar.text_of(f"{thinking} {answer}{unclosed}")

@@ -9,12 +9,13 @@ from gpuffn import checks
 from gpuffn.checks import Array
 from gpuffn.engine.completion import Completion, Stats
 from gpuffn.engine.options import LogitsHook
-from gpuffn.engine.penalties import Penalties
+from gpuffn.engine.penalties import Penalties, Tally
 from gpuffn.engine.request import Output, Request, TokenLogprob
 from gpuffn.engine.schema import Constraint
 from gpuffn.errors import ArgumentError, FileError
 from gpuffn.kernels.sampling import Sampling
-from gpuffn.text.replies import Piece, ReplyParser
+from gpuffn.text.replies import Piece
+from gpuffn.text.stops import StoppingParser
 from gpuffn.text.stream import TextStream
 
 _UNREAD_TOKENS = 16
@@ -29,7 +30,7 @@ class Generation(Request):
         penalties: Penalties = Penalties(),  # noqa: B008 (immutable)
         end_tokens: Collection[int] = (),
         text: TextStream | None = None,
-        parser: ReplyParser | None = None,
+        parser: StoppingParser | None = None,
         hook: LogitsHook | None = None,
         constraint: Constraint | None = None,
         logprobs: int | None = None,
@@ -41,6 +42,7 @@ class Generation(Request):
         self.prompt_length, self.sampling, self.logprobs = len(prompt), sampling, logprobs
         self._penalties, self._end_tokens, self._hook, self._constraint = penalties, end_tokens, hook, constraint
         self._text, self._parser = text, parser
+        self._tally: Tally | None = None
         self.is_plain, self.reads_logits = penalties.are_off and not constraint, hook is not None
         self.tokens: list[int] = []
         self.pieces: list[Piece] = []
@@ -89,7 +91,13 @@ class Generation(Request):
     def edits(self, drafts: Sequence[int]) -> Array | None:
         if self._penalties.are_off:
             return None
-        return self._penalties.edits([*self.history[self.prompt_length :], *drafts], with_bans=not self._hook)
+        # It is put aside while it changes, so that after Ctrl-C the count starts again.
+        tally = self._tally or Tally(self._penalties)
+        self._tally = None
+        tally.count(self.history[self.prompt_length + tally.length :])
+        edits = tally.edits(drafts, with_bans=not self._hook)
+        self._tally = tally
+        return edits
 
     def mask(self) -> bytes | None:
         try:
@@ -115,7 +123,8 @@ class Generation(Request):
         else:
             self.stats.prefill_seconds = elapsed
         if reason := self._extend(output.token, self.tokens, self.pieces):
-            self.finish_reason, self._constraint = reason, None
+            self.finish_reason = reason
+            self._constraint = self._tally = None
 
     def _extend(self, token: int, tokens: list[int], pieces: list[Piece]) -> str | None:
         """Returns the reason for which the sequence ends there, if it does."""
@@ -129,9 +138,12 @@ class Generation(Request):
             ended |= self._text.stopped
             try:
                 known = len(pieces)
-                pieces += (
-                    self._parser.feed(text, ended or is_last) if self._parser else [Piece("text", text)] * bool(text)
-                )
+                if self._parser:
+                    is_cut = token not in self._end_tokens
+                    pieces += self._parser.feed(text, final=ended or is_last, is_cut=is_cut)
+                    ended |= self._parser.stopped
+                elif text:
+                    pieces.append(Piece("text", text))
                 if any(piece.kind == "reasoning" for piece in pieces[known:]):
                     self.reasoning_tokens = len(tokens)
             except FileError as error:

@@ -12,12 +12,11 @@ from gpuffn import checks
 from gpuffn.checks import Array
 from gpuffn.errors import ArgumentError, ArgumentTypeError
 from gpuffn.kernels.sampling import Sampling
+from gpuffn.text.chat import EFFORTS
 
 F = TypeVar("F", bound=Callable[..., Any])
 LogitsHook = Callable[[list[int], Array], ArrayLike | None]
 MAX_STOP_STRINGS, MAX_STOP_LENGTH, MAX_LOGPROBS = 64, 1024, 256
-_EFFORTS = {"none": "low", "minimal": "low", "low": "low", "medium": "medium", "high": "high", "xhigh": "high"}
-"""OpenAI's levels, each with the nearest that templates know."""
 
 
 class Options(TypedDict, total=False):
@@ -42,7 +41,7 @@ class Options(TypedDict, total=False):
     tools, tool_choice, parallel_tool_calls
                             OpenAI's. The calls are in the completion's `tool_calls`.
     enable_thinking, reasoning_effort
-                            Whether the model thinks first, and how hard, from "none" to "xhigh".
+                            Whether the model thinks first, and how hard, from "none" to "max".
     continue_final_message  The last message is left open, and the model goes on with it.
     template_options        More variables for the chat template.
     """
@@ -129,14 +128,15 @@ def salt_of(options: Mapping[str, Any]) -> bytes:
 
 
 def template_variables(options: Mapping[str, Any]) -> dict[str, Any]:
+    """All but the level of `reasoning_effort`, which depends on the template."""
     variables = options.get("template_options", {})
     if not isinstance(variables, Mapping) or {"self", "messages", "add_generation_prompt"} & set(variables):
         raise ArgumentTypeError(
             f"template_options must be a mapping of a template's own variables, got {variables!r:.60}"
         )
     if "reasoning_effort" in options:
-        effort = checks.choice("reasoning_effort", options["reasoning_effort"], _EFFORTS)
-        variables = {"reasoning_effort": _EFFORTS[effort], "enable_thinking": effort != "none", **variables}
+        effort = checks.choice("reasoning_effort", options["reasoning_effort"], EFFORTS)
+        variables = {"enable_thinking": effort != "none", **variables}
     return {
         **variables,
         **{key: options[key] for key in ["enable_thinking", "continue_final_message"] if key in options},

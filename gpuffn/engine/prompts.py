@@ -18,8 +18,9 @@ from gpuffn.engine.schema import Constraint, json_schema
 from gpuffn.errors import ArgumentError, MissingFileError, UnsupportedError, too_long
 from gpuffn.text.grammar import Grammar
 from gpuffn.text.messages import Messages
+from gpuffn.text.stops import StoppingParser
 from gpuffn.text.stream import TextStream
-from gpuffn.text.tokenizer import Tokenizer, token_ids
+from gpuffn.text.tokenizer import Tokenizer, far_too_long, token_ids
 
 Prompt = str | ArrayLike
 
@@ -49,9 +50,16 @@ class Prompts:
         except (MissingFileError, UnsupportedError):
             return None
 
-    def _opened(self, prompt: object) -> object:
+    def _of_a_size_to_encode(self, name: str, text: str) -> str:
+        if len(self.tokenizer.start_of(checks.text(name, text), self.context)) < len(text):
+            raise far_too_long(name, self.context)
+        return text
+
+    def _opened(self, name: str, prompt: object) -> object:
         """Text that is to be continued gets no closing token."""
-        return self.tokenizer.encode(prompt, add_eos=False) if isinstance(prompt, str) else prompt
+        if not isinstance(prompt, str):
+            return prompt
+        return self.tokenizer.encode(self._of_a_size_to_encode(name, prompt), add_eos=False)
 
     def checked_ids(self, name: str, value: object, reply: int = 0) -> list[int]:
         ids = token_ids(name, value, self._vocabulary)
@@ -71,10 +79,11 @@ class Prompts:
         stop = option_checks.checked_stop(options.get("stop", self.config.stop))
         max_tokens = checks.integer("max_tokens", options.get("max_tokens", self.context), 0)
         variables = option_checks.template_variables(options)
-        chat = Chat(self.tokenizer, messages, options, variables) if (messages := _messages(prompt)) else None
+        messages = _messages(prompt)
+        chat = Chat(self.tokenizer, messages, options, variables, self.context) if messages else None
         if not chat and (for_chats := [*variables, *(name for name in ("tools", "tool_choice") if name in options)]):
             raise ArgumentError(f"{', '.join(for_chats)} needs messages for a chat template, got a plain prompt")
-        ids = self.checked_ids("prompt", chat.ids if chat else self._opened(prompt), 1)
+        ids = self.checked_ids("prompt", chat.ids if chat else self._opened("prompt", prompt), 1)
         starts_turn, stable = chat and chat.starts_turn, len(ids)
         if chat and starts_turn and self._forgets:  # the next turn may spell the start of this answer differently
             stable = common_prefix(ids, chat.ids_before_the_reply())
@@ -90,6 +99,10 @@ class Prompts:
         if logprobs is not None:
             logprobs = checks.integer("logprobs", logprobs, 0, min(option_checks.MAX_LOGPROBS, self._vocabulary))
         stop_tokens = frozenset(token_ids("stop_token_ids", options.get("stop_token_ids", ()), self._vocabulary))
+        parser = None
+        if chat and chat.parser:
+            stop, in_the_answer = chat.split_stops(stop)
+            parser = StoppingParser(chat.parser, in_the_answer)
         return Generation(
             ids,
             limit=min(len(ids) + max_tokens, self.context),
@@ -99,7 +112,7 @@ class Prompts:
             text=TextStream(tokenizer, [] if starts_turn else ids, stop, chat.markers if chat else None)
             if tokenizer
             else None,
-            parser=chat.parser if chat else None,
+            parser=parser,
             hook=options.get("logits_hook"),
             constraint=constraint,
             logprobs=logprobs,
@@ -120,13 +133,13 @@ class Prompts:
 
     def scorings(self, context: Prompt | Messages, continuations: Iterable[Prompt]) -> list[Scoring]:
         if messages := _messages(context):
-            context = self.tokenizer.encode_chat(self.tokenizer.template.without_loss(messages, {}))
-        ids = self.checked_ids("context", self._opened(context))
+            context = Chat(self.tokenizer, messages, {}, {}, self.context).ids
+        ids = self.checked_ids("context", self._opened("context", context))
         scorings = []
         for index, each in enumerate(continuations):
             name = f"continuations[{index}]"
             own = (
-                self.tokenizer.encode_after(ids, each)
+                self.tokenizer.encode_after(ids, self._of_a_size_to_encode(name, each))
                 if isinstance(each, str)
                 else token_ids(name, each, self._vocabulary)
             )

@@ -68,8 +68,9 @@ class Constraint:
     def mask(self, tokens: list[int]) -> bytes:
         """A bit for each token with which the text of `tokens` could still match."""
         earlier, consumed = self._progress
-        # On a copy, so that Ctrl-C cannot make it consume a token twice.
-        matcher = (earlier or self._start()).deep_copy()
+        # It is put aside while it changes, so that Ctrl-C cannot make it consume a token twice.
+        self._progress = None, 0
+        matcher = earlier or self._start().deep_copy()
         matcher.consume_tokens(tokens[consumed:])
         self._progress = matcher, len(tokens)
         mask = bytes(matcher.compute_bitmask())

@@ -44,15 +44,22 @@ class Texts:
         prompts = {"query": "", "document": "", **self._pooling.prompts}
         return prompts[checks.choice("prompt_name", name, prompts)]
 
-    def _ids(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text.lower() if self._pooling.lowercase else text, add_bos=False)
+    def _refusal(self, name: str, tokens: int | str) -> ArgumentError:
+        return too_long(
+            f"{name} must fit the model's {self._context} tokens, got {tokens}. "
+            "Split it, or pass truncate=True to drop its end."
+        )
+
+    def _ids(self, name: str, text: str, truncate: bool) -> list[int]:
+        """Of a text that is far too long, only the start is encoded."""
+        start = self._tokenizer.start_of(text, self._context)
+        if len(start) < len(text) and not truncate:
+            raise self._refusal(name, "more")
+        return self._tokenizer.encode(start.lower() if self._pooling.lowercase else start, add_bos=False)
 
     def _room(self, name: str, tokens: int, frame: int, truncate: bool) -> int:
         if tokens + frame > self._context and not (truncate and frame < self._context):
-            raise too_long(
-                f"{name} must fit the model's {self._context} tokens, got {tokens + frame}. "
-                "Split it, or pass truncate=True to drop its end."
-            )
+            raise self._refusal(name, tokens + frame)
         return self._context - frame
 
     def _text(self, name: str, ids: list[int], first_pooled: int, second_text: int) -> Text:
@@ -64,19 +71,26 @@ class Texts:
 
     def singles(self, texts: list[str], prompt_name: str | None, truncate: bool) -> list[Text]:
         prompt, opening, last = self._prompt(prompt_name), self._tokenizer.opening, self._tokenizer.closing.last
-        skipped = len(opening) + len(self._ids(prompt)) if prompt and not self._pooling.include_prompt else 0
+        skipped = (
+            len(opening) + len(self._ids("prompt", prompt, truncate))
+            if prompt and not self._pooling.include_prompt
+            else 0
+        )
         prepared = []
         for index, text in enumerate(texts):
-            name, ids = f"texts[{index}]", self._ids(prompt + text)
+            name = f"texts[{index}]"
+            ids = self._ids(name, prompt + text, truncate)
             room = self._room(name, len(ids), len(opening) + len(last), truncate)
             prepared.append(self._text(name, [*opening, *ids[:room], *last], skipped, self._context))
         return prepared
 
     def pairs(self, query: str, documents: list[str], truncate: bool) -> list[Text]:
         opening, (last, between, _) = self._tokenizer.opening, self._tokenizer.closing
-        first, prepared = self._ids(self._prompt(None) + query), []
+        first = self._ids("query", self._prompt(None) + query, truncate)
+        prepared = []
         for index, document in enumerate(documents):
-            name, second = f"documents[{index}] with the query", self._ids(document)
+            name = f"documents[{index}] with the query"
+            second = self._ids(name, document, truncate)
             room = self._room(name, len(first) + len(second), len(opening) + len(between) + len(last), truncate)
             own, theirs = _shares(len(first), len(second), room)
             start = [*opening, *first[:own], *between]

@@ -6,16 +6,20 @@ import json
 import re
 import secrets
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from gpuffn.errors import ArgumentError, FileError, UnsupportedError
+from gpuffn.text import history
+from gpuffn.text.arrangements import Conversation
+from gpuffn.text.calls import call_fields
 from gpuffn.text.fields import SECONDS, Field, Pattern, read_fields, read_response_template
-from gpuffn.text.forms import CALLS, GENERIC, HERMES, THINKING
-from gpuffn.text.history import for_template, with_tools_described
-from gpuffn.text.messages import Messages, checked_messages
+from gpuffn.text.fitting import QUESTION, Steps, Variables, fitting_steps
+from gpuffn.text.forms import CALLS, GENERIC, HERMES, THINKING, Calls
+from gpuffn.text.messages import Messages
 from gpuffn.text.named_templates import NAMED_TEMPLATES
 from gpuffn.text.templates import render_template
 
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 # transformers acts on these itself. A template would take them for variables, and ignore them.
 _CONTROLS = {"chat_template", "tokenize", "truncation", "max_length", "padding", "return_tensors", "return_dict"}
 
@@ -42,6 +46,7 @@ class ChatTemplate:
         self.thinking = next((form for form in THINKING if all(sign in known for sign in form.signs)), None)
         self.calls = next((form for form in CALLS if all(sign in self._tool_source for sign in form.signs)), GENERIC)
         self._declares_calls = "tool_calls" in templates.response and "tool_calls" in self._tool_source
+        self._drops_text: dict[str, bool] = {}
 
     @property
     def has_unknown_calls(self) -> bool:
@@ -53,13 +58,13 @@ class ChatTemplate:
         return read_response_template(self.templates.response, self._origin)
 
     def fields(self, with_calls: bool) -> list[Field]:
-        """Of a reply. The checkpoint's own come first, and those of its family stand in for any that it lacks."""
+        """The parts of a reply. Calls of a known form are read by that form, so that its grammar and its parser agree."""
         if self.templates.response:
-            fields = [field for field in self._declared[0] if with_calls or field.kind != "call"]
+            declares_calls = with_calls and self.calls is GENERIC
+            fields = [field for field in self._declared[0] if declares_calls or field.kind != "call"]
         else:
             fields = read_fields(self.thinking.fields if self.thinking else {})
-        is_read = any(field.kind == "call" for field in fields)
-        return fields + read_fields(self.calls.fields if with_calls and (self.calls is GENERIC or not is_read) else {})
+        return fields + (read_fields(call_fields(self.calls)) if with_calls else [])
 
     def opening(self, prompt: str, continued: str) -> str:
         """The part of the reply with which `prompt` ends. `continued` is the content of a message that was left open."""
@@ -74,73 +79,110 @@ class ChatTemplate:
     def reply_markup(self) -> str:
         """A text that has every marker of a reply in it."""
         declared = [field.spec for field in self._declared[0]] if self.templates.response else []
-        return json.dumps([self.thinking, self.calls, declared], ensure_ascii=False).replace("\\", "")
+        calls = self.calls._replace(turn_marks=None)
+        return json.dumps([self.thinking, calls, declared], ensure_ascii=False).replace("\\", "")
 
-    @functools.cached_property
-    def _has_system(self) -> bool:
-        mark = secrets.token_hex(8)
-        with contextlib.suppress(ArgumentError, FileError):
-            return mark in self._render([{"role": "system", "content": mark}, {"role": "user", "content": "x"}], {})
-        return False
+    def nearest_effort(self, wanted: str, variables: Variables) -> str:
+        """The level that the template takes. Of two that are equally near, it is the higher."""
+        named = [
+            each for each in EFFORTS if each in ("low", "medium", "high") or re.search(f"['\"]{each}['\"]", self.source)
+        ]
+        place = EFFORTS.index(wanted) + 0.1
+        by_distance = sorted(named, key=lambda each: abs(EFFORTS.index(each) - place))
+        for level in by_distance if "reasoning_effort" in self.source else ():
+            with contextlib.suppress(ArgumentError, FileError):
+                self._render([QUESTION], {**variables, "add_generation_prompt": True, "reasoning_effort": level})
+                return level
+        return by_distance[0]
 
-    def _render(self, messages: Messages, variables: Mapping[str, Any]) -> str:
-        source, form = self._tool_source if variables.get("tools") else self.source, self.calls
+    def _source(self, variables: Variables) -> str:
+        source = self._tool_source if variables.get("tools") else self.source
         if not source:
-            raise UnsupportedError(f"{self._origin} has no chat template: continue plain text with generate, or --raw")
+            raise UnsupportedError(
+                f"{self._origin} has no chat template. Name one with chat_template or --chat-template, or continue plain "
+                "text with generate or --raw."
+            )
         if source.replace("-", "").replace(".", "").replace("_", "").strip().isalnum():
             raise UnsupportedError(
                 f"{self._origin}: its chat template is only the name {source!r:.60}, "
                 f"which is not one of {', '.join(NAMED_TEMPLATES)}"
             )
+        return source
+
+    def written_form(self, variables: Variables) -> Calls:
+        """The form in which the calls of earlier turns are written."""
         if self.has_unknown_calls:
-            form = HERMES  # for its template to write them
-        elif not form.is_inline and "tool_calls" not in source:
-            form = GENERIC
-        messages = for_template(messages, source, self.thinking, form)
-        if variables.get("tools") and (form is GENERIC or not re.search(r"\btools\b", source)):
-            messages = with_tools_described(messages, variables["tools"], form, self._has_system)
-            variables = {**variables, "tools": None}
+            return HERMES  # This leaves them to the template.
+        return self.calls if self.calls.is_inline or "tool_calls" in self._source(variables) else GENERIC
+
+    def _render(self, messages: Messages, variables: Variables, steps: Steps | None = None) -> str:
+        source = self._source(variables)
+        form = self.written_form(variables)
+        conversation = history.in_turns(messages, form)
+        if form.is_inline:
+            conversation = history.with_calls_inline(conversation, form)
         defaults = {**self._named_tokens, "tools": None}
         if "enable_thinking" in variables and "enable_thinking" not in source:
             defaults["thinking"] = variables["enable_thinking"]  # Granite's and DeepSeek's name for it
-        return render_template(source, {**defaults, **variables, "messages": messages}, self._origin)
+        template_variables = {**defaults, **variables}
+        if variables.get("tools") and (form is GENERIC or not re.search(r"\btools\b", source)):
+            conversation = history.with_tools_described(conversation, variables["tools"], form)
+            template_variables["tools"] = None
+        for step in steps or ():
+            conversation = step(conversation)
+        texts = self._taken_texts(conversation, variables)
+        template_variables["messages"] = [
+            history.with_reasoning_placed(each, self.thinking, source) for each in conversation
+        ]
+        text = render_template(source, template_variables, self._origin)
+        text = history.with_texts_before_calls(text, texts, form)
+        return history.with_turns_opened(text, form, bool(variables.get("add_generation_prompt")))
 
-    def render(self, messages: Messages, variables: Mapping[str, object], continues: bool = False) -> str:
-        """With `continues`, the text ends where the last message's content does."""
+    def _taken_texts(self, conversation: Conversation, variables: Variables) -> dict[str, str]:
+        """Many templates drop the text of a message that has calls. It is taken out, and put back after rendering."""
+        has_both = any(each["content"] and "tool_calls" in each for each in conversation)
+        if has_both and not self.has_unknown_calls and self._drops_text_beside_calls(self._source(variables)):
+            return history.take_texts_beside_calls(conversation)
+        return {}
+
+    def _drops_text_beside_calls(self, source: str) -> bool:
+        if source not in self._drops_text:
+            mark = secrets.token_hex(8)
+            function = {"name": "f", "arguments": {}}
+            call = {
+                "role": "assistant",
+                "content": mark,
+                "tool_calls": [{"id": "a" * 9, "type": "function", "function": function}],
+            }
+            result = {"role": "tool", "content": "x", "tool_call_id": "a" * 9, "name": "f"}
+            messages = [QUESTION, call, result, {"role": "assistant", "content": "x"}, QUESTION]
+            variables = {**self._named_tokens, "tools": [], "messages": messages}
+            try:
+                self._drops_text[source] = mark not in render_template(source, variables, self._origin)
+            except (ArgumentError, FileError):
+                self._drops_text[source] = True
+        return self._drops_text[source]
+
+    def render(self, messages: Messages, variables: Variables, continues: bool, refuses_loss: bool) -> str:
+        """The one way from checked messages to a prompt. They are rearranged as far as the template needs.
+
+        With `continues`, the text ends where the last message's content does.
+        """
         if controls := sorted(_CONTROLS & variables.keys()):
             raise ArgumentError(f"options must be variables of the chat template, got {', '.join(controls)}")
         if variables.get("documents") and "documents" not in self.source:
             raise UnsupportedError(f"{self._origin}: its chat template has no place for documents")
+        end = secrets.token_hex(8)
+        if continues:
+            messages = [*messages[:-1], {**messages[-1], "content": f"{messages[-1]['content']}{end} "}]
+        steps = fitting_steps(self._render, messages, variables, self._origin, refuses_loss)
+        text = self._render(messages, variables, steps)
         if not continues:
-            return self._render(messages, variables)
-        end, last = secrets.token_hex(8), messages[-1]
-        text = self._render([*messages[:-1], {**last, "content": f"{last['content']}{end} "}], variables)
+            return text
         if end not in text:
             raise FileError(f"{self._origin}: the chat template leaves out the message that is to be continued")
         # A template that trims messages never showed the model one that ends in a space.
         return text[: text.rindex(end)] if f"{end} " in text else text[: text.rindex(end)].rstrip()
-
-    def without_loss(self, messages: Messages, variables: Mapping[str, object]) -> Messages:
-        """A system message that the template has no place for joins the first user's. Any other loss is refused."""
-        mark, messages = secrets.token_hex(8), checked_messages(messages)
-        marked = [{**message, "content": f"{mark}x{index}x"} for index, message in enumerate(messages)]
-        text = self._render(marked, {"add_generation_prompt": True, **variables})
-        lost = [
-            index for index, each in enumerate(marked) if each["content"] not in text and messages[index]["content"]
-        ]
-        users = [index for index, message in enumerate(messages) if message["role"] == "user"]
-        systems = [index for index in lost if messages[index]["role"] == "system" and users]
-        for index in set(lost) - set(systems):
-            if index in (len(messages) - 1, *users[-1:]):
-                raise FileError(
-                    f"{self._origin}: the chat template leaves out messages[{index}], of the role {messages[index]['role']!r}"
-                )
-        if not systems:
-            return messages
-        if users[0] in lost:
-            raise FileError(f"{self._origin}: the chat template leaves out the system message")
-        messages[users[0]]["content"] = "\n\n".join(messages[index]["content"] for index in [*systems, users[0]])
-        return [message for index, message in enumerate(messages) if index not in systems]
 
     def turn_markup(self) -> str:
         """A text that has every marker which the template writes."""

@@ -1,7 +1,4 @@
-"""The value of a field's text, in each of the syntaxes that a `response_template` can name.
-
-A text that does not parse raises one of `MALFORMED`.
-"""
+"""The value of a field's text, in each of the syntaxes that a `response_template` can name."""
 
 import ast
 import json
@@ -9,16 +6,15 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from gpuffn.text.arguments import MALFORMED, STRING, Untyped, loose_json
 from gpuffn.text.fields import SECONDS, Field, compiled
 from gpuffn.text.stream import unmarked
-from gpuffn.text.tools import Untyped
 
 Options = Mapping[str, Any]
-MALFORMED = (ValueError, TypeError, LookupError, AttributeError, SyntaxError, RecursionError, MemoryError)
 SELF_DELIMITING = ("json", "python-call-list")
-_STRING = r'"(?:\\.|[^"\\])*"'
+_FENCE = re.compile(r"\s*```(?:json)?(.*)```\s*", re.DOTALL)
 _BARE_KEY = r'(?<=[{,])\s*(?P<key>[^\s"{}\[\],:<][^{}\[\],:]*):|(?P<null>\bNone\b)'
-_PYTHON = re.compile(rf"{_STRING}|'(?:\\.|[^'\\])*'|(?<![\w.-])([A-Za-z_][\w.-]*)\s*([(=]?)|\)", re.DOTALL)
+_PYTHON = re.compile(rf"{STRING}|'(?:\\.|[^'\\])*'|(?<![\w.-])([A-Za-z_][\w.-]*)\s*([(=]?)|\)", re.DOTALL)
 
 
 def _text(text: str, options: Options) -> str:
@@ -27,7 +23,7 @@ def _text(text: str, options: Options) -> str:
 
 def _json(text: str, options: Options) -> Any:
     quotes = [f"{re.escape(a)}(?P<string>.*?){re.escape(b)}" for a, b in options.get("string_delims", ())]
-    dialect = compiled("|".join([*quotes, _STRING, *[_BARE_KEY] * bool(options.get("unquoted_keys"))]))
+    dialect = compiled("|".join([*quotes, STRING, *[_BARE_KEY] * bool(options.get("unquoted_keys"))]))
 
     def standard(match: Any) -> str:
         string, key, null = map(match.groupdict().get, ("string", "key", "null"))
@@ -35,12 +31,22 @@ def _json(text: str, options: Options) -> Any:
             return f"{json.dumps(unmarked(key).strip())}:"
         return json.dumps(unmarked(string)) if string is not None else "null" if null else str(match[0])
 
-    try:  # not strict, since models write line breaks in strings
-        return json.loads(unmarked(dialect.sub(standard, text, timeout=SECONDS)), strict=False)
-    except ValueError:
+    fenced = _FENCE.fullmatch(text)
+    plain = unmarked(dialect.sub(standard, fenced[1] if fenced else text, timeout=SECONDS))
+    try:
+        return loose_json(plain)
+    except MALFORMED:
         if options.get("allow_non_json"):
             return _text(text, options)
+        if options.get("several"):
+            return _one_after_another(plain)
         raise
+
+
+def _one_after_another(text: str) -> list[Any]:
+    """Several objects, with a semicolon, a comma or only white space between them."""
+    between = re.compile(rf"{STRING}|(?P<gap>\}}\s*[;,]?\s*\{{)", re.DOTALL)
+    return list(loose_json("[" + between.sub(lambda match: "}, {" if match["gap"] else match[0], text) + "]"))
 
 
 def _inner(text: str, parser: Options | None) -> Any:
@@ -57,6 +63,20 @@ def _tags(text: str, options: Options) -> dict[str, Any]:
         is_typed = by and isinstance(value, Untyped)  # the tag itself has said that it is a string
         values.setdefault(unmarked(match["key"]), []).append(unmarked(value[:]) if is_typed else value)
     return {key: each if each[1:] and options.get("merge_duplicates") else each[-1] for key, each in values.items()}
+
+
+def _every_tag(text: str, options: Options) -> dict[str, Any]:
+    """Unlike `_tags`, it passes over nothing, and takes no key twice. Either would let a value pose as another."""
+    pattern = compiled(options["tag_pattern"])
+    values: dict[str, Any] = {}
+    position = 0
+    while not compiled(r"\s*").fullmatch(text, position):
+        match = pattern.match(text, position, timeout=SECONDS)
+        if not match or unmarked(match["key"]) in values:
+            raise ValueError("part of the text is in no tag of its own")
+        values[unmarked(match["key"])] = Untyped(unmarked(match["value"]))
+        position = match.end()
+    return values
 
 
 def _lines(text: str, options: Options) -> dict[str, Any]:
@@ -83,6 +103,7 @@ _PARSERS: dict[str, Callable[[str, Options], Any]] = {
     "bool": lambda text, _: text.strip().lower() in ("true", "1"),
     "json": _json,
     "xml-inline": _tags,
+    "tags": _every_tag,
     "kv-lines": _lines,
     "python-call-list": _python_calls,
 }

@@ -19,7 +19,7 @@ _KINDS: dict[str, Kind] = {
     "reasoning": "reasoning",
     "thinking": "reasoning",
 }
-_CONTENTS = {"text", "int", "float", "bool", "json", "xml-inline", "kv-lines", "python-call-list"}
+_CONTENTS = {"text", "int", "float", "bool", "json", "xml-inline", "kv-lines", "python-call-list", "tags"}
 _KEYS = {"open", "open_pattern", "close", "close_pattern", "content", "content_args", "repeats", "join", "optional"}
 _KEYS |= {"transform", "transform_each"}
 
@@ -36,11 +36,13 @@ class Field(NamedTuple):
         return self.spec.get("content_args", {})  # type: ignore[no-any-return]
 
 
-def compiled(pattern: str) -> Pattern:
+def compiled(pattern: str, flags: int = regex.DOTALL) -> Pattern:
     # The library unrolls a counted repeat, in time and memory that no timeout bounds.
-    if len(pattern) > 4096 or math.prod(max(1, int(count)) for count in regex.findall(r"\{(\d+)", pattern)) > 10_000:
+    of_groups = math.prod(max(1, int(count)) for count in regex.findall(r"[)}\s]\{(\d+)", pattern))
+    of_characters = sum(int(count) for count in regex.findall(r"[^)}\s]\{(\d+)", pattern))
+    if len(pattern) > 4096 or of_groups * max(1, of_characters) > 10_000:
         raise ValueError(f"the pattern {pattern!r:.60} is too large")
-    return regex.compile(pattern, regex.DOTALL)
+    return regex.compile(pattern, flags)
 
 
 def delimiter(spec: Mapping[str, Any], key: str) -> Pattern | None:

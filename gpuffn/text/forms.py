@@ -1,7 +1,7 @@
 """How each family of models writes its thinking and its tool calls. This file is only data.
 
-`fields` say how a reply is read, in the format of transformers' `response_template`. The other members say how the same
-is written, for earlier turns and for a grammar.
+A call's form is defined once, by how it is written. calls.py writes and reads it from that, and grammar.py enforces it.
+The `fields` of thinking are in the format of transformers' `response_template`.
 """
 
 from collections.abc import Mapping
@@ -21,21 +21,44 @@ class Thinking(NamedTuple):
     """Of a message. A template that does not read it gets the thinking within the content."""
 
 
+class Syntax(NamedTuple):
+    """How a call's arguments are written."""
+
+    key: str
+    """KEY stands for an argument's name."""
+    separator: str = ""
+    braces: tuple[str, str] = ("", "")
+    quote: str = ""
+    """It stands on both sides of a string, which then has no escapes."""
+    closing_tag: str = ""
+    """With one, each value stands on lines of its own between the key and this tag, and a string has no quotes."""
+
+
+JSON = Syntax('"KEY": ', ", ", ("{", "}"))
+GEMMA = Syntax("KEY:", ",", ("{", "}"), quote='<|"|>')
+XML = Syntax("<parameter=KEY>", closing_tag="</parameter>")
+
+
 class Calls(NamedTuple):
     """Calls are written as an opener, `first`, each `call` with `between` them, and `last`."""
 
     signs: tuple[str, ...]
     """A model has this form if its template has all of these."""
-    fields: Fields
     openers: tuple[str, ...]
     """The first is the proper one."""
     call: str
+    """NAME, ARGUMENTS and CODE stand for the tool's name, its arguments and the call's id."""
     between: str | None
     """None where a message holds only one call."""
     first: str = ""
     last: str = ""
-    arguments: str = "json"
-    """Or "xml", or "gemma"."""
+    arguments: Syntax = JSON
+    around_text: tuple[str, str] = ("", "\n")
+    """These enclose the text that comes before the calls."""
+    other_open: str = ""
+    """A pattern for the other ways in which models begin a call. With the group `slip`, the tool must be a known one."""
+    other_close: str = ""
+    """A pattern for the other ways in which models end a call."""
     start_pattern: str | None = None
     """Plain text that is taken for a call, though only at the start of a reply."""
     ends: tuple[str, ...] = ()
@@ -43,6 +66,10 @@ class Calls(NamedTuple):
     is_inline: bool = False
     """Its template cannot be given `tool_calls`, so they go within the content."""
     result_role: str = "tool"
+    template_opener: str = ""
+    """What its template begins a call with, if that is none of `openers`."""
+    turn_marks: tuple[str, str, str] | None = None
+    """What ends a turn, begins any turn and begins the model's, for a template that may leave the last out."""
 
 
 def _markup(pattern: str) -> dict[str, str]:
@@ -82,18 +109,17 @@ THINKING = (
     Thinking(("think>",), "<think>\n", "\n</think>\n\n", _THINK),
 )
 
-_NAMED = {"content": "json", "transform": {"name": "{name}", "arguments": "{content}"}}
 _JSON_CALL = '{"name": "NAME", "arguments": ARGUMENTS}'
-_MISTRAL = {
-    "tool_calls": _NAMED
-    | {
-        "open_pattern": r"\[TOOL_CALLS\](?P<name>[^\[\s]+)(?:\[CALL_ID\]\w*)?\[ARGS\]",
-        "close_pattern": r"(?=\[TOOL_CALLS\])",
-    }
-}
+_MISTRAL = Calls(
+    ("[TOOL_CALLS]", "[ARGS]"),
+    openers=("[TOOL_CALLS]",),
+    call="NAME[ARGS]ARGUMENTS",
+    between="[TOOL_CALLS]",
+    around_text=("", ""),
+    other_open=r"\[TOOL_CALLS\](?P<name>[\w.:-]+)(?:\[CALL_ID\]\w*)?(?:\[ARGS\]|(?=\{))",
+)
 HERMES = Calls(
     ("<tool_call>", '"arguments'),
-    {"tool_calls": {"open": "<tool_call>", "close": "</tool_call>", "content": "json"}},
     openers=("<tool_call>",),
     call=f"\n{_JSON_CALL}\n</tool_call>",
     between="\n<tool_call>",
@@ -101,96 +127,63 @@ HERMES = Calls(
 GENERIC = HERMES._replace(signs=(), is_inline=True, result_role="user")
 """For a template that has no form of its own, or none that is known here."""
 CALLS = (
-    Calls(  # gpt-oss
+    Calls(  # gpt-oss, which may also name the tool before the channel
         ("<|channel|>", "<|call|>"),
-        {
-            "tool_calls": _NAMED
-            | {
-                "open_pattern": r"(?:(?:\A|<\|start\|>assistant) to=functions\.(?P<name>[^\s<]+)<\|channel\|>\w+"
-                r"|<\|channel\|>\w+ to=functions\.(?P<name>[^\s<]+)) ?(?:<\|constrain\|>)?\w*<\|message\|>",
-                "close": ["<|call|>", "<|end|>"],
-            }
-        },
         openers=("<|channel|>commentary to=functions.",),
         call="NAME <|constrain|>json<|message|>ARGUMENTS",
         between=None,
+        around_text=("<|channel|>commentary<|message|>", "<|end|><|start|>assistant"),
+        other_open=r"(?:(?:\A|<\|start\|>assistant) to=functions\.(?P<name>[^\s<]+)<\|channel\|>\w+"
+        r"|<\|channel\|>\w+ to=functions\.(?P<name>[^\s<]+)) ?(?:<\|constrain\|>)?\w*<\|message\|>",
+        other_close=r"<\|call\|>|<\|end\|>",
         ends=("<|call|>",),
+        template_opener=" to=functions.",
     ),
     Calls(  # Gemma 4
         ("<|tool_call>",),
-        {
-            "tool_calls": _NAMED
-            | {
-                "open_pattern": r"<\|tool_call>call:(?P<name>[^{\s]+)(?=\{)",
-                "close": "<tool_call|>",
-                "content_args": {"unquoted_keys": True, "string_delims": [['<|"|>', '<|"|>']]},
-            }
-        },
         openers=("<|tool_call>",),
-        call="call:NAME{ARGUMENTS}<tool_call|>",
+        call="call:NAMEARGUMENTS<tool_call|>",
         between="<|tool_call>",
-        arguments="gemma",
+        arguments=GEMMA,
+        around_text=("", ""),
         ends=("<|tool_response>",),
+        turn_marks=("<turn|>\n", "<|turn>", "<|turn>model\n"),
     ),
-    Calls(  # Qwen3-Coder and Qwen3.5
+    Calls(  # Qwen3-Coder and Qwen3.5, which may leave out either of the outer tags
         ("<tool_call>", "<function=", "<parameter="),
-        {
-            "tool_calls": _NAMED
-            | {
-                "open_pattern": r"<tool_call>\s*<function=(?P<name>[^>\n]+)>",
-                "close_pattern": r"</function>\s*</tool_call>",
-                "content": "xml-inline",
-                "content_args": {
-                    "tag_pattern": r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>"
-                    r"(?=\s*(?:<parameter=|\Z))"
-                },
-            }
-        },
         openers=("<tool_call>",),
         call="\n<function=NAME>\nARGUMENTS</function>\n</tool_call>",
         between="\n<tool_call>",
-        arguments="xml",
+        arguments=XML,
+        around_text=("", "\n\n"),
+        other_open=r"(?<![^\n])(?P<slip><function=)(?P<name>[\w.:-]+)>",
+        other_close=r"(?<=(?:</parameter>|<function=[\w.:-]+>)\s*)</function>\s*(?=<function=|<tool_call>|[^\s<]|\Z)",
     ),
-    Calls(
-        ("[TOOL_CALLS]", "[CALL_ID]"), _MISTRAL, ("[TOOL_CALLS]",), "NAME[CALL_ID]CODE[ARGS]ARGUMENTS", "[TOOL_CALLS]"
-    ),
-    Calls(("[TOOL_CALLS]", "[ARGS]"), _MISTRAL, ("[TOOL_CALLS]",), "NAME[ARGS]ARGUMENTS", "[TOOL_CALLS]"),
+    _MISTRAL._replace(signs=("[TOOL_CALLS]", "[CALL_ID]"), call="NAME[CALL_ID]CODE[ARGS]ARGUMENTS"),
+    _MISTRAL,
     Calls(  # Mistral Nemo and earlier
         ("[TOOL_CALLS]",),
-        {"tool_calls": {"open": "[TOOL_CALLS]", "content": "json"}},
         openers=("[TOOL_CALLS]",),
         first="[",
         call=_JSON_CALL,
         between=", ",
         last="]",
+        around_text=("", ""),
     ),
     Calls(  # Granite 3, whose small models spell the marker in a way of their own
         ("<|tool_call|>",),
-        {
-            "tool_calls": {
-                "open_pattern": r"<\|tool_call\|>|\A\s*<tool_call>",
-                "close": "</tool_call>",
-                "content": "json",
-            }
-        },
         openers=("<|tool_call|>", "<tool_call>"),
         first="[",
         call=_JSON_CALL,
         between=", ",
         last="]",
+        other_open=r"\A\s*<tool_call>",
+        other_close="</tool_call>",
         start_pattern=r"\s*<tool_call>",
         is_inline=True,
     ),
     Calls(  # DeepSeek, whose template leaves a single call unclosed
         ("<｜tool▁calls▁begin｜>", "```json"),
-        {
-            "tool_calls": _NAMED
-            | {
-                "open_pattern": r"<｜tool▁call▁begin｜>function<｜tool▁sep｜>(?P<name>[^\n]+)\n```json",
-                "close_pattern": r"```\s*<｜tool▁call▁end｜>",
-            },
-            "list": _markup("<｜tool▁calls▁begin｜>|<｜tool▁calls▁end｜>"),
-        },
         openers=("<｜tool▁calls▁begin｜>",),
         call="<｜tool▁call▁begin｜>function<｜tool▁sep｜>NAME\n```json\nARGUMENTS\n```<｜tool▁call▁end｜>",
         between="\n",
@@ -200,11 +193,13 @@ CALLS = (
     HERMES,
     Calls(  # Llama 3, whose call is bare JSON
         ("<|start_header_id|>", '"parameters": '),
-        {"tool_calls": {"open_pattern": r'<\|python_tag\|>|\A(?=\s*\{\s*"(?:name|type)")', "content": "json"}},
-        openers=('{"name": "', '<|python_tag|>{"name": "'),
-        call='NAME", "parameters": ARGUMENTS}',
+        openers=("", "<|python_tag|>"),
+        call='{"name": "NAME", "parameters": ARGUMENTS}',
         between=None,
+        around_text=("", "<|python_tag|>"),
+        other_open=r'\A(?=\s*\{\s*"(?:name|type)")',
         start_pattern=r'\s*\{\s*"(name|type)"',
         ends=("<|eom_id|>",),
+        template_opener='{"name": "',
     ),
 )

@@ -2,96 +2,143 @@
 
 import json
 import re
+import secrets
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
+from gpuffn.text.calls import text_before_calls, written_calls
 from gpuffn.text.forms import Calls, Thinking
-from gpuffn.text.messages import Messages
+from gpuffn.text.messages import Message, Messages
 from gpuffn.text.replies import call_id
 
-Message = dict[str, Any]
 
-
-def written_calls(form: Calls, functions: Sequence[Mapping[str, Any]]) -> str:
-    def written(function: Mapping[str, Any]) -> str:
-        values = {"NAME": function["name"], "ARGUMENTS": json.dumps(function["arguments"], ensure_ascii=False)}
-        return re.sub("NAME|ARGUMENTS", lambda match: values[match[0]], form.call)
-
-    return form.openers[0] + form.first + (form.between or "").join(map(written, functions)) + form.last
-
-
-def with_tools_described(messages: Messages, tools: Sequence[object], form: Calls, has_system: bool) -> list[Message]:
+def with_tools_described(messages: Messages, tools: Sequence[object], form: Calls) -> list[Message]:
     """For a template that has no place for tools."""
     listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
-    example = written_calls(form, [{"name": "tool_name", "arguments": {"argument": "value"}}])
-    text = f"You can call these tools:\n{listed}\n\nTo call one, write this, and wait for the result:\n{example}"
+    example = {"id": call_id(""), "function": {"name": "tool_name", "arguments": {"argument": "value"}}}
+    text = f"You can call these tools:\n{listed}\n\nTo call one, write this, and wait for the result:\n"
+    text += written_calls(form, [example])
     first, *rest = map(dict, messages)
     if first["role"] == "system":
         return [first | {"content": f"{first['content']}\n\n{text}"}, *rest]
-    if has_system:
-        return [{"role": "system", "content": text}, first, *rest]
-    return [first | {"content": f"{text}\n\n{first['content']}"}, *rest]
+    return [{"role": "system", "content": text}, first, *rest]
 
 
-def _turns(messages: Messages) -> Iterator[tuple[Message, list[Message]]]:
-    """Each message, with the results that follow it."""
-    starts = [index for index, message in enumerate(messages) if message["role"] != "tool" or not index]
-    for start, end in zip(starts, [*starts[1:], len(messages)], strict=True):
-        yield dict(messages[start]), [dict(each) for each in messages[start + 1 : end]]
+def with_results(messages: Messages) -> Iterator[tuple[Message, list[Message]]]:
+    """A copy of each message, with the results of its calls. A result that follows no call stands by itself."""
+    message: Message | None = None
+    results: list[Message] = []
+    for each in messages:
+        if message and "tool_calls" in message and each["role"] == "tool":
+            results.append(dict(each))
+            continue
+        if message:
+            yield message, results
+        message = dict(each)
+        results = []
+    if message:
+        yield message, results
 
 
 def _pair_up(turn: int, message: Message, results: list[Message]) -> None:
     """Most templates show no ids, so only the order tells which result is whose."""
-    calls = message.get("tool_calls", [])
+    calls = message["tool_calls"] = list(message["tool_calls"])
     places = {str(call["id"]): index for index, call in enumerate(calls) if call["id"]}
-    named = [places.get(str(result.get("tool_call_id"))) for result in results]
-    if None not in named:
-        results[:] = [results[index] for index in sorted(range(len(results)), key=lambda index: named[index] or 0)]
-    owners = range(len(results)) if None in named else sorted(each or 0 for each in named)
+    owners: Sequence[int] = range(len(results))
+    if all(str(result.get("tool_call_id")) in places for result in results):
+        results.sort(key=lambda result: places[str(result["tool_call_id"])])
+        owners = [places[str(result["tool_call_id"])] for result in results]
     for index, call in enumerate(calls):
-        calls[index] = (
-            call if re.fullmatch("[A-Za-z0-9]{9}", str(call["id"])) else call | {"id": call_id(f"{turn} {index}")}
-        )
+        if not re.fullmatch("[A-Za-z0-9]{9}", str(call["id"])):
+            calls[index] = call | {"id": call_id(f"{turn} {index}")}
     for owner, result in zip(owners, results, strict=True):
-        if owner < len(calls):
-            result |= {"tool_call_id": calls[owner]["id"], "name": calls[owner]["function"]["name"]}
+        call = calls[min(owner, len(calls) - 1)]
+        result |= {"tool_call_id": call["id"], "name": call["function"]["name"]}
 
 
 def _one_by_one(message: Message, results: list[Message]) -> Iterator[Message]:
-    for index, call in enumerate(calls := message["tool_calls"]):
-        yield (message if not index else {"role": "assistant", "content": ""}) | {"tool_calls": [call]}
-        yield from (each for each in results if each.get("tool_call_id") == call["id"])
-    yield from (each for each in results if each.get("tool_call_id") not in [call["id"] for call in calls])
+    by_call: dict[str, list[Message]] = {}
+    for result in results:
+        by_call.setdefault(result["tool_call_id"], []).append(result)
+    for call in message["tool_calls"]:
+        yield message | {"tool_calls": [call]}
+        yield from by_call.pop(call["id"], ())
+        message = {key: value for key, value in message.items() if key != "reasoning_content"} | {"content": ""}
 
 
-def _as_a_users(results: list[Message]) -> Message:
+def in_turns(messages: Messages, form: Calls) -> list[Message]:
+    """Each result follows its call, and each of the assistant's messages is what the model writes in one turn."""
+    turns: list[Message] = []
+    for turn, (message, results) in enumerate(with_results(messages)):
+        if "tool_calls" in message:
+            _pair_up(turn, message, results)
+        is_split = "tool_calls" in message and form.between is None
+        turns += _one_by_one(message, results) if is_split else [message, *results]
+    return turns
+
+
+def _as_a_users(results: Sequence[Message]) -> Message:
     texts = (each["content"].replace("</tool_response>", r"<\/tool_response>") for each in results)
     return {"role": "user", "content": "\n".join(f"<tool_response>\n{text}\n</tool_response>" for text in texts)}
 
 
-def _place_reasoning(message: Message, form: Thinking, source: str, is_answer: bool) -> None:
-    thought, (before, after) = message.pop("reasoning_content"), form.around_answer if is_answer else ("", "")
-    if not re.search(rf"""[.'"]{form.key}\b""", source):
-        message["content"] = f"{form.open}{thought}{form.close}{before}{message['content']}{after}"
-    elif form.key == "thinking" and "tool_calls" in message:  # gpt-oss has one place for both
-        message |= {form.key: "\n\n".join(filter(None, [thought, message["content"]])), "content": ""}
-    else:
-        message[form.key] = thought
-
-
-def for_template(messages: Messages, source: str, thinking: Thinking | None, form: Calls) -> list[Message]:
-    """A template that drops the thinking of earlier turns still does so."""
+def with_calls_inline(messages: Messages, form: Calls) -> list[Message]:
+    """For a template that cannot be given `tool_calls`."""
     shaped: list[Message] = []
-    for turn, (message, results) in enumerate(_turns(messages)):
-        if has_calls := "tool_calls" in message:
-            message["tool_calls"] = list(message["tool_calls"])
-            _pair_up(turn, message, results)
-        if has_calls and form.is_inline:
-            written = written_calls(form, [call["function"] for call in message.pop("tool_calls")])
-            message["content"] = "\n".join(filter(None, [message["content"], written]))
-            results = [_as_a_users(results)] if results and form.result_role == "user" else results
-        if thinking and "reasoning_content" in message:
-            _place_reasoning(message, thinking, source, not has_calls)
-        is_single = "tool_calls" in message and form.between is None
-        shaped += _one_by_one(message, results) if is_single else [message, *results]
+    for message, results in with_results(messages):
+        if calls := message.pop("tool_calls", None):
+            message["content"] = written_calls(form, calls, message["content"])
+            message["has_inline_calls"] = True
+        shaped += [message, _as_a_users(results)] if results and form.result_role == "user" else [message, *results]
     return shaped
+
+
+def with_reasoning_placed(given: Message, form: Thinking | None, source: str) -> Message:
+    """A template that drops the thinking of earlier turns still does so."""
+    message = dict(given)
+    has_calls = message.pop("has_inline_calls", False) or "tool_calls" in message
+    if not (form and "reasoning_content" in message):
+        return message
+    thought = message.pop("reasoning_content")
+    if re.search(rf"""[.'"]{form.key}\b""", source):
+        return message | {form.key: thought}
+    before, after = ("", "") if has_calls else form.around_answer
+    return message | {"content": f"{form.open}{thought}{form.close}{before}{message['content']}{after}"}
+
+
+def take_texts_beside_calls(messages: list[Message]) -> dict[str, str]:
+    """Takes the text out of each message that has calls, and gives it by a mark that now begins the first call's name."""
+    secret = secrets.token_hex(8)
+    texts = {}
+    for index, message in enumerate(messages):
+        if message["content"] and "tool_calls" in message:
+            mark = f"{secret}x{index}x"
+            texts[mark] = message["content"]
+            first, *others = message["tool_calls"]
+            function = first["function"] | {"name": mark + first["function"]["name"]}
+            messages[index] = message | {"content": "", "tool_calls": [first | {"function": function}, *others]}
+    return texts
+
+
+def with_texts_before_calls(prompt: str, texts: Mapping[str, str], form: Calls) -> str:
+    """Puts each text where the model wrote it: before the opener that precedes its mark."""
+    if not texts:
+        return prompt
+    secret = next(iter(texts)).partition("x")[0]
+    parts = re.split(f"({secret}x[0-9]+x)", prompt)
+    unplaced = dict(texts)
+    for index in range(1, len(parts), 2):
+        before = parts[index - 1]
+        start = max(before.rfind(opener) for opener in (*form.openers, form.template_opener) if opener)
+        if start >= 0 and parts[index] in unplaced:  # A template may repeat the name above the result.
+            parts[index - 1] = before[:start] + text_before_calls(form, unplaced.pop(parts[index])) + before[start:]
+        parts[index] = ""
+    return "".join(parts)
+
+
+def with_turns_opened(prompt: str, form: Calls, ends_open: bool) -> str:
+    """Whatever follows the end of a turn without beginning another is the model's. Gemma 4's template may not say so."""
+    if not form.turn_marks:
+        return prompt
+    end, any_start, own_start = form.turn_marks
+    not_followed_by = re.escape(any_start) if ends_open else rf"{re.escape(any_start)}|\Z"
+    return re.sub(f"{re.escape(end)}(?!{not_followed_by})", lambda match: end + own_start, prompt)

@@ -8,7 +8,10 @@ from gpuffn import checks
 from gpuffn.errors import ArgumentError, ArgumentTypeError
 from gpuffn.text.tools import checked_call
 
+Message = dict[str, Any]
 Messages = Sequence[Mapping[str, Any]]
+_ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system", "function": "tool"}
+"""Any other role is the template's own affair."""
 
 
 def _content(name: str, content: object, role: str) -> str:
@@ -25,19 +28,28 @@ def _content(name: str, content: object, role: str) -> str:
     return checks.text(f"{name}['content']", "" if content is None and role == "assistant" else content)
 
 
-def _checked(name: str, given: object) -> dict[str, Any]:
-    if (
-        not isinstance(given, Mapping)
-        or "role" not in given
-        or not ("content" in given or given["role"] == "assistant")
-    ):
+def _checked(name: str, given: object) -> Message:
+    if not isinstance(given, Mapping) or "role" not in given:
+        raise ArgumentTypeError(f"{name} must be a dict with a role and content, got {given!r:.60}")
+    role = checks.text(f"{name}['role']", given["role"])
+    role = _ROLES.get(role.strip().lower(), role)
+    if "content" not in given and role != "assistant":
         raise ArgumentTypeError(f"{name} must be a dict with a role and content, got {given!r:.60}")
     # Templates ask whether a key is there, and not whether it holds anything.
     message = {key: value for key, value in given.items() if value is not None}
-    message["content"] = _content(name, given.get("content"), checks.text(f"{name}['role']", given["role"]))
+    message["role"] = role
+    message["content"] = _content(name, given.get("content"), role)
+    if refusal := message.pop("refusal", None):
+        message["content"] += checks.text(f"{name}['refusal']", refusal)
+    if older_call := message.pop("function_call", None):
+        if message.get("tool_calls"):
+            raise ArgumentError(f"{name} must have either tool_calls or function_call, got both")
+        message["tool_calls"] = [older_call]
     if calls := message.pop("tool_calls", None):
         if not isinstance(calls, Sequence) or isinstance(calls, str):
             raise ArgumentTypeError(f"{name}['tool_calls'] must be a list, got {calls!r:.60}")
+        if role != "assistant":
+            raise ArgumentError(f"{name} must be of the role 'assistant' to have calls, got {role!r:.60}")
         message["tool_calls"] = [checked_call(f"{name}['tool_calls'][{i}]", call) for i, call in enumerate(calls)]
     thoughts = [message.pop(key, None) for key in ("reasoning_content", "reasoning", "thinking")]
     if thought := next(filter(None, thoughts), None):
@@ -45,7 +57,7 @@ def _checked(name: str, given: object) -> dict[str, Any]:
     return message
 
 
-def checked_messages(messages: object) -> list[dict[str, Any]]:
+def checked_messages(messages: object) -> list[Message]:
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise ArgumentTypeError(f"messages must be a list of dicts with a role and content, got {messages!r:.60}")
     return [_checked(f"messages[{index}]", message) for index, message in enumerate(messages)]

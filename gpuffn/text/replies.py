@@ -1,7 +1,6 @@
 """A reply, parsed as it streams into reasoning, text and tool calls. One parser reads every family's fields."""
 
 import hashlib
-import json
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,14 +8,16 @@ from typing import Any, NamedTuple
 import regex
 
 from gpuffn.errors import FileError
-from gpuffn.text.contents import MALFORMED, SELF_DELIMITING, value_of
+from gpuffn.text.arguments import MALFORMED, loose_json, typed
+from gpuffn.text.contents import SELF_DELIMITING, value_of
 from gpuffn.text.fields import SECONDS, Field, Kind, Pattern
+from gpuffn.text.schemas import Judge
 from gpuffn.text.stream import unmarked
-from gpuffn.text.tools import NAME, Tool, ToolCall, typed
+from gpuffn.text.tools import NAME, Tool, ToolCall
 
 Match = regex.Match[str]
 _PLAIN = Field("text", None, None, {})
-_CLOSES_TRIED = 8  # the earlier ones may be within a string
+_CLOSES_TRIED = 64  # the earlier ones may be within a string
 
 
 class Piece(NamedTuple):
@@ -32,8 +33,21 @@ def call_id(seed: str) -> str:
 class ReplyParser:
     """It takes the marked text of a `TextStream`, in which only a token has a marker's whole spelling."""
 
-    def __init__(self, fields: Sequence[Field], tools: Mapping[str, Tool], unseen: Iterable[str], opening: str) -> None:
-        """`unseen` markers are left out where they mark nothing. `opening` is the part of the reply that the prompt has."""
+    def __init__(
+        self,
+        fields: Sequence[Field],
+        tools: Mapping[str, Tool],
+        unseen: Sequence[str],
+        opening: str,
+        most_calls: int | None = None,
+    ) -> None:
+        """`unseen` markers are left out where they mark nothing. `opening` is the part of the reply that the prompt has.
+
+        `most_calls` is given where a grammar holds the calls. One that gets past the grammar is held to the same here.
+        """
+        self._call_openers = [(field, field.open) for field in fields if field.open and field.kind == "call"]
+        self._unseen_markers = unseen
+        self._most_calls = most_calls
         self._rest = next((field for field in fields if not field.open), _PLAIN)
         self._openers = [(field, field.open) for field in fields if field.open]
         self._openers += [(self._rest, self._rest.close)] if self._rest.close else []
@@ -50,17 +64,26 @@ class ReplyParser:
         """Up to where the text has been given out, and from where a delimiter may yet begin."""
         self._opened: Match | None = None
         self._closes: list[Match] = []
+        self._is_holding_thought = False
+        """What follows `_done` begins like a call, though within the thinking."""
         self._gaps: dict[Kind, str] = {}
         """White space that is given out only if more of its kind follows."""
         self._begun: set[Kind] = set()
         self._is_after_marker, self._calls = self._rest is not _PLAIN, 0
 
-    def feed(self, text: str, final: bool = False) -> list[Piece]:
-        """The pieces that are certain now. `final` ends the reply."""
+    @property
+    def trailing_space(self) -> str:
+        """The white space that the answer ends with so far. It is given out only if more of the answer follows."""
+        return "" if self._is_after_marker or self._field.kind != "text" else self._gaps.get("text", "")
+
+    def feed(self, text: str, final: bool = False, is_cut: bool = False) -> list[Piece]:
+        """The pieces that are certain now. `final` ends the reply, and `is_cut` says that the model did not."""
         self._text += text
         try:
             while self._read_call(final) if self._field.kind == "call" else self._read_text(final):
                 pass
+            if final and self._is_holding_thought:
+                self._end_held_thought(is_cut)
         except TimeoutError:
             raise FileError(f"A pattern of the model's response_template took over {SECONDS:g} s") from None
         if final and self._field is _PLAIN and not self._is_after_marker and self._gaps.get("text"):
@@ -104,9 +127,17 @@ class ReplyParser:
     def _read_text(self, final: bool) -> bool:
         field = self._field
         wanted = self._openers if field is self._rest else [(self._rest, field.close)] if field.close else []
+        is_thinking = field.kind == "reasoning" and field is not self._rest
+        if is_thinking and not self._is_holding_thought:
+            wanted = [*wanted, *self._call_openers]
         if not (found := self._search(wanted, final)):
-            self._give(field, min(self._searched, len(self._text)))
+            if not self._is_holding_thought:
+                self._give(field, min(self._searched, len(self._text)))
             return False
+        self._is_holding_thought = is_thinking and found[0].kind == "call"
+        if self._is_holding_thought:
+            self._give(field, found[1].start())
+            return True
         self._field, match = found
         self._give(field, match.start())
         self._searched = match.end()
@@ -116,6 +147,17 @@ class ReplyParser:
             self._pass_marker(match.end())
         self._move_on()
         return True
+
+    def _end_held_thought(self, is_cut: bool) -> None:
+        """A model that ends its turn with calls has only forgotten to close its thinking. Any other call was a thought."""
+        fields = [field for field, _ in self._call_openers]
+        parser = ReplyParser(fields, self._tools, self._unseen_markers, "", self._most_calls)
+        pieces = [] if is_cut else parser.feed(self._text[self._done :], final=True)
+        if pieces and pieces[-1].kind == "call":
+            self._pieces += [piece if piece.kind == "call" else Piece("reasoning", piece.value) for piece in pieces]
+        else:
+            self._give(self._field, len(self._text))
+        self._is_holding_thought = False
 
     def _move_on(self) -> None:
         """Delimiters of no length must not be found again."""
@@ -144,20 +186,30 @@ class ReplyParser:
         self._field, self._searched = self._rest, self._done
         self._move_on()
 
+    @staticmethod
+    def _has_another_call(field: Field, body: str) -> bool:
+        """Whether a call that was never closed has run into the next. Within a line, an opener is part of a value."""
+        assert field.open
+        starts = (match.start() for match in field.open.finditer(body, timeout=SECONDS))
+        return any(field.spec.get("content") != "tags" or body[start - 1 : start] == "\n" for start in starts)
+
     def _take_calls(self, end: int, after: int, captures: Mapping[str, str | None]) -> bool:
         field, opened = self._field, self._opened
         assert opened and field.open
         body = self._text[opened.end() : end]
-        if field.spec.get("content") not in SELF_DELIMITING and field.open.search(body, timeout=SECONDS):
-            return False  # one that was never closed has run into the next
+        if field.spec.get("content") not in SELF_DELIMITING and self._has_another_call(field, body):
+            return False
         names = {key: unmarked(text) for key, text in [*opened.groupdict().items(), *captures.items()] if text}
         try:
             value = value_of(field, body, names)
             calls = [self._call(each) for each in (value if isinstance(value, list) else [value])]
-        except MALFORMED:
+        except (*MALFORMED, TimeoutError, regex.error):
             return False
-        is_bare = not opened[0].strip()  # with no marker, it may be an answer that happens to be JSON
-        if not calls or (is_bare and any(name not in self._tools for name, _ in calls)):
+        # With no marker, it may be an answer that happens to look like a call.
+        must_be_known = not opened[0].strip() or "slip" in names or self._most_calls is not None
+        if not calls or (must_be_known and any(name not in self._tools for name, _ in calls)):
+            return False
+        if self._most_calls is not None and self._calls + len(calls) > self._most_calls:
             return False
         for name, arguments in calls:
             self._calls += 1
@@ -171,10 +223,12 @@ class ReplyParser:
         name, given = function["name"], [function[key] for key in ("arguments", "parameters") if key in function]
         if not given and function.keys() - {"name", "type", "id"}:
             raise ValueError("its arguments are out of place")
-        arguments = json.loads(given[0]) if given and isinstance(given[0], str) else given[0] if given else {}
+        arguments = loose_json(given[0]) if given and isinstance(given[0], str) else given[0] if given else {}
         if not isinstance(arguments, dict) or not NAME.fullmatch(name):
             raise ValueError("it is no call")
-        schema = self._tools[name].parameters if name in self._tools else {}
-        arguments = typed(arguments, schema, schema)
-        json.dumps(arguments, allow_nan=False, ensure_ascii=False).encode()  # what JSON cannot carry is malformed too
+        tool = self._tools.get(name)
+        judge = Judge(tool.parameters if tool else {})
+        arguments = typed(arguments, judge, quotes_text=self._most_calls is not None)
+        if tool and tool.strict and not judge.fits(arguments, judge.root):
+            raise ValueError("it breaks the schema of a strict tool")
         return name[:], arguments

@@ -15,6 +15,11 @@ def unmarked(text: str) -> str:
     return text.replace(_BREAK, "")
 
 
+def broken_up(spelling: str) -> str:
+    """A marker's spelling as it stands in marked text where it is not the marker."""
+    return spelling[:-1] + _BREAK + spelling[-1]
+
+
 class _Held(NamedTuple):
     """A character or a special token."""
 

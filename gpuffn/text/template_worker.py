@@ -61,9 +61,7 @@ def _answer(request: dict[str, Any]) -> dict[str, str]:
         return {"rejection": str(error)[:500]}
     except Exception as error:
         return {"failure": f"{type(error).__name__}: {error}"[:500]}
-    return (
-        {"text": text} if len(text) <= MAX_CHARACTERS else {"failure": f"it wrote over {MAX_CHARACTERS:,} characters"}
-    )
+    return {"text": text} if len(text) <= MAX_CHARACTERS else {"excess": f"it wrote over {MAX_CHARACTERS:,} characters"}
 
 
 def main() -> None:

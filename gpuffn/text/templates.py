@@ -13,6 +13,10 @@ from gpuffn.errors import ArgumentError, ArgumentTypeError, FileError
 from gpuffn.text import template_worker
 
 
+class TemplateError(FileError):
+    """A template raised an exception. It may still render other messages."""
+
+
 class _Worker:
     def __init__(self) -> None:
         self.forget()
@@ -69,10 +73,14 @@ def render_template(template: str, variables: Mapping[str, object], origin: str)
         request = json.dumps({"template": template, "variables": variables})
     except (TypeError, ValueError) as error:
         raise ArgumentTypeError(f"messages and template options must be plain JSON data: {error}") from error
-    stopped = {"failure": f"it was stopped at the limit of {template_worker.SECONDS} s or of its memory"}
-    reply = json.loads(line) if (line := _WORKER.ask(request.encode())) else stopped
+    if not (line := _WORKER.ask(request.encode())):
+        limit = f"the limit of {template_worker.SECONDS} s or of its memory"
+        raise FileError(f"{origin}: the chat template failed: it was stopped at {limit}")
+    reply = json.loads(line)
+    if "excess" in reply:
+        raise FileError(f"{origin}: the chat template failed: {reply['excess']}")
     if "rejection" in reply:
         raise ArgumentError(f"messages must suit the model's chat template, which says: {reply['rejection']}")
     if "failure" in reply:
-        raise FileError(f"{origin}: the chat template failed: {reply['failure']}")
+        raise TemplateError(f"{origin}: the chat template failed: {reply['failure']}")
     return str(reply["text"])

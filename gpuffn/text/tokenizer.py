@@ -2,20 +2,24 @@
 
 import functools
 import itertools
-import json
 import re
-import secrets
-import threading
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gpuffn import checks
-from gpuffn.errors import ArgumentError, ArgumentTypeError
+from gpuffn.errors import ArgumentError, ArgumentTypeError, too_long
 from gpuffn.text.chat import ChatTemplate, Templates
+from gpuffn.text.markers import Markers
 from gpuffn.text.messages import Messages, checked_messages
 from gpuffn.text.tools import checked_tools
 
 _LEAD_TOKENS = 8
+_PIECE = 1 << 14
+"""The characters that are encoded at once to measure a text. The library needs some 250 bytes for each."""
+_DISTURBED = 128
+"""More than the tokens by which cutting a text can change its end. A long word may be one token, and its start 100."""
+_MOST_CHARACTERS_A_TOKEN = 64
+_ALWAYS_READ = 1 << 19
 _MARKUP = re.compile(r"(?=.*[^\w\s]).{3,}", re.DOTALL)
 
 
@@ -28,12 +32,10 @@ def token_ids(name: str, value: object, vocabulary: int = 2**32) -> list[int]:
     return list(ids.tolist())
 
 
-def _map_text(value: Any, change: Callable[[str], str]) -> Any:
-    if isinstance(value, Mapping):
-        return {_map_text(key, change): _map_text(item, change) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_map_text(item, change) for item in value]
-    return change(value) if isinstance(value, str) else value
+def far_too_long(name: str, context: int) -> ArgumentError:
+    return too_long(
+        f"{name} must fit the context of {context} tokens, got more. Shorten it, or load the model with a longer context."
+    )
 
 
 class Closing(NamedTuple):
@@ -63,7 +65,7 @@ class Tokenizer:
         """With `adds_space`, a text that starts with a space gets another, as in SentencePiece."""
         self.core, self.chat_template, self._added = core, templates.chat, core.get_added_tokens_decoder()
         self.template = ChatTemplate(templates, origin, named, [token.content for token in self._added.values()])
-        self._adds_space, self._lock = adds_space, threading.Lock()
+        self._adds_space = adds_space
         self.bos_id: int | None = core.token_to_id(named.get("bos_token", ""))
         self.eos_id: int | None = core.token_to_id(named.get("eos_token", ""))
         self.opening: tuple[int, ...] = (self.bos_id,) if add_bos and self.bos_id is not None else ()
@@ -78,6 +80,24 @@ class Tokenizer:
         space = " " if self._adds_space and text.startswith((" ", "▁")) else ""
         # Unlike `encode`, this lets other threads run meanwhile.
         return list(core.encode_batch_fast([space + text], add_special_tokens=False)[0].ids)
+
+    def _reach(self, core: Any, text: str, tokens: int) -> int:
+        if len(text) <= max(_PIECE, tokens):
+            return len(text)
+        most = min(len(text), max(_ALWAYS_READ, _MOST_CHARACTERS_A_TOKEN * tokens))
+        counted = 0
+        for start in range(0, most, _PIECE):
+            if counted > tokens:
+                return start
+            counted += max(0, len(self._ids(core, text[start : start + _PIECE])) - _DISTURBED)
+        return most
+
+    def start_of(self, text: str, tokens: int) -> str:
+        """The start of a text, with at least that many of its tokens. If it is not all, the text is too long for that.
+
+        The time and memory follow from `tokens`, however long the text is.
+        """
+        return text[: self._reach(self.core, text, tokens)]
 
     def encode(
         self, text: str, pair: str | None = None, *, add_bos: bool = True, add_eos: bool | None = None
@@ -95,11 +115,7 @@ class Tokenizer:
 
     def encode_plain(self, text: str) -> list[int]:
         """The ids of a text in which a special token's spelling is only text. They have the BOS, and no closing token."""
-        if not self._spellings.search(checks.text("text", text)):
-            return self.encode(text, add_eos=False)
-        with self._lock:
-            literal, _, _ = self._literal
-        return [*self.opening, *self._ids(literal, text)]
+        return [*self.opening, *self.ids_of(self.markers.hidden(checks.text("text", text)))]
 
     def encode_after(self, ids: Sequence[int], text: str) -> list[int]:
         """The ids of `text` where it follows `ids`. Encoded alone, it might get a space in front."""
@@ -181,45 +197,42 @@ class Tokenizer:
 
         They end with the start of the assistant's turn or, with `continue_final_message`, within the last message.
         """
-        if add_generation_prompt and continue_final_message:
+        if add_generation_prompt is not None:
+            options["add_generation_prompt"] = add_generation_prompt
+        options["continue_final_message"] = continue_final_message
+        return self.ids_of(self.chat_text(checked_messages(messages), options, refuses_loss=False))
+
+    def chat_text(self, messages: Messages, variables: Mapping[str, Any], refuses_loss: bool = True) -> str:
+        """The prompt for checked messages, with stand-ins for the markers that they spell. `ids_of` encodes it."""
+        variables = dict(variables)
+        continues = bool(variables.pop("continue_final_message", False))
+        if variables.setdefault("add_generation_prompt", not continues) and continues:
             raise ArgumentError("continue_final_message needs no generation prompt, got add_generation_prompt")
-        starts_turn = not continue_final_message if add_generation_prompt is None else add_generation_prompt
-        # Spellings go through the template under stand-ins, so that the template's own can be told from them.
-        nonce, hidden = secrets.token_hex(8), dict[str, int]()
-
-        def hide(text: str, kept: Collection[str] = ()) -> str:
-            return self._spellings.sub(
-                lambda match: match[0] if match[0] in kept else f"{nonce}{hidden.setdefault(match[0], len(hidden))};",
-                text,
-            )
-
+        if variables.get("tools"):
+            variables["tools"] = [tool.as_dict() for tool in checked_tools(variables["tools"]).values()]
         shown = []
-        for message in checked_messages(messages):
+        for message in messages:
             # Templates look for the thinking in an assistant's content, unless it is given apart.
             holds_thinking = message["role"] == "assistant" and "reasoning_content" not in message
-            content = hide(message.pop("content"), self._thinking_tags if holds_thinking else ())
-            shown.append(_map_text(message, hide) | {"content": content})
-        if options.get("tools"):
-            options["tools"] = [tool.as_dict() for tool in checked_tools(options["tools"]).values()]
-        variables = _map_text(options, hide) | {"add_generation_prompt": starts_turn}
-        text = self.template.render(shown, variables, continue_final_message)
-        if not hidden:
-            return self.encode(text, add_bos=False)
-        with self._lock:
-            literal, aliases, originals = self._literal
-        spellings = list(hidden)
-        text = self._spellings.sub(lambda match: aliases[match[0]], text)
-        text = re.sub(rf"{nonce}([0-9]+);", lambda match: spellings[int(match[1])], text)
-        return [originals.get(index, index) for index in self._ids(literal, text)]
+            content = self.markers.hidden(message["content"], self._thinking_tags if holds_thinking else ())
+            shown.append(self.markers.hidden({**message, "content": ""}) | {"content": content})
+        return self.template.render(shown, self.markers.hidden(variables), continues, refuses_loss)
+
+    def ids_of(self, text: str, most: int | None = None) -> list[int]:
+        """The ids of a text with stand-ins. One that is far over `most` tokens is refused without being encoded."""
+        core, text, originals = self.markers.for_encoding(text)
+        if most is not None and self._reach(core, text, most) < len(text):
+            raise far_too_long("prompt", most)
+        ids = self._ids(core, text)
+        return [originals.get(index, index) for index in ids] if originals else ids
 
     @functools.cached_property
-    def _markers(self) -> dict[int, Any]:
+    def markers(self) -> Markers:
         """The special tokens, and the other added ones that the template writes."""
         plain = {i: token for i, token in self._added.items() if not token.special and _MARKUP.fullmatch(token.content)}
         markup = self.template.turn_markup() if plain else ""
-        return {
-            i: token for i, token in self._added.items() if token.special or (i in plain and token.content in markup)
-        }
+        written = {index: token for index, token in plain.items() if token.content in markup}
+        return Markers(self.core, {index: token for index, token in self._added.items() if token.special} | written)
 
     @functools.cached_property
     def _thinking_tags(self) -> set[str]:
@@ -238,27 +251,6 @@ class Tokenizer:
         }
 
     @functools.cached_property
-    def _spellings(self) -> re.Pattern[str]:
-        longest_first = sorted((token.content for token in self._markers.values()), key=len, reverse=True)
-        return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
-
-    @functools.cached_property
-    def _literal(self) -> tuple[Any, dict[str, str], dict[Any, int]]:
-        """A copy that reads the markers' spellings as text, and knows each marker under a secret alias."""
-        import tokenizers
-
-        description, secret = json.loads(self.core.to_str()), secrets.token_hex(8)
-        for token in description["added_tokens"]:
-            token["special"] = token["id"] in self._markers
-        literal = tokenizers.Tokenizer.from_str(json.dumps(description))
-        literal.encode_special_tokens = True
-        aliases = {token.content: f"<{secret}{index}>" for index, token in self._markers.items()}
-        literal.add_tokens(
-            [
-                tokenizers.AddedToken(
-                    aliases[token.content], lstrip=token.lstrip, rstrip=token.rstrip, normalized=False
-                )
-                for token in self._markers.values()
-            ]
-        )
-        return literal, aliases, {literal.token_to_id(aliases[token.content]): i for i, token in self._markers.items()}
+    def unseen_markers(self) -> list[str]:
+        """Those of a reply's markers that are special tokens. Where one marks nothing, it is left out."""
+        return [spelling for spelling, token in self.reply_markers.items() if token in self.special_spellings]

@@ -1,7 +1,8 @@
-"""Tools in OpenAI's forms, and a call's arguments in the types of its tool's schema."""
+"""Tools and their calls, in OpenAI's forms."""
 
 import contextlib
 import json
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,17 +10,10 @@ from typing import Any, NamedTuple
 
 from gpuffn import checks
 from gpuffn.errors import ArgumentError, ArgumentTypeError
+from gpuffn.text.schemas import Schema
 
-Schema = Mapping[str, Any]
 MAX_TOOLS, _DEEPEST = 512, 64
 NAME = re.compile(r"[\w.:-]{1,128}", re.ASCII)
-_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
-_NOTES = {"type", "description", "title", "default", "examples", "nullable"}
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
-
-
-class Untyped(str):
-    """A value from a syntax that has only text."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +48,8 @@ def _plain_json(name: str, value: Any, depth: int = 0) -> None:
     if isinstance(value, Mapping | list | tuple):
         for each in [*value, *value.values()] if isinstance(value, Mapping) else value:
             _plain_json(name, each, depth + 1)
+    elif isinstance(value, float) and not math.isfinite(value):
+        raise ArgumentError(f"{name} must have only finite numbers, got {value}")
     elif not isinstance(value, int | float | None):
         checks.text(f"Each value in {name}", value)
 
@@ -115,75 +111,3 @@ def checked_call(name: str, call: object) -> dict[str, Any]:
     _plain_json(f"{name}'s arguments", arguments)
     assert isinstance(call, Mapping)
     return {"id": call.get("id"), "type": "function", "function": {"name": function["name"], "arguments": arguments}}
-
-
-def alternatives(schema: object, root: Schema, seen: set[int] | None = None) -> list[Schema]:
-    """The plain schemas that its unions and references come to."""
-    seen = set() if seen is None else seen
-    if not isinstance(schema, Mapping) or id(schema) in seen:
-        return []
-    seen.add(id(schema))
-    if isinstance(reference := schema.get("$ref"), str):
-        target: Any = root
-        for key in reference.split("/")[1:]:
-            target = target.get(key) if isinstance(target, Mapping) else None
-        return alternatives(target, root, seen)
-    members = [each for key in ("anyOf", "oneOf", "allOf") if isinstance(schema.get(key), list) for each in schema[key]]
-    return [plain for each in members for plain in alternatives(each, root, seen)] or [schema]
-
-
-def choices_of(schema: Schema) -> list[Any]:
-    return [schema["const"]] if "const" in schema else schema["enum"] if isinstance(schema.get("enum"), list) else []
-
-
-def _types(schemas: Sequence[Schema]) -> set[str]:
-    types = set()
-    for schema in schemas:
-        named = schema["type"] if isinstance(schema.get("type"), list) else [schema.get("type")]
-        types |= {each for each in named if isinstance(each, str)} | ({"null"} if schema.get("nullable") else set())
-        types |= {_TYPES.get(type(each), "null") for each in choices_of(schema)}
-    return types
-
-
-def is_any_text(schemas: Sequence[Schema]) -> bool:
-    """Whether they ask for a string, or perhaps null, and nothing more."""
-    return _types(schemas) - {"null"} == {"string"} and all(schema.keys() <= _NOTES for schema in schemas)
-
-
-def _from_text(text: str, schemas: Sequence[Schema]) -> Any:
-    types, spelled = _types(schemas), _PYTHON_WORDS.get(text.strip(), text)
-    if not schemas or any(text in choices_of(schema) for schema in schemas):
-        return text
-    if is_any_text(schemas):
-        return None if "null" in types and spelled == "null" else text
-    try:
-        value = json.loads(spelled, strict=False)
-    except (ValueError, RecursionError):
-        return text
-    kind = _TYPES.get(type(value), "null")
-    is_number = kind in ("integer", "number") and types & {"integer", "number"}
-    return value if kind in types or is_number or not types else text
-
-
-def typed(value: Any, schema: object, root: Schema) -> Any:
-    """`value` in a type that `schema` allows, where it spells one. Any other is left as it is, for the tool to judge."""
-    schemas = alternatives(schema, root)
-    types = _types(schemas)
-    if isinstance(value, Untyped) or (isinstance(value, str) and types and "string" not in types):
-        value = _from_text(value[:], schemas)  # the slice is a plain str
-    if isinstance(value, dict):
-        listed = [each["properties"] for each in schemas if isinstance(each.get("properties"), Mapping)]
-        others = [each["additionalProperties"] for each in schemas if "additionalProperties" in each]
-        members = {key: [each[key] for each in listed if key in each] or others for key in value}
-        return {key[:]: typed(each, _union(members[key]), root) for key, each in value.items()}
-    if isinstance(value, list):
-        items = _union([each["items"] for each in schemas if "items" in each])
-        return [typed(each, items, root) for each in value]
-    if isinstance(value, int | float) and types - {"null"} == {"string"}:
-        return json.dumps(value)
-    is_whole = isinstance(value, float) and value.is_integer()
-    return int(value) if is_whole and "integer" in types and "number" not in types else value
-
-
-def _union(schemas: list[Any]) -> Schema | None:
-    return {"anyOf": schemas} if any(isinstance(each, Mapping) for each in schemas) else None

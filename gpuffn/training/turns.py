@@ -1,14 +1,20 @@
 """From a conversation to its tokens, and which of those the loss covers."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from gpuffn.checks import Array
-from gpuffn.engine.blocks import common_prefix
 from gpuffn.engine.prompts import Prompts
-from gpuffn.errors import ArgumentError, UnsupportedError
+from gpuffn.errors import ArgumentError, Error, UnsupportedError
+from gpuffn.text.fitting import Variables
+from gpuffn.text.history import in_turns
+from gpuffn.text.messages import Message, Messages
+from gpuffn.training.answers import Answers
+
+_LEAD_TOKENS = 8
 
 
 class Tokens(NamedTuple):
@@ -26,57 +32,136 @@ class Tokens(NamedTuple):
 Example = list[Tokens]
 
 
+class _Turn(NamedTuple):
+    """One of the assistant's turns."""
+
+    place: int
+    """Its index among the messages."""
+    lead: list[int]
+    """The last tokens of its prompt."""
+    ids: list[int]
+    kind: tuple[object, ...]
+    """All that a template is known to consider when it writes this turn as an earlier one."""
+
+
+def _as_text(ids: list[int]) -> str:
+    """A string has a quick search, which a list lacks."""
+    return "".join(map(chr, ids))
+
+
 class Turns:
     def __init__(self, prompts: Prompts) -> None:
         self._tokenizer = tokenizer = prompts.tokenizer
-        handovers = {tokenizer.reply_markers.get(each) for each in tokenizer.template.calls.ends}
+        handovers = {
+            tokenizer.reply_markers[each] for each in tokenizer.template.calls.ends if each in tokenizer.reply_markers
+        }
         self._ends = prompts.config.end_tokens | tokenizer.end_ids | handovers
         self._eos = min(prompts.config.end_tokens, default=None) if tokenizer.eos_id is None else tokenizer.eos_id
+        spellings = (tokenizer.text_of([token], skip_special_tokens=False) for token in self._ends)
+        self._answers = Answers(tokenizer, list(filter(None, spellings)))
 
     def ended(self, ids: list[int]) -> list[int]:
         if self._eos is None:
             raise UnsupportedError("the model has no end token, so it cannot learn where an answer ends")
         return ids if ids[-1] in self._ends else [*ids, self._eos]
 
-    def _opens_thinking(self, prompt: list[int]) -> bool:
-        form = self._tokenizer.template.thinking
-        return bool(form and self._tokenizer.text_of(prompt[-32:], False).rstrip().endswith(form.open.strip()))
-
-    def _turn(self, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> Tokens:
-        """The last message, up to its end token, after the prompt that the model would have for it."""
-        *earlier, last = messages
+    def _turn_ids(self, earlier: Messages, message: Message, variables: Variables) -> tuple[list[int], list[int]]:
+        """The ids of its prompt, and its own up to its end token."""
         if not earlier:
             raise ArgumentError("the assistant must not speak first, since nothing would prompt it")
-        if not (last["content"].strip() or "tool_calls" in last):
-            raise ArgumentError(f"the assistant's message {len(earlier)} must not be empty")
-        before = self._tokenizer.template.without_loss(earlier, variables)
+        if not (message["content"].strip() or "tool_calls" in message):
+            raise ArgumentError("it must not be empty")
+        answer = self._answers.answer(earlier, message, variables)
+        prompt = self._tokenizer.ids_of(answer.prompt)
+        # Encoded alone, the answer might get a space in front. So it follows a text that no token reaches out of.
+        for lead in (answer.prompt, "\n", "0", ""):
+            before = prompt if lead is answer.prompt else self._tokenizer.ids_of(lead)
+            together = self._tokenizer.ids_of(lead + answer.text + answer.end)
+            if together[: len(before)] == before:
+                break
+        return prompt, self.ended(together[len(before) :])
 
-        def ending_with(message: Mapping[str, Any]) -> list[int]:
-            return self._tokenizer.encode_chat([*before, message], add_generation_prompt=False, **variables)
+    def _turns(self, messages: list[Message], learned: set[int], variables: Variables) -> Iterator[_Turn]:
+        """How a turn is written depends only on the messages nearest to it, so the others are not rendered for it."""
+        roles = [message["role"] for message in messages]
+        last_user = max((index for index, role in enumerate(roles) if role == "user"), default=-1)
+        answers = (
+            index for index, role in enumerate(roles) if role == "assistant" and "tool_calls" not in messages[index]
+        )
+        last_answer = max(answers, default=-1)
+        question = previous = 0
+        for index, message in enumerate(messages):
+            if roles[index] == "user":
+                question = index
+            if roles[index] != "assistant":
+                continue
+            nearest = sorted({0, question, *range(max(question, previous), index)}) if index else []
+            previous = index
+            try:
+                prompt, ids = self._turn_ids([messages[each] for each in nearest], message, variables)
+            except Error as error:
+                if index in learned:
+                    raise type(error)(f"the assistant's message {index}: {error}") from error
+                continue
+            parts = tuple(bool(message.get(key)) for key in ("content", "reasoning_content", "tool_calls"))
+            yield _Turn(
+                index, prompt[-_LEAD_TOKENS:], ids, (*parts, roles[index - 1], index < last_user, index < last_answer)
+            )
 
-        ids = ending_with(last)
-        if "reasoning_content" in last and ids == ending_with({**last, "reasoning_content": None}):
-            raise ArgumentError(f"the model's template leaves out the reasoning of message {len(earlier)}: remove it")
-        first = common_prefix(prompt := self._tokenizer.encode_chat(before, **variables), ids)
-        if first < len(prompt) and not self._opens_thinking(prompt):
-            # Some templates write the prompt otherwise once it has an answer, such as without its system message.
-            own = min(common_prefix(ids, ending_with({"role": "assistant", "content": other})) for other in "ab")
-            ids, first = prompt + ids[own:], len(prompt)
-        end = next((index for index in range(first, len(ids)) if ids[index] in self._ends), None)
-        return Tokens.of(self.ended(ids) if end is None else ids[: end + 1], first)
+    def conversation(self, messages: list[Message], first: int, variables: Variables) -> Example:
+        """It is one sequence, unless the template writes a turn differently once another follows it.
 
-    def conversation(self, messages: list[dict[str, Any]], first: int, variables: Mapping[str, Any]) -> Example:
-        """It is one sequence, unless the template writes a turn differently once another follows it."""
-        example: Example = []
+        Only the turns from the message `first` on are learned.
+        """
+        messages = [self._answers.with_reasoning_apart(message) for message in messages]
         if any("reasoning_content" in message for message in messages):
-            variables = {**variables, "enable_thinking": True}
-        for index, message in enumerate(messages[first:], first):
-            if message["role"] == "assistant" and message.get("weight") != 0:
-                turn = self._turn(messages[: index + 1], variables)
-                if example and np.array_equal(turn.ids[: len(example[-1].ids)], example[-1].ids):
-                    learned = example.pop().learned
-                    turn.learned[: len(learned)] |= learned
-                example.append(turn)
-        if not example:
+            variables = {"enable_thinking": True, **variables}
+        messages = [message | {"weight": 0} if index < first else message for index, message in enumerate(messages)]
+        messages = in_turns(messages, self._tokenizer.template.written_form(variables))
+        weights = [message.pop("weight", 1) for message in messages]
+        learned = {index for index, each in enumerate(messages) if each["role"] == "assistant" and weights[index] != 0}
+        if not learned:
             raise ArgumentError("messages must have a turn of the role 'assistant' to learn from, got none")
-        return example
+        turns = list(self._turns(messages[: max(learned) + 1], learned, variables))
+
+        @functools.lru_cache(maxsize=1)
+        def prompt_of(index: int) -> list[int]:
+            return self._tokenizer.ids_of(self._tokenizer.chat_text(messages[:index], variables))
+
+        example: Example = []
+        while turns:
+            last = turns.pop()
+            if last.place in learned:
+                example.append(_sequence(last, turns, learned, prompt_of))
+        return example[::-1]
+
+
+def _sequence(last: _Turn, turns: list[_Turn], learned: set[int], prompt_of: Callable[[int], list[int]]) -> Tokens:
+    """The sequence that ends with `last`. It takes from `turns` those before it that stand there as they do in use.
+
+    Rendering the whole prompt of every turn would take quadratic time. So that is done for one turn of each kind, and
+    the others of that kind are only looked for.
+    """
+    prompt = prompt_of(last.place)
+    ids = prompt + last.ids
+    sequence = Tokens.of(ids, len(prompt))
+    text = _as_text(ids)
+    end = len(prompt)
+    proven_kinds = set()
+    while turns:
+        turn = turns[-1]
+        found = text.rfind(_as_text(turn.lead + turn.ids), 0, end)
+        start = found + len(turn.lead)
+        if turn.place not in learned:
+            end = start if found >= 0 else end
+        else:
+            if found < 0 or turn.kind not in proven_kinds:
+                own_prompt = prompt_of(turn.place)
+                start = len(own_prompt)
+                if ids[: start + len(turn.ids)] != own_prompt + turn.ids:
+                    break
+                proven_kinds.add(turn.kind)
+            sequence.learned[start : start + len(turn.ids)] = True
+            end = start
+        turns.pop()
+    return sequence

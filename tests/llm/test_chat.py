@@ -1,15 +1,16 @@
 """Nothing that is said in a conversation is lost, or becomes anything but text."""
 
+from unittest.mock import Mock
+
 import pytest
 import tokenizers
 import transformers
 
 import gpuffn as gf
-from tests.support import ROOT, forcing
+from tests.support import forcing
 from tests.support.gguf_writer import write_gguf
 from tests.support.tiny_models import END, START, TEMPLATE, edit_json
 
-TEMPLATES = sorted((ROOT.parent / "shared" / "data" / "templates").glob("*.jinja"))
 TURNS = [
     {"role": role, "content": text}
     for role, text in [("system", "S."), ("user", "U."), ("assistant", "A."), ("user", "V.")]
@@ -74,13 +75,6 @@ def test_a_prompt_that_lost_the_question_is_never_run(template, words, folder):
         gf.load(with_template(folder, template)).chat(TURNS)
 
 
-@pytest.mark.skipif(not TEMPLATES, reason="the real templates are not beside the checkout")
-def test_real_templates_lose_nothing(folder):
-    for path in TEMPLATES:
-        template = gf.load_tokenizer(with_template(folder, path.read_text())).template
-        assert template.without_loss(TURNS, {"tools": []} if "Hermes" in path.name else {}) == TURNS, path.name
-
-
 @pytest.mark.parametrize("role", ["system", "user", "assistant", "tool"])
 def test_turn_markers_that_are_not_special_stay_text(role, folder):
     template = (
@@ -110,3 +104,42 @@ def test_continue_final_message_is_transformers(template, opening, folder):
 def test_an_argument_that_would_do_nothing_is_refused(options, model):
     with pytest.raises(gf.Error, match=next(iter(options))):
         model.tokenizer.encode_chat(TURNS, **options)
+
+
+@pytest.mark.parametrize(
+    ("said", "stop", "reasoning", "text"),
+    [
+        ("a\n\nb</think>\n\nOne\n\nTwo", "\n\n", "a\n\nb", "One"),
+        ("STOP</think>ST STOP.", "STOP", "STOP", "ST "),
+        ("a</think>STOP", "STOP", "a", ""),
+        ("a</think>b ST", "STOP", "a", "b ST"),
+        ("a<|im_start|>b</think>c", "<|im_start|>", "a", ""),
+    ],
+)
+def test_a_stop_string_ends_only_the_answer(said, stop, reasoning, text, model):
+    ids = [*model.tokenizer.encode(said), END]
+    reply = model.chat(TURNS, enable_thinking=True, stop=stop, logits_hook=forcing(ids))
+    assert (reply.reasoning, reply.text, reply.finish_reason) == (reasoning, text, "stop")
+    assert "Two" not in said or model.tokenizer.decode(reply.tokens).endswith("One\n\n")
+    assert "".join(model.stream(TURNS, enable_thinking=True, stop=stop, logits_hook=forcing(ids))) == text
+
+
+LONG = "word " * 400_000
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda model: model.generate(LONG),
+        lambda model: model.score("a", [LONG]),
+        lambda model: model.chat([{"role": "user", "content": LONG}]),
+        lambda model: model.chat([*TURNS[1:2], {"role": "assistant", "content": LONG}, *TURNS[1:2]]),
+        lambda model: model.chat(TURNS[1:3] * 5000),
+    ],
+)
+def test_a_text_that_is_far_too_long_is_refused_unread(use, model, monkeypatch):
+    monkeypatch.setattr(model.tokenizer, "_ids", encode := Mock(wraps=model.tokenizer._ids))
+    with pytest.raises(gf.ArgumentError, match="must fit the context") as refusal:
+        use(model)
+    assert refusal.value.code == "context_length_exceeded"
+    assert sum(len(call.args[1]) for call in encode.call_args_list) < 40_000

@@ -3,11 +3,9 @@
 import copy
 import json
 import os
-import re
 import signal
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import numpy as np
 import peft
@@ -20,7 +18,6 @@ import gpuffn as gf
 from gpuffn.engine.prompts import Prompts
 from gpuffn.training.examples import ExampleReader
 from gpuffn.training.trainer import Trainer
-from tests.llm.test_replies import REAL, real, real_tokenizer
 from tests.support import ROOT, assert_close, run_cli
 from tests.support import tools as t
 from tests.support.gguf_writer import write_gguf
@@ -193,23 +190,6 @@ def test_the_loss_covers_the_assistants_tokens_and_their_end(folder):
     assert learned(folder, {"messages": turns}) == ["R\n</think>\n\nA<|im_end|>", "B<|im_end|>"]
     edit_json(folder / "tokenizer_config.json", "chat_template")
     assert learned(folder, {"prompt": "U:", "completion": " A"}) == [" A<|im_end|>"]
-
-
-@real
-@pytest.mark.parametrize("name", [name for name in REAL if "tool_use" not in name])
-def test_real_templates_teach_each_answer_after_its_own_prompt(name, tmp_path):
-    tokenizer = real_tokenizer(name, tmp_path)
-    reader = ExampleReader(SimpleNamespace(tokenizer=tokenizer, config=SimpleNamespace(end_tokens=frozenset())))
-    turns = [
-        {"role": role, "content": text}
-        for role, text in zip(["system", *["user", "assistant"] * 2], "SUAVB", strict=True)
-    ]
-    example = reader.read({"messages": turns})
-    texts = "".join(tokenizer.decode(ids[mask]) for ids, mask in example)
-    assert re.sub(r"</?think>|final|\s", "", texts) == "AB"
-    prompt, (ids, _) = tokenizer.encode_chat(turns[:4]), example[-1]
-    shared = len(prompt) - 2 * ("DeepSeek" in name)  # its prompt opens the thinking, which this answer has none of
-    assert (ids[:shared].tolist(), ids[-1]) == (prompt[:shared], tokenizer.eos_id)
 
 
 def lines(rows):

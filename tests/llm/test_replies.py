@@ -9,33 +9,33 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 import gpuffn as gf
 from gpuffn.engine.chats import Chat
-from gpuffn.text.stream import TextStream
-from gpuffn.text.tools import typed
+from gpuffn.text.arguments import typed
+from gpuffn.text.schemas import Judge
 from tests.support import tools as t
+from tests.support.chats import TEMPLATES, as_message, marked_tokens, parsed, tokenizer_of
 from tests.support.tiny_models import TEMPLATE
 
-# Each template's tokens, its end token, and the parts of a turn with calls that it keeps.
 ALL = "reasoning text several"
-REAL = {
-    "HuggingFaceTB-SmolLM3-3B": (t.HERMES_TOKENS, "<|im_end|>", ALL),
-    "Mistral-Small-3.2-24B-Instruct-2506": (t.MISTRAL_TOKENS, "<|im_end|>", "several"),
-    "NousResearch-Hermes-3-Llama-3.1-8B-tool_use": (t.HERMES_TOKENS[:4], "<|im_end|>", "several"),
-    "Qwen-QwQ-32B": (t.HERMES_TOKENS, "<|im_end|>", ALL),
-    "Qwen-Qwen2.5-7B-Instruct": (t.HERMES_TOKENS[:2], "<|im_end|>", "text several"),
-    "Qwen-Qwen3-0.6B": (t.HERMES_TOKENS, "<|im_end|>", ALL),
-    "Qwen3-Coder": (t.HERMES_TOKENS, "<|im_end|>", "text several"),
-    "Qwen3.5-4B": (t.HERMES_TOKENS, "<|im_end|>", ALL),
-    "deepseek-ai-DeepSeek-R1-Distill-Llama-8B": (t.DEEPSEEK_TOKENS, "<｜end▁of▁sentence｜>", ALL),
-    "google-gemma-4-31B-it": (t.GEMMA_TOKENS, "<turn|>", ALL),
-    "ibm-granite-granite-3.3-2B-Instruct": (t.GRANITE_TOKENS, "<|end_of_text|>", ALL),
-    "meta-llama-Llama-3.1-8B-Instruct": (t.LLAMA_TOKENS, "<|eot_id|>", ""),
-    "meta-llama-Llama-3.2-3B-Instruct": (t.LLAMA_TOKENS, "<|eot_id|>", ""),
-    "microsoft-Phi-3.5-mini-instruct": (["<|user|>", "<|assistant|>", "<|end|>"], "<|end|>", "text several"),
-    "mistralai-Ministral-3-14B-Reasoning-2512": ([*t.MISTRAL_TOKENS, "[THINK]", "[/THINK]"], "<|im_end|>", ALL),
-    "mistralai-Mistral-Nemo-Instruct-2407": (t.MISTRAL_TOKENS, "<|im_end|>", "several"),
-    "openai-gpt-oss-120b": (t.HARMONY_TOKENS, "<|return|>", "reasoning"),
+KEPT = {
+    "HuggingFaceTB-SmolLM3-3B": ALL,
+    "Mistral-Small-3.2-24B-Instruct-2506": "text several",
+    "NousResearch-Hermes-3-Llama-3.1-8B-tool_use": "text several",
+    "Qwen-QwQ-32B": ALL,
+    "Qwen-Qwen2.5-7B-Instruct": "text several",
+    "Qwen-Qwen3-0.6B": ALL,
+    "Qwen3-Coder": "text several",
+    "Qwen3.5-4B": ALL,
+    "deepseek-ai-DeepSeek-R1-Distill-Llama-8B": ALL,
+    "google-gemma-4-31B-it": ALL,
+    "ibm-granite-granite-3.3-2B-Instruct": ALL,
+    "meta-llama-Llama-3.1-8B-Instruct": "text",
+    "meta-llama-Llama-3.2-3B-Instruct": "text",
+    "microsoft-Phi-3.5-mini-instruct": "text several",
+    "mistralai-Ministral-3-14B-Reasoning-2512": ALL,
+    "mistralai-Mistral-Nemo-Instruct-2407": "text several",
+    "openai-gpt-oss-120b": "reasoning text",
 }
-real = pytest.mark.skipif(not t.TEMPLATES.exists(), reason="the real templates are not beside the checkout")
+"""The parts that a turn with calls can have in each real template."""
 AWKWARD = ['"', "\\", "\n", " ", "é🙂", "{", "}]", "a:b,", "None", "12", "```", "</function>", "NAME", "{0}", "\t", "'"]
 PLACE = t.closed(name={"type": "string"}, tags={"type": "array", "items": {"type": "string"}})
 PARAMETERS = t.closed(
@@ -49,11 +49,6 @@ PARAMETERS = t.closed(
 TOOLS = [t.tool("plan-trip.v2", PARAMETERS | {"$defs": {"Place": PLACE}}), t.WEATHER, {"name": "ping"}]
 QUESTION = [{"role": "user", "content": "Where to?"}]
 THINKING_TEMPLATE = TEMPLATE.replace("<think>", "<think>\n")
-
-
-def real_tokenizer(name, folder):
-    markers, end, _ = REAL[name]
-    return gf.load_tokenizer(t.write_vocabulary(folder, (t.TEMPLATES / f"{name}.jinja").read_text(), markers, end))
 
 
 def random_turn(rng, markers, parts):
@@ -77,28 +72,6 @@ def random_turn(rng, markers, parts):
     )
 
 
-def as_message(reasoning, text, calls):
-    calls = [gf.ToolCall(f"call_{index}", *call) for index, call in enumerate(calls)]
-    return gf.Completion(text, [], "stop", None, None, reasoning, calls).message
-
-
-def as_turn(pieces):
-    reasoning, text, calls = (
-        [value for kind, value in pieces if kind == each] for each in ("reasoning", "text", "call")
-    )
-    return "".join(reasoning), "".join(text), [(call.name, call.arguments) for call in calls]
-
-
-def marked_tokens(tokenizer, chat, ids):
-    stream = TextStream(tokenizer, [], [], chat.markers)
-    return [*map(stream.push, ids), stream.flush()]
-
-
-def parsed(chat, texts):
-    chat.parser.restart()
-    return as_turn([piece for text in texts for piece in chat.parser.feed(text)] + chat.parser.feed("", final=True))
-
-
 def reply_to(tokenizer, said, variables=(), **options):
     """In a list, a token is an id, and text is spelled letter by letter."""
     chat = Chat(tokenizer, QUESTION, options, dict(variables))
@@ -111,14 +84,13 @@ def reply_to(tokenizer, said, variables=(), **options):
     return parsed(chat, marked_tokens(tokenizer, chat, ids))
 
 
-@real
-@pytest.mark.parametrize("name", REAL)
-def test_a_turn_parses_back_and_no_cut_runs_half_a_call(name, tmp_path):
-    (markers, _, parts), tokenizer = REAL[name], real_tokenizer(name, tmp_path)
+@pytest.mark.parametrize("name", KEPT)
+def test_a_turn_parses_back_and_no_cut_runs_half_a_call(name):
+    tokenizer = tokenizer_of(name)
     variables = {"enable_thinking": True}
     chat = Chat(tokenizer, QUESTION, {"tools": TOOLS}, variables)
     for seed in range(12):
-        turn = random_turn(random.Random(seed), markers, parts)
+        turn = random_turn(random.Random(seed), TEMPLATES[name].markers, KEPT[name])
         whole = tokenizer.encode_chat(
             [*QUESTION, as_message(*turn)], add_generation_prompt=False, tools=TOOLS, **variables
         )
@@ -138,10 +110,10 @@ def test_a_turn_parses_back_and_no_cut_runs_half_a_call(name, tmp_path):
             assert before.count("get_weather") == text.count("get_weather") + [n for n, _ in calls].count("get_weather")
 
 
-@real
-@pytest.mark.parametrize("name", REAL)
-def test_results_go_back_in_order_and_stay_text(name, tmp_path):
-    (markers, _, _), tokenizer = REAL[name], real_tokenizer(name, tmp_path)
+@pytest.mark.parametrize("name", KEPT)
+def test_results_go_back_in_order_and_stay_text(name):
+    tokenizer = tokenizer_of(name)
+    markers = TEMPLATES[name].markers
 
     def ids_with(text):
         turn = as_message("", "", [("get_weather", {"city": "Oslo"}), ("get_weather", {"city": "Rome"})]) | {
@@ -164,15 +136,15 @@ def test_results_go_back_in_order_and_stay_text(name, tmp_path):
     assert [each for each in ids_with("".join(markers)) if each > 256] == [each for each in plain if each > 256]
 
 
-@real
 @pytest.mark.parametrize("name", ["Qwen-Qwen3-0.6B", "Qwen3.5-4B", "google-gemma-4-31B-it", "Qwen-Qwen2.5-7B-Instruct"])
-def test_a_history_is_what_transformers_renders(name, tmp_path):
-    tokenizer, turn = real_tokenizer(name, tmp_path), as_message("Why not", "Wait", [("get_weather", {"city": "Oslo"})])
+def test_a_history_is_what_transformers_renders(name):
+    tokenizer, turn = tokenizer_of(name), as_message("Why not", "Wait", [("get_weather", {"city": "Oslo"})])
     messages = [*QUESTION, turn, {"role": "tool", "tool_call_id": "call_0", "content": "Cold"}]
     ours = tokenizer.decode(tokenizer.encode_chat(messages, tools=[t.WEATHER]), skip_special_tokens=False)
     turn["tool_calls"][0]["function"]["arguments"] = {"city": "Oslo"}
     options = {"chat_template": tokenizer.chat_template, "add_generation_prompt": True, "bos_token": "<|begin|>"}
-    assert [ours] == render_jinja_template([messages], tools=[t.WEATHER], **options)[0]
+    (theirs,), _ = render_jinja_template([messages], tools=[t.WEATHER], **options)
+    assert ours == theirs + "<|turn>model\n" * ("gemma" in name)  # Its template leaves the model's turn closed here.
 
 
 @pytest.fixture
@@ -237,7 +209,7 @@ def test_a_string_may_hold_the_very_token_that_closes_a_call(hermes):
     ],
 )
 def test_arguments_take_the_types_of_the_schema(value, schema, expected):
-    assert json.dumps(typed(value, schema, schema)) == json.dumps(expected)
+    assert json.dumps(typed(value, Judge(schema))) == json.dumps(expected)
 
 
 _FUNCTION = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}

@@ -10,7 +10,7 @@ import pydantic
 import pytest
 
 import gpuffn as gf
-from gpuffn.text.forms import CALLS, GENERIC
+from gpuffn.text.forms import CALLS, GENERIC, XML
 from tests.support import forcing, run_cli, run_python
 from tests.support import tools as t
 from tests.support.gguf_writer import write_gguf
@@ -72,7 +72,7 @@ def trying(model, text, then):
 def test_every_form_is_enforced(form, markers, load):
     model = load(TEMPLATE.replace("<think>", "") + f"{{# tools tool_calls {' '.join(form.signs)} #}}", markers)
     assert model.tokenizer.template.calls is form
-    then = ["\n</parameter>\n"] * (form.arguments == "xml")
+    then = ["\n</parameter>\n"] * (form.arguments is XML)
     options = {"tools": TOOLS, "max_tokens": 300, "enable_thinking": False, "temperature": 1.0, "seed": 1}
     named = model.chat(
         QUESTION,
@@ -162,3 +162,10 @@ def test_the_command_line_dims_reasoning_and_keeps_it_out_of_a_pipe(folder, mode
     done = run_python("-c", program, "chat", folder, "--thinking", "--max-tokens", 4, input="Hi\n")
     assert (done.stdout.strip(), "\x1b[2m" in done.stderr, bool(thought)) == ("", True, True)
     assert run_cli("run", folder, "Hi", "--thinking", "--max-tokens", 4, input="").stdout.strip() == ""
+
+
+def test_a_stop_string_does_not_cut_a_call(load):
+    model = load(TEMPLATE, t.HERMES_TOKENS)
+    said = model.tokenizer.encode('<tool_call>\n{"name": "ping", "arguments": {}}\n</tool_call>')
+    reply = model.chat(QUESTION, tools=TOOLS[1:], stop="\n", logits_hook=forcing([*said, END]))
+    assert [call.name for call in reply.tool_calls] == ["ping"]

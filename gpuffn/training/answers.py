@@ -1,0 +1,114 @@
+"""What the model has to write after its prompt, for its reply to be read as a given turn."""
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from gpuffn.errors import ArgumentError
+from gpuffn.text.calls import written_calls
+from gpuffn.text.messages import Message, Messages
+from gpuffn.text.replies import ReplyParser
+from gpuffn.text.stream import unmarked
+from gpuffn.text.tokenizer import Tokenizer
+from gpuffn.text.tools import Tool
+
+_ANCHOR = 8
+"""The characters at the end of a prompt by which its answer is found, where the template writes the rest otherwise."""
+
+
+class Answer(NamedTuple):
+    """The texts have stand-ins for the markers that the messages spell."""
+
+    prompt: str
+    text: str
+    end: str
+    """The spelling of the token with which the template ends this turn, if it has one."""
+
+
+class _Parts(NamedTuple):
+    """What must be the same in a turn and in its reading. White space and the types of arguments may differ."""
+
+    reasoning: str
+    text: str
+    calls: list[tuple[str, list[str]]]
+
+    @classmethod
+    def of(cls, reasoning: str, text: str, calls: list[tuple[str, Mapping[str, Any]]]) -> "_Parts":
+        named = [(name, sorted(map(str, arguments))) for name, arguments in calls]
+        return cls("".join(reasoning.split()), "".join(text.split()), named)
+
+
+class Answers:
+    def __init__(self, tokenizer: Tokenizer, ends: Collection[str]) -> None:
+        """`ends` has the spellings of the tokens that end a turn."""
+        self._tokenizer = tokenizer
+        self._template = tokenizer.template
+        self._end = re.compile("|".join(map(re.escape, ends)) or "(?!)")
+
+    def with_reasoning_apart(self, message: Message) -> Message:
+        """Data sets often have the thinking within the assistant's content, in the model's own tags."""
+        form = self._template.thinking
+        if not form or message["role"] != "assistant" or "reasoning_content" in message:
+            return message
+        text = message["content"].lstrip()
+        thought, close, answer = text.removeprefix(form.open.strip()).partition(form.close.strip())
+        if not (close and text.startswith(form.open.strip())):
+            return message
+        before, after = form.around_answer
+        answer = answer.strip().removeprefix(before).removesuffix(after)
+        return message | {"content": answer} | ({"reasoning_content": thought.strip()} if thought.strip() else {})
+
+    def answer(self, earlier: Messages, turn: Message, variables: Mapping[str, Any]) -> Answer:
+        """It is the template's own text for the turn where that reads back rightly, and otherwise the model's form."""
+        prompt = self._tokenizer.chat_text(earlier, variables)
+        whole = self._tokenizer.chat_text([*earlier, turn], {**variables, "add_generation_prompt": False}, False)
+        ends = self._end.findall(whole.removeprefix(prompt))
+        calls = [(call["function"]["name"], call["function"]["arguments"]) for call in turn.get("tool_calls", ())]
+        wanted = _Parts.of(turn.get("reasoning_content", ""), turn["content"], calls)
+        for text, end in self._candidates(prompt, whole, turn, ends):
+            if self._reading(prompt, text, wanted) == wanted:
+                return Answer(prompt, text, end)
+        if (
+            wanted.reasoning
+            and self._reading(prompt, self._written(prompt, turn), wanted).reasoning != wanted.reasoning
+        ):
+            raise ArgumentError("the model has no place for its reasoning: remove that, or let the model think")
+        raise ArgumentError(
+            "the model's reply would not be read as this turn, since it has text that looks like markup"
+        )
+
+    def _candidates(self, prompt: str, whole: str, turn: Message, ends: list[str]) -> Iterator[tuple[str, str]]:
+        anchor = prompt if whole.startswith(prompt) else prompt[-_ANCHOR:]
+        if anchor in whole:
+            text = whole[whole.rindex(anchor) + len(anchor) :]
+            end = self._end.search(text)
+            yield (text[: end.start()], end[0]) if end else (text, "")
+        # Some templates write the end of the whole text after that of its last turn.
+        handovers = [end for end in self._template.calls.ends if end in ends and "tool_calls" in turn]
+        own_ends = self._end.findall(whole[-4 * _ANCHOR :])
+        yield self._written(prompt, turn), next(iter([*handovers, *own_ends, *reversed(ends)]), "")
+
+    def _written(self, prompt: str, turn: Message) -> str:
+        turn = self._tokenizer.markers.hidden(turn)
+        form = self._template.thinking
+        thought = turn.get("reasoning_content", "")
+        thinking = ""
+        if form and prompt.rstrip().endswith(form.open.strip()):
+            thinking = thought + form.close
+        elif form and thought and (form.key == "thinking" or not prompt.rstrip().endswith(form.close.strip())):
+            thinking = form.open + thought + form.close
+        if "tool_calls" in turn:
+            return thinking + written_calls(self._template.calls, turn["tool_calls"], turn["content"])
+        before, after = form.around_answer if form and (thinking or form.key == "thinking") else ("", "")
+        return str(thinking + before + turn["content"] + after)
+
+    def _reading(self, prompt: str, text: str, wanted: _Parts) -> _Parts:
+        marked = self._tokenizer.markers.marked(text)
+        fields = self._template.fields(with_calls=bool(wanted.calls))
+        if not fields:
+            return _Parts.of("", unmarked(marked), [])
+        tools = {name: Tool(name, "", {}, strict=False) for name, _ in wanted.calls}
+        parser = ReplyParser(fields, tools, self._tokenizer.unseen_markers, self._template.opening(prompt, ""))
+        pieces = parser.feed(marked, final=True)
+        reasoning, said = ("".join(value for kind, value in pieces if kind == each) for each in ("reasoning", "text"))
+        return _Parts.of(reasoning, said, [(value.name, value.arguments) for kind, value in pieces if kind == "call"])
