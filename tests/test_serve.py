@@ -130,6 +130,7 @@ def test_response_format(server):
         ({"extra_body": {"prompt_cache_options": {"prewarm": True}}}, "prewarm"),
         ({"response_format": {"type": "text", "schema": SCHEMA}}, "response_format"),
         ({"response_format": {"type": "json_object", "regex": "a"}}, "response_format"),
+        ({"extra_body": {"chat_template_kwargs": {"tools": 5}}}, "tools must be a list"),
         ({"temperature": -1}, "temperature"),
         ({"max_tokens": "many"}, "max_tokens"),
         ({"messages": []}, "messages"),

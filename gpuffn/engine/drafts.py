@@ -113,6 +113,9 @@ class _Draft(Request):
         )
         self._generation, self.sampling, self.is_plain = generation, generation.sampling, generation.is_plain
         self.answer_start = generation.answer_start
+        self.prompt_length = generation.prompt_length
+        if not generation.stats.drafted_tokens:  # Later drafts go on from this sequence's own tokens.
+            self.message_ends = generation.message_ends
         self.has_output = True
 
     def settings(self, position: int) -> bytes:

@@ -20,11 +20,9 @@ class Message(pydantic.BaseModel):
     tool_call_id: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
+    refusal: str | None = None
     audio: None = None
     function_call: dict[str, Any] | None = None
-
-    def as_dict(self) -> dict[str, Any]:
-        return self.model_dump(exclude_none=True) | {"role": "system" if self.role == "developer" else self.role}
 
 
 class StreamOptions(Body):
@@ -67,7 +65,7 @@ class ChatRequest(ChoicesRequest, ToolFields):
     top_logprobs: int | None = None
 
     def prompts(self) -> list[Any]:
-        return [[message.as_dict() for message in self.messages]]
+        return [[message.model_dump(exclude_none=True) for message in self.messages]]
 
     def options(self) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:

@@ -71,10 +71,7 @@ def _add(messages: list[Json], item: Item) -> None:
     if kind in _RESULTS:
         messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _result(item)})
     elif kind == "message" and item.role != "assistant":
-        role, text = "system" if item.role == "developer" else item.role, _text(item.content)
-        if role == "system" and len(messages) == 1 and messages[0]["role"] == "system":  # most templates take only one
-            text = f"{messages.pop()['content']}\n\n{text}"
-        messages.append({"role": role, "content": text})
+        messages.append({"role": item.role, "content": _text(item.content)})
     elif kind in ("message", "reasoning", *_CALLS):
         if not messages or messages[-1]["role"] != "assistant":
             messages.append({"role": "assistant", "content": "", "reasoning_content": "", "tool_calls": []})

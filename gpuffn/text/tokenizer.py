@@ -113,17 +113,15 @@ class Tokenizer:
             ids += [*self.closing.between, *self._ids(self.core, checks.text("pair", pair))]
         return ids + list(self.closing.last) if (add_bos if add_eos is None else add_eos) else ids
 
-    def encode_plain(self, text: str) -> list[int]:
-        """The ids of a text in which a special token's spelling is only text. They have the BOS, and no closing token."""
-        return [*self.opening, *self.ids_of(self.markers.hidden(checks.text("text", text)))]
-
     def encode_after(self, ids: Sequence[int], text: str) -> list[int]:
         """The ids of `text` where it follows `ids`. Encoded alone, it might get a space in front."""
+        checks.text("text", text)
         for lead in (self.text_of(list(ids[-_LEAD_TOKENS:]), skip_special_tokens=False), "\n", "0"):
-            before, together = self._ids(self.core, lead), self._ids(self.core, lead + checks.text("text", text))
-            if before and together[: len(before)] == before:  # no token reaches across
+            before = self.ids_of(lead)
+            together = self.ids_of(lead + text)
+            if before and together[: len(before)] == before:  # No token reaches across.
                 return together[len(before) :]
-        return self._ids(self.core, text)
+        return self.ids_of(text)
 
     def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
         """The text of some ids."""

@@ -1,7 +1,8 @@
 """From a row to its tokens, and which of those the loss covers."""
 
+from gpuffn import checks
 from gpuffn.engine.prompts import Prompts
-from gpuffn.errors import ArgumentError, UnsupportedError
+from gpuffn.errors import ArgumentError, UnsupportedError, too_long
 from gpuffn.text.messages import checked_messages
 from gpuffn.training.rows import Conversation, Paragraph, Row, Text
 from gpuffn.training.turns import Example, Tokens, Turns
@@ -10,11 +11,13 @@ _MESSAGE_KEYS = {"role", "content", "name", "reasoning_content", "tool_calls", "
 
 
 class ExampleReader:
-    def __init__(self, prompts: Prompts, formatted: bool = False) -> None:
+    def __init__(self, prompts: Prompts, formatted: bool = False, truncate: bool = False) -> None:
         """With `formatted`, texts have the model's markup in them already."""
         self._tokenizer = prompts.tokenizer
         self._turns = Turns(prompts)
         self._formatted = formatted
+        self._truncate = truncate
+        self._context = prompts.context
         self.unused_keys: set[str] = set()
         """Those of all the rows so far."""
         self.quoted_tokens = False
@@ -25,7 +28,7 @@ class ExampleReader:
         content = row.content()
         self.unused_keys.update(row.unused_keys)
         if isinstance(content, Text):
-            return [Tokens.of(self._turns.ended(self._encode(content.text)), 1)]
+            return [Tokens.of(self._turns.ended(self._encode(self._start_of(content.text))), 1)]
         if content.bare and (self._formatted or not self._tokenizer.chat_template):
             return [self._continuation(*content.bare)]
         return self._conversation(content)
@@ -43,29 +46,30 @@ class ExampleReader:
             examples.append([Tokens.of(opening + ids[start - 1 : start + stride], len(opening) + 1)])
         return examples
 
-    def _encode(self, text: str) -> list[int]:
-        with_markup = self._tokenizer.encode(text, add_eos=False)
-        if self._formatted:
-            return with_markup
-        plain = self._tokenizer.encode_plain(text)
-        self.quoted_tokens |= plain != with_markup
-        return plain
+    def _start_of(self, text: str) -> str:
+        """Encoding all of a huge text would take gigabytes, and no example has room for it."""
+        start = self._tokenizer.start_of(text, self._context)
+        if len(start) < len(text) and not self._truncate:
+            raise too_long(
+                f"an example must fit {self._context} tokens, got more. Shorten it, or let truncate drop its end."
+            )
+        return start
 
-    def _encode_after(self, ids: list[int], text: str) -> list[int]:
-        alone = self._encode(text)
-        if alone == self._tokenizer.encode(text, add_eos=False):
-            return self._tokenizer.encode_after(ids, text)
-        # The text quotes a special token. Encoded alone, it might get a space in front.
-        for lead in ("\n", "0"):
-            before = self._encode(lead)
-            together = self._encode(lead + text)
-            if together[: len(before)] == before:
-                return together[len(before) :]
-        return alone[len(self._tokenizer.opening) :]
+    def _quoted(self, text: str) -> str:
+        """The text with a stand-in for each marker that it spells."""
+        hidden: str = text if self._formatted else self._tokenizer.markers.hidden(text)
+        self.quoted_tokens |= hidden != text
+        return hidden
+
+    def _encode(self, text: str) -> list[int]:
+        hidden = self._quoted(checks.text("text", text))
+        if hidden == text:
+            return self._tokenizer.encode(text, add_eos=False)
+        return [*self._tokenizer.opening, *self._tokenizer.ids_of(hidden)]
 
     def _continuation(self, prompt: str, completion: str) -> Tokens:
-        ids = self._encode(prompt)
-        own = self._encode_after(ids, completion)
+        ids = self._encode(self._start_of(prompt))
+        own = self._tokenizer.encode_after(ids, self._quoted(self._start_of(completion)))
         if not own:
             raise ArgumentError("completion must not be empty")
         return Tokens.of(self._turns.ended(ids + own), len(ids))
@@ -79,6 +83,7 @@ class ExampleReader:
             )
         messages = checked_messages(conversation.messages)
         for message in messages:
+            message["content"] = self._start_of(message["content"])
             others = (key for key in message if key not in _MESSAGE_KEYS and str(key) not in template)
             self.unused_keys.update(f"messages.{key}" for key in others)
         return self._turns.conversation(messages, conversation.first, conversation.variables)

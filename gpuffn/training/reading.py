@@ -37,7 +37,7 @@ class _Reading:
     def __init__(self, prompts: Prompts, settings: Settings) -> None:
         self._settings = settings
         self._vocabulary = prompts.plan.decoder.vocabulary
-        self._reader = ExampleReader(prompts, settings.formatted)
+        self._reader = ExampleReader(prompts, settings.formatted, settings.truncate)
         self._cut: list[str] = []
         self._first_quote: str | None = None
         self.limit = min(prompts.context, prompts.plan.decoder.longest_packed, settings.max_length or prompts.context)

@@ -73,13 +73,7 @@ class Turns:
             raise ArgumentError("it must not be empty")
         answer = self._answers.answer(earlier, message, variables)
         prompt = self._tokenizer.ids_of(answer.prompt)
-        # Encoded alone, the answer might get a space in front. So it follows a text that no token reaches out of.
-        for lead in (answer.prompt, "\n", "0", ""):
-            before = prompt if lead is answer.prompt else self._tokenizer.ids_of(lead)
-            together = self._tokenizer.ids_of(lead + answer.text + answer.end)
-            if together[: len(before)] == before:
-                break
-        return prompt, self.ended(together[len(before) :])
+        return prompt, self.ended(self._tokenizer.encode_after(prompt, answer.text + answer.end))
 
     def _turns(self, messages: list[Message], learned: set[int], variables: Variables) -> Iterator[_Turn]:
         """How a turn is written depends only on the messages nearest to it, so the others are not rendered for it."""

@@ -136,7 +136,9 @@ def test_options(bert):
         model.embed(SHORT, dimensions=9), oracle.encode(SHORT, truncate_dim=9, normalize_embeddings=True), 1e-3
     )
     assert_close(model.embed([long], truncate=True), oracle.encode([long]), 1e-3)
+    assert_close(model.embed([long * 50_000], truncate=True), oracle.encode([long]), 1e-3)
     for call, words in [
+        (lambda: model.embed([long * 50_000]), "must fit the model's 60 tokens, got more"),
         (lambda: model.embed(["a", long]), r"texts\[1\] must fit the model's 60 tokens, got 82"),
         (lambda: model.embed(["a", None]), r"texts\[1\] must be text"),
         (lambda: model.embed(["a"], prompt_name="other"), "'query', 'document', 'passage'"),

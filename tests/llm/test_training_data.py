@@ -8,6 +8,7 @@ import random
 import shutil
 import sys
 import tracemalloc
+from unittest.mock import Mock
 
 import pyarrow
 import pyarrow.parquet
@@ -120,6 +121,18 @@ SAME_ROWS = {
         },
         with_calls(CALL, OTHER_CALL, said="So"),
     ),
+    "roles in capitals": ({"messages": turns(Developer="S", USER="U", Assistant="A")}, WITH_SYSTEM),
+    "the older form of a call": (
+        {
+            "messages": [
+                *turns(user="U"),
+                {"role": "assistant", "function_call": CALL},
+                *turns(function="2", assistant="A"),
+            ],
+            "functions": [TOOL],
+        },
+        with_calls(CALL),
+    ),
     "tools as text": (with_calls(CALL) | {"tools": json.dumps([TOOL])}, with_calls(CALL)),
     "functions": ({"messages": with_calls(CALL)["messages"], "functions": [TOOL]}, with_calls(CALL)),
     "weight as text": (
@@ -135,6 +148,19 @@ def test_each_form_of_a_row_gives_the_same_example(name, prompts):
     before = repr(row)
     assert read(prompts, [row]) == read(prompts, [clean])
     assert repr(row) == before
+
+
+@pytest.mark.parametrize("keys", [["text"], ["prompt", "completion"]])
+def test_a_huge_row_is_not_encoded_whole(keys, prompts, monkeypatch):
+    def row(length):
+        return dict.fromkeys(keys, "Hi") | {keys[-1]: "word " * length}
+
+    monkeypatch.setattr(prompts.tokenizer, "_ids", encode := Mock(wraps=prompts.tokenizer._ids))
+    with pytest.raises(gf.ArgumentError, match="must fit 16384 tokens, got more"):
+        read(prompts, [row(10**6)])
+    with pytest.warns(UserWarning, match="were cut"):
+        assert read(prompts, [row(10**6)], truncate=True) == read(prompts, [row(3300)], truncate=True)
+    assert max(len(call.args[1]) for call in encode.call_args_list) < 40_000
 
 
 def test_a_rows_template_variables_reach_the_template(folder):
