@@ -148,6 +148,8 @@ class ArgumentGrammar:
         keys = [key for key, member in listed.items() if member is not False]
         members = [self._member(key, listed[key], syntax) for key in keys]
         unlisted = self._unlisted(list(listed), others) if others is not False and syntax is JSON else ""
+        if not members and not unlisted:
+            return spelled("".join(syntax.braces))
         # llguidance has a limit on the depth of recursion to the right, so these are a repetition.
         more = self._grammar.rule(f"({spelled(syntax.separator)} {unlisted})*") if unlisted else ""
         separator = self._grammar.new_name()

@@ -17,7 +17,8 @@ from gpuffn.text.fitting import QUESTION, Steps, Variables, fitting_steps
 from gpuffn.text.forms import CALLS, GENERIC, HERMES, THINKING, Calls
 from gpuffn.text.messages import Messages
 from gpuffn.text.named_templates import NAMED_TEMPLATES
-from gpuffn.text.templates import render_template
+from gpuffn.text.templates import TemplateError, render_template
+from gpuffn.text.tools import Tool
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 # transformers acts on these itself. A template would take them for variables, and ignore them.
@@ -34,6 +35,13 @@ class Templates(NamedTuple):
     """transformers' `response_template`, as JSON."""
 
 
+class _Shown(NamedTuple):
+    """The parts of an earlier message with calls that a template renders."""
+
+    text: bool
+    calls: bool
+
+
 class ChatTemplate:
     def __init__(
         self, templates: Templates, origin: str, named_tokens: Mapping[str, str], added: Collection[str]
@@ -46,7 +54,7 @@ class ChatTemplate:
         self.thinking = next((form for form in THINKING if all(sign in known for sign in form.signs)), None)
         self.calls = next((form for form in CALLS if all(sign in self._tool_source for sign in form.signs)), GENERIC)
         self._declares_calls = "tool_calls" in templates.response and "tool_calls" in self._tool_source
-        self._drops_text: dict[str, bool] = {}
+        self._shown: dict[str, _Shown] = {}
 
     @property
     def has_unknown_calls(self) -> bool:
@@ -113,7 +121,12 @@ class ChatTemplate:
         """The form in which the calls of earlier turns are written."""
         if self.has_unknown_calls:
             return HERMES  # This leaves them to the template.
-        return self.calls if self.calls.is_inline or "tool_calls" in self._source(variables) else GENERIC
+        source = self._source(variables)
+        if self.calls.is_inline:
+            return self.calls
+        if "tool_calls" not in source:
+            return GENERIC
+        return self.calls if self._shown_of_calls(source).calls else self.calls._replace(is_inline=True)
 
     def _render(self, messages: Messages, variables: Variables, steps: Steps | None = None) -> str:
         source = self._source(variables)
@@ -141,27 +154,27 @@ class ChatTemplate:
     def _taken_texts(self, conversation: Conversation, variables: Variables) -> dict[str, str]:
         """Many templates drop the text of a message that has calls. It is taken out, and put back after rendering."""
         has_both = any(each["content"] and "tool_calls" in each for each in conversation)
-        if has_both and not self.has_unknown_calls and self._drops_text_beside_calls(self._source(variables)):
+        if has_both and not self.has_unknown_calls and not self._shown_of_calls(self._source(variables)).text:
             return history.take_texts_beside_calls(conversation)
         return {}
 
-    def _drops_text_beside_calls(self, source: str) -> bool:
-        if source not in self._drops_text:
-            mark = secrets.token_hex(8)
-            function = {"name": "f", "arguments": {}}
-            call = {
-                "role": "assistant",
-                "content": mark,
-                "tool_calls": [{"id": "a" * 9, "type": "function", "function": function}],
-            }
-            result = {"role": "tool", "content": "x", "tool_call_id": "a" * 9, "name": "f"}
-            messages = [QUESTION, call, result, {"role": "assistant", "content": "x"}, QUESTION]
-            variables = {**self._named_tokens, "tools": [], "messages": messages}
+    def _shown_of_calls(self, source: str) -> _Shown:
+        if source not in self._shown:
+            text = secrets.token_hex(8)
+            argument = secrets.token_hex(8)
+            call = {"id": "a" * 9, "type": "function", "function": {"name": "f", "arguments": {"x": argument}}}
+            asking = {"role": "assistant", "content": text, "tool_calls": [call]}
+            result = {"role": "tool", "content": "x", "tool_call_id": call["id"], "name": "f"}
+            messages = [QUESTION, asking, result, {"role": "assistant", "content": "x"}, QUESTION]
+            tool = Tool("f", "x", {"type": "object", "properties": {}}, strict=False).as_dict()
             try:
-                self._drops_text[source] = mark not in render_template(source, variables, self._origin)
-            except (ArgumentError, FileError):
-                self._drops_text[source] = True
-        return self._drops_text[source]
+                prompt = render_template(
+                    source, {**self._named_tokens, "tools": [tool], "messages": messages}, self._origin
+                )
+                self._shown[source] = _Shown(text in prompt, argument in prompt)
+            except (ArgumentError, TemplateError):  # Some refuse a message that has both.
+                self._shown[source] = _Shown(text=False, calls=True)
+        return self._shown[source]
 
     def render(self, messages: Messages, variables: Variables, continues: bool, refuses_loss: bool) -> str:
         """The one way from checked messages to a prompt. They are rearranged as far as the template needs.

@@ -59,12 +59,13 @@ class _Marks:
 
 
 def _ends_open(render: Render, text: str, variables: Variables, steps: Steps) -> bool:
-    """Whether a text ends with what the template adds to open the model's turn, if it adds anything."""
-    closed = render([QUESTION], {**variables, "add_generation_prompt": False}, steps)
-    opened = render([QUESTION], variables, steps)
+    """Whether a text ends with what the template adds to open the model's turn, or else as a question does."""
+    question = QUESTION | {"content": secrets.token_hex(8)}
+    closed = render([question], {**variables, "add_generation_prompt": False}, steps)
+    opened = render([question], variables, steps)
     differences = (index for index, pair in enumerate(zip(closed, opened, strict=False)) if pair[0] != pair[1])
     opening = opened[next(differences, len(closed)) :]
-    return bool(opening) and text.endswith(opening)
+    return text.endswith(opening or opened.rpartition(question["content"])[2])
 
 
 def _lost(render: Render, marks: _Marks, steps: Steps) -> list[int]:

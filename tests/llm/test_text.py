@@ -103,7 +103,7 @@ def test_a_bad_byte_spoils_only_itself(tmp_path):
 
 
 @needs_cases
-@given(TEXTS.filter(lambda text: "▁" not in text))
+@given(TEXTS.filter(lambda text: not any(token in text for token in ("▁", "<unk>", "<s>", "</s>"))))
 def test_a_sentencepiece_stream_keeps_spaces_and_characters(sentencepiece, text):
     prompt, ids = sentencepiece.encode("Say"), sentencepiece.encode(text, add_bos=False)
     stream = TextStream(sentencepiece, prompt, [])
