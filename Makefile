@@ -6,7 +6,7 @@ KERNEL_TESTS := $(PYTEST) tests/kernels
 # --confcutdir keeps tests/conftest.py out, which turns on checks in the shaders that users do not get.
 DRIVER_TESTS := -m pytest -q -m drivers --confcutdir tests/drivers tests/drivers
 MESA_26 := VK_ICD_FILENAMES=$(CURDIR)/.cache/mesa26/share/vulkan/icd.d/lvp_icd.$(shell uname -m).json
-DAWN_MODEL_TESTS := architectures.py repeatable.py interrupts.py verify.py
+DAWN_MODEL_TESTS := architectures.py repeatable.py interrupts.py dropped_work.py verify.py
 BENCHMARKS ?= ffn smollm2 experts embeddings llama_8b sequences drafts startup recorder tensors training finetune quantize accuracy scaling
 
 .PHONY: demo test test-large test-portability test-mesa26 test-install test-drivers test-windows lint bench bench-mesa26 bench-host driver llama.cpp
@@ -19,7 +19,8 @@ test: .venv/.test driver llama.cpp
 
 # Models of over 1 GB, and the slowest tests of real ones.
 test-large: .venv/.test driver llama.cpp
-	$(BIN)/python -m pytest -q -m large --durations 8 tests/llm/test_granite.py tests/llm/test_smollm2.py tests/test_demos.py
+	$(BIN)/python -m pytest -q -m large --durations 8 tests/llm/test_granite.py tests/llm/test_smollm2.py tests/test_demos.py \
+		tests/llm/test_interrupts.py
 
 # The kernel tests on Mesa's software adapters. `make test` has lavapipe's usual subgroup size, 8.
 # Mesa's shader cache does not tell the sizes apart, so each has its own.

@@ -3,11 +3,7 @@
 import contextlib
 import itertools
 import json
-import os
 import pydoc_data.topics
-import subprocess
-import sys
-import tempfile
 import time
 from pathlib import Path
 
@@ -15,11 +11,11 @@ import httpx2
 
 import gpuffn as gf
 from benchmarks.report import Report
-from gpuffn.engine.plan import make_plan
+from gpuffn.engine.loading import make_plan
 from gpuffn.engine.prompts import Prompts
 from gpuffn.engine.request import Output
 from gpuffn.training.examples import ExampleReader
-from tests.support import MINILM, SMOLLM2
+from tests.support import MINILM, SMOLLM2, run_python
 from tests.support.server import serving
 
 PROSE = "".join(pydoc_data.topics.topics.values()).encode("ascii", "ignore").decode()
@@ -79,8 +75,9 @@ def seconds(job):
     return time.perf_counter() - start
 
 
-def peak_megabytes(process):
-    return int(Path(f"/proc/{process.pid}/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+def peak_megabytes(status):
+    """From a process's status, as Linux gives it."""
+    return int(status.split("VmHWM:")[1].split()[0]) / 1024
 
 
 def embedding(report, truncate):
@@ -95,23 +92,23 @@ def embedding(report, truncate):
             assert reply.status_code == (200 if truncate else 400), reply.text
             return time.perf_counter() - start
 
+        status = Path(f"/proc/{server.process.pid}/status")
         usual_seconds = min(post(PROSE[:5000]) for _ in range(2))
-        usual_peak = peak_megabytes(server.process)
+        usual_peak = peak_megabytes(status.read_text())
         name = f"16 MB to /v1/embeddings, {'cut' if truncate else 'refused'}, beyond 5 kB"
         report.add(name, post(HUGE) - usual_seconds, "s", at_most=1)
-        report.add(f"{name}: peak memory", peak_megabytes(server.process) - usual_peak, "MB", at_most=200)
+        report.add(f"{name}: peak memory", peak_megabytes(status.read_text()) - usual_peak, "MB", at_most=200)
 
 
 def piped(text):
     """The seconds and megabytes that `gpuffn run` takes to refuse a text."""
-    with tempfile.TemporaryFile() as file:
-        file.write(text.encode())
-        file.seek(0)
-        start = time.perf_counter()
-        process = subprocess.Popen([sys.executable, "-m", "gpuffn", "run", SMOLLM2], stdin=file, stderr=subprocess.PIPE)
-        assert b"must fit the context" in process.stderr.read()
-        _, _, usage = os.wait4(process.pid, 0)
-        return time.perf_counter() - start, usage.ru_maxrss / 1024
+    program = (
+        "import atexit, gpuffn.cli; atexit.register(lambda: print(open('/proc/self/status').read())); gpuffn.cli.main()"
+    )
+    start = time.perf_counter()
+    done = run_python("-c", program, "run", SMOLLM2, input=text)
+    assert "must fit the context" in done.stderr, done.stderr
+    return time.perf_counter() - start, peak_megabytes(done.stdout)
 
 
 def main():

@@ -265,7 +265,8 @@ def test_every_other_kernel():
         compose(kernel, **options)
     covered = {kernel._source for kernel in [*matmul_kernels.KERNELS.values(), *(kernel for kernel, _ in variants)]}
     entry_points = {path for path in SHADERS.rglob("*.wgsl") if "@compute" in path.read_text(encoding="utf-8")}
-    assert {path.name for path in entry_points - covered} == {"entry.wgsl", "step.wgsl", "pace.wgsl"}  # no kernels
+    no_kernels = {"entry.wgsl", "step.wgsl", "pace.wgsl", "count_pass.wgsl"}
+    assert {path.name for path in entry_points - covered} == no_kernels
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,10 @@
 """A model's GPU time by kernel."""
 
-import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from gpuffn.errors import StateError
+from gpuffn.runtime.block import Block
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.profiling import Timer, format_profile_report
 
@@ -42,13 +42,22 @@ class Profiler:
     def __init__(self) -> None:
         self.active: Profile | None = None
 
-    @contextlib.contextmanager
-    def running(self, device: Device) -> Iterator[Profile]:
+    def running(self, device: Device) -> Block[Profile]:
         Timer(device)  # refuses a device that has no timestamps, before any step does
-        if self.active:
+        return _Running(self)
+
+
+class _Running(Block[Profile]):
+    def __init__(self, profiler: Profiler) -> None:
+        self._profiler = profiler
+        self._profile = Profile()
+
+    def _begin(self) -> Profile:
+        if self._profiler.active:
             raise StateError("This model is being profiled already")
-        try:
-            self.active = profile = Profile()
-            yield profile
-        finally:
-            self.active = None
+        self._profiler.active = self._profile
+        return self._profile
+
+    def _end(self, has_failed: bool) -> None:
+        if self._profiler.active is self._profile:
+            self._profiler.active = None
