@@ -63,6 +63,8 @@ def dtype(name: str, value: object, options: Collection[str]) -> str:
     """In any letter case, in full as "float32", or as NumPy's or PyTorch's own."""
     if isinstance(value, str) and value in options:
         return value
+    if value is bool or value is int or value is float:
+        value = {bool: "bool", int: "i32", float: "f32"}[value]
     text = np.dtype(value).name if isinstance(value, type) and issubclass(value, np.generic) else str(value)
     spelled = text.lower().removeprefix("torch.").replace("float", "f").replace("uint", "u").replace("int", "i")
     return choice(name, spelled if spelled in options else value, options)

@@ -51,7 +51,7 @@ def _additive_mask(mask: object, scores: tuple[int, ...]) -> Tensor:
     if isinstance(given, Tensor):
         if given.is_float:
             return given
-        if given.memory.is_mask:
+        if given.dtype == "bool":
             return compute("attention_mask", "select(-infinity(), 0.0, a != 0.0)", [given])
     elif given.dtype.kind not in "iu":
         once = given[tuple(slice(None if stride else 1) for stride in given.strides)]  # what is repeated stays so

@@ -12,7 +12,7 @@ from gpuffn.kernels.operands import Operand
 from gpuffn.ops.common import broadcast, broadcast_shape, operand, recorder, summed_to, tensor_op
 from gpuffn.runtime.elementwise import WGSL_TYPES, Number, record_elementwise
 from gpuffn.runtime.tape import track
-from gpuffn.runtime.tensor import DTYPES, Tensor
+from gpuffn.runtime.tensor import DTYPES, FLOATS, Tensor
 
 Value = Tensor | Number
 
@@ -28,14 +28,19 @@ def _value(name: str, value: object) -> Value:
 
 
 def result_dtype(values: Iterable[Value], is_float: bool = False) -> str:
-    """NumPy's, with f32 and i32 for its 64-bit results. A mask counts as booleans, so `2 * mask - 1` does not wrap."""
+    """NumPy's, with f32 and i32 for its 64-bit results. A bool counts as a signed 0 or 1, so `2 * mask - 1` does not wrap."""
     values = list(values)
-    dtypes = {value.dtype for value in values if isinstance(value, Tensor) and not value.memory.is_mask}
-    if dtypes == {"f16"}:
-        return "f16"
-    if is_float or dtypes & {"f32", "f16"} or any(isinstance(value, float) for value in values):
+    dtypes = {value.dtype for value in values if isinstance(value, Tensor) and value.dtype != "bool"}
+    if dtypes in ({"f16"}, {"bf16"}):
+        return dtypes.pop()
+    if is_float or dtypes & set(FLOATS) or any(isinstance(value, float) for value in values):
         return "f32"
     return "u32" if dtypes == {"u32"} and all(isinstance(value, Tensor) or value >= 0 for value in values) else "i32"
+
+
+def common_dtype(tensors: Sequence[Tensor]) -> str:
+    """The dtype that holds the values of them all, with no arithmetic."""
+    return "bool" if all(each.dtype == "bool" for each in tensors) else result_dtype(tensors)
 
 
 def compute(
@@ -78,7 +83,7 @@ def _unary(
     def function(x: Operand) -> Tensor:
         values = [_value("x", x)]
         dtype = result_dtype(values, of_integers is None)
-        return _differentiable(name, expression if dtype[0] == "f" else of_integers or "", [slope], values, dtype)
+        return _differentiable(name, expression if dtype in FLOATS else of_integers or "", [slope], values, dtype)
 
     return _named(function, name, f"{summary}, for each element.")  # type: ignore[no-any-return]
 
@@ -89,7 +94,7 @@ def _binary(
     def function(x1: Operand, x2: Operand) -> Tensor:
         values = [_value("x1", x1), _value("x2", x2)]
         dtype = result_dtype(values, of_integers is None)
-        return _differentiable(name, expression if dtype[0] == "f" else of_integers or "", slopes, values, dtype)
+        return _differentiable(name, expression if dtype in FLOATS else of_integers or "", slopes, values, dtype)
 
     return _named(function, name, f"{summary}, for each pair of elements, with broadcasting.")  # type: ignore[no-any-return]
 
@@ -97,22 +102,21 @@ def _binary(
 def _comparison(name: str, operator: str) -> Callable[[Operand, Operand], Tensor]:
     def function(x1: Operand, x2: Operand) -> Tensor:
         values = [_value("x1", x1), _value("x2", x2)]
-        if (dtype := result_dtype(values))[0] == "f":
-            if dtype == "f16":
+        if (dtype := result_dtype(values)) in FLOATS:
+            if dtype != "f32":
                 with np.errstate(over="ignore"):
-                    values = [value if isinstance(value, Tensor) else float(np.float16(value)) for value in values]
+                    values = [value if isinstance(value, Tensor) else float(DTYPES[dtype].type(value)) for value in values]
             expression = f"select({str(operator == '!=').lower()}, a {operator} b, are_ordered(a, b))"
-            mask = compute(name, expression, values, "u32")
+            mask = compute(name, expression, values, "bool")
         else:
             signed = [value.dtype == "i32" if isinstance(value, Tensor) else value < 2**31 for value in values]
             mixed = "mixed_order(a, b)" if signed[0] else "-mixed_order(b, a)"
             mask = compute(
-                name, f"(a {operator} b)" if signed[0] == signed[1] else f"({mixed} {operator} 0)", values, "u32", None
+                name, f"(a {operator} b)" if signed[0] == signed[1] else f"({mixed} {operator} 0)", values, "bool", None
             )
-        mask.memory.is_mask = True
         return mask
 
-    return _named(function, name, f"u32 of 1 where x1 {operator} x2, and 0 elsewhere.")  # type: ignore[no-any-return]
+    return _named(function, name, f"Whether x1 {operator} x2.")  # type: ignore[no-any-return]
 
 
 exp = _unary("exp", "e to the power x", "exponential(a)", "exponential(a)")
@@ -197,7 +201,9 @@ def where(condition: Operand, x1: Operand, x2: Operand) -> Tensor:
 
 @tensor_op
 def astype(x: Tensor, dtype: DTypeLike) -> Tensor:
-    output = compute("astype", "a", [operand("x", x)], checks.dtype("dtype", dtype, DTYPES), None)
+    dtype = checks.dtype("dtype", dtype, DTYPES)
+    expression = "is_true(a)" if dtype == "bool" and x.is_float else "a"
+    output = compute("astype", expression, [operand("x", x)], dtype, None)
     track([x], [output], lambda grads, _: grads)
     return output
 

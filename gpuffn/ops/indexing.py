@@ -73,7 +73,7 @@ def _row_indices(name: str, ids: object, rows: int, wraps: bool) -> Tensor:
         if values.size and not -rows * wraps <= values.min() <= values.max() < rows:
             raise IndexingError(f"{name} must be within {rows} rows, got {values.min()} to {values.max()}")
         return tensor(values.astype(np.int64) % max(1, rows), "u32", device=recorder().device)
-    if operand(name, ids).is_float or ids.memory.is_mask:
+    if operand(name, ids).is_float or ids.dtype == "bool":
         raise ArgumentTypeError(f"{name} must hold indices, got {'floats' if ids.is_float else 'a mask: use `where`'}")
     if ids.dtype == "u32":
         return recorder().contiguous(ids)

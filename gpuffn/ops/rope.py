@@ -17,7 +17,7 @@ def _positions(given: object, shape: tuple[int, ...]) -> Tensor:
     """One i32 for each vector of a tensor of `shape`."""
     if isinstance(given, Tensor):
         found = operand("positions", given)
-        if found.is_float or found.memory.is_mask:
+        if found.is_float or found.dtype == "bool":
             raise ArgumentTypeError(f"positions must hold integers, got {found.dtype if found.is_float else 'a mask'}")
     else:
         found = tensor(convert("positions", given, "i32"), device=recorder().device)

@@ -11,7 +11,7 @@ from gpuffn import checks
 from gpuffn.errors import ArgumentError
 from gpuffn.kernels.operands import Operand
 from gpuffn.ops.common import checked_axes, checked_axis, recorder, tensor_list, tensor_op
-from gpuffn.ops.elementwise import result_dtype
+from gpuffn.ops.elementwise import common_dtype
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.elementwise import record_elementwise
 from gpuffn.runtime.strides import within
@@ -82,10 +82,8 @@ def concat(tensors: Sequence[Operand], axis: int = 0) -> Tensor:
     if len({(part.ndim, part.shape[:axis], part.shape[axis + 1 :]) for part in parts}) > 1:
         raise ArgumentError(f"tensors must differ along axis {axis} alone, got shapes {[part.shape for part in parts]}")
     starts = [0, *itertools.accumulate(part.shape[axis] for part in parts)]
-    is_mask = all(part.memory.is_mask for part in parts)
     shape = *parts[0].shape[:axis], starts[-1], *parts[0].shape[axis + 1 :]
-    output = recorder().empty(shape, "u32" if is_mask else result_dtype(parts))
-    output.memory.is_mask = is_mask
+    output = recorder().empty(shape, common_dtype(parts))
     places = [
         tuple((start * (each == axis), size) for each, size in enumerate(part.shape))
         for part, start in zip(parts, starts, strict=False)

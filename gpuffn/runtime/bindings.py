@@ -9,7 +9,7 @@ from gpuffn.formats.format import RUN, Format
 from gpuffn.runtime.commands import Range
 from gpuffn.runtime.device import ALIGNMENT
 from gpuffn.runtime.recorder import CommandRecorder
-from gpuffn.runtime.tensor import DTYPES, Tensor, as_tensor, require_device, require_tensor
+from gpuffn.runtime.tensor import DTYPES, FLOATS, Tensor, as_tensor, require_device, require_tensor
 from gpuffn.runtime.weight import PackedRows, Strided, as_matrix
 
 
@@ -56,7 +56,7 @@ def tensor_range(name: str, tensor: Tensor, granule: int) -> tuple[Range, int]:
 
 @dataclass(frozen=True)
 class Read:
-    """A tensor that is only read, as `array<dtype>`. The dtype "float" takes f32 or f16, through `name_load(i)`.
+    """A tensor that is only read, as `array<dtype>`. The dtype "float" takes any float, through `name_load(i)`.
 
     With `quads` it is an array of vec4, and `name_quad(q)` loads one.
     """
@@ -70,13 +70,14 @@ class Read:
         object.__setattr__(self, "dtype", checks.dtype("dtype", self.dtype, [*DTYPES, "float"]))
 
     def bind(self, name: str, value: object, recorder: CommandRecorder) -> Bound:
-        dtypes = ("f32", "f16") if self.dtype == "float" else (self.dtype,)
+        dtypes = {"float": FLOATS, "u32": ("u32", "bool")}.get(self.dtype, (self.dtype,))
         tensor = (require_tensor if self.writes else as_tensor)(name, value, recorder.device, *dtypes)
         # One value of a vec4 cannot be written safely, so a ragged result is bound as scalars.
         quads = self.quads and tensor.start % 4 == 0 and not (self.writes and (tensor.shape or (1,))[-1] % 4)
         bound, start = tensor_range(name, tensor, 16 if quads else 4)
         recorder.use(name, tensor, self.writes)
-        return Bound(BindingLayout("tensor", tensor.dtype, self.writes, quads), bound, (start,))
+        stored = "u32" if tensor.dtype == "bool" else tensor.dtype
+        return Bound(BindingLayout("tensor", stored, self.writes, quads), bound, (start,))
 
 
 @dataclass(frozen=True)

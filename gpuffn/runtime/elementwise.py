@@ -12,7 +12,7 @@ from gpuffn.runtime.strides import boxes, collapsed, covering, within
 from gpuffn.runtime.tensor import Tensor
 
 Number = int | float
-WGSL_TYPES = {"f32": "f32", "f16": "f32", "u32": "u32", "i32": "i32"}
+WGSL_TYPES = {"f32": "f32", "f16": "f32", "bf16": "f32", "u32": "u32", "i32": "i32", "bool": "u32"}
 _NAMES = "abc"
 _WORKGROUP_SIZE = 256
 
@@ -63,6 +63,8 @@ def record_elementwise(
     """
     if not output.size:
         return output
+    if output.dtype == "bool":
+        expression = f"bool({expression})"
     named = dict(zip(_NAMES, operands, strict=False))
     tensors = {name: each for name, each in named.items() if isinstance(each, Tensor)} | {"output": output}
     numbers: dict[str, Any] = {

@@ -71,7 +71,6 @@ class Memory:
     __slots__ = (
         "_pool",
         "device",
-        "is_mask",
         "lease",
         "nbytes",
         "origin",
@@ -93,8 +92,6 @@ class Memory:
         """The number of recorded writes, and the time of the last from the host."""
         self.lease: Status | None = None
         """Every recording that uses it needs this, which `retire` ends."""
-        self.is_mask = False
-        """It is the result of a comparison, and so no list of indices."""
         self._pool = weakref.ref(pool) if pool else None
 
     def __del__(self) -> None:

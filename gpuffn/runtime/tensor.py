@@ -5,6 +5,7 @@ import math
 import operator
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
@@ -22,7 +23,11 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "f16": np.dtype("<f2"),
     "u32": np.dtype("<u4"),
     "i32": np.dtype("<i4"),
+    "bf16": np.dtype(ml_dtypes.bfloat16),
+    "bool": np.dtype("<u4"),
 }
+"""How each dtype is stored. WGSL has no bytes, so a bool is a word of 0 or 1."""
+FLOATS = ("f32", "f16", "bf16")
 
 
 def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -86,7 +91,7 @@ class Tensor(Operators):
 
     @property
     def is_float(self) -> bool:
-        return self.dtype in ("f32", "f16")
+        return self.dtype in FLOATS
 
     @property
     def is_contiguous(self) -> bool:
@@ -150,9 +155,9 @@ class Tensor(Operators):
         return Readback(self.device, lead + self.nbytes).start(self.memory.storage, 4 * words, lead + self.nbytes)
 
     def from_bytes(self, data: memoryview) -> Array:
-        return np.frombuffer(
-            data, DTYPES[self.dtype], self.size, 0 if self._strides else self.start * self.itemsize % 4
-        ).reshape(self.shape)
+        lead = 0 if self._strides else self.start * self.itemsize % 4
+        values = np.frombuffer(data, DTYPES[self.dtype], self.size, lead).reshape(self.shape)
+        return values.astype(bool) if self.dtype == "bool" else values
 
     def numpy(self) -> Array:
         """Wait for the values and copy them to the host."""
@@ -197,7 +202,9 @@ class Tensor(Operators):
 def convert(name: str, array: object, dtype: str) -> Array:
     """`array` as contiguous values of `dtype`. Integers are never wrapped or truncated."""
     values, target = checks.array(name, array), DTYPES[dtype]
-    if target.kind != "f" and values.dtype != target and values.size:
+    if dtype == "bool":
+        values = values.astype(bool)
+    if dtype not in FLOATS and values.dtype != target and values.size:
         bounds = np.iinfo(target)
         if values.dtype.kind not in "iub" and not np.array_equal(values, np.trunc(values)):
             raise ArgumentTypeError(f"{name} must hold integers for {dtype}, got fractions of {values.dtype}")
@@ -208,9 +215,9 @@ def convert(name: str, array: object, dtype: str) -> Array:
 
 
 def _natural_dtype(values: Array) -> str:
-    if values.dtype == np.float16:
-        return "f16"
-    return {"i": "i32", "u": "u32", "b": "u32"}.get(values.dtype.kind, "f32")
+    if narrow := {"float16": "f16", "bfloat16": "bf16"}.get(values.dtype.name):
+        return narrow
+    return {"i": "i32", "u": "u32", "b": "bool"}.get(values.dtype.kind, "f32")
 
 
 def zeros(shape: int | tuple[int, ...], dtype: DTypeLike = "f32", *, device: Device | None = None) -> Tensor:
@@ -221,7 +228,7 @@ def zeros(shape: int | tuple[int, ...], dtype: DTypeLike = "f32", *, device: Dev
 
 
 def tensor(array: ArrayLike, dtype: DTypeLike | None = None, *, device: Device | None = None) -> Tensor:
-    """Copy `array` to a device. With no `dtype`, float16 stays f16, other floats become f32, and integers 32 bits."""
+    """Copy `array` to a device. With no `dtype`, 64 bits become 32, as do narrower integers."""
     if device is None and isinstance(array, Tensor):
         device = array.device
     values = checks.array("array", array)

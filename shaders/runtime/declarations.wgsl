@@ -19,6 +19,7 @@ fn group_index(workgroup: vec3u) -> u32 {
 {%- if layout.kind == "tensor" %}
 {{ tensor.declare("BINDING", layout) | named(name) }}
 {%- if layout.dtype == "f16" and layout.writes %}{{ use("lib/half.wgsl") }}{% endif %}
+{%- if layout.dtype == "bf16" and layout.writes %}{{ use("lib/brain_float.wgsl") }}{% endif %}
 {%- elif layout.kind == "packed" %}
 {{ weights.packed("BINDING", layout.format) | named(name) }}
 {{- use("lib/unpack.wgsl", "formats/" ~ layout.dtype ~ ".wgsl") }}

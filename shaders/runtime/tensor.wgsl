@@ -1,29 +1,31 @@
 {# A tensor's binding. It may start before the tensor does, since offsets are aligned; the accessors allow for that.
-   f16 is kept in words, which needs no optional feature. #}
+   f16 and bf16 are kept in words, which needs no optional feature. #}
 
 {% macro declare(name, layout) -%}
 {% set access = "read_write" if layout.writes else "read" -%}
-{% set type = "f32" if layout.dtype == "f16" else layout.dtype -%}
+{% set is_narrow = layout.dtype in ("f16", "bf16") -%}
+{% set type = "f32" if is_narrow else layout.dtype -%}
+{% set widened = "unpack2x16float(%s).x" if layout.dtype == "f16" else "bitcast<f32>((%s) << 16u)" -%}
 {% set start = "params." ~ name ~ "_start" -%}
 
-{% if layout.dtype == "f16" and layout.writes -%}
+{% if is_narrow and layout.writes -%}
 var<storage, read_write> {{ name }}: array<atomic<u32>>;
 fn {{ name }}_load(index: u32) -> f32 {
     let at = {{ start }} + index;
-    return unpack2x16float(atomicLoad(&{{ name }}[at / 2u]) >> (at % 2u * 16u)).x;
+    return {{ widened | format("atomicLoad(&" ~ name ~ "[at / 2u]) >> (at % 2u * 16u)") }};
 }
 // Another invocation may be writing the other half of the word.
 fn {{ name }}_store(index: u32, value: f32) {
     let at = {{ start }} + index;
     let shift = at % 2u * 16u;
     atomicAnd(&{{ name }}[at / 2u], ~(0xffffu << shift));
-    atomicOr(&{{ name }}[at / 2u], half_bits(value) << shift);
+    atomicOr(&{{ name }}[at / 2u], {{ "half_bits" if layout.dtype == "f16" else "brain_float_bits" }}(value) << shift);
 }
-{% elif layout.dtype == "f16" -%}
+{% elif is_narrow -%}
 var<storage, read> {{ name }}: array<u32>;
 fn {{ name }}_load(index: u32) -> f32 {
     let at = {{ start }} + index;
-    return unpack2x16float({{ name }}[at / 2u] >> (at % 2u * 16u)).x;
+    return {{ widened | format(name ~ "[at / 2u] >> (at % 2u * 16u)") }};
 }
 {% elif layout.quads -%}
 var<storage, {{ access }}> {{ name }}: array<vec4<{{ type }}>>;
@@ -43,7 +45,7 @@ fn {{ name }}_store(index: u32, value: {{ type }}) {
 {% endif -%}
 
 fn {{ name }}_quad(quad: u32) -> vec4<{{ type }}> {
-{%- if not layout.quads or (layout.dtype == "f16" and layout.writes) %}
+{%- if not layout.quads or layout.dtype == "bf16" or (is_narrow and layout.writes) %}
     let at = quad * 4u;
     return vec4({{ name }}_load(at), {{ name }}_load(at + 1u), {{ name }}_load(at + 2u), {{ name }}_load(at + 3u));
 {%- elif layout.dtype == "f16" %}
@@ -55,7 +57,7 @@ fn {{ name }}_quad(quad: u32) -> vec4<{{ type }}> {
 }
 {% if layout.writes -%}
 fn {{ name }}_store_quad(quad: u32, value: vec4<{{ type }}>) {
-{%- if layout.quads and layout.dtype != "f16" %}
+{%- if layout.quads and not is_narrow %}
     {{ name }}[{{ start }} / 4u + quad] = value;
 {%- else %}
     {%- for i in range(4) %}

@@ -1,0 +1,1 @@
+from tests.kernels.conftest import poison_and_guards  # noqa: F401 (a fixture)
