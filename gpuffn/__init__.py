@@ -23,6 +23,7 @@ from gpuffn.errors import (
 from gpuffn.formats.convert import dequantize, quantize
 from gpuffn.kernels.rmsnorm import RMSNormStats
 from gpuffn.ops.attention import attention
+from gpuffn.ops.custom import custom_function
 from gpuffn.ops.elementwise import (
     abs,
     clip,
@@ -140,6 +141,7 @@ __all__ = [
     "create_command_recorder",
     "create_profiling_recorder",
     "cross_entropy",
+    "custom_function",
     "default_device",
     "dequantize",
     "embedding",

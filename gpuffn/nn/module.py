@@ -1,6 +1,7 @@
 """The tree of modules: named parameters, and a state dict."""
 
 from collections.abc import Iterator, Mapping
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -12,7 +13,7 @@ from gpuffn.errors import ArgumentError, ArgumentTypeError
 from gpuffn.kernels.operands import chunks
 from gpuffn.ops.indexing import unpacked
 from gpuffn.runtime.device import Device
-from gpuffn.runtime.op import submitted
+from gpuffn.runtime.op import recording, submitted
 from gpuffn.runtime.tensor import Tensor, convert, require_device, tensor
 from gpuffn.runtime.weight import WeightBuffer, weight
 
@@ -39,10 +40,24 @@ class Parameter(Tensor):
         return parameter
 
 
+class DropoutKey(Tensor):
+    """The key of a layer's next masks. It is in the state dict once it is used, as an optimizer's state is."""
+
+    __slots__ = ("is_used",)
+
+    def __init__(self, key: Tensor) -> None:
+        super().__init__(key.memory, key.shape, key.dtype)
+        self.is_used = False
+
+
 Weight = Parameter | WeightBuffer
 
 
-def _values(held: Weight) -> Array:
+def _dotted(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix else name
+
+
+def _values(held: Tensor | WeightBuffer) -> Array:
     if isinstance(held, Tensor):
         return held.numpy()
     pieces = chunks(held.shape[0], max(1, held.device.span_bytes // 4 // held.shape[1]))
@@ -69,6 +84,8 @@ class Module:
     """
 
     training = True
+    _buffer_names: Mapping[str, bool] = MappingProxyType({})
+    """Whether each buffer is in the state dict. It is replaced and never changed, so `__init__` need not be called."""
 
     if TYPE_CHECKING:
 
@@ -77,11 +94,40 @@ class Module:
     def __setattr__(self, name: str, value: Any) -> None:
         """New values for a parameter go into its memory, since optimizers and graphs hold that."""
         held = vars(self).get(name)
-        if isinstance(held, Weight) and value is not held:
+        if name in self._buffer_names and value is not held:
+            value = _buffer_replacement(name, held, value)
+        elif isinstance(held, Weight) and value is not held:
             value = _replacement(name, held, value)
         if isinstance(value, Parameter):
             value.is_attached = True
         super().__setattr__(name, value)
+
+    def register_buffer(self, name: str, tensor: Tensor | ArrayLike | None, persistent: bool = True) -> None:
+        """Keep a tensor of any dtype that is not trained as the attribute `name`. If persistent, it is in the state dict.
+
+        Assigning values of its shape writes into it, in the open recorder, so that graphs see them.
+        """
+        if not checks.text("name", name) or "." in name:
+            raise ArgumentError(f"name must not be empty or have a dot, got {name!r}")
+        if hasattr(self, name) and name not in self._buffer_names:
+            raise ArgumentError(f"name must not be that of another attribute, got {name!r}")
+        vars(self)[name] = _buffer_replacement(name, vars(self).get(name), tensor, rebinds=True)
+        self._buffer_names = {**self._buffer_names, name: bool(persistent)}
+
+    def _own_buffers(self) -> list[tuple[str, Tensor]]:
+        return [(name, held) for name in self._buffer_names if (held := vars(self).get(name)) is not None]
+
+    def named_buffers(self) -> list[tuple[str, Tensor]]:
+        """Those of the whole tree, each once."""
+        found: dict[int, tuple[str, Tensor]] = {}
+        for prefix, module in self.named_modules():
+            for name, held in module._own_buffers():
+                found.setdefault(id(held), (_dotted(prefix, name), held))
+        return list(found.values())
+
+    def buffers(self) -> list[Tensor]:
+        """In the order of `named_buffers`."""
+        return [buffer for _, buffer in self.named_buffers()]
 
     def _children(self) -> Iterator[tuple[str, object]]:
         for name, value in vars(self).items():
@@ -92,15 +138,24 @@ class Module:
         yield prefix, self
         for name, child in self._children():
             if isinstance(child, Module):
-                yield from child.named_modules(f"{prefix}.{name}".lstrip("."))
+                yield from child.named_modules(_dotted(prefix, name))
 
     def _weights(self) -> dict[str, tuple["Module", str, Weight]]:
         return {
-            f"{prefix}.{name}".lstrip("."): (module, name, child)
+            _dotted(prefix, name): (module, name, child)
             for prefix, module in self.named_modules()
             for name, child in module._children()
             if isinstance(child, Weight)
         }
+
+    def _state(self) -> dict[str, tuple["Module", str, Tensor | WeightBuffer]]:
+        """What a state dict may hold, in PyTorch's order."""
+        state: dict[str, tuple[Module, str, Tensor | WeightBuffer]] = {}
+        for prefix, module in self.named_modules():
+            own = [(name, child) for name, child in module._children() if isinstance(child, Weight | DropoutKey)]
+            buffers = [(name, held) for name, held in module._own_buffers() if module._buffer_names[name]]
+            state |= {_dotted(prefix, name): (module, name, held) for name, held in (*own, *buffers)}
+        return state
 
     def named_parameters(self) -> list[tuple[str, Parameter]]:
         """Those that can be trained, each once. Packed weights are left out."""
@@ -115,8 +170,12 @@ class Module:
         return [parameter for _, parameter in self.named_parameters()]
 
     def state_dict(self) -> dict[str, Array]:
-        """Every parameter and packed weight, as float32 on the host."""
-        return {name: _values(held) for name, (_, _, held) in self._weights().items()}
+        """On the host: parameters and packed weights as float32, buffers, and the keys that dropout has drawn from."""
+        return {
+            name: _values(held)
+            for name, (_, _, held) in self._state().items()
+            if not isinstance(held, DropoutKey) or held.is_used
+        }
 
     def load_state_dict(self, state_dict: Mapping[str, ArrayLike | WeightBuffer]) -> None:
         """Nothing changes unless all of it fits. A matrix may be a packed weight, which is then not trained."""
@@ -124,7 +183,12 @@ class Module:
             raise ArgumentTypeError(
                 f"state_dict must be a mapping from names to arrays, got {type(state_dict).__name__}"
             )
-        weights = self._weights()
+        # A dropout key may be absent, as it is from PyTorch's state dicts.
+        weights = {
+            name: (module, attribute, held)
+            for name, (module, attribute, held) in self._state().items()
+            if name in state_dict or not isinstance(held, DropoutKey)
+        }
         missing = [name for name in weights if name not in state_dict]
         unexpected = [name for name in state_dict if name not in weights]
         if missing or unexpected:
@@ -135,9 +199,12 @@ class Module:
         for name, (module, attribute, held) in weights.items():
             if isinstance(value := state_dict[name], WeightBuffer):
                 require_device(name, value.device, held.device)
+                if not isinstance(held, Weight):
+                    raise ArgumentTypeError(f"{name} must be an array, since it is a buffer, got a packed weight")
             if attribute not in vars(module) and (isinstance(value, WeightBuffer) or isinstance(held, WeightBuffer)):
                 raise ArgumentError(f"{name} must be an attribute of a module to be packed, got an item of a list")
-            checked[name] = value if isinstance(value, WeightBuffer) else convert(name, value, "f32")
+            dtype = held.dtype if isinstance(held, Tensor) else "f32"
+            checked[name] = value if isinstance(value, WeightBuffer) else convert(name, value, dtype)
             checks.same_shape(name, checked[name].shape, held.shape)
             if isinstance(held, Tensor):
                 held.require_values()
@@ -146,6 +213,8 @@ class Module:
                 held.write(new)
             else:
                 setattr(module, attribute, checked[name])
+            if isinstance(held, DropoutKey):
+                held.is_used = True
 
     def quantize(self, dtype: str) -> Self:
         """Pack the matrices as `dtype`. Gradients still pass through them, but they are no longer trained."""
@@ -190,3 +259,21 @@ def _replacement(name: str, held: Weight, value: object) -> Weight | None:
         elif not (isinstance(value, Parameter) and value.memory is held.memory):
             held.memory.retire()
     return value
+
+
+def _buffer_replacement(name: str, held: Tensor | None, value: Any, rebinds: bool = False) -> Tensor | None:
+    """What stands for a buffer after an assignment. Where that is other memory, graphs on the old refuse to run."""
+    if isinstance(value, Weight):
+        raise ArgumentTypeError(f"{name} must be a plain tensor or an array, since it is a buffer, got {value!r}")
+    new: Tensor | None = value
+    if value is not None and not isinstance(value, Tensor):
+        device = None if held is None else held.device
+        new = tensor(checks.array(name, value), None if held is None or rebinds else held.dtype, device=device)
+    if held is None or new is held:
+        return new
+    if new is None or rebinds or new.shape != held.shape or (new.is_float and not held.is_float):
+        held.memory.retire()
+        return new
+    source = new
+    recording(None, held.device, "buffer", lambda recorder: recorder.copy(source.astype(held.dtype), held))
+    return held

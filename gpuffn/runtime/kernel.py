@@ -14,6 +14,7 @@ from gpuffn.runtime.bindings import Binding, BindingLayout, Bound, require_bindi
 from gpuffn.runtime.commands import Dispatch, Grid
 from gpuffn.runtime.device import ALIGNMENT, Device
 from gpuffn.runtime.graph import PARAMS_BYTES
+from gpuffn.runtime.joining import joined_recorder
 from gpuffn.runtime.op import device_of, require_recorder
 from gpuffn.runtime.paths import SHADERS
 from gpuffn.runtime.pipelines import compile_pipeline
@@ -171,7 +172,10 @@ class Kernel:
                 track_without_rule(f"The kernel {self.name}", list(arguments.values()), written)
 
     def run(self, workgroups: int | Sequence[int], /, *, device: Device | None = None, **arguments: Any) -> None:
-        """Record one dispatch, submit it, and return without waiting."""
+        """Record one dispatch, submit it, and return without waiting. In a custom function it joins the open recorder."""
+        if joined := joined_recorder():
+            self.record(joined, workgroups, **arguments)
+            return
         with CommandRecorder(device or device_of(arguments.values()), self.name) as recorder:
             self.record(recorder, workgroups, **arguments)
 
