@@ -29,6 +29,9 @@ from gpuffn.kernels import (
     rotation,
     rprop,
     sampling,
+    scan,
+    search,
+    sgd,
     sort,
     threefry,
     transposed,
@@ -193,7 +196,14 @@ def other_variants():
         attention.COMBINE: combinations(present=[[], ["sinks"]]),
         sort.MERGE: combinations(present=[[], ["indices"]]),
         reduce.reduce_kernel("f16"): combinations(kind=["sum", "max"], type=["f32"]),
-        reduce.reduce_kernel("i32"): combinations(kind=["min"], type=["i32"]),
+        reduce.reduce_kernel("i32"): combinations(kind=["min", "prod"], type=["i32"]),
+        **{
+            scan.scan_kernel(dtype): combinations(
+                kind=[kind], type=[dtype], block=[32], present=[["totals"], ["output"], ["carries", "output"]]
+            )
+            for kind, dtype in [("sum", "i32"), ("prod", "f32")]
+        },
+        search.SEARCH: combinations(present=[[], ["queries"]]),
         batched_matmul.batched_kernel("f16", "i32", "f32"): combinations(type=["f32"], accumulate=BOTH),
         normalize.NORMALIZE: [
             *combinations(teams=BOTH, quads=BOTH, kind=["softmax", "log_softmax"]),
@@ -223,7 +233,7 @@ def other_variants():
         experts.GROUP,
         losses.SQUARED_ERROR,
         adamw.ADAMW,
-        gather.SCATTER,
+        sgd.SGD,
         logits.EDIT,
         logits.MASK,
         logits.LOGPROBS,

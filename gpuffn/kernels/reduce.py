@@ -1,4 +1,4 @@
-"""Sums, maxima and minima over the middle axis of [outer, length, inner], in a fixed order."""
+"""Sums, products, maxima and minima over the middle axis of [outer, length, inner], in a fixed order."""
 
 import functools
 from typing import Any
@@ -51,7 +51,7 @@ def _record_pass(recorder: CommandRecorder, kind: str, input: Tensor, output: Te
 
 
 def record_reduce(recorder: CommandRecorder, kind: str, input: Tensor) -> Tensor:
-    """`kind` is "sum", "max" or "min". The result is [outer, 1, inner], and f16 gives f32."""
+    """`kind` is "sum", "prod", "max" or "min". The result is [outer, 1, inner], and f16 gives f32."""
     outer, length, inner = input.shape
     output = recorder.empty((outer, max(1, groups(length, _BLOCK)), inner), WGSL_TYPES[input.dtype])
     _record_pass(recorder, kind, input, output)

@@ -1,7 +1,8 @@
 """The largest keys of each row, in order, by merging ever longer sorted runs."""
 
-from gpuffn.kernels.operands import groups, row_chunks, row_span
+from gpuffn.kernels.operands import chunks, groups, row_chunks, row_span
 from gpuffn.runtime.bindings import Read, Write
+from gpuffn.runtime.elementwise import record_elementwise
 from gpuffn.runtime.kernel import builtin
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor
@@ -41,3 +42,48 @@ def record_top_k(recorder: CommandRecorder, keys: Tensor, k: int) -> tuple[Tenso
             )
         (keys, indices), length, run = merged, merged_length, merged_run
     return keys, indices
+
+
+def _record_long_sort(recorder: CommandRecorder, keys: Tensor, output: Tensor, block: int) -> None:
+    """One row that is too long for a dispatch. Its blocks are sorted, and then neighbours are merged in alternate pairs.
+
+    That is an odd-even transposition sort, which is stable, and needs as many rounds as there are blocks.
+    """
+    length = keys.size
+    in_order = recorder.empty(length, "u32")
+    for first, count in chunks(length, block):
+        block_keys, indices = record_top_k(recorder, keys.span(first, 1, count), count)
+        recorder.copy(block_keys, in_order.span(first, 1, count))
+        record_elementwise(recorder, "sort", "a + b", [indices, first], output.span(first, 1, count))
+    for sweep in range(groups(length, block)):
+        for first in range(sweep % 2 * block, length - block, 2 * block):
+            count = min(2 * block, length - first)
+            merged_keys = recorder.empty(count, "u32")
+            merged_indices = recorder.empty(count, "i32")
+            MERGE.record(
+                recorder,
+                groups(count, 64),
+                keys=in_order.span(first, count),
+                indices=output.span(first, count),
+                merged_keys=merged_keys,
+                merged_indices=merged_indices,
+                rows=1,
+                length=count,
+                run=block,
+                merged_length=count,
+                merged_run=count,
+            )
+            recorder.copy(merged_keys, in_order.span(first, count))
+            recorder.copy(merged_indices, output.span(first, count))
+
+
+def record_argsort(recorder: CommandRecorder, keys: Tensor) -> Tensor:
+    """The indices of each row of u32 [rows, length], from the largest key down. Of equal keys the earlier comes first."""
+    rows, length = keys.shape
+    room = min(recorder.device.span_bytes // 4, recorder.device.work_budget // 16)
+    if keys.size and length <= room:
+        return record_top_k(recorder, keys, length)[1]
+    output = recorder.empty(keys.shape, "i32")
+    for row in range(rows if length else 0):
+        _record_long_sort(recorder, keys.span(row * length, length), output.span(row * length, length), room // 2)
+    return output

@@ -2,16 +2,17 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
 from gpuffn import checks
-from gpuffn.errors import ArgumentError, ArgumentTypeError
+from gpuffn.errors import ArgumentError, ArgumentTypeError, IndexingError
+from gpuffn.ops.overflow import passing_flags_on
 from gpuffn.runtime.current import open_recorder
 from gpuffn.runtime.op import device_of, recording
 from gpuffn.runtime.recorder import CommandRecorder
-from gpuffn.runtime.tensor import Tensor, require_device, tensor
+from gpuffn.runtime.tensor import Tensor, require_device, tensor, tensors_device
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -22,8 +23,12 @@ def tensor_op(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(function)
     def op(*args: P.args, **kwargs: P.kwargs) -> R:
-        device = device_of((*args, *kwargs.values()))
-        return recording(None, device, function.__name__, lambda _: function(*args, **kwargs))
+        operands = (*args, *kwargs.values())
+
+        def work(_: CommandRecorder) -> R:
+            return passing_flags_on(lambda: function(*args, **kwargs), operands, function.__name__ == "assign")
+
+        return recording(None, device_of(operands), function.__name__, work)
 
     return op
 
@@ -37,13 +42,14 @@ def recorder() -> CommandRecorder:
 def operand(name: str, value: object) -> Tensor:
     """A tensor or a view as it is; an array is uploaded."""
     if not isinstance(value, Tensor):
-        return tensor(checks.array(name, value), device=recorder().device)
+        values: Any = value if tensors_device(value) else checks.array(name, value)
+        return tensor(values, device=recorder().device)
     require_device(name, value.device, recorder().device)
     return value
 
 
 def float_operand(name: str, value: object) -> Tensor:
-    if not isinstance(value, Tensor) and (values := checks.array(name, value)).dtype != np.float16:
+    if not tensors_device(value) and (values := checks.array(name, value)).dtype != np.float16:
         return tensor(values, "f32", device=recorder().device)
     found = operand(name, value)
     return found if found.is_float else found.astype("f32")
@@ -51,14 +57,16 @@ def float_operand(name: str, value: object) -> Tensor:
 
 def checked_axis(axis: object, rank: int, name: str = "axis") -> int:
     if not rank:
-        raise ArgumentError(f"{name} needs a tensor with an axis, got one of shape ()")
+        raise IndexingError(f"{name} needs a tensor with an axis, got one of shape ()")
+    if isinstance(axis, int) and not -rank <= axis < rank:
+        raise IndexingError(f"{name} must be an integer from {-rank} to {rank - 1}, got {axis}")
     return checks.integer(name, axis, -rank, rank - 1) % rank
 
 
 def checked_axes(axes: object, rank: int, name: str = "axis") -> list[int]:
     found = [checked_axis(axis, rank, name) for axis in (axes if isinstance(axes, Sequence) else [axes])]
     if len(set(found)) < len(found):
-        raise ArgumentError(f"{name} must not repeat an axis, got {axes}")
+        raise IndexingError(f"{name} must not repeat an axis, got {axes}")
     return found
 
 

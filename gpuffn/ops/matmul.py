@@ -9,7 +9,7 @@ from gpuffn.kernels.matmul import record_long_matmul
 from gpuffn.kernels.operands import Operand
 from gpuffn.ops.common import broadcast, broadcast_shape, operand, recorder, summed_to, tensor_op
 from gpuffn.ops.elementwise import result_dtype
-from gpuffn.ops.shapes import swap_axes
+from gpuffn.ops.searching import on_device
 from gpuffn.runtime.elementwise import WGSL_TYPES, record_elementwise
 from gpuffn.runtime.tape import track, untracked
 from gpuffn.runtime.tensor import Tensor
@@ -29,6 +29,14 @@ def strided(matrix: Tensor) -> Strided:
     if matrix.dtype != "f32":
         matrix = untracked(lambda: matrix.astype("f32"))
     return Strided.of(recorder().contiguous(matrix))
+
+
+def matrix_transpose(x: Operand) -> Tensor:
+    """A view with the last two axes swapped."""
+    x = on_device("x", x)
+    if x.ndim < 2:
+        raise ArgumentError(f"x must have at least two axes, got shape {x.shape}")
+    return x.transpose([*range(x.ndim - 2), x.ndim - 1, x.ndim - 2])
 
 
 def _product(a: Tensor, b: Tensor, dtype: str) -> Tensor:
@@ -71,10 +79,10 @@ def matmul(x1: Operand, x2: Operand) -> Tensor:
         if b.ndim == 2:  # one product over the whole batch
             rows = math.prod(a.shape[:-1])
             return a.reshape(rows, b.shape[0]).T @ grad.reshape(rows, b.shape[1])
-        return summed_to(swap_axes(a, -1, -2) @ grad, b.shape)
+        return summed_to(matrix_transpose(a) @ grad, b.shape)
 
     def rule(grads: list[Any], wanted: list[bool]) -> list[Tensor | None]:
-        left = summed_to(grads[0] @ swap_axes(b, -1, -2), a.shape) if wanted[0] else None
+        left = summed_to(grads[0] @ matrix_transpose(b), a.shape) if wanted[0] else None
         return [left, right_gradient(grads[0]) if wanted[1] else None]
 
     track([a, b], [output], rule, [a, b])

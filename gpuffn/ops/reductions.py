@@ -1,38 +1,53 @@
-"""Sums, means, extremes and the largest few."""
+"""Sums, products, moments, extremes and counts, over any axes."""
 
 import builtins
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
+from numpy.typing import DTypeLike
 
 from gpuffn import checks
 from gpuffn.errors import ArgumentError
-from gpuffn.kernels.operands import MAX_CLASSES, Operand
+from gpuffn.kernels.operands import Operand
 from gpuffn.kernels.reduce import record_reduce
-from gpuffn.kernels.sort import record_top_k
-from gpuffn.ops.common import broadcast, checked_axes, checked_axis, operand, recorder, tensor_op
+from gpuffn.kernels.scan import record_scan
+from gpuffn.ops.common import broadcast, checked_axes, operand, recorder, tensor_op
 from gpuffn.ops.elementwise import compute, result_dtype
-from gpuffn.ops.indexing import scattered
+from gpuffn.ops.overflow import checked_for_overflow
+from gpuffn.ops.rows import along, flipped
 from gpuffn.runtime.operators import Axes
-from gpuffn.runtime.tape import track
-from gpuffn.runtime.tensor import Tensor
+from gpuffn.runtime.strides import within
+from gpuffn.runtime.tape import track, untracked
+from gpuffn.runtime.tensor import FLOATS, Tensor
 
 
 def _axes(x: Tensor, axis: Axes) -> list[int]:
     return list(range(x.ndim)) if axis is None else sorted(checked_axes(axis, x.ndim))
 
 
-def _reduced(kind: str, x: Tensor, axes: list[int]) -> Tensor:
-    """With the axes kept as 1. Neighbouring axes are reduced together."""
-    if kind != "sum" and not all(x.shape[axis] for axis in axes):
+def reduced(kind: str, x: Tensor, axes: list[int]) -> Tensor:
+    """The kernel alone, in f32, i32 or u32, with the axes kept as 1. Neighbouring axes are reduced together."""
+    if kind in ("max", "min") and not builtins.all(x.shape[axis] for axis in axes):
         raise ArgumentError(f"{kind} needs values along its axes, got shape {x.shape}")
     last = axes[-1] + 1 if axes else 0
-    first = next((axis for axis in axes if list(range(axis, last)) == axes[axes.index(axis) :]), 0)
-    sizes = map(math.prod, (x.shape[:first], x.shape[first:last], x.shape[last:]))
-    result = record_reduce(recorder(), kind, recorder().contiguous(x).span(0, *sizes))
-    result = result.span(0, *x.shape[:first], *[1] * (last - first), *x.shape[last:])
-    return _reduced(kind, result, earlier) if (earlier := [axis for axis in axes if axis < first]) else result
+    first = last
+    while first - 1 in axes:
+        first -= 1
+    x = recorder().contiguous(x)
+    sizes = (math.prod(x.shape[:first]), math.prod(x.shape[first:last]), math.prod(x.shape[last:]))
+    # The words of a bool are those of an i32.
+    values = Tensor(x.memory, sizes, "i32" if x.dtype == "bool" else x.dtype, x.start)
+    result = record_reduce(recorder(), kind, values).span(0, *x.shape[:first], *[1] * (last - first), *x.shape[last:])
+    earlier = [axis for axis in axes if axis < first]
+    return reduced(kind, result, earlier) if earlier else result
+
+
+def in_dtype(x: Tensor, dtype: DTypeLike | None) -> Tensor:
+    """x in the dtype that a sum or a product was asked for, if there is one."""
+    if dtype is None:
+        return x
+    dtype = checks.dtype("dtype", dtype, (*FLOATS, "i32", "u32"))
+    return x if x.dtype == dtype else x.astype(dtype)
 
 
 def _finished(kept: Tensor, axes: list[int], keepdims: bool, dtype: str) -> Tensor:
@@ -41,29 +56,94 @@ def _finished(kept: Tensor, axes: list[int], keepdims: bool, dtype: str) -> Tens
 
 
 def _sum(x: Tensor, axes: list[int]) -> Tensor:
-    total = _reduced("sum", x, axes)
+    total = checked_for_overflow(lambda values: reduced("sum", values, axes), x)
     track([x], [total], lambda grads, _: [broadcast(grads[0], x.shape)])
     return total
 
 
 @tensor_op
-def sum(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """The sum over an axis, several, or all. Floats are summed in f32, and integers wrap at 32 bits."""
-    x = operand("x", x)
-    return _finished(_sum(x, axes := _axes(x, axis)), axes, keepdims, result_dtype([x]))
+def sum(x: Operand, axis: Axes = None, keepdims: bool = False, *, dtype: DTypeLike | None = None) -> Tensor:
+    """The sum over an axis, several, or all. Floats are summed in f32. An integer sum that overflows cannot be read."""
+    x = in_dtype(operand("x", x), dtype)
+    axes = _axes(x, axis)
+    return _finished(_sum(x, axes), axes, keepdims, result_dtype([x]))
+
+
+def _products_of_the_others(rows: Tensor) -> Tensor:
+    """The product of those before each value and of those after it, which needs no division by a zero."""
+    before = record_scan(recorder(), "prod", rows, is_exclusive=True)
+    after = record_scan(recorder(), "prod", recorder().contiguous(flipped(rows, 1)), is_exclusive=True)
+    return before * flipped(after, 1)
 
 
 @tensor_op
-def mean(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+def prod(x: Operand, axis: Axes = None, keepdims: bool = False, *, dtype: DTypeLike | None = None) -> Tensor:
+    """The product over an axis, several, or all. An integer product that overflows cannot be read."""
+    factors = in_dtype(operand("x", x), dtype)
+    axes = _axes(factors, axis)
+    product = checked_for_overflow(lambda values: reduced("prod", values, axes), factors)
+
+    def rule(grads: list[Any], _: list[bool]) -> list[Tensor]:
+        return [grads[0] * along(axes, in_dtype(factors, "f32"), _products_of_the_others)]
+
+    track([factors], [product], rule, [factors])
+    return _finished(product, axes, keepdims, result_dtype([factors]))
+
+
+def _averaged(total: Tensor, count: float) -> Tensor:
+    return total / count if count > 0 else total * math.nan
+
+
+@tensor_op
+def mean(x: Operand, axis: Axes = None, keepdims: bool = False, *, dtype: DTypeLike | None = None) -> Tensor:
     """The mean over an axis, several, or all. That of no values is NaN."""
     x = operand("x", x)
-    x, axes = x if x.is_float else x.astype("f32"), _axes(x, axis)
+    axes = _axes(x, axis)
+    dtype = result_dtype([x], is_float=True) if dtype is None else checks.dtype("dtype", dtype, FLOATS)
     count = math.prod(x.shape[each] for each in axes)
-    return _finished(_sum(x, axes) * (1 / count if count else math.nan), axes, keepdims, x.dtype)
+    total = _sum(x if x.is_float else x.astype("f32"), axes)
+    return _finished(_averaged(total, count), axes, keepdims, dtype)
+
+
+def _deviations(x: Tensor, axes: list[int], count: int) -> Tensor:
+    """x less its mean, in f32. The first value is taken off first, so that equal values give exact zeros."""
+    first = within(x, tuple((0, builtins.min(size, 1) if axis in axes else size) for axis, size in enumerate(x.shape)))
+    shifted = compute("deviations", "a - b", [x, first])
+    return shifted - _averaged(reduced("sum", shifted, axes), count)
+
+
+def _spread(x: Tensor, axis: Axes, keepdims: bool, correction: float, is_root: bool) -> Tensor:
+    axes = _axes(x, axis)
+    count = math.prod(x.shape[each] for each in axes)
+    freedom = count - checks.real("correction", correction)
+    deviations = untracked(lambda: _deviations(x, axes, count))
+    variance = _averaged(reduced("sum", deviations * deviations, axes), freedom)
+    output = compute("std", "square_root(a)", [variance]) if is_root else variance
+
+    def rule(grads: list[Any], _: list[bool]) -> list[Tensor]:
+        # As in PyTorch, a standard deviation of zero has a gradient of zero.
+        expression = "select(0.0, a / b, is_true(b))" if is_root else "2.0 * a"
+        return [deviations * _averaged(compute("spread_backward", expression, [grads[0], output]), freedom)]
+
+    track([x], [output], rule, [output] if is_root else [])
+    return _finished(output, axes, keepdims, result_dtype([x], is_float=True))
+
+
+@tensor_op
+def var(x: Operand, axis: Axes = None, keepdims: bool = False, *, correction: float = 0) -> Tensor:
+    """The variance over an axis, several, or all. The divisor is the count less `correction`, and NaN comes of 0 or less."""
+    return _spread(operand("x", x), axis, keepdims, correction, is_root=False)
+
+
+@tensor_op
+def std(x: Operand, axis: Axes = None, keepdims: bool = False, *, correction: float = 0) -> Tensor:
+    """The standard deviation, which is the square root of `var`."""
+    return _spread(operand("x", x), axis, keepdims, correction, is_root=True)
 
 
 def _extreme(kind: str, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
-    extreme = _reduced(kind, x, axes := _axes(x, axis))
+    axes = _axes(x, axis)
+    extreme = reduced(kind, x, axes)
 
     def rule(grads: list[Any], _: list[bool]) -> list[Tensor]:
         """Equal values share it, as in PyTorch's `amax`."""
@@ -86,48 +166,21 @@ def min(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
     return _extreme("min", operand("x", x), axis, keepdims)
 
 
-def _sort_keys(x: Tensor) -> Tensor:
-    """u32 in the order of the values."""
-    expression = "sort_key(a)" if x.is_float else "u32(a) ^ 0x80000000u" if x.dtype == "i32" else "a"
-    return compute("sort_key", expression, [x], "u32", None)
-
-
 @tensor_op
-def argmax(x: Operand, axis: int | None = None, keepdims: bool = False) -> Tensor:
-    """i32: the first index of the largest value along an axis, or with no axis in the flattened tensor."""
-    keys = _sort_keys(x := operand("x", x))
-    if axis is None:
-        return argmax(keys.reshape(-1), 0).reshape([1] * x.ndim * keepdims)
-    axis = checked_axis(axis, x.ndim)
-    places = operand("places", np.arange(x.shape[axis]).reshape(-1, *[1] * (x.ndim - 1 - axis)))
-    candidates = compute(
-        "argmax", "select(0x7fffffff, c, a == b)", [keys, _reduced("max", keys, [axis]), places], "i32", None
-    )
-    return min(candidates, axis, keepdims)
-
-
-class TopK(NamedTuple):
-    values: Tensor
-    indices: Tensor
-
-
-@tensor_op
-def topk(x: Operand, k: int) -> TopK:
-    """The k largest values along the last axis, the largest first, and their indices as i32. NaN counts as largest."""
+def count_nonzero(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """How many values are not zero, over an axis, several, or all, as i32."""
     x = operand("x", x)
-    length, limit = x.shape[checked_axis(-1, x.ndim)], builtins.min(MAX_CLASSES, x.device.span_bytes // 4)
-    if length > limit:
-        raise ArgumentError(f"x must have a last axis of at most {limit} values, got shape {x.shape}")
-    shape, rows = (*x.shape[:-1], checks.integer("k", k, 0, length)), math.prod(x.shape[:-1])
-    if not k:
-        return TopK(recorder().empty(shape, x.dtype), recorder().empty(shape, "i32"))
-    keys, indices = (each.span(0, *shape) for each in record_top_k(recorder(), _sort_keys(x).span(0, rows, length), k))
-    expression = "from_sort_key(a)" if x.is_float else "a ^ 0x80000000u" if x.dtype == "i32" else "a"
-    values = compute("topk", expression, [keys], x.dtype, None)
+    return sum(x if x.dtype == "bool" else x.astype("bool"), axis, keepdims)
 
-    def rule(grads: list[Any], _: list[bool]) -> list[Tensor]:
-        places = indices + length * np.arange(rows).reshape(*shape[:-1], 1)
-        return [scattered(grads[0], places.astype("u32"), x.shape)]
 
-    track([x], [values], rule, [indices])
-    return TopK(values, indices)
+@tensor_op
+def any(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Whether any value is not zero, over an axis, several, or all."""
+    return count_nonzero(x, axis, keepdims) != 0
+
+
+@tensor_op
+def all(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Whether no value is zero, over an axis, several, or all."""
+    x = operand("x", x)
+    return count_nonzero(x, axis, keepdims) == math.prod(x.shape[each] for each in _axes(x, axis))

@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import weakref
-from typing import Literal
+from typing import Any, Literal
 
 from gpuffn.errors import StateError
 from gpuffn.runtime.device import Device, Storage, storage_size
@@ -70,10 +70,12 @@ class Memory:
 
     __slots__ = (
         "_pool",
+        "born_in",
         "device",
         "lease",
         "nbytes",
         "origin",
+        "overflow",
         "storage",
         "version",
         "writer",
@@ -86,12 +88,16 @@ class Memory:
         self.device, self.storage, self.nbytes = device, storage, nbytes
         self.origin = origin
         """The recording that gives it its first values."""
+        self.born_in: Status | None = None
+        """The recording that was open when the host gave it its first values."""
         self.writer: Status | None = None
         """The last recording that overwrites it."""
         self.version = self.written_at = 0
         """The number of recorded writes, and the time of the last from the host."""
         self.lease: Status | None = None
         """Every recording that uses it needs this, which `retire` ends."""
+        self.overflow: Any = None
+        """If its values come from an integer sum or product, a tensor of one u32 that tells whether that wrapped."""
         self._pool = weakref.ref(pool) if pool else None
 
     def __del__(self) -> None:

@@ -1,5 +1,6 @@
 """Recording many ops for one submit."""
 
+import functools
 import itertools
 import math
 import time
@@ -21,9 +22,10 @@ from gpuffn.runtime.completions import Milestone
 from gpuffn.runtime.device import Device, resolve_device
 from gpuffn.runtime.graph import BoundCommands, Graph, encode
 from gpuffn.runtime.memory import Memory, Pool, Status
+from gpuffn.runtime.operators import ops
 from gpuffn.runtime.pass_counter import CommandBuffer
 from gpuffn.runtime.profiling import Timer, format_profile_report
-from gpuffn.runtime.tensor import DTYPES, Tensor, require_tensor
+from gpuffn.runtime.tensor import DTYPES, Tensor, require_tensor, tensors_device
 from gpuffn.runtime.usage import STORAGE_USAGE, Usage
 from gpuffn.runtime.watch import require_usable, watch_encoder
 from gpuffn.runtime.weight import PackedRows
@@ -68,6 +70,8 @@ class CommandRecorder(Block["CommandRecorder"]):
         self.pool: Pool | None = Pool(self.device)
         """Where results come from. Recordings that never overlap may share one."""
         self.commands: list[Command] = []
+        self.sized_by_values: str | None = None
+        """An op of this recording whose shape came from a tensor's values, which a graph could not follow."""
         self._timer = Timer(self.device) if profile else None
         self._uses: list[_Use] = []
         self._temporaries: list[object] = []
@@ -75,6 +79,7 @@ class CommandRecorder(Block["CommandRecorder"]):
         self._raw: raw.RawEncoder | None = None
         self._dispatches: list[DispatchInfo] = []
         self._raw_passes: list[str] = []
+        self._restored: dict[Memory, None] = {}
         self._pass_count = self._temp_count = self._depth = 0
         self._submitted: tuple[float, Milestone] | None = None
 
@@ -135,7 +140,12 @@ class CommandRecorder(Block["CommandRecorder"]):
     # Writes and copies
 
     def write(self, tensor: Tensor, array: ArrayLike) -> None:
-        """Replace the tensor's values with those that `array` has now, at this point of the recording."""
+        """Replace the tensor's values, at this point of the recording: with an array's as they are now, or a tensor's."""
+        if tensors_device(array) is self.device:
+            dtype = require_tensor("tensor", tensor, self.device, views=True).dtype
+            with self.atomically():
+                self.copy(current.within(self, lambda: ops.asarray(array, dtype=dtype)), tensor)
+            return
         with self.atomically():
             data = require_tensor("tensor", tensor, self.device, views=True).bytes_for(array)
             staging = self.device.allocate(len(data))
@@ -145,6 +155,13 @@ class CommandRecorder(Block["CommandRecorder"]):
 
     def copy(self, source: Tensor, destination: Tensor) -> None:
         """Copy a tensor's values into another of its shape and dtype, at this point of the recording."""
+        from gpuffn.runtime.tape import track_write  # which records copies itself
+
+        self.move(source, destination)
+        track_write(destination, source)
+
+    def move(self, source: Tensor, destination: Tensor) -> None:
+        """`copy` with no gradient, for the inside of an op."""
         with self.atomically():
             require_tensor("source", source, self.device, views=True)
             require_tensor("destination", destination, self.device, source.dtype, views=True)
@@ -155,8 +172,8 @@ class CommandRecorder(Block["CommandRecorder"]):
                 destination.start,
                 destination.strides,
             ):  # WebGPU cannot copy within a buffer
-                self.copy(source, between := self.empty(source.shape, source.dtype))
-                self.copy(between, destination)
+                self.move(source, between := self.empty(source.shape, source.dtype))
+                self.move(between, destination)
 
     def _copy(self, source: Tensor, destination: Tensor, name: str = "destination") -> None:
         if source.is_contiguous and source.start * source.itemsize % 4 == 0 and destination.owns_its_words:
@@ -170,8 +187,24 @@ class CommandRecorder(Block["CommandRecorder"]):
         """The tensor itself if its elements are consecutive, and otherwise a copy."""
         if tensor.is_contiguous:
             return tensor
-        self.copy(tensor, packed := self.empty(tensor.shape, tensor.dtype))
+        self.move(tensor, packed := self.empty(tensor.shape, tensor.dtype))
         return packed
+
+    def restore_on_replay(self, memory: Memory) -> None:
+        """The recording changes this memory in place. If the block also made it, every replay starts from those values.
+
+        Otherwise `total = gf.zeros(3); total += x` would keep adding to the total of the replay before.
+        """
+        if memory.born_in is self.status:
+            self._restored[memory] = None
+
+    def _record_restoring(self) -> None:
+        for memory in self._restored:
+            size = memory.storage.nbytes
+            own = Range(memory.storage, 0, size)
+            first_values = Range(self.device.allocate(size), 0, size)
+            self.device.submit_commands(functools.partial(encode, steps=[Copy(own, first_values)]))
+            self.commands.insert(0, Copy(first_values, own))
 
     # The user's own wgpu objects
 
@@ -283,7 +316,13 @@ class CommandRecorder(Block["CommandRecorder"]):
         self.require_open()
         if self._raw:
             raise StateError("A recording that used begin_compute_pass or get_encoder cannot be captured")
+        if self.sized_by_values:
+            raise StateError(
+                f"A recording that used {self.sized_by_values} cannot be captured: the shape of its result depends on "
+                "a tensor's values, and a graph has fixed shapes. Use `where`, which keeps the shape."
+            )
         with self.device.lock, self.device.guard:
+            self._record_restoring()
             graph = self._graph(self._bind(), replays=True)
         self.status.state = "captured"
         self._close()
@@ -333,6 +372,7 @@ class CommandRecorder(Block["CommandRecorder"]):
 
     def _close(self) -> None:
         self.pool = self._raw = None
+        self._restored = {}
         self.commands, self._uses, self._temporaries, self._tasks = [], [], [], []
 
     # Reports

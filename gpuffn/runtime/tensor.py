@@ -11,11 +11,11 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from gpuffn import checks
 from gpuffn.checks import Array
-from gpuffn.errors import ArgumentError, ArgumentTypeError
+from gpuffn.errors import ArgumentError, ArgumentTypeError, NumericalError
 from gpuffn.runtime.current import open_recorder
 from gpuffn.runtime.device import Device, resolve_device
 from gpuffn.runtime.memory import Memory, clock
-from gpuffn.runtime.operators import Operators
+from gpuffn.runtime.operators import Operators, ops
 from gpuffn.runtime.readback import Readback
 
 DTYPES: dict[str, np.dtype[Any]] = {
@@ -124,7 +124,15 @@ class Tensor(Operators):
             status.require_submitted("This tensor")
 
     def write(self, array: ArrayLike) -> None:
-        """Replace the values, after the work that has been submitted and before any that has not."""
+        """Replace the values, after the work that has been submitted and before any that has not.
+
+        Writing another tensor's values is an op like any other: it joins the open recorder, and has a gradient.
+        """
+        if tensors_device(array) is self.device:
+            source = ops.asarray(array)
+            checks.same_shape("array", source.shape, self.shape)
+            ops.assign(self, source)
+            return
         self.require_values()
         if self.owns_its_words:
             self.device.upload(self.memory.storage, self.start * self.itemsize, self.bytes_for(array))
@@ -132,6 +140,8 @@ class Tensor(Operators):
             with self._new_recorder() as recorder:
                 recorder.write(self, array)
         self.memory.written_at = next(clock)
+        if self.memory.overflow is not None and self.nbytes == self.memory.nbytes:
+            self.memory.overflow.write(0)
 
     def _new_recorder(self) -> Any:
         from gpuffn.runtime.recorder import CommandRecorder  # which imports this module
@@ -161,11 +171,17 @@ class Tensor(Operators):
 
     def numpy(self) -> Array:
         """Wait for the values and copy them to the host."""
-        return self.from_bytes(self.start_read().result())
+        readback = self.start_read()
+        if self.memory.overflow is not None:
+            _require_no_overflow(self.memory.overflow.numpy())
+        return self.from_bytes(readback.result())
 
     async def numpy_async(self) -> Array:
         """`numpy`, for `await`."""
-        return self.from_bytes(await self.start_read().result_async())
+        readback = self.start_read()
+        if self.memory.overflow is not None:
+            _require_no_overflow(await self.memory.overflow.numpy_async())
+        return self.from_bytes(await readback.result_async())
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         if copy is False:
@@ -186,6 +202,14 @@ class Tensor(Operators):
     def __int__(self) -> int:
         return int(self.item())
 
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
+    def __index__(self) -> int:
+        if self.is_float or self.shape:
+            raise ArgumentTypeError(f"only an integer tensor of shape () is an index, got {self}")
+        return int(self.item())
+
     def __bool__(self) -> bool:
         return bool(self.item())
 
@@ -197,6 +221,14 @@ class Tensor(Operators):
         if copy is False:
             raise BufferError("copy must not be False: a tensor's values are on its device")
         return self.numpy().__dlpack__(**{name: value for name, value in options.items() if value is not None})
+
+
+def _require_no_overflow(flag: Array) -> None:
+    if flag:
+        raise NumericalError(
+            "This tensor comes from an integer sum or product that does not fit in 32 bits. "
+            'Take that in floats, as in `gf.sum(x, dtype="f32")`.'
+        )
 
 
 def convert(name: str, array: object, dtype: str) -> Array:
@@ -214,25 +246,38 @@ def convert(name: str, array: object, dtype: str) -> Array:
     return np.asarray(values, target, order="C")
 
 
-def _natural_dtype(values: Array) -> str:
+def natural_dtype(values: Array) -> str:
     if narrow := {"float16": "f16", "bfloat16": "bf16"}.get(values.dtype.name):
         return narrow
     return {"i": "i32", "u": "u32", "b": "bool"}.get(values.dtype.kind, "f32")
 
 
-def zeros(shape: int | tuple[int, ...], dtype: DTypeLike = "f32", *, device: Device | None = None) -> Tensor:
-    """A tensor of zeros."""
-    sizes, dtype = checks.shape("shape", shape), checks.dtype("dtype", dtype, DTYPES)
+def zeros(shape: int | tuple[int, ...], dtype: DTypeLike | None = None, *, device: Device | None = None) -> Tensor:
+    """A tensor of zeros, in f32 by default."""
+    sizes, dtype = checks.shape("shape", shape), checks.dtype("dtype", "f32" if dtype is None else dtype, DTYPES)
     device, nbytes = resolve_device(device), math.prod(sizes) * DTYPES[dtype].itemsize
-    return Tensor(Memory(device, device.allocate(nbytes), nbytes), sizes, dtype)
+    memory = Memory(device, device.allocate(nbytes), nbytes)
+    if recorder := open_recorder():
+        memory.born_in = recorder.status
+    return Tensor(memory, sizes, dtype)
+
+
+def tensors_device(value: object) -> Device | None:
+    """The device of a tensor, or of the first tensor in nested lists."""
+    if not isinstance(value, list | tuple):
+        return value.device if isinstance(value, Tensor) else None
+    if {Tensor, list, tuple}.isdisjoint(map(type, value)):
+        return None
+    return next(filter(None, map(tensors_device, value)), None)
 
 
 def tensor(array: ArrayLike, dtype: DTypeLike | None = None, *, device: Device | None = None) -> Tensor:
     """Copy `array` to a device. With no `dtype`, 64 bits become 32, as do narrower integers."""
-    if device is None and isinstance(array, Tensor):
-        device = array.device
+    if (own := tensors_device(array)) and device in (None, own):
+        copy: Tensor = ops.from_tensors(array, dtype, own)
+        return copy
     values = checks.array("array", array)
-    result = zeros(values.shape, _natural_dtype(values) if dtype is None else dtype, device=device)
+    result = zeros(values.shape, natural_dtype(values) if dtype is None else dtype, device=device)
     result.write(values)
     return result
 
@@ -242,8 +287,11 @@ def as_tensor(name: str, value: object, device: Device, *dtypes: str) -> Tensor:
     if isinstance(value, Tensor):
         is_view = not require_tensor(name, value, device, *dtypes, views=True).is_contiguous
         return open_recorder().contiguous(value) if is_view else value
+    if tensors_device(value):
+        joined = tensor(value, device=device)  # type: ignore[arg-type]
+        return joined if joined.dtype in dtypes else joined.astype(dtypes[0])
     values = checks.array(name, value)
-    dtype = natural if (natural := _natural_dtype(values)) in dtypes else dtypes[0]
+    dtype = natural if (natural := natural_dtype(values)) in dtypes else dtypes[0]
     return tensor(convert(name, values, dtype), dtype, device=device)
 
 

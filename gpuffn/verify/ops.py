@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuffn.checks import Array
-from gpuffn.ops import elementwise, indexing, norms, reductions
+from gpuffn.ops import elementwise, indexing, norms, sorting
 from gpuffn.ops.attention import attention, banded_attention
 from gpuffn.ops.common import tensor_op
 from gpuffn.ops.gradients import value_and_grad
@@ -62,7 +62,7 @@ OPS = {
     "reductions": Expression(lambda x: x.max(0) + x.sum(0), lambda x: x.max(0) + x.sum(0), [(301, 5)]),
     "matrix product": Expression(lambda x, y: x @ y, lambda x, y: x @ y, [(2, 19, 37), (2, 37, 21)]),
     "rows by index": Expression(lambda x: indexing.embedding(_ROWS, x), lambda x: x[_ROWS], [(5, 67)]),
-    "top-k": Expression(lambda x: reductions.topk(x, 5).values, lambda x: -np.sort(-x)[:, :5], [(3, 301)]),
+    "top-k": Expression(lambda x: sorting.topk(x, 5).values, lambda x: -np.sort(-x)[:, :5], [(3, 301)]),
     "softmax": Expression(norms.softmax, references.softmax, [(3, 577)]),
     "LayerNorm": Expression(
         norms.layer_norm,

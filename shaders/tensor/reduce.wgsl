@@ -3,7 +3,7 @@
 {{- use("lib/math.wgsl") }}
 
 fn combined(a: {{ type }}, b: {{ type }}) -> {{ type }} {
-    return {{ "a + b" if kind == "sum" else kind ~ ("imum" if type == "f32" else "") ~ "(a, b)" }};
+    return {{ {"sum": "a + b", "prod": "a * b"}.get(kind, kind ~ ("imum" if type == "f32" else "") ~ "(a, b)") }};
 }
 
 @compute @workgroup_size(64)
@@ -14,7 +14,7 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     }
     let block = index / params.inner % params.blocks;
     let first = index / params.inner / params.blocks * params.length * params.inner + index % params.inner;
-    var total = {{ type ~ "(0)" if kind == "sum" else "input_load(first + block * params.inner)" }};
+    var total = {{ {"sum": type ~ "(0)", "prod": type ~ "(1)"}.get(kind, "input_load(first + block * params.inner)") }};
     for (var row = block; row < params.length; row += params.blocks) {
         total = combined(total, input_load(first + row * params.inner));
     }
