@@ -222,6 +222,8 @@ def other_variants():
             )
             for quads in BOTH
         },
+        gather.scatter_kernel("f32", "f32"): combinations(adds=BOTH),
+        gather.scatter_kernel("bf16", "bf16"): combinations(adds=[False]),
         rope.ROPE: combinations(**floats),
         rprop.RPROP: combinations(**floats, quads=BOTH),
         sampling.SURVEY: combinations(weigh=BOTH),

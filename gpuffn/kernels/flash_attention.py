@@ -60,7 +60,7 @@ def in_quads(recorder: CommandRecorder, x: Tensor) -> Tensor:
     padded = recorder.empty((*x.shape[:-1], 4 * groups(size, 4)), x.dtype)
     if size % 4:
         record_elementwise(recorder, "fill", "a", [0.0], padded)
-    recorder.copy(x, padded.restrided(x.shape, padded.strides))
+    recorder.move(x, padded.restrided(x.shape, padded.strides))
     return padded
 
 

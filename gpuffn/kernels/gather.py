@@ -1,4 +1,4 @@
-"""Rows by index, and the sum that undoes that."""
+"""Rows by index, and the writing of rows by index."""
 
 import functools
 
@@ -13,11 +13,12 @@ from gpuffn.runtime.tensor import Tensor
 NO_ROW = 2**32 - 1
 _SUMMED_ROWS = 1 << 14  # by one invocation, well under the drivers' loop cap
 _PARAMS = dict.fromkeys(["rows", "columns", "first_row", "table_rows"], "u32")
-SCATTER = builtin(
-    "tensor/scatter.wgsl",
-    {"source": Read("float"), "indices": Read("u32"), "order": Read("i32"), "output": Write()},
-    _PARAMS,
-)
+
+
+@functools.cache
+def scatter_kernel(source: str, output: str) -> Kernel:
+    bindings = {"source": Read(source), "indices": Read("u32"), "order": Read("i32"), "output": Write(output)}
+    return builtin("tensor/scatter.wgsl", bindings, _PARAMS)
 
 
 @functools.cache
@@ -52,16 +53,20 @@ def record_gather(
     return output
 
 
-def record_scatter_add(recorder: CommandRecorder, source: Tensor, indices: Tensor, output: Tensor) -> Tensor:
-    """Add row i of `source` to row `indices[i]` of `output`. The indices are sorted, so a sum is the same every time."""
+def record_scatter(recorder: CommandRecorder, source: Tensor, indices: Tensor, output: Tensor, adds: bool) -> Tensor:
+    """Add row i of `source` to row `indices[i]` of `output`, or put it there. Of several for one row, the last stays.
+
+    The indices are sorted, so the result is the same every time.
+    """
     device, columns = recorder.device, source.size // max(1, indices.size)
     for start, most in row_chunks(device, indices.size, columns) if source.size else ():
         for offset, count in chunks(most, _SUMMED_ROWS):
             in_order, order = record_top_k(recorder, indices.span(start + offset, 1, count), count)
             for first_row, table_rows in row_chunks(device, output.size // columns, columns):
-                SCATTER.record(
+                scatter_kernel(source.dtype, output.dtype).record(
                     recorder,
                     groups(count * columns, 256),
+                    template={"adds": adds},
                     source=row_span(source, start + offset, count, columns),
                     indices=in_order,
                     order=order,

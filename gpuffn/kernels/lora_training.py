@@ -44,7 +44,7 @@ class Projection(NamedTuple):
         record_long_matmul(recorder, Strided.of(grad_low), Strided.of(x).T, self.grad_a, "lora", accumulate=True)
         flipped = record_long_matmul(recorder, Strided.of(low), grad.T, recorder.empty(self.b.shape[::-1]), "lora")
         terms = [flipped.restrided(self.b.shape, flipped.strides[::-1]), self.grad_b]
-        recorder.copy(record_elementwise(recorder, "lora", "a + b", terms, recorder.empty(self.b.shape)), self.grad_b)
+        recorder.move(record_elementwise(recorder, "lora", "a + b", terms, recorder.empty(self.b.shape)), self.grad_b)
         return grad_low
 
     def input_gradient(self, recorder: CommandRecorder, grad_low: Tensor, earlier: Tensor | None) -> Tensor:

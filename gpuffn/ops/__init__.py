@@ -5,7 +5,6 @@ from gpuffn.ops import (
     creation,
     cumulative,
     elementwise,
-    indexing,
     matmul,
     reductions,
     searching,

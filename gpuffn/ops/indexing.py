@@ -8,22 +8,22 @@ import numpy as np
 from gpuffn import checks
 from gpuffn.errors import ArgumentError, ArgumentTypeError, IndexingError
 from gpuffn.kernels.embedding import record_embedding
-from gpuffn.kernels.gather import record_gather, record_scatter_add
+from gpuffn.kernels.gather import record_gather, record_scatter
 from gpuffn.kernels.operands import Operand, WeightOperand
 from gpuffn.ops.common import operand, recorder, tensor_op
 from gpuffn.ops.elementwise import compute
 from gpuffn.runtime.elementwise import record_elementwise
-from gpuffn.runtime.tape import track, view_rule
-from gpuffn.runtime.tensor import Tensor, contiguous_strides, require_device, tensor
+from gpuffn.runtime.tape import is_recording, track, view_rule
+from gpuffn.runtime.tensor import Tensor, contiguous_strides, require_device, tensor, tensors_device
 from gpuffn.runtime.weight import WeightBuffer
 
 
-def _is_integer(item: object) -> bool:
+def is_integer(item: object) -> bool:
     return isinstance(item, int | np.integer) and not isinstance(item, bool)
 
 
-def _is_basic(item: object) -> bool:
-    return item is None or item is ... or isinstance(item, slice) or _is_integer(item)
+def is_basic(item: object) -> bool:
+    return item is None or item is ... or isinstance(item, slice) or is_integer(item)
 
 
 def _viewed(
@@ -33,7 +33,7 @@ def _viewed(
     axes, kept, offset = iter(zip(shape, strides, strict=True)), [], 0
     for item in items:
         size, stride = (1, 0) if item is None else next(axes)
-        if _is_integer(item):
+        if is_integer(item):
             if not -size <= item < size:
                 raise IndexingError(f"an index must be within an axis of {size}, got {item}")
             offset += int(item) % size * stride
@@ -47,43 +47,38 @@ def _viewed(
     return tuple(size for size, _ in kept), tuple(stride for _, stride in kept), offset
 
 
-def index(x: Tensor, key: object) -> Tensor:
-    items = list(key) if isinstance(key, tuple) else [key]
-    if not all(map(_is_basic, items[1:])):
-        raise ArgumentTypeError("an index must have an array or a tensor on the first axis only")
-    if items and not _is_basic(items[0]):
-        return take(index(x, (slice(None), *items[1:])), items[0])
-    spare = x.ndim - sum(item is not None and item is not ... for item in items)
-    if spare < 0 or items.count(...) > 1:
-        raise IndexingError(f"an index must fit the shape {x.shape}, with at most one `...`, got {key}")
-    at = items.index(...) if ... in items else len(items)
-    items[at : at + 1] = [slice(None)] * spare
+def view(x: Tensor, items: list[Any]) -> Tensor:
+    """`items` has an integer or a slice for each axis, and None for each new one."""
     output = x.restrided(*_viewed(x.shape, x.strides, items))
     _, strides, offset = _viewed(x.shape, contiguous_strides(x.shape), items)
     track([x], [output], view_rule(x.shape, offset, strides))
     return output
 
 
-def _row_indices(name: str, ids: object, rows: int, wraps: bool) -> Tensor:
+def row_indices(name: str, ids: object, rows: int, wraps: bool) -> Tensor:
     """As contiguous u32. In a tensor, which the host does not see, one that is out of range stays so."""
+    if not isinstance(ids, Tensor) and tensors_device(ids):
+        ids = operand(name, ids)
     if not isinstance(ids, Tensor):
         values = checks.array(name, ids)
         if values.size and values.dtype.kind not in "iu":
-            raise ArgumentTypeError(f"{name} must hold integers, got {values.dtype}. For a mask, use `where`.")
+            raise ArgumentTypeError(f"{name} must hold integers, got {values.dtype}")
         if values.size and not -rows * wraps <= values.min() <= values.max() < rows:
             raise IndexingError(f"{name} must be within {rows} rows, got {values.min()} to {values.max()}")
         return tensor(values.astype(np.int64) % max(1, rows), "u32", device=recorder().device)
     if operand(name, ids).is_float or ids.dtype == "bool":
-        raise ArgumentTypeError(f"{name} must hold indices, got {'floats' if ids.is_float else 'a mask: use `where`'}")
+        raise ArgumentTypeError(f"{name} must hold indices, got {ids.dtype}")
     if ids.dtype == "u32":
-        return recorder().contiguous(ids)
+        return (
+            ids.detach() if is_recording() else recorder().contiguous(ids)
+        )  # The gradient needs them as they are now.
     return compute("indices", "select(a, a + b, a < 0)" if wraps else "a", [ids, rows], "u32", "i32")
 
 
 def scattered(grad: Tensor, indices: Tensor, shape: tuple[int, ...]) -> Tensor:
     """The gradient of a table of `shape`, from that of the rows which were taken from it."""
     total = record_elementwise(recorder(), "fill", "a", [0.0], recorder().empty(shape))
-    return record_scatter_add(recorder(), recorder().contiguous(grad), indices, total)
+    return record_scatter(recorder(), recorder().contiguous(grad), indices, total, adds=True)
 
 
 def gather(table: Tensor, indices: Tensor, missing: str = "0") -> Tensor:
@@ -102,24 +97,16 @@ def permute(rows: Tensor, indices: Tensor, inverse: Tensor) -> Tensor:
 
 
 @tensor_op
-def take(x: Tensor, ids: object, name: str = "an index", wraps: bool = True) -> Tensor:
-    indices = _row_indices(name, ids, len(operand("x", x)), wraps)
-    if indices.size and not len(x):
-        raise IndexingError(f"{name} needs a tensor with rows, got shape {x.shape}")
-    return gather(x, indices, "nan()" if x.is_float else "0")
-
-
-@tensor_op
 def embedding(ids: Operand, table: WeightOperand) -> Tensor:
     """The rows of a matrix, which may be packed. An id out of range is an error in an array, and NaN in a tensor."""
     if isinstance(table, WeightBuffer):
         require_device("table", table.device, recorder().device)
-        indices = _row_indices("ids", ids, table.shape[0], False)
+        indices = row_indices("ids", ids, table.shape[0], False)
         return record_embedding(recorder(), table, indices).span(0, *indices.shape, table.shape[1])
     rows = operand("table", table)
     if rows.ndim != 2 or not math.prod(rows.shape):
         raise ArgumentError(f"table must be a matrix that is not empty, got shape {rows.shape}")
-    return take(rows, ids, "ids", wraps=False)
+    return gather(rows, row_indices("ids", ids, len(rows), False), "nan()" if rows.is_float else "0")
 
 
 def unpacked(weight: WeightBuffer | Tensor, rows: range | None = None) -> Tensor:

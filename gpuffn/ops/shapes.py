@@ -1,46 +1,29 @@
-"""Making tensors, and rearranging them."""
+"""The views and joins from which other rearrangements are made."""
 
 import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from gpuffn import checks
 from gpuffn.errors import ArgumentError
 from gpuffn.kernels.operands import Operand
-from gpuffn.ops.common import checked_axes, checked_axis, recorder, tensor_list, tensor_op
+from gpuffn.ops.common import (
+    broadcast,
+    broadcast_shape,
+    checked_axes,
+    checked_axis,
+    recorder,
+    summed_to,
+    tensor_list,
+    tensor_op,
+)
 from gpuffn.ops.elementwise import common_dtype
-from gpuffn.runtime.device import Device
 from gpuffn.runtime.elementwise import record_elementwise
 from gpuffn.runtime.strides import within
 from gpuffn.runtime.tape import track
-from gpuffn.runtime.tensor import Tensor, tensor, zeros
-
-
-def ones(shape: int | tuple[int, ...], dtype: DTypeLike = "f32", *, device: Device | None = None) -> Tensor:
-    """A tensor of ones."""
-    result = zeros(shape, dtype, device=device)
-    result.write(np.broadcast_to(np.uint8(1), result.shape))
-    return result
-
-
-def arange(
-    start: float,
-    stop: float | None = None,
-    step: float = 1,
-    dtype: DTypeLike | None = None,
-    *,
-    device: Device | None = None,
-) -> Tensor:
-    """Evenly spaced values, as `np.arange` gives them: i32 from integers, and otherwise f32."""
-    first, last = (0, start) if stop is None else (start, stop)
-    if not checks.real("step", step):
-        raise ArgumentError("step must not be 0")
-    if (count := (checks.real("stop", last) - checks.real("start", first)) / step) > 2**31:
-        raise ArgumentError(f"arange must give at most 2³¹ values, got {count:.3g}")
-    return tensor(np.arange(first, last, step), dtype, device=device)
+from gpuffn.runtime.tensor import Tensor
 
 
 def reshape(x: Tensor, shape: int | Sequence[int]) -> Tensor:
@@ -50,12 +33,24 @@ def reshape(x: Tensor, shape: int | Sequence[int]) -> Tensor:
         raise ArgumentError(f"shape must have the {x.size} elements of {x.shape}, got {shape}") from error
     if x.is_contiguous:
         output = x.span(0, *sizes)
-    elif [size for size in sizes if size != 1] == [size for size in x.shape if size != 1]:
-        strides = (stride for size, stride in zip(x.shape, x.strides, strict=True) if size != 1)
-        output = x.restrided(sizes, tuple(0 if size == 1 else next(strides) for size in sizes))
     else:
-        return reshape(x.astype(x.dtype), sizes)
+        # NumPy works out the strides, on an array of bytes that it never reads.
+        layout = np.lib.stride_tricks.as_strided(np.zeros(1, np.uint8), x.shape, x.strides)
+        try:
+            output = x.restrided(sizes, layout.reshape(sizes, copy=False).strides)
+        except ValueError:
+            return reshape(x.astype(x.dtype), sizes)
     track([x], [output], lambda grads, _: [grads[0].reshape(x.shape)])
+    return output
+
+
+def broadcast_to(x: Tensor, shape: tuple[int, ...]) -> Tensor:
+    if x.shape == shape:
+        return x
+    if broadcast_shape(x.shape, shape) != shape:
+        raise ArgumentError(f"a tensor of shape {x.shape} must broadcast to {shape}")
+    output = broadcast(x, shape)
+    track([x], [output], lambda grads, _: [summed_to(grads[0], x.shape)])
     return output
 
 
@@ -75,9 +70,11 @@ def swap_axes(x: Tensor, first: int, second: int) -> Tensor:
 
 
 @tensor_op
-def concat(tensors: Sequence[Operand], axis: int = 0) -> Tensor:
-    """The tensors joined along an axis that they have."""
+def concat(tensors: Sequence[Operand], axis: int | None = 0) -> Tensor:
+    """The tensors joined along an axis that they have. With None, they are flattened first."""
     parts = tensor_list("tensors", tensors)
+    if axis is None:
+        return concat([reshape(part, -1) for part in parts])
     axis = checked_axis(axis, parts[0].ndim)
     if len({(part.ndim, part.shape[:axis], part.shape[axis + 1 :]) for part in parts}) > 1:
         raise ArgumentError(f"tensors must differ along axis {axis} alone, got shapes {[part.shape for part in parts]}")

@@ -164,7 +164,7 @@ class Kernel:
                 recorder.commands.append(dispatch)
             for name, copy in copies.items():
                 if bound[name].layout.writes:
-                    recorder.copy(copy, arguments[name])
+                    recorder.move(copy, arguments[name])
             if not self._is_builtin:
                 from gpuffn.runtime.tape import track_without_rule  # which records kernels itself
 
@@ -220,7 +220,7 @@ class Kernel:
             view = arguments.get(name)
             if isinstance(view, Tensor) and (view.start * view.itemsize % ALIGNMENT or not view.is_contiguous):
                 copies[name] = recorder.empty(view.shape, view.dtype)
-                recorder.copy(require_tensor(name, view, recorder.device, views=True), copies[name])
+                recorder.move(require_tensor(name, view, recorder.device, views=True), copies[name])
         return copies
 
     def _bind(self, recorder: CommandRecorder, arguments: Mapping[str, object]) -> dict[str, Bound]:

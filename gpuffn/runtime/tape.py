@@ -38,22 +38,40 @@ class Tape:
     def __init__(self, watched: Iterable[Tensor]) -> None:
         self.steps: list[Step] = []
         self._tracked: dict[Memory, dict[Key, Tensor]] = {}
+        self._roots: dict[Memory, dict[Key, Tensor]] = {}
+        """Of the tracked tensors, those that are no view of another."""
         self._follow(watched)
 
-    def _follow(self, tensors: Iterable[Tensor]) -> None:
+    def _follow(self, tensors: Iterable[Tensor], viewed: Collection[Memory] = ()) -> None:
         for tensor in tensors:
             self._tracked.setdefault(tensor.memory, {})[key_of(tensor)] = tensor
+            if tensor.memory not in viewed:
+                self._roots.setdefault(tensor.memory, {})[key_of(tensor)] = tensor
 
     def run(self, work: Callable[[], T]) -> T:
         return _under((*_tapes.get(), self), work)
 
     def add(self, step: Step) -> None:
         self.steps.append(step)
-        self._follow(output for output in step.outputs if output.is_float)
+        viewed = [each.memory for each in step.inputs if each is not None]
+        self._follow((output for output in step.outputs if output.is_float), viewed)
+
+    def add_write(self, target: Tensor, source: Tensor | None) -> None:
+        """From here on the target's whole memory is a new tensor, and every view of it is a view of that one."""
+        wanted = source if self.tracks(source) else None
+        roots = list(self._roots.pop(target.memory, {}).values())
+        if wanted is None and not roots:
+            return
+        whole = Tensor(target.memory, (target.memory.nbytes // target.itemsize,), target.dtype)
+        self.steps.append(Step([wanted, *roots], [whole], _write_rule(target, roots), ()))
+        self._tracked.pop(target.memory, None)
+        self._follow([whole])
 
     def take_steps(self) -> list[Step]:
         """The tape forgets them, so that each step's tensors are freed once it has been undone."""
-        steps, self.steps, self._tracked = self.steps, [], {}
+        steps, self.steps = self.steps, []
+        self._tracked = {}
+        self._roots = {}
         return steps
 
     def tracks(self, value: object) -> bool:
@@ -86,10 +104,29 @@ def view_rule(shape: tuple[int, ...], offset: int, strides: tuple[int, ...]) -> 
     def rule(grads: list[Any], _: list[bool]) -> list[Tensor]:
         recorder = open_recorder()
         whole = recorder.empty(shape)
-        if grads[0].size < whole.size:
+        repeats = [axis for axis, stride in enumerate(strides) if not stride and grads[0].shape[axis] > 1]
+        grad = grads[0].sum(repeats, keepdims=True) if repeats else grads[0]
+        if grad.size < whole.size:
             record_elementwise(recorder, "fill", "a", [0.0], whole)
-        recorder.copy(grads[0], whole.restrided(grads[0].shape, strides, offset))
+        recorder.move(grad, whole.restrided(grad.shape, strides, offset))
         return [whole]
+
+    return rule
+
+
+def _write_rule(target: Tensor, roots: Sequence[Tensor]) -> Rule:
+    """What was written gets the gradient of its place, and what was there before gets the rest."""
+
+    def rule(grads: list[Any], _: list[bool]) -> list[Tensor]:
+        recorder = open_recorder()
+        whole = recorder.contiguous(grads[0])
+        written = whole.restrided(target.shape, target.strides, target.start)
+        if not roots:
+            return [written]
+        rest = recorder.empty(whole.shape)
+        recorder.move(whole, rest)
+        record_elementwise(recorder, "fill", "a", [0.0], rest.restrided(target.shape, target.strides, target.start))
+        return [written, *(rest.restrided(root.shape, root.strides, root.start) for root in roots)]
 
     return rule
 
@@ -121,6 +158,12 @@ def track(inputs: Sequence[object], outputs: Sequence[Tensor], rule: Rule, saved
         if any(each is not None for each in wanted):
             snapshots = [Snapshot(each.memory, open_recorder().status) for each in saved if isinstance(each, Tensor)]
             tape.add(Step(wanted, outputs, rule, snapshots))
+
+
+def track_write(target: Tensor, source: Tensor | None) -> None:
+    """Note that `target` has been overwritten with `source`, which has its shape, or else with a constant."""
+    for tape in _tapes.get() if target.is_float and target.size else ():
+        tape.add_write(target, source)
 
 
 def track_without_rule(name: str, inputs: Sequence[object], outputs: Sequence[Tensor]) -> None:

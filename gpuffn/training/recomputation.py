@@ -24,7 +24,7 @@ class Kept:
     def __call__(self, name: Hashable, values: Tensor) -> Tensor:
         if name not in self._tensors:
             self._tensors[name] = zeros((self._tokens, *values.shape[1:]), device=values.device)
-        recorder().copy(values, kept := self._tensors[name].span(0, *values.shape))
+        recorder().move(values, kept := self._tensors[name].span(0, *values.shape))
         return kept
 
 

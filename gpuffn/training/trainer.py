@@ -90,7 +90,7 @@ class Trainer:
             for each in self._factors:
                 each.rate = self._settings.dropout * drops
             x = self._decoder((inputs := PackedInputs(self._base.device, tokens)).batch, None)
-            recorder().copy(x, self._output[:tokens])
+            recorder().move(x, self._output[:tokens])
             record_elementwise(recorder(), "fill", "a", [0.0], self._grad)
             return inputs, list(self._calls)
 
