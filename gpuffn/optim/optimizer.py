@@ -1,25 +1,18 @@
-"""What the optimizers share. All that a step reads is in tensors, so a captured step follows every change."""
+"""What the optimizers share: parameter groups, the step over them, and the state dict."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar
 
-import numpy as np
-
-from gpuffn import checks
-from gpuffn.checks import Array
 from gpuffn.errors import ArgumentError, ArgumentTypeError
-from gpuffn.kernels.operands import Operand, as_floats
-from gpuffn.runtime.elementwise import record_elementwise
+from gpuffn.kernels.operands import Operand
+from gpuffn.optim.group import Group
+from gpuffn.optim.state_dict import StateDict
 from gpuffn.runtime.op import recording
 from gpuffn.runtime.recorder import CommandRecorder
-from gpuffn.runtime.tensor import Tensor, convert, require_tensor, tensor, zeros
+from gpuffn.runtime.tensor import Tensor, require_tensor
 
-
-def checked_pair(name: str, pair: object) -> tuple[float, float]:
-    if not isinstance(pair, Sequence) or len(pair) != 2:
-        raise ArgumentTypeError(f"{name} must be a pair of numbers, got {pair!r}")
-    return checks.real(name, pair[0]), checks.real(name, pair[1])
+Params = Iterable[Tensor] | Iterable[Mapping[str, Any]]
+"""Tensors, or groups: dicts with "params" and the options in which they differ."""
 
 
 def gradient_list(grads: object) -> list[Any]:
@@ -28,47 +21,65 @@ def gradient_list(grads: object) -> list[Any]:
     return list(grads)
 
 
-class Optimizer(ABC):
-    _STATE: ClassVar[tuple[str, ...]]
-    """PyTorch's names for the tensors that are kept for each parameter."""
+def _listed(group: object) -> dict[str, Any]:
+    """A group whose parameters are a list."""
+    params = group.get("params") if isinstance(group, Mapping) else None
+    if not isinstance(group, Mapping) or not isinstance(params, Tensor | Iterable) or isinstance(params, set):
+        raise ArgumentTypeError(f'a parameter group must be a dict with a list under "params", got {group!r:.80}')
+    return {**group, "params": [params] if isinstance(params, Tensor) else list(params)}
 
-    def __init__(self, params: Iterable[Tensor], group: Mapping[str, Any]) -> None:
-        self._group = self._checked_group(group)
-        self.params = list(params) if isinstance(params, Iterable) and not isinstance(params, Tensor) else []
-        if not self.params or not isinstance(self.params[0], Tensor):
+
+class Optimizer:
+    _GROUP: ClassVar[type[Group]]
+
+    def __init__(self, params: Params, defaults: Mapping[str, Any]) -> None:
+        given = list(params) if isinstance(params, Iterable) and not isinstance(params, Tensor) else []
+        has_groups = any(isinstance(each, Mapping) for each in given)
+        groups = [_listed(each) for each in given] if has_groups else [{"params": given}]
+        first = next((param for group in groups for param in group["params"]), None)
+        if not isinstance(first, Tensor):
             raise ArgumentTypeError(f"params must be a list of f32 tensors that is not empty, got {params!r:.80}")
-        self.device = self.params[0].device
-        for index, param in enumerate(self.params):
+        self.device = first.device
+        self.defaults = dict(defaults)
+        self.param_groups: list[Group] = []
+        for group in groups:
+            self.add_param_group(group)
+
+    @property
+    def params(self) -> list[Tensor]:
+        """Those of all the groups, in the order in which `step` takes their gradients."""
+        return [param for group in self.param_groups for param in group.params]
+
+    @property
+    def lr(self) -> float:
+        """The first group's learning rate. Setting it sets that of every group."""
+        return float(self.param_groups[0]["lr"])
+
+    @lr.setter
+    def lr(self, value: float) -> None:
+        for group in self.param_groups:
+            group["lr"] = value
+
+    def add_param_group(self, param_group: Mapping[str, Any]) -> None:
+        """Train more parameters. A step that was captured earlier goes on without them."""
+        options = self.defaults | _listed(param_group)
+        added = options.pop("params")
+        params = [*self.params, *added]
+        for index, param in enumerate(params):
             require_tensor(f"params[{index}]", param, self.device, "f32")
-        if len({param.memory for param in self.params}) < len(self.params):
+        if len({param.memory for param in params}) < len(params):
             raise ArgumentError("params must be distinct tensors, got one twice")
-        self._leases = [param.memory.leased() for param in self.params]
-        self._settings = tensor(self._packed_settings(), "f32", device=self.device)
-        self._steps = zeros(len(self.params), "u32", device=self.device)
-        self._state = [
-            [tensor(values, device=self.device) for values in self._fresh_state(param.shape, self._group)]
-            for param in self.params
-        ]
+        self.param_groups.append(self._GROUP(added, options, self.device))
 
-    @abstractmethod
-    def _checked_group(self, group: Mapping[str, Any]) -> dict[str, Any]: ...
-
-    @abstractmethod
-    def _packed_settings(self) -> list[float]:
-        """As the kernel reads them."""
-
-    @abstractmethod
-    def _fresh_state(self, shape: tuple[int, ...], group: Mapping[str, Any]) -> list[Array]: ...
-
-    @abstractmethod
-    def _update(self, recorder: CommandRecorder, index: int, grad: Tensor) -> None: ...
-
-    def _set_group(self, group: Mapping[str, Any]) -> None:
-        self._group = self._checked_group(group)
-        self._settings.write(self._packed_settings())
+    def _placed_groups(self) -> Iterator[tuple[Group, range]]:
+        """Each group, with the indices of its parameters."""
+        first = 0
+        for group in self.param_groups:
+            yield group, range(first, first + len(group.params))
+            first += len(group.params)
 
     def step(self, grads: Iterable[Operand | None], *, recorder: CommandRecorder | None = None) -> None:
-        """Update every parameter, in one recording. `grads` are in their order; None leaves one as it is."""
+        """Update every parameter, in one recording. `grads` are in the order of `params`; None leaves one as it is."""
         given = gradient_list(grads)
         if len(given) != len(self.params):
             raise ArgumentError(
@@ -76,61 +87,33 @@ class Optimizer(ABC):
             )
 
         def work(active: CommandRecorder) -> None:
-            taken = tensor([grad is not None for grad in given], device=self.device)
-            counted = record_elementwise(
-                active, "count_steps", "a + b", [self._steps, taken], active.empty(len(given), "u32")
-            )
-            active.copy(counted, self._steps)
-            for index, (param, grad) in enumerate(zip(self.params, given, strict=True)):
-                if grad is not None:
-                    self._leases[index].require_submitted(f"params[{index}]")
-                    self._update(active, index, as_floats("grad", grad, self.device, param.shape))
+            for group, indices in self._placed_groups():
+                if indices:
+                    group.step(active, given[indices.start : indices.stop], indices.start)
 
         recording(recorder, self.device, type(self).__name__.lower(), work)
 
     def state_dict(self) -> dict[str, Any]:
-        """PyTorch's layout, with NumPy arrays."""
-        state = {
-            index: {"step": np.float32(steps)}
-            | {name: each.numpy() for name, each in zip(self._STATE, self._state[index], strict=True)}
-            for index, steps in enumerate(self._steps.numpy())
-            if steps
-        }
-        return {"state": state, "param_groups": [{**self._group, "params": list(range(len(self.params)))}]}
+        """PyTorch's layout, with NumPy arrays. PyTorch's optimizer of the same name loads it."""
+        stored = StateDict(state={}, param_groups=[])
+        for group, indices in self._placed_groups():
+            stored["state"] |= group.stored_state(indices.start)
+            stored["param_groups"].append({**group, "params": list(indices)})
+        return stored
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Takes PyTorch's too. Nothing changes unless all of it fits."""
+        sizes = [len(group.params) for group in self.param_groups]
         try:
-            (stored,), state = state_dict["param_groups"], state_dict["state"]
-            group, keys = self._checked_group(stored), stored["params"]
-            if (
-                len(keys) != len(self.params)
-                or set(state) - set(keys)
-                or stored.get("maximize")
-                or stored.get("amsgrad")
-            ):
-                raise ArgumentError(
-                    f"state_dict must be for {len(self.params)} parameters, without maximize or amsgrad, got {len(keys)}"
-                )
-            steps = convert("step", [int(state[key]["step"]) if state.get(key) else 0 for key in keys], "u32")
-            arrays = [self._loaded(index, state.get(key), group) for index, key in enumerate(keys)]
+            groups = state_dict["param_groups"]
+            state = state_dict["state"]
+            keys = [each["params"] for each in groups]
+            if list(map(len, keys)) != sizes or set(state).difference(*keys):
+                raise ArgumentError(f"state_dict must be for groups of {sizes} parameters, got {list(map(len, keys))}")
+            parts = [group.parsed(stored, state) for group, stored in zip(self.param_groups, groups, strict=True)]
         except ArgumentError:
             raise
         except (KeyError, TypeError, ValueError, AttributeError) as error:
-            raise ArgumentError(
-                f"state_dict must be {type(self).__name__}'s, with one parameter group, got one with {error!r}"
-            ) from error
-        self._steps.write(steps)  # it refuses while a step is being recorded
-        self._set_group(group)
-        for tensors, values in zip(self._state, arrays, strict=True):
-            for each, new in zip(tensors, values, strict=True):
-                each.write(new)
-
-    def _loaded(self, index: int, entry: Mapping[str, Any] | None, group: Mapping[str, Any]) -> list[Array]:
-        shape = self.params[index].shape
-        if not entry:
-            return self._fresh_state(shape, group)
-        arrays = [convert(f"state {index}'s {name}", entry[name], "f32") for name in self._STATE]
-        for name, values in zip(self._STATE, arrays, strict=True):
-            checks.same_shape(f"state {index}'s {name}", values.shape, shape)
-        return arrays
+            raise ArgumentError(f"state_dict must be {type(self).__name__}'s, got one with {error!r}") from error
+        for group, loaded in zip(self.param_groups, parts, strict=True):
+            group.load(loaded)

@@ -1,6 +1,6 @@
 """Rprop."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -8,41 +8,47 @@ import numpy as np
 from gpuffn import checks
 from gpuffn.checks import Array
 from gpuffn.kernels.rprop import checked_hyperparameters, record_rprop
-from gpuffn.optim.optimizer import Optimizer, checked_pair
+from gpuffn.optim.group import Group, checked_pair
+from gpuffn.optim.optimizer import Optimizer, Params
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor
+
+
+class _RpropGroup(Group):
+    STATE = ("prev", "step_size")
+
+    def _checked_options(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        etas = checked_pair("etas", options["etas"])
+        step_sizes = checked_pair("step_sizes", options["step_sizes"])
+        checked_hyperparameters(etas[1], etas[0], *step_sizes)
+        return {"lr": checks.real("lr", options["lr"], 0.0), "etas": etas, "step_sizes": step_sizes}
+
+    def _packed_settings(self) -> list[float]:
+        return [*self["etas"][::-1], *self["step_sizes"]]
+
+    def _fresh_state(self, shape: tuple[int, ...], options: Mapping[str, Any]) -> list[Array]:
+        return [np.zeros(shape, np.float32), np.full(shape, options["lr"], np.float32)]
+
+    def _update(self, recorder: CommandRecorder, index: int, grad: Tensor) -> None:
+        previous, step_size = self._state[index]
+        record_rprop(recorder, self.params[index], grad, previous, step_size, self._settings)
 
 
 class Rprop(Optimizer):
     """`torch.optim.Rprop`, with its state dict. `lr` is each value's first step size."""
 
-    _STATE = ("prev", "step_size")
+    _GROUP = _RpropGroup
 
     def __init__(
         self,
-        params: Iterable[Tensor],
+        params: Params,
         lr: float = 0.01,
         etas: tuple[float, float] = (0.5, 1.2),
         step_sizes: tuple[float, float] = (1e-6, 50.0),
     ) -> None:
         super().__init__(params, {"lr": lr, "etas": etas, "step_sizes": step_sizes})
 
-    @property
+    @property  # type: ignore[misc]
     def lr(self) -> float:
         """It cannot be set, since the step sizes adapt by themselves."""
-        return float(self._group["lr"])
-
-    def _checked_group(self, group: Mapping[str, Any]) -> dict[str, Any]:
-        etas, step_sizes = checked_pair("etas", group["etas"]), checked_pair("step_sizes", group["step_sizes"])
-        checked_hyperparameters(etas[1], etas[0], *step_sizes)
-        return {"lr": checks.real("lr", group["lr"], 0.0), "etas": etas, "step_sizes": step_sizes}
-
-    def _packed_settings(self) -> list[float]:
-        return [*self._group["etas"][::-1], *self._group["step_sizes"]]
-
-    def _fresh_state(self, shape: tuple[int, ...], group: Mapping[str, Any]) -> list[Array]:
-        return [np.zeros(shape, np.float32), np.full(shape, group["lr"], np.float32)]
-
-    def _update(self, recorder: CommandRecorder, index: int, grad: Tensor) -> None:
-        previous, step_size = self._state[index]
-        record_rprop(recorder, self.params[index], grad, previous, step_size, self._settings)
+        return super().lr
