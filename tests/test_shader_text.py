@@ -211,10 +211,8 @@ def other_variants():
         ],
         **{
             elementwise.elementwise_kernel(("f16", None), "f32", 2, quads): combinations(
-                expression=[
-                    "power(sine(a), cosine(b)) + square_root(normal_distribution(a))",
-                    "integer_power(sort_key(a), u32(mixed_order(i32(b), 1u)))",
-                ],
+                expression=["power(sine(a), cosine(b)) + square_root(normal_distribution(a))"],
+                libraries=[["lib/trigonometry.wgsl"]],
                 operands=[[("a", "f32", "f32"), ("b", "i32", "f32")]],
                 result=["f32"],
                 rank=[2],

@@ -14,7 +14,9 @@ from gpuffn.ops import (
 from gpuffn.runtime.operators import ops as _operators
 
 for _module, _names in [
-    (elementwise, "add subtract multiply divide power negative abs less less_equal equal not_equal astype detach"),
+    (elementwise, "add subtract multiply divide floor_divide remainder pow positive negative abs astype detach"),
+    (elementwise, "equal not_equal less less_equal greater greater_equal"),
+    (elementwise, "bitwise_and bitwise_or bitwise_xor bitwise_invert bitwise_left_shift bitwise_right_shift"),
     (shapes, "reshape transpose"),
     (selection, "index set_items"),
     (assignment, "assign update"),

@@ -1,12 +1,14 @@
 """One kernel for every elementwise op, and for copies that WebGPU's own cannot make."""
 
 import functools
+import re
 import struct
 from collections.abc import Sequence
 from typing import Any
 
 from gpuffn.runtime.bindings import Read, Write
 from gpuffn.runtime.kernel import Kernel, builtin
+from gpuffn.runtime.paths import SHADERS
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.strides import boxes, collapsed, covering, within
 from gpuffn.runtime.tensor import Tensor
@@ -15,6 +17,7 @@ Number = int | float
 WGSL_TYPES = {"f32": "f32", "f16": "f32", "bf16": "f32", "u32": "u32", "i32": "i32", "bool": "u32"}
 _NAMES = "abc"
 _WORKGROUP_SIZE = 256
+_LIBRARIES = "activations division exponentials floats half hyperbolic integers math trigonometry"
 
 
 @functools.cache
@@ -28,6 +31,20 @@ def elementwise_kernel(dtypes: tuple[str | None, ...], output: str, rank: int, q
         f"{name}_{field}" for name in bindings for field in ("first", *(f"stride{axis}" for axis in range(rank)))
     ]
     return builtin("runtime/elementwise.wgsl", bindings, dict.fromkeys(params, "u32"))
+
+
+@functools.cache
+def _library_by_function() -> dict[str, str]:
+    files = [f"lib/{name}.wgsl" for name in _LIBRARIES.split()]
+    texts = {file: (SHADERS / file).read_text(encoding="utf-8") for file in files}
+    return {function: file for file, text in texts.items() for function in re.findall(r"^fn (\w+)", text, re.MULTILINE)}
+
+
+@functools.cache
+def libraries_of(expression: str) -> tuple[str, ...]:
+    """The files with the functions that an expression calls. A compiler takes time even over code that is not called."""
+    known = _library_by_function()
+    return tuple(sorted({known[function] for function in re.findall(r"(\w+)\(", expression) if function in known}))
 
 
 def _bits(number: Number) -> int:
@@ -89,6 +106,7 @@ def record_elementwise(
         wide = tuple(name for name, view in zip(tensors, views, strict=True) if quads and view.strides[-1])
         template = {
             "expression": expression,
+            "libraries": libraries_of(expression),
             "operands": types,
             "result": WGSL_TYPES[output.dtype],
             "rank": len(shape),

@@ -1,6 +1,6 @@
 // Chooses each token's experts, and weights them by a softmax. A workgroup takes one token. An expert's rank is the
 // number of experts that beat it, so no invocation waits for another, and a tie goes to the lower index.
-{{- use("lib/math.wgsl") }}
+{{- use("lib/math.wgsl", "lib/exponentials.wgsl") }}
 
 const SIZE = {{ size }}u;
 

@@ -1,6 +1,6 @@
 // output = an expression of up to three operands, each a number or a view with any strides. A negative stride wraps.
 // Where the output is among the `wide` views, an invocation takes four neighbours along the last axis.
-{{- use("lib/math.wgsl") }}
+{{- use(*libraries) }}
 
 fn apply({% for name, _, type in operands %}{{ name }}: {{ type }}, {% endfor %}) -> {{ result }} {
     return {{ result }}({{ expression }});
