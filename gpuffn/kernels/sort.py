@@ -53,7 +53,7 @@ def _record_long_sort(recorder: CommandRecorder, keys: Tensor, output: Tensor, b
     in_order = recorder.empty(length, "u32")
     for first, count in chunks(length, block):
         block_keys, indices = record_top_k(recorder, keys.span(first, 1, count), count)
-        recorder.copy(block_keys, in_order.span(first, 1, count))
+        recorder.move(block_keys, in_order.span(first, 1, count))
         record_elementwise(recorder, "sort", "a + b", [indices, first], output.span(first, 1, count))
     for sweep in range(groups(length, block)):
         for first in range(sweep % 2 * block, length - block, 2 * block):
@@ -73,8 +73,8 @@ def _record_long_sort(recorder: CommandRecorder, keys: Tensor, output: Tensor, b
                 merged_length=count,
                 merged_run=count,
             )
-            recorder.copy(merged_keys, in_order.span(first, count))
-            recorder.copy(merged_indices, output.span(first, count))
+            recorder.move(merged_keys, in_order.span(first, count))
+            recorder.move(merged_indices, output.span(first, count))
 
 
 def record_argsort(recorder: CommandRecorder, keys: Tensor) -> Tensor:

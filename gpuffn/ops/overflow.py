@@ -59,9 +59,11 @@ def _set_flag(memory: Memory, sources: Iterable[Memory]) -> None:
         # The flag outlives this recording. It is its own source, or a replay of `x += y` would forget the one before.
         memory.overflow = zeros((), "u32", device=memory.device)
         sources = [memory, *sources]
+        if memory.born_in is recorder.status:
+            recorder.restore_on_replay(memory.overflow.memory)
     merged = _merged([each.overflow for each in dict.fromkeys(sources) if each.overflow is not None])
     if is_older:
-        recorder.copy(merged, memory.overflow)
+        recorder.move(merged, memory.overflow)
     else:
         memory.overflow = merged
 

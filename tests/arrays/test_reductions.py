@@ -208,6 +208,8 @@ def test_each_replay_has_its_own_overflow_and_a_running_total_keeps_it():
     with gf.CommandRecorder() as recorder:
         doubled = x.sum() * 2
         running += doubled
+        fresh = gf.zeros((), "i32")
+        fresh += doubled
         graph = recorder.capture()
     assert running.item() == 0
 
@@ -217,7 +219,7 @@ def test_each_replay_has_its_own_overflow_and_a_running_total_keeps_it():
     kept = doubled + 0
     x.write([1, 2, 3, 4])
     graph.replay()
-    assert doubled.item() == 20
+    assert doubled.item() == fresh.item() == 20
     assert_wrapped(kept)
     assert_wrapped(running)
     running.write(0)
