@@ -11,6 +11,7 @@ from gpuffn.kernels import (
     adamw,
     attention,
     batched_matmul,
+    convolution,
     delta_net,
     embedding,
     experts,
@@ -24,6 +25,7 @@ from gpuffn.kernels import (
     normalize,
     pooling,
     reduce,
+    resample,
     rmsnorm,
     rope,
     rotation,
@@ -222,6 +224,12 @@ def other_variants():
         },
         gather.scatter_kernel("f32", "f32"): combinations(adds=BOTH),
         gather.scatter_kernel("bf16", "bf16"): combinations(adds=[False]),
+        convolution.DIRECT: [{}],
+        convolution.TILED: [
+            Schedule("tiled", size, 8, 4, "convert", lanes).template | convolution.TILED_TEMPLATE
+            for size, lanes in [(256, 16), (128, 8)]
+        ],
+        **{kernel: [{"kind": kind}] for kind, kernel in resample.KERNELS.items()},
         rope.ROPE: combinations(**floats),
         rprop.RPROP: combinations(**floats, quads=BOTH),
         sampling.SURVEY: combinations(weigh=BOTH),

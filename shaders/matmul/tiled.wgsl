@@ -2,6 +2,7 @@
 // decodes a tile of the weights and copies a tile of the activations to workgroup memory, and multiplies the two.
 {% import "matmul/tiles.wgsl" as tiles with context %}
 {{ tiles.prelude() }}
+{#- convolution/tiled.wgsl replaces the blocks, which say where the operands come from. #}
 {% set sharers = lanes // 8 %}{# invocations that decode parts of one row's run #}
 {% set copies = 8 * tokens * lanes // size %}{# quads of the activations for each invocation #}
 
@@ -28,6 +29,7 @@ fn multiply_add(columns: mat4x4f, x: vec4f, sums: vec4f) -> vec4f {
 
 {% for weights in products %}
 fn matmul_{{ loop.index0 }}(tile: Tile, local: u32) {
+{%- block own_rows scoped %}
     let tile_row = local / {{ sharers }}u;
     {%- if transposed %}
     let column = tile_row / (ROWS / 32u);  // within the run. It is a row of the stored weight.
@@ -36,10 +38,12 @@ fn matmul_{{ loop.index0 }}(tile: Tile, local: u32) {
     {%- else %}
     let row = min(tile.row + tile_row % GROUP_ROWS, tile.end_row - 1u);
     {%- endif %}
+{%- endblock %}
     {{- tiles.declare() }}
 
     let runs = split_share(tile, (params.columns + 31u) / 32u);
     for (var run = runs.x; run < runs.y; run++) {
+{%- block fill_tiles scoped %}
         // Eight neighbours copy one token's run, so that their loads are contiguous.
         let copied_quad = local % 8u;
         let norm = norm_at(run * 8u + copied_quad);
@@ -65,6 +69,7 @@ fn matmul_{{ loop.index0 }}(tile: Tile, local: u32) {
     {%- for c in range(copies) %}
         input_tile[copied_quad][copied_token{{ c }} ^ copied_quad] = copy{{ c }} * norm;
     {%- endfor %}
+{%- endblock %}
         workgroupBarrier();
 
         for (var quad = 0u; quad < 8u; quad++) {
@@ -81,6 +86,6 @@ fn matmul_{{ loop.index0 }}(tile: Tile, local: u32) {
 {{ tiles.store_sums() }}
 }
 {% endfor %}
-{% include "matmul/input.wgsl" %}
+{% block operands %}{% include "matmul/input.wgsl" %}
 {% include "matmul/splits.wgsl" %}
-{% include "matmul/entry.wgsl" %}
+{% include "matmul/entry.wgsl" %}{% endblock %}

@@ -1,0 +1,57 @@
+// A convolution as a matrix product for each group: its filters times the windows of its images.
+// A pixel is one result's (image, y, x), and a tap is one term's (channel, i, j). A window is read where it lies.
+
+// One index of the product, as its shares of a value's address and of that value's row and column in the image.
+struct Place {
+    window: u32,
+    other: u32,  // of a pixel in the output, and of a tap in the filters
+    point: vec2u,
+}
+
+// An index as three coordinates. A GPU cannot divide integers, and in floats this is exact up to 2²¹.
+fn unflattened(index: u32, sizes: vec2u, reciprocals: vec2f) -> vec3u {
+    let line = u32((f32(index) + 0.5) * reciprocals.y);
+    let plane = u32((f32(line) + 0.5) * reciprocals.x);
+    return vec3u(plane, line - plane * sizes.x, index - line * sizes.y);
+}
+
+// Past the last pixel it is the last, whose result is then not stored.
+fn pixel_at(group: u32, index: u32) -> Place {
+    let at = unflattened(min(index, params.pixels - 1u), vec2u(params.y, params.x), vec2f(params.y_inverse, params.x_inverse));
+    return Place(
+        params.windows_first + group * params.windows_group + dot(at, vec3u(params.windows_image, params.windows_y, params.windows_x)),
+        params.output_first + group * params.output_group + dot(at, vec3u(params.output_image, params.output_y, params.output_x)),
+        at.yz * vec2u(params.y_step, params.x_step) + vec2u(params.top, params.left),
+    );
+}
+
+// Past the last tap it lies outside every image.
+fn tap_at(index: u32) -> Place {
+    let at = unflattened(index, vec2u(params.i, params.j), vec2f(params.i_inverse, params.j_inverse));
+    return Place(
+        dot(at, vec3u(params.windows_channel, params.windows_i, params.windows_j)),
+        dot(at, vec3u(params.filters_channel, params.filters_i, params.filters_j)),
+        vec2u(select(0x80000000u, at.y * params.i_step, index < params.columns), at.z * params.j_step),
+    );
+}
+
+// The padding is zeros. A negative row or column wraps around, so one comparison serves both edges.
+fn window_value(pixel: Place, tap: Place) -> f32 {
+    let is_inside = all(pixel.point + tap.point < vec2u(params.height, params.width));
+    return select(0.0, windows_load(select(0u, pixel.window + tap.window, is_inside)), is_inside);
+}
+
+fn filter_value(group: u32, feature: u32, tap: Place) -> f32 {
+    let first = params.filters_first + group * params.filters_group + feature * params.filters_feature;
+    let is_tap = tap.point.x != 0x80000000u;
+    return select(0.0, filters_load(first + select(0u, tap.other, is_tap)), is_tap);
+}
+
+// Each share of a split sum has an output of its own, and the first has the bias.
+fn store_result(group: u32, feature: u32, pixel: Place, split: u32, sum: f32) {
+    var result = sum;
+    if params.has_bias != 0u && split == 0u {
+        result += bias_load(params.bias_first + group * params.bias_group + feature * params.bias_feature);
+    }
+    output_store(pixel.other + feature * params.output_feature + split * params.output_split, result);
+}
