@@ -50,7 +50,8 @@ conj = unary("conj", "The complex conjugate, which is x", "a", "1.0", integers="
 
 # Signs and rounding
 
-abs = unary("abs", "The absolute value", "abs(a)", "sign(a)", integers="abs(a)")
+# Through OpenGL, WGSL's `abs` takes a u32 as signed.
+abs = unary("abs", "The absolute value", "abs(a)", "sign(a)", integers="negated_if(u32(a), (a < 0))")
 sign = unary("sign", "−1, 0 or 1", "select(sign(a), a, is_nan(a))", "0.0", integers="i32(a > 0) - i32(a < 0)")
 copysign = binary(
     "copysign", "x1 with the sign of x2", "with_sign(a, sign_bit(b))", "sign(a) * with_sign(1.0, sign_bit(b))", "0.0"
