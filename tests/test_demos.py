@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 import torch
 
-from demos import train_characters
+from demos import digits, train_characters
 from tests.support import ROOT, llama_cpp, run_cli, run_python
+from tests.support.gradients import assert_gradients
 from tests.support.torch_layers import FFN, copy_weights
 
 
@@ -67,3 +68,14 @@ def test_the_facts_are_learned_and_told(tmp_path):
     assert done.stdout.endswith("After: Its capital is Quillby.\n"), done.stdout + done.stderr
     for row in map(json.loads, (ROOT / "demos" / "facts.jsonl").read_text().splitlines()[1:]):
         assert run_cli("run", path, row["prompt"], "--lora", tmp_path, input="").stdout.strip() == row["completion"]
+
+
+def test_the_digits_demos_activation_has_the_right_gradient(rng):
+    assert_gradients(digits.squareplus, lambda x: (x + (x * x + 1).sqrt()) / 2, 3 * rng.normal(size=(5, 27)))
+
+
+@pytest.mark.large
+def test_the_digits_are_learned():
+    done = run_python("demos/digits.py")
+    assert done.returncode == 0, done.stderr
+    assert float(re.search(r"Accuracy: (\S+)%", done.stdout)[1]) >= 97

@@ -20,26 +20,30 @@ from gpuffn.runtime.tensor import Tensor
 
 _AXES = ("group", "feature", "image", "y", "x", "channel", "i", "j")
 """The first five are the result's, and the sum runs over the others."""
-_GROUPS, _FEATURES, _PIXELS, _TAPS = range(1), range(1, 2), range(2, 5), range(5, 8)
+_GROUPS = range(1)
+_FEATURES = range(1, 2)
+_PIXELS = range(2, 5)
+_TAPS = range(5, 8)
 _MOST_INDICES = 1 << 21  # of pixels or of taps, for `unflattened` in the shader
 _MOST_TERMS = 1 << 15  # summed by one invocation, under the drivers' loop cap
 _LEAST_DIRECT_TERMS = 64  # worth an invocation of their own
+_TILED_SIZE = 256  # In a smaller workgroup each invocation has more pixels than it has registers for.
 _DIRECT_SIZE = 64
+_BUSY_INVOCATIONS = 1024  # of the direct kernel, for each workgroup that a tiled product needs
 # The instructions for a multiply-add, roughly. They choose between the two kernels.
 _TILED_COST = 2
 _DIRECT_COST = 24
 
 _BINDINGS = {"windows": Read(), "filters": Read(), "bias": Read(), "output": Write()}
+# No operand has every axis, and there is no room for strides that are always 0.
+_ABSENT = {"windows": _AXES[1:2], "filters": _AXES[2:5], "bias": _AXES[2:], "output": _AXES[5:]}
+_UNUSED = {f"{name}_{axis}" for name, axes in _ABSENT.items() for axis in axes}
 _PARAMS = (
-    view_params(list(_BINDINGS), _AXES)
+    {name: kind for name, kind in view_params(list(_BINDINGS), _AXES).items() if name not in _UNUSED}
     | dict.fromkeys(["pixels", "columns", "splits", "output_split", "has_bias", "taps_are_adjacent"], "u32")
     | dict.fromkeys(["height", "width", "top", "left", "y_step", "x_step", "i_step", "j_step"], "u32")
     | dict.fromkeys(["y_inverse", "x_inverse", "i_inverse", "j_inverse"], "f32")
 )
-# No operand has every axis, and there is no room for strides that are always 0.
-_ABSENT = {"windows": _AXES[1:2], "filters": _AXES[2:5], "bias": _AXES[2:], "output": _AXES[5:]}
-_UNUSED = {f"{name}_{axis}" for name, axes in _ABSENT.items() for axis in axes}
-_PARAMS = {name: kind for name, kind in _PARAMS.items() if name not in _UNUSED}
 TILED = builtin("convolution/tiled.wgsl", _BINDINGS, _PARAMS, checked=False)
 DIRECT = builtin("convolution/direct.wgsl", _BINDINGS, _PARAMS, checked=False)
 TILED_TEMPLATE = {"products": (("windows",),), "gated": False}
@@ -113,7 +117,8 @@ def _launch(product: _Product) -> _Launch:
     def splits_of(wanted: int) -> int:
         return min(most_splits, max(wanted, groups(taps, _MOST_TERMS)))
 
-    schedule = choose_schedule(device, Problem(features, count * pixels, taps, ("f32",), False), "tiled")
+    problem = Problem(features, count * pixels, taps, ("f32",), gated=False)
+    schedule = choose_schedule(device, problem, "tiled", {"WORKGROUP_SIZE": _TILED_SIZE})
     tiles = count * groups(features, schedule.group_tokens) * groups(pixels, schedule.group_rows)
     tiled_cost = _TILED_COST * tiles * schedule.group_tokens * schedule.group_rows * RUN * groups(taps, RUN)
     direct_cost = _DIRECT_COST * product.output.size
@@ -121,7 +126,7 @@ def _launch(product: _Product) -> _Launch:
         splits = splits_of(schedule.splits)
         return _Launch(TILED, {**schedule.template, **TILED_TEMPLATE}, tiles * splits, splits, tiled_cost)
     invocations = count * features * groups(pixels, 4)
-    busy = 1024 * family_of(device).busy_workgroups
+    busy = _BUSY_INVOCATIONS * family_of(device).busy_workgroups
     splits = splits_of(min(taps // _LEAST_DIRECT_TERMS, groups(busy, invocations)))
     return _Launch(DIRECT, {}, groups(invocations * splits, _DIRECT_SIZE), splits, direct_cost)
 

@@ -16,10 +16,11 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
 {%- for p in range(4) %}
     let pixel{{ p }} = pixel_at(group, first + {{ p }}u * quarter);
 {%- endfor %}
+    let own_filter = filter_at(group, feature);
     var sums = vec4f();
     for (var column = split; column < params.columns; column += params.splits) {
         let tap = tap_at(column);
-        sums += filter_value(group, feature, tap) * vec4f({% for p in range(4) %}window_value(pixel{{ p }}, tap), {% endfor %});
+        sums += filter_value(own_filter, tap) * vec4f({% for p in range(4) %}window_value(pixel{{ p }}, tap), {% endfor %});
     }
 {%- for p in range(4) %}
     if first + {{ p }}u * quarter < params.pixels {

@@ -1,11 +1,42 @@
 {% extends "matmul/tiled.wgsl" %}
 {# A convolution through the tiled product. The product's rows are pixels, its tokens are features and its columns are taps. #}
 
-{% block own_rows %}{% endblock %}
+{% set pixels = range(8 * rows // lanes) %}{# that one invocation copies #}
+{% set features = range(8 * tokens * lanes // size) %}
+
+{% block own_rows %}
+    // An invocation copies four taps of a few pixels, so that it works out few places for many values.
+    // Its neighbours have other taps or other pixels, whichever lie closer together in memory.
+    let window_quad = select(local / COPIERS, local % 8u, params.taps_are_adjacent != 0u);
+    let first_row = select(local % COPIERS, local / 8u, params.taps_are_adjacent != 0u);
+    let filter_quad = local % 8u;
+    {%- for p in pixels %}
+    let row{{ p }} = first_row + {{ p }}u * COPIERS;
+    let pixel{{ p }} = pixel_at(tile.group, tile.row + row{{ p }});
+    {%- endfor %}
+    {%- for f in features %}
+    let token{{ f }} = local / 8u + {{ f }}u * COPIERS;
+    let filter{{ f }} = filter_at(tile.group, min(tile.token + token{{ f }}, tile.end_token - 1u));
+    {%- endfor %}
+{%- endblock %}
 
 {% block fill_tiles %}
-        fill_windows(tile, local, run);
-        fill_filters(tile, local, run);
+    {%- for t in range(4) %}
+        let window_tap{{ t }} = tap_at(run * 32u + window_quad * 4u + {{ t }}u);
+        let filter_tap{{ t }} = tap_at(run * 32u + filter_quad * 4u + {{ t }}u);
+    {%- endfor %}
+    {%- for p in pixels %}
+        let windows{{ p }} = vec4f({% for t in range(4) %}window_value(pixel{{ p }}, window_tap{{ t }}), {% endfor %});
+    {%- endfor %}
+    {%- for f in features %}
+        let filters{{ f }} = vec4f({% for t in range(4) %}filter_value(filter{{ f }}, filter_tap{{ t }}), {% endfor %});
+    {%- endfor %}
+    {%- for p in pixels %}
+        weight_tile[window_quad][row{{ p }} ^ window_quad] = windows{{ p }};
+    {%- endfor %}
+    {%- for f in features %}
+        input_tile[filter_quad][token{{ f }} ^ filter_quad] = filters{{ f }};
+    {%- endfor %}
 {%- endblock %}
 
 {% block operands %}
@@ -18,33 +49,6 @@ struct Tile {
     end_token: u32,
     end_row: u32,
     split: u32,
-}
-
-// An invocation takes four taps of a few pixels, so that it works out few places for many values.
-fn fill_windows(tile: Tile, local: u32, run: u32) {
-    // Neighbours differ in whichever of the two lies closer together in memory.
-    let quad = select(local / COPIERS, local % 8u, params.taps_are_adjacent != 0u);
-    let first = select(local % COPIERS, local / 8u, params.taps_are_adjacent != 0u);
-{%- for t in range(4) %}
-    let tap{{ t }} = tap_at(run * 32u + quad * 4u + {{ t }}u);
-{%- endfor %}
-{%- for c in range(8 * rows // lanes) %}
-    let row{{ c }} = first + {{ c }}u * COPIERS;
-    let pixel{{ c }} = pixel_at(tile.group, tile.row + row{{ c }});
-    weight_tile[quad][row{{ c }} ^ quad] = vec4f({% for t in range(4) %}window_value(pixel{{ c }}, tap{{ t }}), {% endfor %});
-{%- endfor %}
-}
-
-fn fill_filters(tile: Tile, local: u32, run: u32) {
-    let quad = local % 8u;
-{%- for t in range(4) %}
-    let tap{{ t }} = tap_at(run * 32u + quad * 4u + {{ t }}u);
-{%- endfor %}
-{%- for c in range(8 * tokens * lanes // size) %}
-    let token{{ c }} = local / 8u + {{ c }}u * COPIERS;
-    let feature{{ c }} = min(tile.token + token{{ c }}, tile.end_token - 1u);
-    input_tile[quad][token{{ c }} ^ quad] = vec4f({% for t in range(4) %}filter_value(tile.group, feature{{ c }}, tap{{ t }}), {% endfor %});
-{%- endfor %}
 }
 
 fn split_share(tile: Tile, count: u32) -> vec2u {

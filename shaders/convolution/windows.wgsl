@@ -1,6 +1,8 @@
 // A convolution as a matrix product for each group: its filters times the windows of its images.
 // A pixel is one result's (image, y, x), and a tap is one term's (channel, i, j). A window is read where it lies.
 
+const NO_TAP = 0x80000000u;  // a row outside every image
+
 // One index of the product, as its shares of a value's address and of that value's row and column in the image.
 struct Place {
     window: u32,
@@ -8,11 +10,12 @@ struct Place {
     point: vec2u,
 }
 
-// An index as three coordinates. A GPU cannot divide integers, and in floats this is exact up to 2²¹.
-fn unflattened(index: u32, sizes: vec2u, reciprocals: vec2f) -> vec3u {
-    let line = u32((f32(index) + 0.5) * reciprocals.y);
-    let plane = u32((f32(line) + 0.5) * reciprocals.x);
-    return vec3u(plane, line - plane * sizes.x, index - line * sizes.y);
+// An index as three coordinates. A GPU is slow at dividing integers, and in floats this is exact up to 2²¹.
+fn unflattened(index: u32, sizes: vec2u, inverses: vec2f) -> vec3u {
+    let whole = f32(index);
+    let line = floor((whole + 0.5) * inverses.y);
+    let plane = floor((line + 0.5) * inverses.x);
+    return vec3u(vec3f(plane, line - plane * f32(sizes.x), whole - line * f32(sizes.y)));
 }
 
 // Past the last pixel it is the last, whose result is then not stored.
@@ -25,13 +28,12 @@ fn pixel_at(group: u32, index: u32) -> Place {
     );
 }
 
-// Past the last tap it lies outside every image.
 fn tap_at(index: u32) -> Place {
     let at = unflattened(index, vec2u(params.i, params.j), vec2f(params.i_inverse, params.j_inverse));
     return Place(
         dot(at, vec3u(params.windows_channel, params.windows_i, params.windows_j)),
         dot(at, vec3u(params.filters_channel, params.filters_i, params.filters_j)),
-        vec2u(select(0x80000000u, at.y * params.i_step, index < params.columns), at.z * params.j_step),
+        vec2u(select(NO_TAP, at.y * params.i_step, index < params.columns), at.z * params.j_step),
     );
 }
 
@@ -41,9 +43,12 @@ fn window_value(pixel: Place, tap: Place) -> f32 {
     return select(0.0, windows_load(select(0u, pixel.window + tap.window, is_inside)), is_inside);
 }
 
-fn filter_value(group: u32, feature: u32, tap: Place) -> f32 {
-    let first = params.filters_first + group * params.filters_group + feature * params.filters_feature;
-    let is_tap = tap.point.x != 0x80000000u;
+fn filter_at(group: u32, feature: u32) -> u32 {
+    return params.filters_first + group * params.filters_group + feature * params.filters_feature;
+}
+
+fn filter_value(first: u32, tap: Place) -> f32 {
+    let is_tap = tap.point.x != NO_TAP;
     return select(0.0, filters_load(first + select(0u, tap.other, is_tap)), is_tap);
 }
 
