@@ -1,22 +1,25 @@
 """JAX's random numbers, on the GPU.
 
-Keys are NumPy arrays. A draw also takes its key as a u32 tensor, which a graph reads anew at each replay.
+Keys are NumPy arrays, or else u32 tensors, which a graph reads anew at each replay. Those made from a tensor are tensors.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from gpuffn import checks
 from gpuffn.checks import Array
-from gpuffn.errors import ArgumentError
+from gpuffn.errors import ArgumentError, ArgumentTypeError
 from gpuffn.kernels.operands import Operand, as_floats
-from gpuffn.kernels.threefry import checked_shape, record_categorical, record_draw
+from gpuffn.kernels.threefry import checked_shape, record_categorical, record_draw, record_threefry2x32
+from gpuffn.ops.shapes import stack
+from gpuffn.runtime.closure import note_operands
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.op import device_of, recording
 from gpuffn.runtime.recorder import CommandRecorder
-from gpuffn.runtime.tensor import Tensor, convert
+from gpuffn.runtime.tensor import Tensor, convert, tensor, tensors_device
 
 Shape = int | Sequence[int]
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
@@ -41,15 +44,38 @@ def _derive(key: ArrayLike, counters: Array) -> Array:
     return np.stack([first, second], axis=-1)
 
 
-def split(key: ArrayLike, num: Shape = 2) -> Array:
+def _derive_on_device(key: Operand, counters: Array | Tensor) -> Tensor:
+    def work(active: CommandRecorder) -> Tensor:
+        low = counters.astype("u32") if isinstance(counters, Tensor) else counters
+        words = record_threefry2x32(active, key, np.zeros(counters.shape, np.uint32), low)
+        return _noted(stack(words, axis=-1), key, counters)
+
+    return recording(None, device_of([key, counters]), "derive_keys", work)
+
+
+def _noted(draw: Tensor, *operands: object) -> Tensor:
+    """No gradient passes through a draw, but `checkpoint` must learn what it was drawn from."""
+    note_operands(operands, [draw])
+    return draw
+
+
+def split(key: Operand, num: Shape = 2) -> Any:
     """Independent keys, of shape [num, 2]."""
     sizes = checked_shape(num)
-    return _derive(key, np.arange(np.prod(sizes, dtype=np.int64), dtype=np.uint32)).reshape(*sizes, 2)
+    counters = np.arange(np.prod(sizes, dtype=np.int64), dtype=np.uint32)
+    derive = _derive_on_device if tensors_device(key) else _derive
+    return derive(key, counters).reshape(*sizes, 2)
 
 
-def fold_in(key: ArrayLike, data: int) -> Array:
-    """A new key from `key` and a 32-bit integer."""
-    return _derive(key, np.array([checks.integer("data", data, -(2**31), 2**32 - 1) % 2**32], np.uint32)).reshape(2)
+def fold_in(key: Operand, data: int | Tensor) -> Any:
+    """A new key from `key` and a 32-bit integer, which may be in a tensor."""
+    if isinstance(data, Tensor):
+        if data.is_float or data.size != 1:
+            raise ArgumentTypeError(f"data must be one integer, got {data}")
+        return _derive_on_device(key, data).reshape(2)
+    counter = np.array([checks.integer("data", data, -(2**31), 2**32 - 1) % 2**32], np.uint32)
+    derive = _derive_on_device if tensors_device(key) else _derive
+    return derive(key, counter).reshape(2)
 
 
 def _draw(
@@ -62,7 +88,10 @@ def _draw(
     b: float = 0.0,
 ) -> Tensor:
     return recording(
-        recorder, device or device_of([key]), kind, lambda active: record_draw(active, kind, key, shape, a, b)
+        recorder,
+        device or device_of([key]),
+        kind,
+        lambda active: _noted(record_draw(active, kind, key, shape, a, b), key),
     )
 
 
@@ -104,7 +133,7 @@ def bernoulli(
     device: Device | None = None,
 ) -> Tensor:
     """u32 of 1 with probability `p`, else 0. `p` is a number, an array that broadcasts to `shape`, or a tensor of it."""
-    chances = p if isinstance(p, Tensor) else checks.array("p", p)
+    chances = p if isinstance(p, Tensor) else tensor(p, "f32") if tensors_device(p) else checks.array("p", p)
     sizes = chances.shape if shape is None else checked_shape(shape)
     if not isinstance(chances, Tensor):
         if not ((chances >= 0) & (chances <= 1)).all():
@@ -117,7 +146,8 @@ def bernoulli(
             raise ArgumentError(f"p must broadcast to {sizes}, got shape {chances.shape}") from None
 
     def draw(active: CommandRecorder) -> Tensor:
-        return record_draw(active, "bernoulli", key, sizes, operand=as_floats("p", chances, active.device, sizes))
+        floats = as_floats("p", chances, active.device, sizes)
+        return _noted(record_draw(active, "bernoulli", key, sizes, operand=floats), key, p)
 
     return recording(recorder, device or device_of([key, p]), "bernoulli", draw)
 
@@ -130,5 +160,5 @@ def categorical(
         recorder,
         device or device_of([key, logits]),
         "categorical",
-        lambda active: record_categorical(active, key, logits),
+        lambda active: _noted(record_categorical(active, key, logits), key, logits),
     )

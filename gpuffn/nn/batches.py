@@ -1,6 +1,5 @@
 """The shapes in which users give and get sequences: padded, batch first, packed, or with no batch axis."""
 
-import functools
 import math
 
 import numpy as np
@@ -9,9 +8,15 @@ from numpy.typing import ArrayLike
 from gpuffn import checks
 from gpuffn.checks import Array
 from gpuffn.errors import ArgumentError
+from gpuffn.kernels.operands import Operand
 from gpuffn.kernels.rnn.order import PackedOrder
-from gpuffn.ops.indexing import permute
-from gpuffn.runtime.tensor import Tensor, convert
+from gpuffn.ops.common import operand, recorder
+from gpuffn.ops.dropout import dropout
+from gpuffn.ops.indexing import gather, permute
+from gpuffn.ops.ragged import RaggedOrder
+from gpuffn.ops.searching import computed_now
+from gpuffn.runtime.elementwise import record_elementwise
+from gpuffn.runtime.tensor import Tensor, convert, tensors_device
 
 
 def _counts(name: str, values: ArrayLike) -> Array:
@@ -23,46 +28,69 @@ def _counts(name: str, values: ArrayLike) -> Array:
 
 class Batch:
     def __init__(
-        self, x: Tensor, batch_first: bool, directions: int, lengths: ArrayLike | None, batch_sizes: ArrayLike | None
+        self, x: Tensor, batch_first: bool, directions: int, lengths: Operand | None, batch_sizes: Operand | None
     ) -> None:
         if x.ndim not in ((2, 3) if batch_sizes is None else (2,)) or (lengths is not None and batch_sizes is not None):
             raise ArgumentError(
                 f"x must be [T, B, F] or [T, F], perhaps with lengths, or else [rows, F] with batch_sizes, got {x.shape}"
             )
         self.leading_shape = x.shape[:-1]
-        self._rows: Array | None = None
+        self._indices: tuple[Tensor, Tensor] | None = None
+        """From the rows of x to packed rows and back, unless those are the same."""
         if batch_sizes is not None:
-            sizes = _counts("batch_sizes", batch_sizes)
-            if not sizes.size or sizes[-1] < 1 or (np.diff(sizes) > 0).any() or sizes.sum() != x.shape[0]:
-                raise ArgumentError(
-                    f"batch_sizes must be at least 1, never rise, and sum to the {x.shape[0]} rows of x, got {sizes}"
-                )
-            self.layout = PackedOrder(x.device, len(sizes) - np.cumsum(np.bincount(sizes))[:-1], directions)
-            self.state_shape: tuple[int, ...] = (int(sizes[0]),)
+            self.layout = _packed_order(x, batch_sizes, directions)
+            self.state_shape: tuple[int, ...] = (self.layout.batch,)
             return
 
         batch_first &= x.ndim == 3
-        steps, count = (x.shape[1], x.shape[0]) if batch_first else (x.shape[0], math.prod(x.shape[1:-1]))
-        checks.integer("the number of time steps in x", steps)
+        steps = checks.integer("the number of time steps in x", x.shape[1 if batch_first else 0])
+        count = math.prod(self.leading_shape) // steps
+        self.state_shape = (count,) if x.ndim == 3 else ()
+        rows = np.arange(steps * count)
+        rows = rows.reshape(count, steps).T if batch_first else rows.reshape(steps, count)
+        if tensors_device(lengths):
+            checks.same_shape("lengths", (found := operand("lengths", lengths)).shape, (count,))
+            self.layout = ragged = RaggedOrder(found, steps, directions)
+            back = ragged.without_padding(np.arange(steps * count).reshape(steps, count))
+            self._indices = ragged.without_padding(rows).reshape(-1), (back.T if batch_first else back).reshape(-1)
+            return
+
         given = np.full(count, steps) if lengths is None else _counts("lengths", lengths)
         if len(given) != count or ((given < 1) | (given > steps)).any():
             raise ArgumentError(f"lengths must be {count} integers from 1 to {steps}, got {given}")
         self.layout = layout = PackedOrder(x.device, given, directions)
-        self.state_shape = (count,) if x.ndim == 3 else ()
         if batch_first or (given < steps).any():
-            sequences = layout.order[layout.ranks]
-            self._rows = sequences * steps + layout.times if batch_first else layout.times * count + sequences
-
-    @functools.cached_property
-    def _indices(self) -> tuple[Tensor, Tensor]:
-        assert self._rows is not None
-        return self.layout.indices(self._rows), self.layout.inverse(self._rows, math.prod(self.leading_shape))
+            taken = rows[layout.times, layout.order[layout.ranks]]
+            self._indices = layout.indices(taken), layout.inverse(taken, rows.size)
 
     def pack(self, padded: Tensor) -> Tensor:
         """Whatever the padding holds is left behind."""
         rows = padded.reshape(math.prod(self.leading_shape), padded.shape[-1])
-        return rows if self._rows is None else permute(rows, *self._indices)
+        packed = rows if self._indices is None else permute(rows, *self._indices)
+        if isinstance(self.layout, RaggedOrder):
+            by_time = packed.reshape(len(self.layout.steps) - 1, self.layout.batch, packed.shape[-1])
+            return (by_time + self.layout.errors[:, None]).reshape(packed.shape)
+        return packed
 
     def unpack(self, packed: Tensor) -> Tensor:
-        rows = packed if self._rows is None else permute(packed, *self._indices[::-1])
+        rows = packed if self._indices is None else permute(packed, *self._indices[::-1])
         return rows.reshape(*self.leading_shape, packed.shape[-1])
+
+    def dropout(self, packed: Tensor, rate: float, key: Operand, layer: int, advances: bool) -> Tensor:
+        """The same mask, whether the lengths are on the host or in a tensor."""
+        if not isinstance(self.layout, RaggedOrder):
+            return dropout(packed, rate, key, layer, advances)
+        ones = record_elementwise(recorder(), "fill", "a", [1.0], recorder().empty(packed.shape))
+        return packed * gather(dropout(ones, rate, key, layer, advances), self.layout.dense_rows())
+
+
+def _packed_order(x: Tensor, batch_sizes: Operand, directions: int) -> PackedOrder:
+    if tensors_device(batch_sizes):  # The first of them is a size of the state.
+        found = operand("batch_sizes", batch_sizes)
+        batch_sizes = computed_now("a recurrent layer with batch_sizes", found, found.numpy)
+    sizes = _counts("batch_sizes", batch_sizes)
+    if not sizes.size or sizes[-1] < 1 or (np.diff(sizes) > 0).any() or sizes.sum() != x.shape[0]:
+        raise ArgumentError(
+            f"batch_sizes must be at least 1, never rise, and sum to the {x.shape[0]} rows of x, got {sizes}"
+        )
+    return PackedOrder(x.device, len(sizes) - np.cumsum(np.bincount(sizes))[:-1], directions)

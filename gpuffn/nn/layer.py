@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from numpy.typing import ArrayLike
 
@@ -10,8 +10,10 @@ from gpuffn import checks, random
 from gpuffn.errors import StateError
 from gpuffn.kernels.operands import Operand
 from gpuffn.nn.module import Module, Parameter
+from gpuffn.ops.checkpoint import is_checkpointed
 from gpuffn.ops.common import float_operand
 from gpuffn.ops.gradients import backpropagate, owned
+from gpuffn.ops.widening import widened
 from gpuffn.runtime.device import Device, resolve_device
 from gpuffn.runtime.op import recording, submitted
 from gpuffn.runtime.recorder import CommandRecorder
@@ -23,10 +25,20 @@ class Initializer:
     """Parameters start as PyTorch's do. Each is drawn by Threefry from `key`; with none, from a new random key."""
 
     def __init__(self, key: ArrayLike | None, device: Device) -> None:
-        self._key, self._device, self._count = random.key(secrets.randbits(64)) if key is None else key, device, 0
+        self._key = random.key(secrets.randbits(64)) if key is None else key
+        self._device = device
+        self._count = 0
+
+    def key(self) -> ArrayLike:
+        """The next of its keys."""
+        index = self._count
+        self._count += 1
+        if isinstance(self._key, Tensor):
+            return submitted(self._key.device, "initialize", lambda _: random.fold_in(self._key, index))
+        return random.fold_in(self._key, index)
 
     def _drawn(self, draw: Callable[[ArrayLike], Tensor]) -> Parameter:
-        key, self._count = random.fold_in(self._key, self._count), self._count + 1
+        key = self.key()
         # Not in the open recorder, whose every replay would draw them again.
         return Parameter.of(submitted(self._device, "initialize", lambda _: draw(key)))
 
@@ -43,6 +55,9 @@ class _Call(NamedTuple):
     outputs: Sequence[Tensor]
     parameters: Sequence[tuple[str, Parameter]]
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> None:
+        """A copy of a layer has not been called."""
+
 
 class Layer(Module):
     def __init__(self, device: Device | None) -> None:
@@ -51,8 +66,16 @@ class Layer(Module):
         """After `backward`, in the order of `parameters`."""
         self._last_call: _Call | None = None
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "training" and not value:
+            self._last_call = None
+        super().__setattr__(name, value)
+
     def _taped(self, inputs: Sequence[Tensor], forward: Callable[[], Sequence[Tensor]]) -> Sequence[Tensor]:
-        """Call `forward`, and keep its tape for `backward`."""
+        """Call `forward`. In training mode, keep its tape for `backward`."""
+        self._last_call = None
+        if not self.training or is_checkpointed():
+            return forward()
         parameters = self.named_parameters()
         tape = Tape([*(each for each in inputs if each.is_float), *(each for _, each in parameters)])
         self._last_call = call = _Call(tape, inputs, tape.run(forward), parameters)
@@ -68,7 +91,9 @@ class Layer(Module):
     def _backward(self, grads: dict[str, Operand | None], recorder: CommandRecorder | None) -> list[Tensor]:
         """From the gradients of the last call's outputs, by their arguments' names, to those of its inputs."""
         if self._last_call is None:
-            raise StateError(f"{type(self).__name__}.backward needs a forward call first")
+            raise StateError(
+                f"{type(self).__name__}.backward needs a forward call first, in training mode and outside `checkpoint`"
+            )
         tape, inputs, outputs, parameters = self._last_call
         if [each.memory for _, each in parameters] != [each.memory for each in self.parameters()]:
             raise StateError(f"{type(self).__name__}.backward needs a forward call since its parameters were replaced")
@@ -79,7 +104,7 @@ class Layer(Module):
             for (name, given), output in zip(grads.items(), outputs, strict=True):
                 if given is not None:
                     checks.same_shape(name, (grad := float_operand(name, given)).shape, output.shape)
-                    seeds.append((output, grad if grad.dtype == "f32" else grad.astype("f32")))
+                    seeds.append((output, widened(grad)))
             return owned(backpropagate(tape, seeds, tensors), tensors)
 
         found = recording(recorder, self.device, f"{type(self).__name__.lower()}_backward", work)

@@ -1,5 +1,7 @@
 """The tree of modules: named parameters, and a state dict."""
 
+import contextvars
+import copy
 from collections.abc import Iterator, Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Self
@@ -12,10 +14,24 @@ from gpuffn.checks import Array
 from gpuffn.errors import ArgumentError, ArgumentTypeError
 from gpuffn.kernels.operands import chunks
 from gpuffn.ops.indexing import unpacked
-from gpuffn.runtime.device import Device
+from gpuffn.runtime.device import Device, resolve_device
 from gpuffn.runtime.op import recording, submitted
-from gpuffn.runtime.tensor import Tensor, convert, require_device, tensor
+from gpuffn.runtime.recorder import CommandRecorder
+from gpuffn.runtime.tape import untracked
+from gpuffn.runtime.tensor import Tensor, convert, require_device, tensor, tensors_device
 from gpuffn.runtime.weight import WeightBuffer, weight
+
+
+def _own_copy(array: ArrayLike, dtype: str, device: Device | None) -> Tensor:
+    """A module's first values. They are not copied in the open recorder, whose every replay would put them back."""
+
+    def work(recorder: CommandRecorder) -> Tensor:
+        return untracked(lambda: tensor(array, dtype, device=recorder.device))
+
+    if source := tensors_device(array):
+        return submitted(device or source, "initialize", work)
+    # With no recorder open, the memory counts as older than the recording, so that replays keep what they write to it.
+    return contextvars.Context().run(tensor, array, dtype, device=resolve_device(device))
 
 
 class Parameter(Tensor):
@@ -24,12 +40,20 @@ class Parameter(Tensor):
     __slots__ = ("is_attached",)
 
     def __init__(self, array: ArrayLike, *, device: Device | None = None) -> None:
-        values = tensor(array, "f32", device=device)
+        values = _own_copy(array, "f32", device)
         super().__init__(values.memory, values.shape, "f32")
         self.is_attached = False
 
     def __repr__(self) -> str:
         return f"Parameter(shape={self.shape})"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Parameter":
+        # Tied parameters may be two objects for one memory.
+        if id(self.memory) not in memo:
+            memo[id(self.memory)] = Parameter(self)
+        copied: Parameter = memo[id(self.memory)]
+        copied.is_attached |= self.is_attached
+        return copied
 
     @classmethod
     def of(cls, values: Tensor) -> "Parameter":
@@ -45,9 +69,20 @@ class DropoutKey(Tensor):
 
     __slots__ = ("is_used",)
 
-    def __init__(self, key: Tensor) -> None:
-        super().__init__(key.memory, key.shape, key.dtype)
+    def __init__(self, key: ArrayLike, device: Device) -> None:
+        own = _own_copy(key, "u32", device)
+        checks.same_shape("key", own.shape, (2,))
+        super().__init__(own.memory, own.shape, own.dtype)
         self.is_used = False
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "DropoutKey":
+        copied = DropoutKey(self, self.device)
+        copied.is_used = self.is_used
+        return copied
+
+    def used(self) -> Self:
+        self.is_used = True
+        return self
 
 
 Weight = Parameter | WeightBuffer
@@ -101,6 +136,15 @@ class Module:
         if isinstance(value, Parameter):
             value.is_attached = True
         super().__setattr__(name, value)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """The copy has parameters and buffers of its own. It shares the device and packed weights, which never change."""
+        copied = memo[id(self)] = type(self).__new__(type(self))
+        for _, child in self._children():
+            if isinstance(child, Device | WeightBuffer):
+                memo[id(child)] = child
+        vars(copied).update(copy.deepcopy(vars(self), memo))
+        return copied
 
     def register_buffer(self, name: str, tensor: Tensor | ArrayLike | None, persistent: bool = True) -> None:
         """Keep a tensor of any dtype that is not trained as the attribute `name`. If persistent, it is in the state dict.
@@ -195,7 +239,7 @@ class Module:
             raise ArgumentError(
                 f"state_dict must have this layer's names, got {missing} missing and {unexpected} unexpected"
             )
-        checked: dict[str, Array | WeightBuffer] = {}
+        checked: dict[str, Array | Tensor | WeightBuffer] = {}
         for name, (module, attribute, held) in weights.items():
             if isinstance(value := state_dict[name], WeightBuffer):
                 require_device(name, value.device, held.device)
@@ -204,9 +248,9 @@ class Module:
             if attribute not in vars(module) and (isinstance(value, WeightBuffer) or isinstance(held, WeightBuffer)):
                 raise ArgumentError(f"{name} must be an attribute of a module to be packed, got an item of a list")
             dtype = held.dtype if isinstance(held, Tensor) else "f32"
-            checked[name] = value if isinstance(value, WeightBuffer) else convert(name, value, dtype)
+            checked[name] = value if isinstance(value, WeightBuffer) else _new_values(name, value, dtype, held.device)
             checks.same_shape(name, checked[name].shape, held.shape)
-            if isinstance(held, Tensor):
+            if isinstance(held, Tensor) and not isinstance(checked[name], Tensor):
                 held.require_values()
         for name, (module, attribute, held) in weights.items():
             if isinstance(held, Tensor) and not isinstance(new := checked[name], WeightBuffer):
@@ -227,20 +271,25 @@ class Module:
         return self
 
     def train(self, mode: bool = True) -> Self:
-        """Turn `Dropout` on or off, all through the tree."""
+        """Set training mode all through the tree. Dropout and batch norms follow it."""
         for _, module in self.named_modules():
             module.training = mode
         return self
 
     def eval(self) -> Self:
-        """Turn `Dropout` off, all through the tree."""
+        """End training mode all through the tree. Layers then keep nothing for `backward`."""
         return self.train(False)
+
+
+def _new_values(name: str, value: Any, dtype: str, device: Device) -> Array | Tensor:
+    """A tensor stays on its device. It is copied, since it may be one of those that are about to be written."""
+    return tensor(value, dtype, device=device) if tensors_device(value) is device else convert(name, value, dtype)
 
 
 def _replacement(name: str, held: Weight, value: object) -> Weight | None:
     """What stands for a parameter after an assignment. Where that is other memory, graphs on the old refuse to run."""
     if value is not None and not isinstance(value, Weight):
-        values = convert(name, value, "f32")
+        values = _new_values(name, value, "f32", held.device)
         checks.same_shape(name, values.shape, held.shape)
         if isinstance(held, Tensor):
             held.write(values)
@@ -254,7 +303,7 @@ def _replacement(name: str, held: Weight, value: object) -> Weight | None:
             and not value.is_attached
             and (value.shape, value.device) == (held.shape, held.device)
         ):
-            held.write(value.numpy())
+            held.write(value)
             value.memory = held.memory
         elif not (isinstance(value, Parameter) and value.memory is held.memory):
             held.memory.retire()
@@ -268,7 +317,7 @@ def _buffer_replacement(name: str, held: Tensor | None, value: Any, rebinds: boo
     new: Tensor | None = value
     if value is not None and not isinstance(value, Tensor):
         device = None if held is None else held.device
-        new = tensor(checks.array(name, value), None if held is None or rebinds else held.dtype, device=device)
+        new = tensor(value, None if held is None or rebinds else held.dtype, device=device)
     if held is None or new is held:
         return new
     if new is None or rebinds or new.shape != held.shape or (new.is_float and not held.is_float):

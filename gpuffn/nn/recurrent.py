@@ -1,5 +1,6 @@
 """RNN, LSTM and GRU."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, Generic, TypeVar, cast
@@ -14,14 +15,15 @@ from gpuffn.kernels.operands import Operand
 from gpuffn.kernels.rnn.steps import GATES
 from gpuffn.nn.batches import Batch
 from gpuffn.nn.layer import Initializer, Layer
+from gpuffn.nn.module import DropoutKey
 from gpuffn.ops.common import float_operand
-from gpuffn.ops.dropout import dropout
 from gpuffn.ops.recurrent import Weights, recurrent_layer
 from gpuffn.ops.shapes import concat
+from gpuffn.ops.widening import widened
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.op import recording
 from gpuffn.runtime.recorder import CommandRecorder
-from gpuffn.runtime.tensor import Tensor, require_tensor, tensor, zeros
+from gpuffn.runtime.tensor import FLOATS, Tensor, require_tensor, tensor, zeros
 
 State = TypeVar("State")
 _PARTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr")
@@ -75,6 +77,7 @@ class _Recurrent(Layer, Generic[State]):
                         setattr(self, f"{part}_l{layer}{suffix}", tensor(identity, device=self.device))
                     elif isinstance(shape, tuple):
                         setattr(self, f"{part}_l{layer}{suffix}", initial.uniform(shape, hidden_size))
+        self.dropout_key = DropoutKey(initial.key(), self.device)
 
     def _directions(self, layer: int) -> list[Weights]:
         named: dict[str, Any] = vars(self)
@@ -105,10 +108,14 @@ class _Recurrent(Layer, Generic[State]):
         self, x: Tensor, initial: list[Tensor], batch: Batch, key: Operand | None, is_biased: bool
     ) -> list[Tensor]:
         shape = self.num_layers, len(self._suffixes), batch.layout.batch
-        values, finals, by_layer = batch.pack(x), [], [state.reshape(*shape, state.shape[-1]) for state in initial]
+        values = batch.pack(widened(x))
+        by_layer = [widened(state).reshape(*shape, state.shape[-1]) for state in initial]
+        finals = []
         for layer in range(self.num_layers):
-            if layer and key is not None and self.dropout and self.training:
-                values = dropout(values, self.dropout, key, layer - 1)
+            if layer and self.dropout and self.training:
+                stream = self.dropout_key.used() if key is None else key
+                advances = key is None and layer == self.num_layers - 1
+                values = batch.dropout(values, self.dropout, stream, layer - 1, advances)
             states = [state[layer] for state in by_layer]
             values, *final = recurrent_layer(
                 self.kind, batch.layout, self._directions(layer), values, states, is_biased
@@ -121,17 +128,20 @@ class _Recurrent(Layer, Generic[State]):
         self,
         x: Operand,
         h0: Operand | tuple[Operand, Operand] | None = None,
-        lengths: ArrayLike | None = None,
+        lengths: Operand | None = None,
         *,
-        batch_sizes: ArrayLike | None = None,
+        batch_sizes: Operand | None = None,
         key: Operand | None = None,
         recorder: CommandRecorder | None = None,
     ) -> tuple[Tensor, State]:
-        """The last layer's output, with 0 in the padding, and the final state. Dropout acts only with a `key`."""
+        """The last layer's output, with 0 in the padding, and the final state.
+
+        In training mode each call, and each replay of one, draws new masks between the layers, unless it has a `key`.
+        """
 
         def work(_: CommandRecorder) -> Sequence[Tensor]:
             input = (
-                require_tensor("x", x, self.device, "f32", views=True)
+                require_tensor("x", x, self.device, *FLOATS, views=True)
                 if isinstance(x, Tensor)
                 else tensor(x, "f32", device=self.device)
             )
@@ -173,10 +183,11 @@ class _Recurrent(Layer, Generic[State]):
     def load_flat_weights(self, array: ArrayLike) -> None:
         """Set every weight from one array, in the order of `flat_weights`."""
         shapes = {name: getattr(self, name).shape for name in self._flat_names()}
-        values, ends = checks.array("array", array), np.cumsum([math.prod(shape) for shape in shapes.values()])
-        checks.same_shape("array", values.shape, (int(ends[-1]),))
-        pieces = zip(shapes.items(), np.split(values, ends[:-1]), strict=True)
-        self.load_state_dict({name: piece.reshape(shape) for (name, shape), piece in pieces})
+        values = array if isinstance(array, Tensor) else checks.array("array", array)
+        bounds = [0, *itertools.accumulate(map(math.prod, shapes.values()))]
+        checks.same_shape("array", values.shape, (bounds[-1],))
+        pieces = zip(shapes.items(), itertools.pairwise(bounds), strict=True)
+        self.load_state_dict({name: values[start:stop].reshape(shape) for (name, shape), (start, stop) in pieces})
 
 
 class RNN(_Recurrent[Tensor]):

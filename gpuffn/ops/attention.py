@@ -19,7 +19,7 @@ from gpuffn.ops.elementwise import compute, result_dtype
 from gpuffn.ops.shapes import concat
 from gpuffn.runtime.elementwise import record_elementwise
 from gpuffn.runtime.tape import track, untracked
-from gpuffn.runtime.tensor import Tensor
+from gpuffn.runtime.tensor import Tensor, tensors_device
 
 
 def _leading_shapes(q: Tensor, k: Tensor, v: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -44,7 +44,7 @@ def _leading_shapes(q: Tensor, k: Tensor, v: Tensor) -> tuple[tuple[int, ...], t
 
 
 def _additive_mask(mask: object, scores: tuple[int, ...]) -> Tensor:
-    given = operand("mask", mask) if isinstance(mask, Tensor) else checks.array("mask", mask)
+    given = operand("mask", mask) if tensors_device(mask) else checks.array("mask", mask)
     sizes = zip(given.shape[::-1], scores[::-1], strict=False)
     if given.ndim > len(scores) or any(size not in (1, full) for size, full in sizes):
         raise ArgumentError(f"mask must broadcast to the scores' shape {scores}, got shape {given.shape}")

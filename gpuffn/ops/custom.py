@@ -8,12 +8,14 @@ from typing import Any, Generic, ParamSpec, TypeVar
 from gpuffn import checks
 from gpuffn.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from gpuffn.ops.common import float_operand, recorder
-from gpuffn.ops.opaque import Watcher, distinct, map_tensors, require_callable, tensors_in, unshared
+from gpuffn.ops.opaque import distinct, map_tensors, require_callable, tensors_in, unshared
+from gpuffn.ops.widening import widened
+from gpuffn.runtime.closure import Closure
 from gpuffn.runtime.current import open_recorder
 from gpuffn.runtime.elementwise import record_elementwise
 from gpuffn.runtime.joining import joining
 from gpuffn.runtime.op import recording
-from gpuffn.runtime.tape import is_recording, key_of, track
+from gpuffn.runtime.tape import is_recording, key_of, track, untracked
 from gpuffn.runtime.tensor import Tensor
 
 P = ParamSpec("P")
@@ -49,22 +51,26 @@ class CustomFunction(Generic[P, R]):
 
         if self._vjp is None or not is_recording():
             return body()
-        watcher = Watcher()
-        result = watcher.call(body)
+        closure = Closure()
+        result = untracked(lambda: closure.run(body))
         outputs = list(tensors_in(result))
         if not outputs:
             raise ArgumentTypeError(f"{self._name} must return a tensor or several, got {result!r:.60}")
         bound = inspect.signature(self._fn).bind(*args, **kwargs)
         bound.apply_defaults()
         inputs = (*bound.args, *bound.kwargs.values())
-        return recording(None, outputs[0].device, self._name, lambda _: self._tracked(inputs, result, watcher))
+        return recording(None, outputs[0].device, self._name, lambda _: self._tracked(inputs, result, closure))
 
-    def _tracked(self, inputs: tuple[Any, ...], result: R, watcher: Watcher) -> R:
+    def _tracked(self, inputs: tuple[Any, ...], result: R, closure: Closure) -> R:
         given = list(tensors_in(inputs))
-        result = unshared(result, given)
+        # What the body wrote, such as a kernel's output, is no input.
+        reached = [*closure.operands(), *filter(closure.is_from_outside, tensors_in(result))]
+        known = set(map(key_of, given))
+        closed_over = distinct(
+            [each for each in reached if key_of(each) not in known and not closure.has_written(each)]
+        )
+        result = unshared(result, [*given, *closed_over])
         outputs = list(tensors_in(result))
-        known_keys = set(map(key_of, (*given, *outputs)))
-        closed_over = distinct([each for each in watcher.operands() if key_of(each) not in known_keys])
 
         def rule(grads: list[Any], wanted: list[bool]) -> list[Tensor | None]:
             if any(wanted[len(given) :]):
@@ -118,7 +124,7 @@ def _checked(name: str, given: object, input: Tensor) -> Tensor | None:
         return None
     grad = float_operand(name, given)
     checks.same_shape(name, grad.shape, input.shape)
-    return grad if grad.dtype == "f32" else grad.astype("f32")
+    return widened(grad)
 
 
 def custom_function(fn: Callable[P, R]) -> CustomFunction[P, R]:

@@ -1,7 +1,7 @@
 """The ops that name their recorder, `record_x`, and their `run_x` forms. Each has the gradient of its plain equivalent."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 from gpuffn.kernels import ffn, linear, losses, rmsnorm, rprop, threefry
@@ -13,6 +13,7 @@ from gpuffn.ops.linear import fused_ffn
 from gpuffn.ops.linear import linear as plain_linear
 from gpuffn.ops.losses import cross_entropy
 from gpuffn.ops.norms import rms_norm
+from gpuffn.ops.opaque import tensors_in
 from gpuffn.runtime.current import within
 from gpuffn.runtime.op import Record, runner
 from gpuffn.runtime.recorder import CommandRecorder
@@ -21,14 +22,6 @@ from gpuffn.runtime.tensor import Tensor
 
 P = ParamSpec("P")
 R = TypeVar("R")
-
-
-def _tensors(value: object) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, tuple):
-        for item in value:
-            yield from _tensors(item)
 
 
 def _public(
@@ -41,8 +34,8 @@ def _public(
         if not is_recording():
             return record(recorder, *args, **kwargs)
         result = untracked(lambda: record(recorder, *args, **kwargs))
-        outputs = list(_tensors(result))
-        inputs = list(_tensors((*args, *(value for name, value in kwargs.items() if name != "output_buffer"))))
+        outputs = list(tensors_in(result))
+        inputs = list(tensors_in((*args, *(value for name, value in kwargs.items() if name != "output_buffer"))))
         count = len(outputs[:results]) if plain else 0
         if plain:
             within(recorder, lambda: track_as(functools.partial(plain, *args, **kwargs), inputs, outputs[:count]))

@@ -1,15 +1,19 @@
 """Running the tape backwards."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, Literal, TypeVar, overload
 
 from gpuffn.errors import ArgumentError, ArgumentTypeError
 from gpuffn.ops.common import recorder
-from gpuffn.ops.shapes import ones
+from gpuffn.ops.creation import ones
+from gpuffn.ops.opaque import require_callable
 from gpuffn.runtime.elementwise import record_elementwise
 from gpuffn.runtime.op import recording
 from gpuffn.runtime.tape import Key, Tape, key_of, track, track_without_rule, untracked
 from gpuffn.runtime.tensor import Tensor
+
+Aux = TypeVar("Aux")
 
 
 def backpropagate(
@@ -53,31 +57,50 @@ def owned(grads: Sequence[Tensor | None], tensors: Sequence[Tensor]) -> list[Ten
     return results
 
 
+def gradients_of(
+    plain: Callable[[], Tensor | Sequence[Tensor]], inputs: Sequence[object], grads: list[Any], wanted: list[bool]
+) -> list[Tensor | None]:
+    """A rule that calls `plain` under a tape of its own. `grads` are those of its results."""
+    tensors = [each for each, wants in zip(inputs, wanted, strict=True) if wants and isinstance(each, Tensor)]
+    results = (tape := Tape(tensors)).run(plain)
+    seeds = zip([results] if isinstance(results, Tensor) else results, grads, strict=True)
+    # A tensor that is given twice has its whole gradient at its first place.
+    found = dict(zip(map(key_of, tensors), backpropagate(tape, seeds, tensors, frees=True), strict=True))
+    return [found.pop(key_of(each), None) if isinstance(each, Tensor) else None for each in inputs]
+
+
 def track_as(
     plain: Callable[[], Tensor | Sequence[Tensor]], inputs: Sequence[object], outputs: Sequence[Tensor]
 ) -> None:
     """Give a fused op the gradient of `plain`, the same in plain ops. That runs only in the backward pass."""
-
-    def rule(grads: list[Any], wanted: list[bool]) -> list[Tensor | None]:
-        tensors = [each for each, wants in zip(inputs, wanted, strict=True) if wants and isinstance(each, Tensor)]
-        results = (tape := Tape(tensors)).run(plain)
-        seeds = zip([results] if isinstance(results, Tensor) else results, grads, strict=True)
-        # A tensor that is given twice has its whole gradient at its first place.
-        found = dict(zip(map(key_of, tensors), backpropagate(tape, seeds, tensors, frees=True), strict=True))
-        return [found.pop(key_of(each), None) if isinstance(each, Tensor) else None for each in inputs]
-
-    track(inputs, outputs, rule, inputs)
+    track(inputs, outputs, functools.partial(gradients_of, plain, inputs), inputs)
 
 
-def value_and_grad(fn: Callable[[], Tensor], tensors: Iterable[Tensor]) -> tuple[Tensor, list[Tensor]]:
+@overload
+def value_and_grad(
+    fn: Callable[[], Tensor], tensors: Iterable[Tensor], has_aux: Literal[False] = False
+) -> tuple[Tensor, list[Tensor]]: ...
+
+
+@overload
+def value_and_grad(
+    fn: Callable[[], tuple[Tensor, Aux]], tensors: Iterable[Tensor], has_aux: Literal[True]
+) -> tuple[tuple[Tensor, Aux], list[Tensor]]: ...
+
+
+def value_and_grad(fn: Callable[[], Any], tensors: Iterable[Tensor], has_aux: bool = False) -> tuple[Any, list[Tensor]]:
     """Call `fn()`, which returns one value. Returns that, and its gradient for each of `tensors`, in f32 and in order.
 
+    With `has_aux`, `fn` returns a pair of the value and anything else, and that pair takes the value's place.
     Within an open recorder all of it is recorded, so a whole training step can be captured.
     """
     watched = [] if isinstance(tensors, Tensor) or not isinstance(tensors, Iterable) else list(tensors)
     if not watched or not all(isinstance(each, Tensor) and each.is_float for each in watched):
         raise ArgumentTypeError(f"tensors must be a list of float tensors that is not empty, got {tensors!r:.80}")
-    value = (tape := Tape(watched)).run(fn)
+    result = (tape := Tape(watched)).run(require_callable("fn", fn))
+    if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+        raise ArgumentError(f"fn must return a pair (value, aux) with has_aux, got {result!r:.80}")
+    value = result[0] if has_aux else result
     if not isinstance(value, Tensor) or value.size != 1 or not value.is_float:
         raise ArgumentError(f"fn must return a float tensor of one value, got {value!r:.80}")
     seeds = [(value, ones(value.shape, device=value.device))]
@@ -85,4 +108,4 @@ def value_and_grad(fn: Callable[[], Tensor], tensors: Iterable[Tensor]) -> tuple
         None, value.device, "backward", lambda _: owned(backpropagate(tape, seeds, watched, frees=True), watched)
     )
     track_without_rule("A gradient", [value], grads)
-    return value, grads
+    return result, grads

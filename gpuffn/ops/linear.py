@@ -19,14 +19,15 @@ from gpuffn.kernels.operands import (
 from gpuffn.kernels.problem import PRECISIONS
 from gpuffn.kernels.transposed import record_transposed_matmul
 from gpuffn.ops import elementwise
-from gpuffn.ops.common import float_operand, operand, recorder, tensor_op
+from gpuffn.ops.common import operand, recorder, tensor_op
 from gpuffn.ops.gradients import track_as
 from gpuffn.ops.matmul import strided
 from gpuffn.ops.norms import rms_norm
 from gpuffn.ops.shapes import concat
+from gpuffn.ops.widening import f32_or_f16
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.tape import is_recording, track
-from gpuffn.runtime.tensor import Tensor, require_device
+from gpuffn.runtime.tensor import Tensor, require_device, tensors_device
 from gpuffn.runtime.weight import Matrix, Strided, WeightBuffer, as_matrix
 
 Weight = WeightBuffer | Tensor
@@ -52,10 +53,11 @@ def _weight(name: str, value: WeightOperand, device: Device) -> Weight:
     if isinstance(value, WeightBuffer):
         require_device(name, value.device, device)
         return value
-    if isinstance(value, Tensor):
-        if operand(name, value).ndim != 2 or not value.size:
-            raise ArgumentError(f"{name} must be a matrix of shape [out, in] that is not empty, got {value.shape}")
-        return value
+    if tensors_device(value):
+        found = operand(name, value)
+        if found.ndim != 2 or not found.size:
+            raise ArgumentError(f"{name} must be a matrix of shape [out, in] that is not empty, got {found.shape}")
+        return found
     packed = as_matrix(name, convert.matrix(name, value), device)
     assert isinstance(packed, WeightBuffer)
     return packed
@@ -69,7 +71,7 @@ def _floats(name: str, value: Operand, device: Device) -> Tensor:
     """A model's operands are all f32 tensors, and finding the open recorder again for each would slow its prefill."""
     if isinstance(value, Tensor) and value.dtype == "f32" and value.memory.device is device:
         return value
-    return float_operand(name, value)
+    return f32_or_f16(name, value)
 
 
 def _folded(norm: RMSNormLike, columns: int, device: Device) -> Norm:

@@ -10,6 +10,7 @@ from gpuffn.ops.common import checked_axis, float_operand, recorder, tensor_op
 from gpuffn.ops.elementwise import compute, exp, log
 from gpuffn.ops.gradients import track_as
 from gpuffn.ops.shapes import swap_axes
+from gpuffn.ops.widening import f32_or_f16, widened
 from gpuffn.runtime.tape import track, untracked
 from gpuffn.runtime.tensor import Tensor
 
@@ -49,7 +50,8 @@ def log_softmax(x: Operand, axis: int = -1) -> Tensor:
 @tensor_op
 def rms_norm(x: Operand, weight: Operand, eps: float = 1e-6) -> Tensor:
     """x / √(mean(x²) + eps) · weight, over the last axis, in f32."""
-    x, weight = float_operand("x", x), float_operand("weight", weight)
+    x = f32_or_f16("x", x)
+    weight = f32_or_f16("weight", weight)
     output = rmsnorm.record_rmsnorm(recorder(), x, weight, eps)
     track(
         [x, weight],
@@ -63,16 +65,16 @@ def rms_norm(x: Operand, weight: Operand, eps: float = 1e-6) -> Tensor:
 @tensor_op
 def layer_norm(x: Operand, weight: Operand | None, bias: Operand | None = None, eps: float = 1e-5) -> Tensor:
     """(x − mean) / √(variance + eps) · weight + bias, over the last axis, in f32."""
-    input, eps, device = float_operand("x", x), checks.real("eps", eps, 0.0), recorder().device
+    input, eps, device = f32_or_f16("x", x), checks.real("eps", eps, 0.0), recorder().device
     scale, shift = (
-        None if each is None else float_operand(name, each) for name, each in [("weight", weight), ("bias", bias)]
+        None if each is None else f32_or_f16(name, each) for name, each in [("weight", weight), ("bias", bias)]
     )
     rows, _, columns = as_rows("x", input, device)
     factors = optional_floats("weight", scale, device, (columns,)), optional_floats("bias", shift, device, (columns,))
     output = record_normalize(recorder(), "layer_norm", rows, recorder().empty(input.shape), *factors, eps)
 
     def plain() -> Tensor:
-        wide = input if input.dtype == "f32" else input.astype("f32")
+        wide = widened(input)
         normed = rms_norm(wide - wide.mean(-1, keepdims=True), [1.0] * columns if scale is None else scale, eps)
         return normed if shift is None else normed + shift
 

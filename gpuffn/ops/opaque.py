@@ -1,11 +1,10 @@
 """Calling a user's function as one step of the tape, which sees only what goes in and what comes out."""
 
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from gpuffn.errors import ArgumentTypeError
-from gpuffn.runtime.tape import Tape, key_of, untracked
+from gpuffn.runtime.tape import key_of
 from gpuffn.runtime.tensor import Tensor
 
 T = TypeVar("T")
@@ -54,24 +53,3 @@ def unshared(result: T, inputs: Sequence[Tensor]) -> T:
 
     copied: T = map_tensors(own, result)
     return copied
-
-
-class Watcher(Tape):
-    """A tape that keeps no step. It learns which tensors a function closes over, from the operands of its ops."""
-
-    def __init__(self) -> None:
-        super().__init__([])
-        self._operands: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-
-    def tracks(self, value: object) -> bool:
-        if isinstance(value, Tensor):
-            self._operands[id(value)] = value
-        return False
-
-    def call(self, work: Callable[[], T]) -> T:
-        """Call `work`, hidden from every other tape."""
-        return untracked(lambda: self.run(work))
-
-    def operands(self) -> list[Tensor]:
-        """Those that are still alive, which the function's intermediates are not."""
-        return list(self._operands.values())

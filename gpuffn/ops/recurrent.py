@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuffn.kernels.gather import NO_ROW
 from gpuffn.kernels.rnn.layer import Direction, record_final_states, record_layer, record_layer_backward
 from gpuffn.kernels.rnn.order import PackedOrder
 from gpuffn.ops.common import recorder
@@ -79,8 +78,7 @@ def _projected(
     (h, c), columns, plain = initial, [x], []
     projections = [unpacked(each.w_hr) for each in weights if each.w_hr is not None]
     for index, (each, w_hr) in enumerate(zip(weights, projections, strict=True)):
-        sequences = np.where(order.is_first_step(reverse=index == 1), order.order[order.ranks], NO_ROW)
-        columns.append(gather(h[index], order.indices(sequences)))
+        columns.append(gather(h[index], order.first_steps(reverse=index == 1)))
         w_hh = unpacked(each.w_hh)
         from_initial = [w_hh if other == index else np.zeros(w_hh.shape) for other in range(len(weights))]
         plain.append(Weights(concat([unpacked(each.w_ih), *from_initial], 1), w_hh @ w_hr, each.b_ih, each.b_hh))

@@ -10,12 +10,12 @@ from gpuffn.kernels.operands import Operand
 from gpuffn.kernels.rope import MAX_SIZE, record_rope, turns_table
 from gpuffn.ops.common import broadcast, float_operand, operand, recorder, tensor_op
 from gpuffn.runtime.tape import track
-from gpuffn.runtime.tensor import Tensor, convert, tensor
+from gpuffn.runtime.tensor import Tensor, convert, tensor, tensors_device
 
 
 def _positions(given: object, shape: tuple[int, ...]) -> Tensor:
     """One i32 for each vector of a tensor of `shape`."""
-    if isinstance(given, Tensor):
+    if tensors_device(given):
         found = operand("positions", given)
         if found.is_float or found.dtype == "bool":
             raise ArgumentTypeError(f"positions must hold integers, got {found.dtype if found.is_float else 'a mask'}")

@@ -21,6 +21,7 @@ class BindingLayout(NamedTuple):
     writes: bool = False
     quads: bool = False
     format: Format | None = None
+    atomic: bool = False
 
     @property
     def params(self) -> tuple[str, ...]:
@@ -82,9 +83,24 @@ class Read:
 
 @dataclass(frozen=True)
 class Write(Read):
-    """A tensor that is written, and may be read. `name_store(i, value)` writes any float dtype."""
+    """A tensor that is written, and may be read. `name_store(i, value)` writes any float dtype.
 
+    With `atomic` it is an array of `atomic<u32>` or `atomic<i32>`, for `atomicAdd(&name[i], 1)` and its kin.
+    """
+
+    atomic: bool = False
     writes: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.atomic and self.dtype not in ("u32", "i32"):
+            raise ArgumentError(f"an atomic binding must be of u32 or i32, as WGSL has no other, got {self.dtype}")
+        if self.atomic and self.quads:
+            raise ArgumentError("an atomic binding cannot have quads")
+
+    def bind(self, name: str, value: object, recorder: CommandRecorder) -> Bound:
+        bound = super().bind(name, value, recorder)
+        return bound._replace(layout=bound.layout._replace(atomic=True)) if self.atomic else bound
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from gpuffn import checks
 from gpuffn.errors import ArgumentError, ArgumentTypeError, MissingFileError
 from gpuffn.runtime import raw, shaders
 from gpuffn.runtime.bindings import Binding, BindingLayout, Bound, require_binding
+from gpuffn.runtime.closure import note_write
 from gpuffn.runtime.commands import Dispatch, Grid
 from gpuffn.runtime.device import ALIGNMENT, Device
 from gpuffn.runtime.graph import PARAMS_BYTES
@@ -169,6 +170,12 @@ class Kernel:
                 from gpuffn.runtime.tape import track_without_rule  # which records kernels itself
 
                 written = [arguments[name] for name, each in bound.items() if each.layout.writes]
+                for name, each in bound.items():
+                    # Such a kernel may add to what it finds, so a replay must not start from the sums of the last.
+                    if each.layout.atomic or (each.layout.writes and joined_recorder()):
+                        recorder.restore_on_replay(arguments[name].memory)
+                for tensor in written:
+                    note_write(tensor, None)
                 track_without_rule(f"The kernel {self.name}", list(arguments.values()), written)
 
     def run(self, workgroups: int | Sequence[int], /, *, device: Device | None = None, **arguments: Any) -> None:

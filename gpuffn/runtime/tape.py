@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from gpuffn.errors import StateError, UnsupportedError
+from gpuffn.runtime.closure import is_watched, note_operands, note_write
 from gpuffn.runtime.current import open_recorder
 from gpuffn.runtime.elementwise import record_elementwise
 from gpuffn.runtime.memory import Memory, Snapshot
@@ -148,11 +149,14 @@ def untracked(work: Callable[[], T]) -> T:
 
 
 def is_recording() -> bool:
-    return bool(_tapes.get())
+    """Whether anything takes note of the steps."""
+    return bool(_tapes.get()) or is_watched()
 
 
 def track(inputs: Sequence[object], outputs: Sequence[Tensor], rule: Rule, saved: Sequence[object] = ()) -> None:
     """Note a step of the open recording. `saved` has the tensors whose values the rule reads."""
+    note_operands(inputs, outputs)
+    note_operands(saved)
     for tape in _tapes.get() if any(output.is_float for output in outputs) else ():
         wanted = [value if isinstance(value, Tensor) and tape.tracks(value) else None for value in inputs]
         if any(each is not None for each in wanted):
@@ -162,6 +166,7 @@ def track(inputs: Sequence[object], outputs: Sequence[Tensor], rule: Rule, saved
 
 def track_write(target: Tensor, source: Tensor | None) -> None:
     """Note that `target` has been overwritten with `source`, which has its shape, or else with a constant."""
+    note_write(target, source)
     for tape in _tapes.get() if target.is_float and target.size else ():
         tape.add_write(target, source)
 

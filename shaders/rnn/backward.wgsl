@@ -19,7 +19,7 @@ fn finish(unit: Unit, products: vec4f) {
 {%- if kind == "lstm" %}
     let squashed = safe_tanh(cells_load(now));
     let grad_cell = grad_cells_load(now) + grad * output * (1.0 - squashed * squashed);
-    grad_cells_store(before, grad_cell * forget);
+    grad_cells_store(before, grad_cells_load(before) + grad_cell * forget);
     let slopes = vec4f(
         grad_cell * candidate * input * (1.0 - input),
         grad_cell * cells_load(before) * forget * (1.0 - forget),

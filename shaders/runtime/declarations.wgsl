@@ -2,6 +2,16 @@
 {% import "runtime/tensor.wgsl" as tensor -%}
 {% import "runtime/weights.wgsl" as weights -%}
 
+{% macro declare_atomic(name, type) -%}
+var<storage, read_write> {{ name }}: array<atomic<{{ type }}>>;
+fn {{ name }}_load(index: u32) -> {{ type }} {
+    return atomicLoad(&{{ name }}[params.{{ name }}_start + index]);
+}
+fn {{ name }}_store(index: u32, value: {{ type }}) {
+    atomicStore(&{{ name }}[params.{{ name }}_start + index], value);
+}
+{% endmacro -%}
+
 struct Params {
 {%- for name, type in params.items() %}
     {{ name }}: {{ type }},
@@ -16,7 +26,9 @@ fn group_index(workgroup: vec3u) -> u32 {
 
 {% for name, layout in bindings.items() %}
 @group(0) @binding({{ loop.index }})
-{%- if layout.kind == "tensor" %}
+{%- if layout.atomic %}
+{{ declare_atomic("BINDING", layout.dtype) | named(name) }}
+{%- elif layout.kind == "tensor" %}
 {{ tensor.declare("BINDING", layout) | named(name) }}
 {%- if layout.dtype == "f16" and layout.writes %}{{ use("lib/half.wgsl") }}{% endif %}
 {%- if layout.dtype == "bf16" and layout.writes %}{{ use("lib/brain_float.wgsl") }}{% endif %}

@@ -148,8 +148,8 @@ def test_miopens_modes_and_dropout(kind, lengths, given_state, rng):
     compare(ours, oracle, params, x, (6, len(lengths), 6), rng, given_state, lengths=lengths, key=key)
 
 
-def test_dropout_needs_a_key(rng):
-    ours, x = make(gf, "gru", 5, 6, 2, dropout=0.5), rng.normal(size=(3, 2, 5))
+def test_there_is_no_dropout_after_eval(rng):
+    ours, x = make(gf, "gru", 5, 6, 2, dropout=0.5).eval(), rng.normal(size=(3, 2, 5))
     assert_close(ours(x)[0], copy_weights(ours, make(torch, "gru", 5, 6, 2))(torch.tensor(x))[0].detach())
 
 

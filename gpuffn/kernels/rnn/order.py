@@ -42,9 +42,10 @@ class PackedOrder:
         self.steps = [Rows(0, self.batch), *map(Rows, firsts, counts.tolist())]
         """Of the state arrays: the initial state, then each time step."""
 
-    def is_first_step(self, reverse: bool) -> Array:
-        """For each packed row, whether a direction starts its sequence there."""
-        return np.asarray(self.times == (self._lengths[self.ranks] - 1 if reverse else 0))
+    def first_steps(self, reverse: bool) -> Tensor:
+        """For each packed row, its sequence if a direction starts that there, and otherwise `NO_ROW`."""
+        is_first = self.times == (self._lengths[self.ranks] - 1 if reverse else 0)
+        return self.indices(np.where(is_first, self.order[self.ranks], NO_ROW))
 
     def indices(self, values: Array) -> Tensor:
         return tensor(values.ravel(), "u32", device=self.device)
