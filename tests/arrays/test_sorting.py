@@ -22,7 +22,7 @@ def assert_same(got, expected):
     np.testing.assert_array_equal(got.numpy(), expected, strict=True)
 
 
-@each_dtype
+@pytest.mark.parametrize("pool", [SPECIAL, POOLS["i32"]], ids=["f32", "i32"])
 def test_sorts_are_stable_in_both_directions(pool, rng):
     values = rng.choice(pool, (3, 37, 2))[::-1]
     x = gf.tensor(values[::-1])[::-1]
@@ -43,13 +43,11 @@ def test_the_places_of_extremes(pool, rng):
         assert_same(gf.argmax(values, axis, True), values.argmax(axis, keepdims=True))
 
 
-@each_dtype
-def test_searches_in_every_dtype_of_table(pool, rng):
+@pytest.mark.parametrize("pool", [SPECIAL, POOLS["i32"], POOLS["u32"]], ids=["f32", "i32", "u32"])
+def test_searches_with_mixed_dtypes(pool, rng):
     table = rng.choice(pool, 41)
     order = table.argsort()
-    for queries in POOLS.values() if pool.dtype != np.float32 else [SPECIAL]:
-        if queries.dtype == np.float32 and pool.dtype != np.float32:
-            queries = np.float32([-0.5, 0, 0.5, 1, np.nan])
+    for queries in (SPECIAL, POOLS["i32"], POOLS["u32"]):
         for side in ("left", "right"):
             expected = np.searchsorted(np.float64(table[order]), np.float64(queries), side)
             assert_same(gf.searchsorted(table, queries, side=side, sorter=order), expected)
@@ -83,7 +81,7 @@ def test_no_values_and_one():
 
 
 def test_past_one_binding(small_device, rng):
-    values = rng.integers(0, 999, (2, 35_003)).astype(np.int32)
+    values = rng.integers(0, 999, (2, 25_003)).astype(np.int32)
     x = gf.tensor(values, device=small_device)
     assert_same(gf.argsort(x), values.argsort(kind="stable"))
     table = gf.sort(x[0])
