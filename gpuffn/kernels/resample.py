@@ -1,6 +1,6 @@
 """Pooling and interpolation along one axis, from a table of the rows that each result takes."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -74,6 +74,9 @@ def record_resample(
             for box in boxes([output, table_reach], most, (outer_range, (0, results), inner_range)):
                 (_, outer), (first_row, rows), (_, inner) = box
                 read = (box[0], source_box[1], box[2])
+                optional: dict[str, Any] = {}
+                if winners is not None:
+                    optional["winners"] = _bound(winners, box if kind == "max" else read)
                 KERNELS[kind].record(
                     recorder,
                     groups(outer * rows * inner, 256),
@@ -96,5 +99,5 @@ def record_resample(
                     output_outer=output.strides[0],
                     output_rows=output.strides[1],
                     table_rows=table.strides[0],
-                    **({} if winners is None else {"winners": _bound(winners, box if kind == "max" else read)}),
+                    **optional,
                 )

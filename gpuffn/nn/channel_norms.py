@@ -61,7 +61,7 @@ class _BatchNorm(_ChannelNorm):
         self.momentum = None if momentum is None else checks.real("momentum", momentum)
         self.track_running_stats = track_running_stats
         super().__init__(num_features, eps, affine, device)
-        statistics = {
+        statistics: dict[str, checks.Array] = {
             "running_mean": np.zeros(num_features),
             "running_var": np.ones(num_features),
             "num_batches_tracked": np.zeros((), np.int32),

@@ -8,6 +8,7 @@ from gpuffn.errors import ArgumentError
 from gpuffn.kernels.operands import Operand
 from gpuffn.ops.common import float_operand, recorder, tensor_op
 from gpuffn.ops.spatial import f32_operand, in_dtype
+from gpuffn.ops.widening import widened
 from gpuffn.runtime.tape import track, untracked
 from gpuffn.runtime.tensor import Tensor, require_tensor
 
@@ -75,7 +76,7 @@ def group_norm(
     batch, channels, size = _by_channel(x)
     if channels % checks.integer("num_groups", num_groups):
         raise ArgumentError(f"num_groups must divide the input's {channels} channels, got {num_groups}")
-    grouped = in_dtype(x, "f32").reshape(batch, num_groups, channels // num_groups * size)
+    grouped = widened(x).reshape(batch, num_groups, channels // num_groups * size)
     return _affine(_standardized(grouped, (2,), checks.real("eps", eps, 0.0)).values, x, weight, bias)
 
 
@@ -107,7 +108,7 @@ def batch_norm(
     if (running_mean is None) != (running_var is None) or (running_mean is None and not training):
         raise ArgumentError("running_mean and running_var must both be given, or in training both be None")
     batch, channels, size = _by_channel(x)
-    values = in_dtype(x, "f32").reshape(batch, channels, size)
+    values = widened(x).reshape(batch, channels, size)
     if not training:
         mean = f32_operand("running_mean", running_mean, (channels,))[:, None]
         variance = f32_operand("running_var", running_var, (channels,))[:, None]

@@ -11,6 +11,7 @@ from gpuffn.kernels.convolution import Slide, record_convolution
 from gpuffn.kernels.operands import Operand
 from gpuffn.ops.common import recorder, tensor_op
 from gpuffn.ops.spatial import Sizes, f32_operand, in_dtype, spatial_operand, spatial_sizes, window_count
+from gpuffn.ops.widening import widened
 from gpuffn.runtime.tape import track
 from gpuffn.runtime.tensor import Tensor
 
@@ -160,7 +161,7 @@ def convolution(
     slides = list(map(Slide, strides, dilations, [-(extra // 2) for extra in paddings]))
     shape = (*x.shape[: -rank - 1], filters.shape[0], *sizes)
 
-    images = in_dtype(x, "f32")
+    images = widened(x)
     if x.ndim == rank + 1:
         images = images[None]
     if rank == 1:  # A signal is an image of one row.

@@ -29,10 +29,12 @@ _CUBIC_SLOPE = -0.75  # of Keys's kernel at a distance of 1
 def _cubic_weights(distances: Array) -> Array:
     near = ((_CUBIC_SLOPE + 2) * distances - (_CUBIC_SLOPE + 3)) * distances**2 + 1
     far = _CUBIC_SLOPE * (distances - 1) * (distances - 2) ** 2
-    return np.where(distances <= 1, near, far)
+    return np.asarray(np.where(distances <= 1, near, far))
 
 
 def _nearest_taps(size: int, count: int, step: float, is_centred: bool) -> Taps:
+    if not is_centred and count in (size, 2 * size):
+        step = size / count  # PyTorch copies or doubles such an axis, whatever the factor was.
     # It is in f32 because PyTorch's is, and the rounding decides between two neighbours.
     places = (np.arange(count, dtype=np.float32) + np.float32(0.5 * is_centred)) * np.float32(step)
     return Taps(np.minimum(places.astype(np.int64), size - 1)[:, None], np.ones((count, 1)))

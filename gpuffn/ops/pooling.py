@@ -57,7 +57,7 @@ def max_pool2d(
     The batch axis may be left out, and `stride` defaults to `kernel_size`. Of equal values, the first has the gradient.
     """
     x = spatial_operand(input, 2)
-    taps = []
+    taps: list[Taps] = []
     for size, window in zip(x.shape[-2:], pooling_windows(kernel_size, stride, padding, dilation), strict=True):
         rows = window.rows(size, ceil_mode)
         taps.append(Taps(rows, np.ones(rows.shape)))
@@ -79,7 +79,7 @@ def avg_pool2d(
     The batch axis may be left out, and `stride` defaults to `kernel_size`.
     """
     x = spatial_operand(input, 2)
-    taps = []
+    taps: list[Taps] = []
     for size, window in zip(x.shape[-2:], pooling_windows(kernel_size, stride, padding), strict=True):
         rows = window.rows(size, ceil_mode)
         margin = window.padding if count_include_pad else 0

@@ -7,6 +7,7 @@ from typing import Any
 from gpuffn.kernels.resample import Taps, record_resample
 from gpuffn.ops.common import recorder
 from gpuffn.ops.spatial import in_dtype
+from gpuffn.ops.widening import widened
 from gpuffn.runtime.tape import track
 from gpuffn.runtime.tensor import Tensor
 
@@ -34,7 +35,7 @@ def _along(kind: str, x: Tensor, axis: int, taps: Taps) -> Tensor:
 
 def resampled(kind: str, x: Tensor, taps: Sequence[Taps]) -> Tensor:
     """`kind` is "sum" or "max", and `taps` has one entry for each of the last axes."""
-    result = in_dtype(x, "f32")
+    result = widened(x)
     # With the last axis first, the winner among equal maxima is the first in reading order, as in PyTorch.
     for axis, each in zip(reversed(range(x.ndim)), reversed(taps), strict=False):
         result = _along(kind, result, axis, each)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from gpuffn import checks
 from gpuffn.errors import ArgumentError
 from gpuffn.ops.common import float_operand
+from gpuffn.ops.widening import widened
 from gpuffn.runtime.tensor import Tensor
 
 Sizes = int | Sequence[int]
@@ -44,7 +45,7 @@ def f32_operand(name: str, value: object, shape: tuple[int, ...] | None = None) 
     x = float_operand(name, value)
     if shape is not None:
         checks.same_shape(name, x.shape, shape)
-    return in_dtype(x, "f32")
+    return widened(x)
 
 
 def window_count(padded: int, kernel: int, stride: int, dilation: int, overhang: int = 0) -> int:

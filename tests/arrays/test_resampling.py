@@ -72,6 +72,11 @@ def test_interpolate(mode, sizes, rng):
             assert_like_torch("interpolate", array, mode=mode, align_corners=align_corners, **target)
 
 
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "bilinear", "bicubic"])
+def test_factors_that_round_down_to_a_copy_or_a_doubling(mode, rng):
+    assert_like_torch("interpolate", rng.normal(size=(1, 2, 3, 4)), scale_factor=(1.3, 2.2), mode=mode)
+
+
 @pytest.mark.parametrize("limit", ["span_bytes", "work_budget", "_MOST_TAPS"])
 def test_it_is_cut_to_fit(limit, device, monkeypatch, rng):
     value = {"span_bytes": 512, "work_budget": 1 << 14, "_MOST_TAPS": 2}[limit]
