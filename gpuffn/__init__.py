@@ -2,6 +2,7 @@
 
 from math import e, inf, nan, pi
 
+from gpuffn import data_types as _dtype
 from gpuffn import nn, optim, random
 from gpuffn.engine.completion import Completion
 from gpuffn.engine.encoder import Encoder
@@ -208,12 +209,14 @@ from gpuffn.text.tools import ToolCall
 from gpuffn.training.finetune import finetune
 
 __array_api_version__ = _API_VERSIONS[-1]
-bool = "bool"
-int32 = "i32"
-uint32 = "u32"
-float32 = "f32"
-float16 = "f16"
-bfloat16 = "bf16"
+bool = _dtype.BOOL
+int32 = i32 = _dtype.INT32
+uint32 = u32 = _dtype.UINT32
+float32 = f32 = _dtype.FLOAT32
+float16 = f16 = _dtype.FLOAT16
+bfloat16 = bf16 = _dtype.BFLOAT16
+int64 = i64 = _dtype.INT64
+float64 = f64 = _dtype.FLOAT64
 newaxis = None
 
 __all__ = [
@@ -269,6 +272,7 @@ __all__ = [
     "attention",
     "avg_pool2d",
     "batch_norm",
+    "bf16",
     "bfloat16",
     "bitwise_and",
     "bitwise_invert",
@@ -315,6 +319,8 @@ __all__ = [
     "expand_dims",
     "expm1",
     "eye",
+    "f16",
+    "f32",
     "finetune",
     "finfo",
     "flip",
@@ -332,6 +338,7 @@ __all__ = [
     "greater_equal",
     "group_norm",
     "hypot",
+    "i32",
     "iinfo",
     "imag",
     "inf",
@@ -458,6 +465,7 @@ __all__ = [
     "tril",
     "triu",
     "trunc",
+    "u32",
     "uint32",
     "unique_all",
     "unique_counts",

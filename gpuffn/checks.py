@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gpuffn.data_types import DType
 from gpuffn.errors import ArgumentError, ArgumentTypeError, Error
 
 Array = NDArray[Any]
@@ -61,6 +62,8 @@ def same_shape(name: str, got: tuple[int, ...], needed: tuple[int, ...]) -> None
 
 def dtype(name: str, value: object, options: Collection[str]) -> str:
     """In any letter case, in full as "float32", or as NumPy's or PyTorch's own."""
+    if isinstance(value, DType):
+        value = value.stored_as
     if isinstance(value, str) and value in options:
         return value
     if value is bool or value is int or value is float:

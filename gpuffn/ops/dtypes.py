@@ -7,11 +7,12 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from gpuffn import checks
+from gpuffn.data_types import BOOL, BY_NAME, FLOAT32, INT32, UINT32
 from gpuffn.errors import ArgumentError, ArgumentTypeError
 from gpuffn.runtime.device import Device, default_device
 from gpuffn.runtime.tensor import DTYPES, FLOATS, Tensor
 
-_STANDARD = {"bool": "bool", "int32": "i32", "uint32": "u32", "float32": "f32"}
+_STANDARD = (BOOL, INT32, UINT32, FLOAT32)
 _KINDS = {
     "bool": ("bool",),
     "signed integer": ("i32",),
@@ -25,7 +26,7 @@ _MOST_AXES = 64  # Shapes are worked out by NumPy, which has this limit.
 
 
 def _dtype(name: str, value: object) -> str:
-    return value.dtype if isinstance(value, Tensor) else checks.dtype(name, value, DTYPES)
+    return value.dtype if isinstance(value, Tensor) else BY_NAME[checks.dtype(name, value, DTYPES)]
 
 
 def isdtype(dtype: DTypeLike, kind: Any) -> bool:
@@ -46,10 +47,10 @@ def result_type(*arrays_and_dtypes: Any) -> str:
     if dtypes - {"bool"} in ({"f16"}, {"bf16"}):
         return floats.pop()
     if floats or any(isinstance(each, float) for each in numbers):
-        return "f32"
+        return FLOAT32
     if dtypes == {"bool"} and all(isinstance(each, bool) for each in numbers):
-        return "bool"
-    return "u32" if dtypes - {"bool"} == {"u32"} and all(each >= 0 for each in numbers) else "i32"
+        return BOOL
+    return UINT32 if dtypes - {"bool"} == {"u32"} and all(each >= 0 for each in numbers) else INT32
 
 
 def can_cast(from_: Any, to: DTypeLike, /) -> bool:
@@ -105,7 +106,7 @@ class NamespaceInfo:
         return (default_device(),)
 
     def default_dtypes(self, *, device: Device | None = None) -> dict[str, str | None]:
-        return {"real floating": "f32", "complex floating": None, "integral": "i32", "indexing": "i32"}
+        return {"real floating": FLOAT32, "complex floating": None, "integral": INT32, "indexing": INT32}
 
     def dtypes(self, *, device: Device | None = None, kind: Any = None) -> dict[str, str]:
-        return {name: dtype for name, dtype in _STANDARD.items() if kind is None or isdtype(dtype, kind)}
+        return {dtype.long_name: dtype for dtype in _STANDARD if kind is None or isdtype(dtype, kind)}

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from gpuffn import checks
 from gpuffn.checks import Array
+from gpuffn.data_types import BY_NAME
 from gpuffn.errors import ArgumentError, ArgumentTypeError, NumericalError
 from gpuffn.runtime.current import open_recorder
 from gpuffn.runtime.device import Device, resolve_device
@@ -43,7 +44,10 @@ class Tensor(Operators):
     __slots__ = ("__weakref__", "_strides", "dtype", "memory", "shape", "size", "start")
 
     def __init__(self, memory: Memory, shape: tuple[int, ...], dtype: str, start: int = 0) -> None:
-        self.memory, self.shape, self.dtype, self.start = memory, shape, dtype, start
+        self.memory = memory
+        self.shape = shape
+        self.dtype: str = BY_NAME[dtype]
+        self.start = start
         self.size = math.prod(shape)
         self._strides: tuple[int, ...] | None = None
 
