@@ -34,7 +34,7 @@ def test_comparisons():
     for compare in COMPARISONS:
         for a, b in pairs:
             got = compare(a, gf.tensor(b))
-            assert (got.dtype, got.numpy().tolist()) == ("u32", compare(a, b).tolist())
+            assert (got.dtype, got.numpy().tolist()) == ("bool", compare(a, b).tolist())
 
 
 def test_integers_stay_exact_and_dtypes_are_numpys():

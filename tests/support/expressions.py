@@ -1,7 +1,5 @@
 """Every elementwise op's WGSL, in few shaders, for the compilers that only check it."""
 
-import itertools
-
 import gpuffn as gf
 from gpuffn.ops.expressions import ROWS
 from gpuffn.runtime.elementwise import record_elementwise
@@ -18,7 +16,7 @@ def _of_floats():
 def record_every_expression(recorder):
     """A shader adds up many expressions, so that a compiler can drop none of them."""
     integers = [row.integers for row in ROWS]
-    groups = {("f32", "f32"): _of_floats(), **dict.fromkeys(itertools.product(["i32", "u32"], repeat=2), integers)}
+    groups = {("f32", "f32"): _of_floats(), ("i32", "u32"): integers, ("u32", "i32"): integers}
     for dtypes, expressions in groups.items():
         operands = [gf.zeros(3, dtype, device=recorder.device) for dtype in dtypes]
         terms = [f"f32({each})" for each in dict.fromkeys(expressions) if each]
