@@ -59,7 +59,7 @@ def checked_axis(axis: object, rank: int, name: str = "axis") -> int:
     if not rank:
         raise IndexingError(f"{name} needs a tensor with an axis, got one of shape ()")
     if isinstance(axis, int) and not -rank <= axis < rank:
-        raise IndexingError(f"{name} must be an integer from {-rank} to {rank - 1}, got {axis}")
+        raise IndexingError(f"{name} must be from {-rank} to {rank - 1}, got {axis}")
     return checks.integer(name, axis, -rank, rank - 1) % rank
 
 
