@@ -133,7 +133,9 @@ def bernoulli(
     device: Device | None = None,
 ) -> Tensor:
     """u32 of 1 with probability `p`, else 0. `p` is a number, an array that broadcasts to `shape`, or a tensor of it."""
-    chances = p if isinstance(p, Tensor) else tensor(p, "f32") if tensors_device(p) else checks.array("p", p)
+    if not isinstance(p, Tensor) and tensors_device(p):
+        p = tensor(p, "f32")
+    chances = p if isinstance(p, Tensor) else checks.array("p", p)
     sizes = chances.shape if shape is None else checked_shape(shape)
     if not isinstance(chances, Tensor):
         if not ((chances >= 0) & (chances <= 1)).all():

@@ -46,12 +46,12 @@ class Batch:
         steps = checks.integer("the number of time steps in x", x.shape[1 if batch_first else 0])
         count = math.prod(self.leading_shape) // steps
         self.state_shape = (count,) if x.ndim == 3 else ()
-        rows = np.arange(steps * count)
-        rows = rows.reshape(count, steps).T if batch_first else rows.reshape(steps, count)
+        by_time = np.arange(steps * count).reshape(steps, count)
+        rows = by_time.reshape(count, steps).T if batch_first else by_time
         if tensors_device(lengths):
             checks.same_shape("lengths", (found := operand("lengths", lengths)).shape, (count,))
             self.layout = ragged = RaggedOrder(found, steps, directions)
-            back = ragged.without_padding(np.arange(steps * count).reshape(steps, count))
+            back = ragged.without_padding(by_time)
             self._indices = ragged.without_padding(rows).reshape(-1), (back.T if batch_first else back).reshape(-1)
             return
 

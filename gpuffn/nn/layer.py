@@ -29,7 +29,7 @@ class Initializer:
         self._device = device
         self._count = 0
 
-    def key(self) -> ArrayLike:
+    def key(self) -> Any:
         """The next of its keys."""
         index = self._count
         self._count += 1

@@ -47,7 +47,7 @@ class Parameter(Tensor):
     def __repr__(self) -> str:
         return f"Parameter(shape={self.shape})"
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Parameter":
+    def __deepcopy__(self, memo: Any) -> "Parameter":
         # Tied parameters may be two objects for one memory.
         if id(self.memory) not in memo:
             memo[id(self.memory)] = Parameter(self)
@@ -75,7 +75,7 @@ class DropoutKey(Tensor):
         super().__init__(own.memory, own.shape, own.dtype)
         self.is_used = False
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "DropoutKey":
+    def __deepcopy__(self, memo: Any) -> "DropoutKey":
         copied = DropoutKey(self, self.device)
         copied.is_used = self.is_used
         return copied
@@ -303,7 +303,8 @@ def _replacement(name: str, held: Weight, value: object) -> Weight | None:
             and not value.is_attached
             and (value.shape, value.device) == (held.shape, held.device)
         ):
-            held.write(value)
+            # A new parameter is a first value, which the replays of an open recorder must not put back.
+            submitted(held.device, "initialize", lambda recorder: recorder.move(value, held))
             value.memory = held.memory
         elif not (isinstance(value, Parameter) and value.memory is held.memory):
             held.memory.retire()

@@ -106,7 +106,7 @@ class CustomFunction(Generic[P, R]):
         """The gradient of an argument that holds `count` tensors, as one for each."""
         if grad is None or not count:
             return [None] * count
-        parts = list(tensors_in(grad)) or [grad]
+        parts: Sequence[object] = list(tensors_in(grad)) or [grad]
         if len(parts) != count:
             raise ArgumentError(
                 f"the vjp of {self._name} must return {count} tensors for an input of that many, got {len(parts)}"

@@ -6,7 +6,7 @@ from typing import Any
 
 
 class StateDict(dict[str, Any]):
-    def copy(self) -> dict[str, Any]:  # type: ignore[override]
+    def copy(self) -> dict[str, Any]:
         """PyTorch's `load_state_dict` starts by taking a copy, and can read only its own tensors in that."""
         torch = sys.modules.get("torch")
         if torch is None:

@@ -54,6 +54,7 @@ def test_a_result_that_is_not_returned_never_gets_a_silent_zero():
 class Block(gf.nn.Module):
     def __init__(self):
         self.linear = gf.nn.Linear(5, 5)
+        self.norm = gf.nn.BatchNorm1d(5)
         self.dropout = gf.nn.Dropout(0.5)
         self.register_buffer("mean", np.zeros(5))
         self.register_buffer("calls", np.zeros(2, np.int32))
@@ -61,7 +62,7 @@ class Block(gf.nn.Module):
 
     def __call__(self, x):
         self.key, noise_key = gf.random.split(self.key)
-        y = self.dropout(self.linear(x - self.mean)) * gf.random.normal(noise_key, x.shape)
+        y = self.dropout(self.linear(self.norm(x) - self.mean)) * gf.random.normal(noise_key, x.shape)
         self.mean = 0.5 * self.mean + y.detach().mean(0)
         self.calls[1:] += 1
         return y

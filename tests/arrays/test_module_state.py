@@ -51,7 +51,7 @@ def test_an_assigned_buffer_is_written_at_each_replay():
         graph.replay()
 
 
-RANDOM_LAYERS = [lambda: gf.nn.Dropout(0.5), lambda: gf.nn.GRU(3, 5, num_layers=2, dropout=0.5)]
+RANDOM_LAYERS = [lambda: gf.nn.Dropout(0.5), lambda: gf.nn.LSTM(3, 5, bidirectional=True, num_layers=2, dropout=0.5)]
 
 
 def output_of(layer):
@@ -74,7 +74,7 @@ def test_training_mode_draws_new_masks_and_a_resumed_run_draws_the_same(make):
 
 def test_a_recurrent_layer_made_in_a_recording_draws_anew_at_each_replay():
     with gf.CommandRecorder() as recorder:
-        layer = gf.nn.GRU(3, 5, num_layers=2, dropout=0.5, key=gf.tensor(gf.random.key(0)))
+        layer = gf.nn.LSTM(3, 5, bidirectional=True, num_layers=2, dropout=0.5, key=gf.tensor(gf.random.key(0)))
         output, _ = layer(np.ones((4, 3, 3)))
         graph = recorder.capture()
     assert not np.array_equal(*(graph.replay() or output.numpy() for _ in range(2)))
@@ -93,14 +93,14 @@ def test_a_layer_keeps_nothing_after_eval():
 
 
 def test_a_deep_copy_is_a_module_of_its_own():
-    net = gf.nn.Sequential(gf.nn.Linear(3, 3), gf.nn.Dropout(0.5), gf.nn.Linear(3, 3), gf.nn.Linear(3, 3))
+    net = gf.nn.Sequential(gf.nn.Linear(3, 3), gf.nn.Dropout(0.5), gf.nn.Linear(3, 3), gf.nn.Embedding(3, 3))
     net[2].weight = net[0].weight
     net[3].quantize("f16")
-    output_of(net)
+    output_of(net[1])
     twin = copy.deepcopy(net)
     np.testing.assert_equal(twin.state_dict(), net.state_dict())
-    np.testing.assert_array_equal(output_of(twin), output_of(net))
-    assert len(twin.parameters()) == len(net.parameters()) == 4
+    np.testing.assert_array_equal(output_of(twin[1]), output_of(net[1]))
+    assert len(twin.parameters()) == len(net.parameters()) == 3
     twin[0].weight = np.zeros((3, 3))
     assert not twin[2].weight.numpy().any()
     assert net[0].weight.numpy().all()

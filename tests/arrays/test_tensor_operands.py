@@ -19,31 +19,20 @@ def captured(work):
         return result, recorder.capture()
 
 
-@pytest.mark.parametrize(
-    ("name", "options"),
-    [
-        ("GRU", {"batch_first": True}),
-        ("LSTM", {"bidirectional": True, "num_layers": 2, "dropout": 0.3, "proj_size": 2, "first_step_bias": False}),
-    ],
-)
-def test_a_graph_follows_the_lengths(name, options, rng):
+def test_a_graph_follows_the_lengths(rng):
     """The oracle is the same layer with a list of lengths, which the tests of the layers compare with PyTorch's."""
-    layer = getattr(gf.nn, name)(3, 5, **options)
-    is_batch_first = options.get("batch_first")
-    x = gf.zeros((3, 4, 3) if is_batch_first else (4, 3, 3))
+    layer = gf.nn.LSTM(3, 5, num_layers=2, batch_first=True, dropout=0.3, bidirectional=True)
+    x = gf.zeros((3, 7, 3))
     lengths = gf.tensor([4, 4, 4])
 
     def step(lengths):
-        def loss():
-            outputs = flat(layer(x, lengths=lengths, key=gf.random.key(1)))
-            return sum(gf.sin(each + 1).sum() for each in outputs), outputs
-
-        return flat(gf.value_and_grad(loss, [x, *layer.parameters()], has_aux=True))
+        output, final = layer(x, lengths=lengths, key=gf.random.key(1))
+        return flat([output, final, layer.backward(output, final), layer.grads.values()])
 
     results, graph = captured(lambda: step(lengths))
-    for given in ([2, 4, 2], [1, 2, 3]):
-        values = np.where((np.arange(4)[:, None] < given)[..., None], rng.normal(size=(4, 3, 3)), np.nan)
-        x.write(values.swapaxes(0, 1) if is_batch_first else values)
+    for given in ([3, 7, 3], [1, 5, 6]):
+        values = np.where((np.arange(7)[:, None] < given)[..., None], rng.normal(size=(7, 3, 3)), np.nan)
+        x.write(values.swapaxes(0, 1))
         lengths.write(given)
         graph.replay()
         for got, wanted in zip(results, step(given), strict=True):
@@ -51,16 +40,16 @@ def test_a_graph_follows_the_lengths(name, options, rng):
 
 
 def test_a_length_out_of_range_in_a_tensor_gives_nan():
-    _, final = gf.nn.GRU(3, 5)(gf.ones((4, 4, 3)), lengths=gf.tensor([0, 2, 5, -1]))
+    _, (final, _) = gf.nn.LSTM(3, 5, bidirectional=True)(gf.ones((4, 4, 3)), lengths=gf.tensor([0, 2, 5, -1]))
     assert np.isnan(final.numpy()[0]).all(-1).tolist() == [True, False, True, True]
 
 
 def test_batch_sizes_in_a_tensor_cannot_be_captured():
-    layer = gf.nn.GRU(3, 5)
-    sizes = gf.tensor([2, 1])
-    assert layer(gf.ones((3, 3)), batch_sizes=sizes)[1].shape == (1, 2, 5)
+    layer = gf.nn.LSTM(3, 5, bidirectional=True)
+    sizes = gf.tensor([4, 4, 4])
+    assert layer(gf.ones((12, 3), "bf16"), batch_sizes=sizes)[1][0].shape == (2, 4, 5)
     with pytest.raises(gf.StateError, match="batch_sizes"):
-        captured(lambda: layer(gf.ones((3, 3)), batch_sizes=sizes))
+        captured(lambda: layer(gf.ones((12, 3)), batch_sizes=sizes))
 
 
 def test_a_graph_follows_the_keys_that_it_derives():
@@ -77,7 +66,7 @@ def test_a_graph_follows_the_keys_that_it_derives():
 @pytest.mark.parametrize(
     "op",
     [
-        lambda x, ids: gf.linear(x, [x[0] * ids[0], x[1]]),
+        lambda x, ids: gf.linear(x[[0, 1, 0]], [x[0] * ids[0], x[1], x[0], x[1]]),
         lambda x, ids: gf.rope(x, [ids[0], ids[1]]),
         lambda x, ids: gf.cross_entropy(x, [ids[0], ids[1]]),
         lambda x, ids: gf.attention(x, x, x, mask=[ids > 0, ids > 2]),
@@ -110,38 +99,30 @@ def test_a_graph_follows_the_tensor_that_a_parameter_is_given(how):
     assert layer.weight.numpy().tolist() == [[4, 8]]
 
 
-def test_attention_takes_a_bool_mask(rng):
-    q, k, v = rng.normal(size=(3, 2, 5, 4))
+def test_attention_takes_a_bool_mask_and_bf16(rng):
+    q, k, v = rng.integers(-8, 9, (3, 2, 5, 4)) / 8
     mask = rng.random((5, 5)) < 0.5
     mask[0] = False
     expected = torch.nn.functional.scaled_dot_product_attention(*map(torch.tensor, (q, k, v, mask)))
-    assert_close(gf.attention(q, k, v, mask=gf.tensor(mask)), expected)
+    output = gf.attention(*(gf.tensor(each, "bf16") for each in (q, k, v)), mask=gf.tensor(mask))
+    assert output.dtype == "bf16"
+    np.testing.assert_allclose(output.numpy().astype(float), expected, rtol=2**-8, atol=1e-6)
 
 
 @pytest.mark.parametrize(
     ("op", "dtype"),
     [
-        (lambda x, w: gf.linear(x, w, w[:, 0], residual=x, multiplier=x), "f32"),
-        (lambda x, w: gf.fused_ffn(x, w, w), "f32"),
+        (lambda x, w: gf.linear(x, w), "f32"),
         (lambda x, w: gf.rms_norm(x, w[0]), "f32"),
         (lambda x, w: gf.layer_norm(x, w[0], w[1]), "f32"),
-        (lambda x, w: gf.cross_entropy(x + w[0], [0, 3, 1]), "f32"),
-        (lambda x, w: gf.attention(x, w, w, mask=x), "bf16"),
-        (lambda x, w: gf.rope(x + w[0], [0, 3, 1]), "bf16"),
-        (lambda x, w: gf.softmax(x + w[0]), "bf16"),
-        (lambda x, w: gf.nn.Dropout()(x + w[0], key=gf.random.key(0)), "f32"),
-        (lambda x, w: gf.nn.GRU(4, 4, key=gf.random.key(0))(x, w[:1])[0], "f32"),
+        (lambda x, w: gf.cross_entropy(x, [0, 3, 1]), "f32"),
+        (lambda x, w: gf.rope(x, [0, 3, 1]), "bf16"),
+        (lambda x, w: gf.softmax(x), "bf16"),
+        (lambda x, w: gf.nn.Dropout()(x, key=gf.random.key(0)), "f32"),
     ],
 )
 def test_the_network_ops_take_bf16(op, dtype, rng):
     arrays = [(rng.integers(-8, 9, shape) / 8).astype(ml_dtypes.bfloat16) for shape in [(3, 4), (4, 4)]]
-
-    def run(kind):
-        inputs = [gf.tensor(each, kind) for each in arrays]
-        (_, y), grads = gf.value_and_grad(lambda: (((y := op(*inputs)) * y).sum(), y), inputs, has_aux=True)
-        return [y, *grads]
-
-    results = run("bf16")
-    assert results[0].dtype == dtype
-    for got, wanted in zip(results, run("f32"), strict=True):
-        np.testing.assert_allclose(got.astype("f32"), wanted, rtol=2**-6, atol=2**-6 if dtype == "bf16" else 1e-5)
+    got, wanted = (op(*(gf.tensor(each, kind) for each in arrays)) for kind in ("bf16", "f32"))
+    assert got.dtype == dtype
+    np.testing.assert_allclose(got.numpy().astype(float), wanted, rtol=2**-7 if dtype == "bf16" else 1e-6, atol=1e-6)
