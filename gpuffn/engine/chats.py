@@ -1,5 +1,6 @@
 """What the options of a chat ask of the reply: how it is parsed, and which grammar holds it."""
 
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -76,6 +77,7 @@ class Chat:
     def split_stops(self, stops: Sequence[str]) -> tuple[list[str], list[str]]:
         """Those that name a marker, which end the reply anywhere, and the others, which end only its answer."""
         spellings = [*self.markers, *self._tokenizer.special_spellings.values()]
+        spellings += re.findall(r"</?\w+>", self._template.reply_markup())  # Not every tag is a token.
         with_markers = [stop for stop in stops if any(spelling in stop for spelling in spellings)]
         return with_markers, [stop for stop in stops if stop not in with_markers]
 
@@ -86,9 +88,7 @@ class Chat:
             return grammar.thinking(form, is_open=True)
         # Unless it was asked to think, a model may begin only with a token that it has for that.
         is_allowed = self._variables.get("enable_thinking", form.open.startswith(tuple(self.markers)))
-        is_over = not self.starts_turn or (
-            form.key != "thinking" and self._ending.rstrip().endswith(form.close.strip())
-        )
+        is_over = not self.starts_turn or form.is_closed_by(self._ending)
         return grammar.thinking(form, is_open=False) if is_allowed and not is_over else ""
 
     def _may_call_while_thinking(self, grammar: Grammar) -> bool:
@@ -106,7 +106,7 @@ class Chat:
         grammar = Grammar(self._tokenizer.reply_markers)
         thinking = self._thinking(grammar)
         own = self._template.thinking
-        has_header = own and (own.key == "thinking" or thinking) and self.starts_turn
+        has_header = own and (own.always_has_header or thinking) and self.starts_turn
         before, after = own.around_answer if own and has_header else ("", "")
         answer = ""
         if schema is not None and (self._mode == "auto" or not self._callable):

@@ -5,6 +5,7 @@ earlier one. Objects, and whatever leads to them, are therefore written out here
 allow any exponent. Every other value is left to llguidance.
 """
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,7 +14,7 @@ from gpuffn.text import schemas
 from gpuffn.text.calls import banned_in_text, written_key
 from gpuffn.text.forms import JSON, Calls, Syntax
 from gpuffn.text.grammar import Grammar, matching, spelled
-from gpuffn.text.schemas import NOTES, Judge, Schema
+from gpuffn.text.schemas import Judge, Schema
 from gpuffn.text.tools import Tool
 
 _OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
@@ -23,24 +24,35 @@ _GROUP = 63
 _HAS_MEMBER = 1 << _GROUP
 # With no more digits than these, it cannot overflow a float.
 _NUMBER = r"/-?(0|[1-9][0-9]{0,199})(\.[0-9]+)?([eE](-[0-9]{1,3}|\+?[0-9]{1,2}))?/"
-_JSON_KEY = r'/"[^"\\\x00-\x1f]*": /'
+_ANY_KEY = r'/[^"\\\x00-\x1f]*/'
+_BARE_KEY = "/[A-Za-z0-9_.$@-]+/"
 
 
-def _rebased(schema: Any) -> Any:
-    """The schema with its references as they must be once the root has moved to `$defs`."""
-    if isinstance(schema, list):
-        return list(map(_rebased, schema))
-    if not isinstance(schema, Mapping):
-        return schema
-    moved = {key: _rebased(each) for key, each in schema.items() if key != "$id" or not isinstance(each, str)}
-    reference = schema.get("$ref")
-    if isinstance(reference, str) and reference.split("/")[0] == "#":
-        moved["$ref"] = f"#/$defs/root{reference[1:]}"
-    return moved
+def _self_contained(schema: Schema, root: Schema) -> Schema:
+    """A part of the root, with those other parts that it refers to, and no more."""
+    names: dict[str, str] = {}
+    waiting: list[str] = []
 
+    def moved(part: Any) -> Any:
+        if isinstance(part, list):
+            return list(map(moved, part))
+        if not isinstance(part, Mapping):
+            return part
+        copy = {key: moved(each) for key, each in part.items() if not (key == "$id" and isinstance(each, str))}
+        reference = part.get("$ref")
+        if isinstance(reference, str) and schemas.referred(reference, root) is not None:
+            if reference not in names:
+                names[reference] = f"part{len(names)}"
+                waiting.append(reference)
+            copy["$ref"] = f"#/$defs/{names[reference]}"
+        return copy
 
-def _keywords(schema: Schema) -> set[str]:
-    return schema.keys() - NOTES
+    own = moved({key: each for key, each in schema.items() if key not in ("$defs", "definitions")})
+    parts = {}
+    while waiting:
+        reference = waiting.pop()
+        parts[names[reference]] = moved(schemas.referred(reference, root))
+    return {**own, "$defs": parts} if parts else dict(own)
 
 
 def _is_object(schema: Schema) -> bool:
@@ -52,7 +64,7 @@ def _is_object(schema: Schema) -> bool:
 def _is_written_out(schema: Schema) -> bool:
     """Whether llguidance would write no object or array for it. Its lexemes and ours must not compete in a union."""
     types = schemas.types_of([schema])
-    keywords = _keywords(schema)
+    keywords = schemas.constraints(schema)
     if "object" in types and not keywords <= _OBJECT_KEYWORDS:
         return False
     return keywords <= _ARRAY_KEYWORDS if "array" in types else bool(types)
@@ -66,13 +78,17 @@ class ArgumentGrammar:
         self._root = tool.parameters
         self._references: dict[str, str] = {}
 
+    @functools.cached_property
+    def _judge(self) -> Judge:
+        return Judge(self._root)
+
     def arguments(self) -> str:
         """A tool gets no argument that it does not list, unless its schema asks for others."""
         syntax = self._form.arguments
-        options = [{"type": "object", **each} for each in schemas.alternatives(self._root, self._root)]
+        options: list[Schema] = [{"type": "object", **each} for each in schemas.alternatives(self._root, self._root)]
         is_intersection = len(options) > 1 and "allOf" in self._root
         are_objects = options and all(map(_is_object, options))
-        is_plain = all(_keywords(each) <= _OBJECT_KEYWORDS for each in options) and not is_intersection
+        is_plain = all(schemas.constraints(each) <= _OBJECT_KEYWORDS for each in options) and not is_intersection
         if syntax is JSON and not (are_objects and is_plain and len(options) == 1):
             is_open = not self._root["properties"] and self._root.keys() & {"$ref", "anyOf", "oneOf", "allOf"}
             return self._left_to_llguidance({"type": "object", "additionalProperties": bool(is_open), **self._root})
@@ -82,20 +98,19 @@ class ArgumentGrammar:
             raise self._refusal(
                 "an object with only properties and required, to be strict in this model's form of call"
             )
+        if is_intersection:
+            options = [functools.reduce(schemas.joined, options)]
         return self._grammar.either([self._object({"additionalProperties": False, **each}, syntax) for each in options])
 
     def _refusal(self, wanted: str) -> ArgumentError:
         return ArgumentError(f"The parameters of {self._tool.name} must be {wanted}, got {self._root!r:.80}")
 
-    def _left_to_llguidance(self, schema: object) -> str:
-        own = _rebased(schema) if isinstance(schema, Mapping) else {}
-        if own != schema and own:
-            own["$defs"] = {"root": _rebased(self._root)}
-        return self._grammar.json(own, lenient=not self._tool.strict)
+    def _left_to_llguidance(self, schema: Schema) -> str:
+        return self._grammar.json(_self_contained(schema, self._root), lenient=not self._tool.strict)
 
     def _json(self, schema: object) -> str:
         """A value in JSON."""
-        if not isinstance(schema, Mapping) or not (keywords := _keywords(schema)):
+        if not isinstance(schema, Mapping) or not (keywords := schemas.constraints(schema)):
             return self._anything()
         if keywords == {"$ref"} and isinstance(schema["$ref"], str):
             return self._reference(schema["$ref"])
@@ -141,13 +156,16 @@ class ArgumentGrammar:
         return self._grammar.rule(f'"[" ({listed}){"" if fewest else "?"} "]"')
 
     def _object(self, schema: Schema, syntax: Syntax) -> str:
-        """Its members in any order, each at most once."""
+        """Its members in any order, each at most once. For a required `a` and an optional `b`, the rule is in short:
+
+        members: a members(with a) if not a yet | b members(with b) if not b yet | "}" if a already
+        """
         required = list(dict.fromkeys(schema.get("required", [])))
         others = schema.get("additionalProperties", True)
         listed = {**dict.fromkeys(required, others or True), **schema.get("properties", {})}
         keys = [key for key, member in listed.items() if member is not False]
         members = [self._member(key, listed[key], syntax) for key in keys]
-        unlisted = self._unlisted(list(listed), others) if others is not False and syntax is JSON else ""
+        unlisted = "" if others is False else self._unlisted(list(listed), others, syntax)
         if not members and not unlisted:
             return spelled("".join(syntax.braces))
         # llguidance has a limit on the depth of recursion to the right, so these are a repetition.
@@ -174,18 +192,21 @@ class ArgumentGrammar:
             rest = f"{name}::bit_and({_HAS_MEMBER:#x})"
         return self._grammar.rule(f"{spelled(syntax.braces[0])} {name}::0x0")
 
-    def _unlisted(self, keys: list[str], schema: object) -> str:
-        taken = "".join(f" & ~{spelled(written_key(JSON, key))}" for key in keys)
-        return self._grammar.rule(f"{self._grammar.rule(_JSON_KEY + taken, 'KEY')} {self._json(schema)}")
+    def _unlisted(self, keys: list[str], schema: object, syntax: Syntax) -> str:
+        before, after = map(spelled, syntax.key.split("KEY"))
+        taken = "".join(f" & ~{spelled(written_key(syntax, key))}" for key in keys)
+        key = self._grammar.rule(f"({before} {_ANY_KEY if syntax is JSON else _BARE_KEY} {after}){taken}", "KEY")
+        return self._grammar.rule(f"{key} {self._value(schema, syntax)}")
 
     def _member(self, key: str, schema: object, syntax: Syntax) -> str:
         if syntax.closing_tag and (not key or set(key) & set(">\n")):
             raise self._refusal("named with neither > nor a line break, in this model's form of call")
-        value = self._json(schema) if syntax is JSON else self._value(schema, syntax)
-        return self._grammar.rule(f"{spelled(written_key(syntax, key))} {value}")
+        return self._grammar.rule(f"{spelled(written_key(syntax, key))} {self._value(schema, syntax)}")
 
     def _value(self, schema: object, syntax: Syntax) -> str:
         """A string is written bare, unless its schema says more than a bare string can be held to."""
+        if syntax is JSON:
+            return self._json(schema)
         grammar = self._grammar
         options = schemas.alternatives(schema, self._root)
         before, after = ("\n", f"\n{syntax.closing_tag}\n") if syntax.closing_tag else (syntax.quote, syntax.quote)
@@ -193,7 +214,7 @@ class ArgumentGrammar:
             return self._lines(syntax)
         if schemas.is_any_text(options):
             text = f"{grammar.literal(before)} {grammar.until(after)}"
-            return grammar.either([text, '"null"']) if Judge(self._root).fits(None, schema) else text
+            return grammar.either([text, '"null"']) if self._judge.fits(None, schema) else text
         if choices := self._bare_choices(schema, options):
             return f"{grammar.literal(before)} {grammar.either(list(map(spelled, choices)))} {grammar.literal(after)}"
         value = self._json(schema)
@@ -204,8 +225,7 @@ class ArgumentGrammar:
         choices = [choice for each in options for choice in schemas.choices_of(each) or [None]]
         if not all(choice and isinstance(choice, str) and not set(choice) & set("<\n") for choice in choices):
             return []
-        judge = Judge(self._root)
-        return [choice for choice in choices if judge.fits(choice, schema)] if choices else []
+        return [choice for choice in choices if self._judge.fits(choice, schema)]
 
     def _lines(self, syntax: Syntax) -> str:
         """Any text up to the closing tag, but for what the reader would take for the end of the value."""

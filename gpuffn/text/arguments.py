@@ -1,10 +1,11 @@
 """A call's arguments in the types of its tool's schema."""
 
-import ast
 import json
 import re
 from collections.abc import Sequence
 from typing import Any, Self
+
+import regex
 
 from gpuffn.text import schemas
 from gpuffn.text.schemas import Judge, Schema
@@ -12,9 +13,10 @@ from gpuffn.text.schemas import Judge, Schema
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, SyntaxError, RecursionError, MemoryError)
 """A text that does not parse raises one of these."""
 STRING = r'"(?:\\.|[^"\\])*"'
-_STRING_OR_WORD = re.compile(rf"{STRING}|'(?:\\.|[^'\\])*'|\b(?P<word>true|false|null)\b", re.DOTALL)
-_PYTHONS_WORDS = {"true": "True", "false": "False", "null": "None"}
-_WORDS = {"true": True, "false": False, "null": None, "none": None}
+_SLIPS = re.compile(
+    rf"{STRING}|'(?P<quoted>(?:\\.|[^'\\])*)'|\b(?P<word>True|False|None)\b|(?P<comma>,(?=\s*[]}}]))", re.DOTALL
+)
+_PYTHONS_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
 class Untyped(str):
@@ -32,27 +34,24 @@ class _Decimal(float):
         return number
 
 
+def _mended(slip: re.Match[str]) -> str:
+    if slip["quoted"] is not None:
+        quotes = {"\\'": "'", '"': '\\"'}
+        return '"' + re.sub(r'\\.|"', lambda match: quotes.get(match[0], match[0]), slip["quoted"]) + '"'
+    return "" if slip["comma"] else _PYTHONS_WORDS.get(slip["word"], slip[0])
+
+
 def loose_json(text: str) -> Any:
     """JSON as models write it: with line breaks in strings, a comma at the end, or Python's quotes and words."""
-    try:
-        return json.loads(text, strict=False, parse_float=_Decimal)
-    except ValueError:
-        python = _STRING_OR_WORD.sub(lambda match: _PYTHONS_WORDS.get(match["word"], match[0]), text)
-        value = ast.literal_eval(python.strip())
-        if not isinstance(value, dict | list):
-            raise
-        return json.loads(json.dumps(value))
-
-
-def _spelled_value(text: str) -> Any:
-    word = text.strip().lower()
-    return _WORDS[word] if word in _WORDS else loose_json(text)
+    if not text.lstrip().startswith("'"):  # A string by itself in such quotes is as likely meant with them.
+        text = _SLIPS.sub(_mended, text)
+    return json.loads(text, strict=False, parse_float=_Decimal)
 
 
 class _Typing:
-    def __init__(self, judge: Judge, quotes_text: bool) -> None:
+    def __init__(self, judge: Judge, is_enforced: bool) -> None:
         self._judge = judge
-        self._quotes_text = quotes_text
+        self._is_enforced = is_enforced
 
     def _from_text(self, text: str, options: Sequence[Schema]) -> Any:
         """The value that a text spells, if it has a type that the schemas allow. Otherwise it stays text."""
@@ -60,13 +59,16 @@ class _Typing:
         if not options or any(text in schemas.choices_of(each) for each in options):
             return text
         if schemas.is_any_text(options):
-            return None if "null" in types and text.strip() in ("null", "None") else text
+            # OpenAPI's `nullable` is no keyword of JSON Schema, so an enforced call must do without it.
+            may_be_null = self._judge.fits(None, {"anyOf": list(options)}) if self._is_enforced else "null" in types
+            return None if may_be_null and text.strip() in ("null", "None") else text
+        is_word = types and text.strip().lower() in ("true", "false", "null", "none")
         try:
-            value = _spelled_value(text)
+            value = loose_json(text.strip().lower().replace("none", "null") if is_word else text)
         except MALFORMED:
             return text
         kind = schemas.type_of(value)
-        if kind == "string" and not self._quotes_text and self._judge.fits(text, {"anyOf": list(options)}):
+        if kind == "string" and not self._is_enforced and self._judge.fits(text, {"anyOf": list(options)}):
             return text  # Its quotation marks are part of it.
         is_number = kind in ("integer", "number") and types & {"integer", "number"}
         return value if kind in types or is_number or not types else text
@@ -79,10 +81,7 @@ class _Typing:
         if isinstance(value, Untyped) or (isinstance(value, str) and self._needs_another_type(value, union, types)):
             value = self._from_text(value[:], options)  # The slice is a plain str.
         if isinstance(value, dict):
-            return {
-                key: self.value(member, [found for each in options for found in schemas.member_schemas(each, key)])
-                for key, member in value.items()
-            }
+            return {key: self.value(member, _member_schemas(options, key)) for key, member in value.items()}
         if isinstance(value, list):
             return [
                 self.value(item, [found for each in options for found in schemas.item_schemas(each, index)])
@@ -98,16 +97,23 @@ class _Typing:
         return bool(types) and schemas.type_of(value) not in types and not self._judge.fits(value, union)
 
 
+def _member_schemas(options: Sequence[Schema], key: str) -> list[Any]:
+    try:
+        return [found for each in options for found in schemas.member_schemas(each, key)]
+    except (ValueError, TimeoutError, regex.error):  # A damaged pattern says nothing about the member's type.
+        return []
+
+
 def _has_untyped(value: object) -> bool:
     return isinstance(value, dict) and any(isinstance(member, Untyped) for member in value.values())
 
 
-def typed(value: Any, judge: Judge, quotes_text: bool = False) -> Any:
+def typed(value: Any, judge: Judge, is_enforced: bool = False) -> Any:
     """`value` in types that the judge's schema allows, where it spells those. Any other is left for the tool to judge.
 
-    With `quotes_text`, a grammar has written as JSON each string of which the schema asks more than to be a string.
+    With `is_enforced`, a grammar has written the call. That puts a string in quotes if its schema has any other keyword.
     """
-    changed = _Typing(judge, quotes_text).value(value, [judge.root])
+    changed = _Typing(judge, is_enforced).value(value, [judge.root])
     # 3.0 is equal to 3, so only a change of meaning is taken back.
     was_right = changed != value and not _has_untyped(value) and judge.fits(value, judge.root)
     plain = json.dumps(value if was_right else changed, allow_nan=False, ensure_ascii=False)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from gpuffn.errors import ArgumentError
 from gpuffn.text.argument_grammar import ArgumentGrammar
 from gpuffn.text.forms import Calls
 from gpuffn.text.grammar import Grammar
@@ -20,9 +21,14 @@ class CallGrammar:
 
     def _call(self, tool: Tool) -> str:
         literal = self._grammar.literal
-        before, after = self._form.call.split("ARGUMENTS")
-        head = " /[A-Za-z0-9]{9}/ ".join(literal(part.replace("NAME", tool.name)) for part in before.split("CODE"))
-        return f"{head} {ArgumentGrammar(self._grammar, self._form, tool).arguments()} {literal(after)}"
+        try:
+            arguments = ArgumentGrammar(self._grammar, self._form, tool).arguments()
+        except RecursionError:
+            raise ArgumentError(f"The parameters of {tool.name} have too long a chain of references") from None
+        head = " /[A-Za-z0-9]{9}/ ".join(
+            literal(part.replace("NAME", tool.name)) for part in self._form.head.split("CODE")
+        )
+        return f"{head} {arguments} {literal(self._form.tail)}"
 
     def calls(self) -> str:
         openers = self._grammar.either([self._grammar.literal(opener) for opener in self._form.openers])

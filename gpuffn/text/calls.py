@@ -58,12 +58,17 @@ def loosely(text: str) -> str:
 
 
 def _tag_pattern(syntax: Syntax) -> str:
-    """A value that begins on a line of its own also ends at a line break, so a tag within a line is part of it."""
+    """A value that begins on a line of its own ends only beside a line break, so tags within a line are part of it."""
     before, after = map(re.escape, syntax.key.split("KEY"))
     close = re.escape(syntax.closing_tag)
     following = rf"(?={before}|\Z)"
-    # The last two lack the closing tag.
-    ends = [rf"\n{close}\s*{following}", rf"{close}\s*\n[ \t]*{following}", rf"\n[ \t]*(?={before})", r"\n\Z"]
+    ends = [
+        rf"\n{close}\s*{following}",
+        rf"{close}\s*\n[ \t]*{following}",
+        rf"{close}\s*(?={before}[^>\n]+{after}\n)",
+        rf"(?P<unclosed>\n)[ \t]*(?={before})",
+        r"\n\Z",
+    ]
     empty = rf"(?P<value>)\n{close}\s*{following}"
     within_a_line = rf"(?!\n)(?P<value>.*?)(?:\n?{close}\s*{following}|\s*(?={before}))"
     on_its_own_lines = rf"\n(?P<value>.*?)(?:{'|'.join(ends)})"
@@ -72,10 +77,15 @@ def _tag_pattern(syntax: Syntax) -> str:
 
 def banned_in_text(form: Calls) -> list[str]:
     """Patterns at which the reader would end a value between tags early. A grammar keeps them out of every value."""
-    head, tail = form.call.split("ARGUMENTS")
-    key = re.escape(form.arguments.key.split("KEY")[0])
+    before, after = map(re.escape, form.arguments.key.split("KEY"))
     close = re.escape(form.arguments.closing_tag)
-    return [rf"\n[ \t]*{key}", loosely(head.split("NAME")[0]), loosely(tail), rf"{close}\s*{loosely(tail.split()[0])}"]
+    return [
+        rf"\n[ \t]*{before}",
+        rf"{close}\s*{before}[^>\n]+{after}\n",
+        rf"{close}\s*{loosely(form.tail.split()[0])}",
+        loosely(form.head.split("NAME")[0]),
+        loosely(form.tail),
+    ]
 
 
 def _content(syntax: Syntax) -> dict[str, Any]:
@@ -87,16 +97,15 @@ def _content(syntax: Syntax) -> dict[str, Any]:
 
 def call_fields(form: Calls) -> Fields:
     """How the calls are read, in the format of transformers' `response_template`."""
-    head, tail = form.call.split("ARGUMENTS")
     opener = loosely(next(filter(None, form.openers)))
-    if head.lstrip().startswith("{"):  # The name is within the JSON, so all of that is read as one value.
+    if form.head.lstrip().startswith("{"):  # The name is within the JSON, so all of that is read as one value.
         opens = [opener]
-        closes = [loosely(tail.removeprefix("}"))]
+        closes = [loosely(form.tail.removeprefix("}"))]
         field = _content(JSON) | {"content_args": {"several": True}}
     else:
         repeats_opener = form.between is None or form.between.strip()
-        opens = [rf"(?:{opener}\s*){'' if repeats_opener else '?'}{loosely(head)}"]
-        closes = [loosely(tail)]
+        opens = [rf"(?:{opener}\s*){'' if repeats_opener else '?'}{loosely(form.head)}"]
+        closes = [loosely(form.tail)]
         field = _content(form.arguments) | {"transform": {"name": "{name}", "arguments": "{content}"}}
     if not form.arguments.closing_tag:  # JSON shows where it ends, so the next call may follow one that was not closed.
         closes.append(f"(?={opener})")

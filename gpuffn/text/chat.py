@@ -81,8 +81,7 @@ class ChatTemplate:
                 return prompt[
                     max((each.end() for each in anchor.finditer(prompt, timeout=SECONDS)), default=len(prompt)) :
                 ]
-        is_thinking = self.thinking and prompt.rstrip().endswith(self.thinking.open.strip())
-        return self.thinking.open if self.thinking and is_thinking else continued
+        return self.thinking.open if self.thinking and self.thinking.is_opened_by(prompt) else continued
 
     def reply_markup(self) -> str:
         """A text that has every marker of a reply in it."""
@@ -118,9 +117,9 @@ class ChatTemplate:
         return source
 
     def written_form(self, variables: Variables) -> Calls:
-        """The form in which the calls of earlier turns are written."""
+        """The form in which the calls of earlier turns are written. `calls` is the one that is read and enforced."""
         if self.has_unknown_calls:
-            return HERMES  # This leaves them to the template.
+            return HERMES  # Any form that is not inline will do, since the template then writes them in its own.
         source = self._source(variables)
         if self.calls.is_inline:
             return self.calls
@@ -129,6 +128,11 @@ class ChatTemplate:
         return self.calls if self._shown_of_calls(source).calls else self.calls._replace(is_inline=True)
 
     def _render(self, messages: Messages, variables: Variables, steps: Steps | None = None) -> str:
+        """One try at a prompt. `render` first tries it on probes, to learn which `steps` the conversation needs.
+
+        Results are paired with calls, and calls and tools that the template has no place for become text. Then come the
+        steps and the template itself, and last the mending of what the template is known to leave out.
+        """
         source = self._source(variables)
         form = self.written_form(variables)
         conversation = history.in_turns(messages, form)

@@ -3,7 +3,7 @@
 import ast
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from gpuffn.text.arguments import MALFORMED, STRING, Untyped, loose_json
@@ -66,17 +66,28 @@ def _tags(text: str, options: Options) -> dict[str, Any]:
 
 
 def _every_tag(text: str, options: Options) -> dict[str, Any]:
-    """Unlike `_tags`, it passes over nothing, and takes no key twice. Either would let a value pose as another."""
+    """gpuffn's own syntax. Unlike transformers' `xml-inline`, it passes over nothing and takes no key twice.
+
+    Either would let a value pose as another. A tag within one that is not closed begins an argument only if the tool has it.
+    """
     pattern = compiled(options["tag_pattern"])
-    values: dict[str, Any] = {}
+    spans: dict[str, slice] = {}
     position = 0
+    unclosed = None
     while not compiled(r"\s*").fullmatch(text, position):
-        match = pattern.match(text, position, timeout=SECONDS)
-        if not match or unmarked(match["key"]) in values:
-            raise ValueError("part of the text is in no tag of its own")
-        values[unmarked(match["key"])] = Untyped(unmarked(match["value"]))
+        if not (match := pattern.match(text, position, timeout=SECONDS)):
+            raise ValueError("part of the text is in no tag")
+        key = unmarked(match["key"])
+        start, end = match.span("value")
+        if unclosed and options["keys"] and key not in options["keys"]:
+            key = unclosed
+            start = spans.pop(key).start
+        if key in spans:
+            raise ValueError("an argument comes twice")
+        spans[key] = slice(start, end)
+        unclosed = key if match["unclosed"] else None
         position = match.end()
-    return values
+    return {key: Untyped(unmarked(text[span])) for key, span in spans.items()}
 
 
 def _lines(text: str, options: Options) -> dict[str, Any]:
@@ -123,9 +134,10 @@ def _filled(shape: Any, names: Mapping[str, Any]) -> Any:
     return value
 
 
-def value_of(field: Field, text: str, captures: Mapping[str, str]) -> Any:
-    """`captures` are the named groups of the field's delimiters."""
-    value, shape = _PARSERS[field.spec.get("content", "text")](text, field.options), field.spec.get("transform")
+def value_of(field: Field, text: str, captures: Mapping[str, str], keys: Collection[str] = ()) -> Any:
+    """`captures` are the named groups of the field's delimiters, and `keys` the arguments that the tool lists."""
+    value = _PARSERS[field.spec.get("content", "text")](text, {**field.options, "keys": keys})
+    shape = field.spec.get("transform")
     if shape is None:
         return value
     if field.spec.get("transform_each"):

@@ -1,6 +1,6 @@
-"""How each family of models writes its thinking and its tool calls. This file is only data.
+"""How each family of models writes its thinking and its tool calls.
 
-A call's form is defined once, by how it is written. calls.py writes and reads it from that, and grammar.py enforces it.
+A call's form is defined once, by how it is written. calls.py writes and reads it from that, and call_grammar.py enforces it.
 The `fields` of thinking are in the format of transformers' `response_template`.
 """
 
@@ -19,6 +19,19 @@ class Thinking(NamedTuple):
     around_answer: tuple[str, str] = ("", "")
     key: str = "reasoning_content"
     """Of a message. A template that does not read it gets the thinking within the content."""
+    always_has_header: bool = False
+    """Every part of a reply names itself. So an answer has `around_answer` even where no thinking comes before it."""
+
+    def is_opened_by(self, prompt: str) -> bool:
+        return prompt.rstrip().endswith(self.open.strip())
+
+    def is_closed_by(self, prompt: str) -> bool:
+        return not self.always_has_header and prompt.rstrip().endswith(self.close.strip())
+
+    def is_within(self, content: str) -> bool:
+        """Whether a message's content starts with thinking. Where a prompt opened that, the content only closes it."""
+        close = self.close.strip()
+        return close in content and (content.lstrip().startswith(self.open.strip()) or f"\n{close}" in content)
 
 
 class Syntax(NamedTuple):
@@ -56,7 +69,8 @@ class Calls(NamedTuple):
     around_text: tuple[str, str] = ("", "\n")
     """These enclose the text that comes before the calls."""
     other_open: str = ""
-    """A pattern for the other ways in which models begin a call. With the group `slip`, the tool must be a known one."""
+    """A pattern for the other ways in which models begin a call. With the group `slip`, the tool must be a known one,
+    and only calls may follow."""
     other_close: str = ""
     """A pattern for the other ways in which models end a call."""
     start_pattern: str | None = None
@@ -70,6 +84,15 @@ class Calls(NamedTuple):
     """What its template begins a call with, if that is none of `openers`."""
     turn_marks: tuple[str, str, str] | None = None
     """What ends a turn, begins any turn and begins the model's, for a template that may leave the last out."""
+
+    @property
+    def head(self) -> str:
+        """What `call` has before the arguments."""
+        return self.call.partition("ARGUMENTS")[0]
+
+    @property
+    def tail(self) -> str:
+        return self.call.partition("ARGUMENTS")[2]
 
 
 def _markup(pattern: str) -> dict[str, str]:
@@ -91,6 +114,7 @@ THINKING = (
         },
         around_answer=("<|channel|>final<|message|>", ""),
         key="thinking",
+        always_has_header=True,
     ),
     Thinking(
         ("<|channel>",),

@@ -1,9 +1,11 @@
 """Earlier calls, results and reasoning, put as a model's template wants them."""
 
+import itertools
 import json
 import re
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from gpuffn.text.calls import text_before_calls, written_calls
 from gpuffn.text.forms import Calls, Thinking
@@ -39,20 +41,54 @@ def with_results(messages: Messages) -> Iterator[tuple[Message, list[Message]]]:
         yield message, results
 
 
-def _pair_up(turn: int, message: Message, results: list[Message]) -> None:
-    """Most templates show no ids, so only the order tells which result is whose."""
-    calls = message["tool_calls"] = list(message["tool_calls"])
-    places = {str(call["id"]): index for index, call in enumerate(calls) if call["id"]}
-    owners: Sequence[int] = range(len(results))
-    if all(str(result.get("tool_call_id")) in places for result in results):
-        results.sort(key=lambda result: places[str(result["tool_call_id"])])
-        owners = [places[str(result["tool_call_id"])] for result in results]
-    for index, call in enumerate(calls):
-        if not re.fullmatch("[A-Za-z0-9]{9}", str(call["id"])):
-            calls[index] = call | {"id": call_id(f"{turn} {index}")}
-    for owner, result in zip(owners, results, strict=True):
-        call = calls[min(owner, len(calls) - 1)]
-        result |= {"tool_call_id": call["id"], "name": call["function"]["name"]}
+def _owners(calls: Sequence[Message], results: Sequence[Message]) -> list[int]:
+    """For each result, the index of its call: by the id, or else by the tool's name, or else by the order."""
+    owners: dict[int, int] = {}
+    clues: list[tuple[Callable[[Message], object], str]] = [
+        (lambda call: call["id"] or "", "tool_call_id"),
+        (lambda call: call["function"]["name"], "name"),
+    ]
+    for clue, key in clues:
+        answered = set(owners.values())
+        waiting = defaultdict[str, deque[int]](deque)
+        for index, call in enumerate(calls):
+            if index not in answered:
+                waiting[str(clue(call))].append(index)
+        for place, result in enumerate(results):
+            if place not in owners and result.get(key) and waiting[str(result[key])]:
+                owners[place] = waiting[str(result[key])].popleft()
+    answered = set(owners.values())
+    left = (index for index in range(len(calls)) if index not in answered)
+    by_id = {str(call["id"]): index for index, call in enumerate(calls)}
+    for place, result in enumerate(results):
+        if place not in owners:  # A call may have several results.
+            again = by_id.get(str(result.get("tool_call_id", "")))
+            owners[place] = next(left, len(calls) - 1) if again is None else again
+    return [owners[place] for place in range(len(results))]
+
+
+def _paired(askers: list[Message], results: list[Message], first_turn: int) -> Iterator[tuple[Message, list[Message]]]:
+    """Each of some messages with calls, and its share of the results that follow them all.
+
+    Most templates show no ids, so only the order tells which result is whose.
+    """
+    calls = [call for asker in askers for call in asker["tool_calls"]]
+    by_call = defaultdict[int, list[Message]](list)
+    for owner, result in zip(_owners(calls, results), results, strict=True):
+        by_call[owner].append(result)
+    numbers = itertools.count()
+    for turn, asker in enumerate(askers, first_turn):
+        own_calls: dict[str, Message] = {}
+        own_results: list[Message] = []
+        for index, call in enumerate(asker["tool_calls"]):
+            is_usable = re.fullmatch("[A-Za-z0-9]{9}", str(call["id"])) and str(call["id"]) not in own_calls
+            own_id = str(call["id"]) if is_usable else call_id(f"{turn} {index}")
+            own_calls[own_id] = call | {"id": own_id}
+            names = {"tool_call_id": own_id, "name": call["function"]["name"]}
+            own_results += [result | names for result in by_call[next(numbers)]]
+        if results and not own_results and asker is askers[-1]:  # The model's turn must still follow a result.
+            own_results.append(names | {"role": "tool", "content": ""})
+        yield asker | {"tool_calls": list(own_calls.values())}, own_results
 
 
 def _one_by_one(message: Message, results: list[Message]) -> Iterator[Message]:
@@ -68,11 +104,18 @@ def _one_by_one(message: Message, results: list[Message]) -> Iterator[Message]:
 def in_turns(messages: Messages, form: Calls) -> list[Message]:
     """Each result follows its call, and each of the assistant's messages is what the model writes in one turn."""
     turns: list[Message] = []
-    for turn, (message, results) in enumerate(with_results(messages)):
-        if "tool_calls" in message:
-            _pair_up(turn, message, results)
-        is_split = "tool_calls" in message and form.between is None
-        turns += _one_by_one(message, results) if is_split else [message, *results]
+    groups = list(with_results(messages))
+    askers: list[Message] = []
+    for turn, (message, results) in enumerate(groups, 1):
+        if "tool_calls" not in message:
+            turns.append(message)
+            continue
+        askers.append(message)
+        if not results and turn < len(groups) and "tool_calls" in groups[turn][0]:
+            continue  # Some clients send each call as a message of its own, and then all the results.
+        for asker, own in _paired(askers, results, turn - len(askers)):
+            turns += _one_by_one(asker, own) if form.between is None else [asker, *own]
+        askers = []
     return turns
 
 
@@ -106,21 +149,21 @@ def with_reasoning_placed(given: Message, form: Thinking | None, source: str) ->
 
 
 def take_texts_beside_calls(messages: list[Message]) -> dict[str, str]:
-    """Takes the text out of each message that has calls, and gives it by a mark that now begins the first call's name."""
+    """Takes the text out of each message that has calls, and returns it by a placeholder put before the call's name."""
     secret = secrets.token_hex(8)
     texts = {}
     for index, message in enumerate(messages):
         if message["content"] and "tool_calls" in message:
-            mark = f"{secret}x{index}x"
-            texts[mark] = message["content"]
+            placeholder = f"{secret}x{index}x"
+            texts[placeholder] = message["content"]
             first, *others = message["tool_calls"]
-            function = first["function"] | {"name": mark + first["function"]["name"]}
+            function = first["function"] | {"name": placeholder + first["function"]["name"]}
             messages[index] = message | {"content": "", "tool_calls": [first | {"function": function}, *others]}
     return texts
 
 
 def with_texts_before_calls(prompt: str, texts: Mapping[str, str], form: Calls) -> str:
-    """Puts each text where the model wrote it: before the opener that precedes its mark."""
+    """Puts each text where the model wrote it: before the opener that precedes its placeholder."""
     if not texts:
         return prompt
     secret = next(iter(texts)).partition("x")[0]

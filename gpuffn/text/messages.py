@@ -18,8 +18,8 @@ def _content(name: str, content: object, role: str) -> str:
     are_parts = isinstance(content, list) and all(isinstance(part, Mapping) and "type" in part for part in content)
     if role == "tool" and not isinstance(content, str) and not (content and are_parts):
         try:
-            return json.dumps(content, ensure_ascii=False)
-        except (TypeError, ValueError) as error:
+            content = json.dumps(content, ensure_ascii=False)
+        except (TypeError, ValueError, RecursionError) as error:
             raise ArgumentTypeError(f"{name}['content'] must be text or JSON data: {error}") from error
     if isinstance(content, list):
         if not all(isinstance(part, Mapping) and part.get("type") == "text" for part in content):

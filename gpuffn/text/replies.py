@@ -48,6 +48,7 @@ class ReplyParser:
         self._call_openers = [(field, field.open) for field in fields if field.open and field.kind == "call"]
         self._unseen_markers = unseen
         self._most_calls = most_calls
+        self._is_enforced = most_calls is not None
         self._rest = next((field for field in fields if not field.open), _PLAIN)
         self._openers = [(field, field.open) for field in fields if field.open]
         self._openers += [(self._rest, self._rest.close)] if self._rest.close else []
@@ -74,7 +75,8 @@ class ReplyParser:
     @property
     def trailing_space(self) -> str:
         """The white space that the answer ends with so far. It is given out only if more of the answer follows."""
-        return "" if self._is_after_marker or self._field.kind != "text" else self._gaps.get("text", "")
+        may_be_layout = self._is_after_marker or self._call_openers  # A call may still follow it.
+        return "" if may_be_layout or self._field.kind != "text" else self._gaps.get("text", "")
 
     def feed(self, text: str, final: bool = False, is_cut: bool = False) -> list[Piece]:
         """The pieces that are certain now. `final` ends the reply, and `is_cut` says that the model did not."""
@@ -150,14 +152,17 @@ class ReplyParser:
 
     def _end_held_thought(self, is_cut: bool) -> None:
         """A model that ends its turn with calls has only forgotten to close its thinking. Any other call was a thought."""
-        fields = [field for field, _ in self._call_openers]
-        parser = ReplyParser(fields, self._tools, self._unseen_markers, "", self._most_calls)
-        pieces = [] if is_cut else parser.feed(self._text[self._done :], final=True)
-        if pieces and pieces[-1].kind == "call":
-            self._pieces += [piece if piece.kind == "call" else Piece("reasoning", piece.value) for piece in pieces]
-        else:
-            self._give(self._field, len(self._text))
         self._is_holding_thought = False
+        fields = [field for field, _ in self._call_openers]
+        openers = (match for _, pattern in self._call_openers for match in pattern.finditer(self._text, self._done))
+        for start in () if is_cut else sorted(match.start() for match in openers)[-_CLOSES_TRIED:]:
+            parser = ReplyParser(fields, self._tools, self._unseen_markers, "", self._most_calls)
+            pieces = parser.feed(self._text[start:], final=True)
+            if pieces and all(piece.kind == "call" for piece in pieces):
+                self._give(self._field, start)
+                self._pieces += pieces
+                return
+        self._give(self._field, len(self._text))
 
     def _move_on(self) -> None:
         """Delimiters of no length must not be found again."""
@@ -166,6 +171,8 @@ class ReplyParser:
 
     def _read_call(self, final: bool) -> bool:
         field = self._field
+        if not final and self._opened and self._opened.groupdict().get("slip"):
+            return False  # Only what follows shows whether it is a call or a quotation.
         if found := self._search([(field, field.close)] if field.close else [], final):
             self._closes.append(close := found[1])
             self._searched = max(close.end(), close.start() + 1)
@@ -200,13 +207,16 @@ class ReplyParser:
         if field.spec.get("content") not in SELF_DELIMITING and self._has_another_call(field, body):
             return False
         names = {key: unmarked(text) for key, text in [*opened.groupdict().items(), *captures.items()] if text}
+        if "slip" in names and (following := self._text[after:].lstrip()) and not field.open.match(following):
+            return False
         try:
-            value = value_of(field, body, names)
+            tool = self._tools.get(names.get("name", ""))
+            value = value_of(field, body, names, tool.parameters.get("properties", ()) if tool else ())
             calls = [self._call(each) for each in (value if isinstance(value, list) else [value])]
         except (*MALFORMED, TimeoutError, regex.error):
             return False
         # With no marker, it may be an answer that happens to look like a call.
-        must_be_known = not opened[0].strip() or "slip" in names or self._most_calls is not None
+        must_be_known = not opened[0].strip() or "slip" in names or self._is_enforced
         if not calls or (must_be_known and any(name not in self._tools for name, _ in calls)):
             return False
         if self._most_calls is not None and self._calls + len(calls) > self._most_calls:
@@ -228,7 +238,7 @@ class ReplyParser:
             raise ValueError("it is no call")
         tool = self._tools.get(name)
         judge = Judge(tool.parameters if tool else {})
-        arguments = typed(arguments, judge, quotes_text=self._most_calls is not None)
+        arguments = typed(arguments, judge, self._is_enforced)
         if tool and tool.strict and not judge.fits(arguments, judge.root):
             raise ValueError("it breaks the schema of a strict tool")
         return name[:], arguments

@@ -13,13 +13,22 @@ import regex
 from gpuffn.text.fields import compiled
 
 Schema = Mapping[str, Any]
-NOTES = {"description", "title", "default", "examples", "nullable", "deprecated", "readOnly", "writeOnly"}
-NOTES |= {"$schema", "$id", "$comment", "$defs", "definitions"}
-"""The keywords that rule out no value."""
+_CONSTRAINTS = frozenset(
+    """type enum const $ref $dynamicRef $recursiveRef anyOf oneOf allOf not if then else format
+    properties required additionalProperties patternProperties propertyNames minProperties maxProperties
+    dependencies dependentRequired dependentSchemas unevaluatedProperties
+    items prefixItems additionalItems contains minContains maxContains minItems maxItems uniqueItems unevaluatedItems
+    minLength maxLength pattern minimum maximum exclusiveMinimum exclusiveMaximum multipleOf""".split()  # noqa: SIM905
+)
 _UNIONS = ("anyOf", "oneOf", "allOf")
 _TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
 _SECONDS = 1.0
 _deadline = ContextVar[float]("deadline")
+
+
+def constraints(schema: Schema) -> set[str]:
+    """Those of a schema's keywords that may rule out a value."""
+    return schema.keys() & _CONSTRAINTS
 
 
 def referred(reference: str, root: Schema) -> object:
@@ -45,16 +54,17 @@ def alternatives(schema: object, root: Schema, seen: set[int] | None = None) -> 
     if not members:
         return [schema]
     beside = {key: value for key, value in schema.items() if key not in (*_UNIONS, "$ref")}
-    return [_joined(beside, plain) for each in members for plain in alternatives(each, root, seen)]
+    return [joined(beside, plain) for each in members for plain in alternatives(each, root, seen)]
 
 
-def _joined(outer: Schema, inner: Schema) -> Schema:
-    joined = {**outer, **inner}
+def joined(outer: Schema, inner: Schema) -> Schema:
+    """The keywords of both, with the properties that either lists."""
+    both = {**outer, **inner}
     if all(isinstance(each.get("properties"), Mapping) for each in (outer, inner)):
-        joined["properties"] = {**outer["properties"], **inner["properties"]}
+        both["properties"] = {**outer["properties"], **inner["properties"]}
     if all(isinstance(each.get("required"), list) for each in (outer, inner)):
-        joined["required"] = [*outer["required"], *inner["required"]]
-    return joined
+        both["required"] = [*outer["required"], *inner["required"]]
+    return both
 
 
 def choices_of(schema: Schema) -> list[Any]:
@@ -85,7 +95,7 @@ def is_only_text(schemas: Sequence[Schema]) -> bool:
 
 def is_any_text(schemas: Sequence[Schema]) -> bool:
     """Whether the schemas ask for a string, or perhaps null, and nothing more."""
-    return is_only_text(schemas) and all(schema.keys() <= {"type", *NOTES} for schema in schemas)
+    return is_only_text(schemas) and all(constraints(schema) == {"type"} for schema in schemas)
 
 
 def _seconds_left() -> float:
@@ -100,7 +110,7 @@ def _matches(pattern: str, text: str) -> bool:
 
 
 def member_schemas(schema: Schema, key: str) -> list[Any]:
-    """The schemas that an object's schema has for one of its members."""
+    """The schemas that an object's schema has for one of its members. Patterns take from the latest `Judge`'s time."""
     listed = schema.get("properties")
     found = [listed[key]] if isinstance(listed, Mapping) and key in listed else []
     patterns = schema.get("patternProperties")
@@ -153,14 +163,19 @@ def _validator() -> Any:
     return validators.extend(Draft202012Validator, keywords | {"unevaluatedProperties": None})
 
 
-def _without_dialects(schema: Any) -> Any:
-    """jsonschema would change to another validator wherever a schema names its dialect."""
+def _in_one_dialect(schema: Any) -> Any:
+    """The schema as the draft of 2020 has it. jsonschema would change to another validator wherever one is named."""
     if isinstance(schema, list):
-        return list(map(_without_dialects, schema))
+        return list(map(_in_one_dialect, schema))
     if not isinstance(schema, Mapping):
         return schema
-    names_dialect = isinstance(schema.get("$schema"), str)
-    return {key: _without_dialects(each) for key, each in schema.items() if not (names_dialect and key == "$schema")}
+    changed = {key: _in_one_dialect(each) for key, each in schema.items()}
+    if isinstance(schema.get("$schema"), str):
+        del changed["$schema"]
+    for bound, flag in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
+        if isinstance(schema.get(flag), bool) and changed.pop(flag) and bound in schema:
+            changed[flag] = changed.pop(bound)
+    return changed
 
 
 class Judge:
@@ -169,7 +184,7 @@ class Judge:
     def __init__(self, root: Schema) -> None:
         import referencing
 
-        self.root = _without_dialects(root)
+        self.root = _in_one_dialect(root)
         # With an empty registry, a reference to an address is not fetched.
         self._validator = _validator()(self.root, registry=referencing.Registry())
         _deadline.set(time.thread_time() + _SECONDS)

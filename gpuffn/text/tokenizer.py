@@ -10,7 +10,7 @@ from gpuffn import checks
 from gpuffn.errors import ArgumentError, ArgumentTypeError, too_long
 from gpuffn.text.chat import ChatTemplate, Templates
 from gpuffn.text.markers import Markers
-from gpuffn.text.messages import Messages, checked_messages
+from gpuffn.text.messages import Message, Messages, checked_messages
 from gpuffn.text.tools import checked_tools
 
 _LEAD_TOKENS = 8
@@ -208,13 +208,21 @@ class Tokenizer:
             raise ArgumentError("continue_final_message needs no generation prompt, got add_generation_prompt")
         if variables.get("tools"):
             variables["tools"] = [tool.as_dict() for tool in checked_tools(variables["tools"]).values()]
-        shown = []
-        for message in messages:
-            # Templates look for the thinking in an assistant's content, unless it is given apart.
-            holds_thinking = message["role"] == "assistant" and "reasoning_content" not in message
-            content = self.markers.hidden(message["content"], self._thinking_tags if holds_thinking else ())
-            shown.append(self.markers.hidden({**message, "content": ""}) | {"content": content})
-        return self.template.render(shown, self.markers.hidden(variables), continues, refuses_loss)
+        try:
+            shown = [self._hidden(message) for message in messages]
+            variables = self.markers.hidden(variables)
+        except RecursionError:
+            raise ArgumentError("messages and template options are nested too deeply") from None
+        return self.template.render(shown, variables, continues, refuses_loss)
+
+    def _hidden(self, message: Mapping[str, Any]) -> Message:
+        """Templates look for the thinking in an assistant's content, unless it is given apart. So its tags stay there."""
+        kept = self._thinking_tags if message["role"] == "assistant" and "reasoning_content" not in message else set()
+        form = self.template.thinking
+        if form and not form.is_within(message["content"]):  # The template would drop all that comes before the tag.
+            kept = kept - {form.close.strip()}
+        hidden: Message = self.markers.hidden({**message, "content": ""})
+        return hidden | {"content": self.markers.hidden(message["content"], kept)}
 
     def ids_of(self, text: str, most: int | None = None) -> list[int]:
         """The ids of a text with stand-ins. One that is far over `most` tokens is refused without being encoded."""

@@ -15,6 +15,7 @@ from gpuffn.text.messages import Message, Messages
 from gpuffn.training.answers import Answers
 
 _LEAD_TOKENS = 8
+_NUMBER = "number in the row"
 
 
 class Tokens(NamedTuple):
@@ -75,8 +76,11 @@ class Turns:
         prompt = self._tokenizer.ids_of(answer.prompt)
         return prompt, self.ended(self._tokenizer.encode_after(prompt, answer.text + answer.end))
 
-    def _turns(self, messages: list[Message], learned: set[int], variables: Variables) -> Iterator[_Turn]:
-        """How a turn is written depends only on the messages nearest to it, so the others are not rendered for it."""
+    def _turns(self, messages: list[Message], learned: dict[int, int], variables: Variables) -> Iterator[_Turn]:
+        """How a turn is written depends only on the messages nearest to it, so the others are not rendered for it.
+
+        `learned` has the index of each turn to learn, with the number of its message in the row.
+        """
         roles = [message["role"] for message in messages]
         last_user = max((index for index, role in enumerate(roles) if role == "user"), default=-1)
         answers = (
@@ -95,7 +99,7 @@ class Turns:
                 prompt, ids = self._turn_ids([messages[each] for each in nearest], message, variables)
             except Error as error:
                 if index in learned:
-                    raise type(error)(f"the assistant's message {index}: {error}") from error
+                    raise type(error)(f"the assistant's message {learned[index]}: {error}") from error
                 continue
             parts = tuple(bool(message.get(key)) for key in ("content", "reasoning_content", "tool_calls"))
             yield _Turn(
@@ -110,10 +114,16 @@ class Turns:
         messages = [self._answers.with_reasoning_apart(message) for message in messages]
         if any("reasoning_content" in message for message in messages):
             variables = {"enable_thinking": True, **variables}
-        messages = [message | {"weight": 0} if index < first else message for index, message in enumerate(messages)]
+        # A message may become several turns, which each keep its number.
+        messages = [message | {_NUMBER: index} for index, message in enumerate(messages)]
         messages = in_turns(messages, self._tokenizer.template.written_form(variables))
+        numbers = [message.pop(_NUMBER) for message in messages]
         weights = [message.pop("weight", 1) for message in messages]
-        learned = {index for index, each in enumerate(messages) if each["role"] == "assistant" and weights[index] != 0}
+        learned = {
+            index: numbers[index]
+            for index, message in enumerate(messages)
+            if message["role"] == "assistant" and weights[index] != 0 and numbers[index] >= first
+        }
         if not learned:
             raise ArgumentError("messages must have a turn of the role 'assistant' to learn from, got none")
         turns = list(self._turns(messages[: max(learned) + 1], learned, variables))
@@ -130,7 +140,9 @@ class Turns:
         return example[::-1]
 
 
-def _sequence(last: _Turn, turns: list[_Turn], learned: set[int], prompt_of: Callable[[int], list[int]]) -> Tokens:
+def _sequence(
+    last: _Turn, turns: list[_Turn], learned: dict[int, int], prompt_of: Callable[[int], list[int]]
+) -> Tokens:
     """The sequence that ends with `last`. It takes from `turns` those before it that stand there as they do in use.
 
     Rendering the whole prompt of every turn would take quadratic time. So that is done for one turn of each kind, and

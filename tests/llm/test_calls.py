@@ -298,3 +298,57 @@ def test_decimal_multiples_fit():
 def test_a_strict_schema_that_tags_cannot_be_held_to_is_refused():
     with pytest.raises(gf.ArgumentError, match="to be strict"):
         Walk(xml(), t.closed(a=TEXT) | {"minProperties": 1})
+
+
+@pytest.mark.parametrize("value", [r'"s/(\d+)/\1/"', r'"C:\dir\apps"'])
+def test_an_escape_that_json_lacks_is_not_guessed_at(value):
+    said = f'<tool_call>{{"name": "f", "arguments": {{"note": {value}}}}}</tool_call>'
+    assert reply_to(with_form(GENERIC), said) == ("", said, [])
+
+
+def test_mending_changes_no_value():
+    said = r"""<tool_call>{"name": "f", "arguments": {"note": 1.10, "again": "\/,}", 'maybe': 'a"\'',}}</tool_call>"""
+    assert reply_to(with_form(GENERIC), said)[2] == [("f", {"note": "1.10", "again": "/,}", "maybe": "a\"'"})]
+
+
+def test_a_call_that_is_only_quoted_or_considered_is_none():
+    quoted = f"It says:\n```\n<function=f>\n{NOTE}\n</function>\n```\nI will not."
+    assert reply_to(xml(), quoted) == ("", quoted, [])
+    thought = f"I could\n{in_tags(NOTE)}\nbut instead:"
+    assert reply_to(tokenizer_of("tags"), f"{thought}\n{in_tags(NOTE, MODE)}") == (thought, "", BOTH)
+
+
+def test_a_tag_within_a_value_begins_only_an_argument_that_the_tool_has():
+    assert reply_to(xml(), in_tags("<parameter=note>\na</parameter>" + MODE))[2] == BOTH
+    value = "doc:\n<parameter=x>\nfoo"
+    assert reply_to(xml(), in_tags(f"<parameter=note>\n{value}\n</parameter>"))[2] == [("f", {"note": value})]
+
+
+@pytest.mark.parametrize(
+    ("schema", "strict", "arguments"),
+    [
+        (t.closed(a=TEXT | {"nullable": True}), True, {"a": "None"}),
+        (t.closed(a={"type": "number", "minimum": 0, "exclusiveMinimum": True}), True, {"a": 0.5}),
+        (t.closed(a=TEXT, b=TEXT) | {"x-note": 1}, True, {"b": "2", "a": "1"}),
+        ({"type": "object", "additionalProperties": TEXT}, True, {"a": "1", "b": "2"}),
+        ({"allOf": [{"properties": {"a": TEXT}}, {"properties": {"b": TEXT}}]}, False, {"a": "1", "b": "2"}),
+    ],
+)
+def test_a_right_call_gets_through_the_grammar_and_the_parser(schema, strict, arguments):
+    for tokenizer in (xml(), with_form(GENERIC), tokenizer_of("one_turn")):
+        walk = Walk(tokenizer, schema, strict)
+        call = {"id": "", "function": {"name": "f", "arguments": arguments}}
+        assert walk.say(written_calls(tokenizer.template.calls, [call]))
+        assert walk.reply() == ("", "", [("f", arguments)])
+
+
+def test_a_grammar_grows_no_faster_than_its_schema():
+    def size(count):
+        members = {f"k{index}": {"$ref": "#/$defs/Text", "maxLength": index + 1} for index in range(count)}
+        tools = [t.tool("f", t.closed(**members) | {"$defs": {"Text": TEXT}})]
+        return len(Chat(xml(), QUESTION, {"tools": tools, "tool_choice": "required"}, {}).grammar())
+
+    assert size(200) < 12 * size(20)
+    chain = {f"d{index}": {"$ref": f"#/$defs/d{index + 1}"} for index in range(1200)}
+    with pytest.raises(gf.ArgumentError, match="chain of references"):
+        Walk(xml(), t.closed(a={"$ref": "#/$defs/d0"}) | {"$defs": chain})

@@ -113,6 +113,7 @@ def test_an_argument_that_would_do_nothing_is_refused(options, model):
         ("STOP</think>ST STOP.", "STOP", "STOP", "ST "),
         ("a</think>STOP", "STOP", "a", ""),
         ("a</think>b ST", "STOP", "a", "b ST"),
+        ("a</think>b", "</think>", "a", ""),
         ("a<|im_start|>b</think>c", "<|im_start|>", "a", ""),
     ],
 )

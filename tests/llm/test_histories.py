@@ -1,5 +1,6 @@
 """Any history reaches the model whole, and what fine-tuning learns of a turn reads back as that turn."""
 
+import functools
 import itertools
 import random
 import re
@@ -179,6 +180,7 @@ def test_what_is_learned_reads_back_as_its_turn_after_the_prompt_that_it_has_in_
     [
         ({"content": "A", "reasoning_content": "R"}, "R\n</think>\n\nA"),
         ({"content": "<think>\nR\n</think>\nA"}, "R\n</think>\n\nA"),
+        ({"content": "R\n</think>\n\nA"}, "R\n</think>\n\nA"),
         ({"content": "A"}, "\n</think>\n\nA"),
     ],
 )
@@ -201,3 +203,42 @@ def test_a_long_conversation_is_not_rendered_again_for_each_turn(monkeypatch):
     ((ids, learned),) = turns_of(tokenizer).conversation(said("user:ok", "assistant:ok") * 60, 0, {})
     assert tokenizer.decode(ids[learned], skip_special_tokens=False) == "ok<|im_end|>" * 60
     assert sum(len(call.args[1]["messages"]) for call in render.call_args_list) < 30 * 60
+
+
+def asking(*calls):
+    return {"role": "assistant", "tool_calls": [{"id": own_id, "name": name} for own_id, name in calls]}
+
+
+@pytest.mark.parametrize(
+    ("askers", "wind", "heat"),
+    [
+        ([asking((None, "heat"), (None, "wind"))], {"name": "wind"}, {"name": "heat"}),
+        ([asking(("a", "heat")), asking(("b", "wind"))], {"tool_call_id": "b"}, {"tool_call_id": "a"}),
+        ([asking(("a", "wind"), ("a", "heat"))], {"tool_call_id": "a"}, {"tool_call_id": "a"}),
+    ],
+)
+def test_each_result_goes_to_its_own_call(askers, wind, heat):
+    results = [{"role": "tool", "content": "5 m/s", **wind}, {"role": "tool", "content": "9 C", **heat}]
+    text = prompt(tokenizer_of("channels"), [*QUESTION, *askers, *results])
+    assert sorted(re.findall(r"<\|start\|>functions.(\w+)<\|message\|>([^<]*)", text)) == [
+        ("heat", "9 C"),
+        ("wind", "5 m/s"),
+    ]
+
+
+def test_an_answer_about_the_closing_tag_is_not_cut_there():
+    text = prompt(tokenizer_of("forgetful"), said("user:U", "assistant:Close it with </think> first", "user:V"))
+    assert "Close it with </think> first" in text
+
+
+def test_an_answer_that_would_be_read_as_a_call_is_not_learned():
+    messages = [*QUESTION, {"role": "assistant", "content": '{"name": "get_weather", "parameters": {}}'}]
+    with pytest.raises(gf.ArgumentError, match="would not be read as this turn"):
+        turns_of(tokenizer_of("bare_json")).conversation(messages, 0, {"tools": [t.WEATHER]})
+
+
+def test_damaged_messages_get_a_clear_error():
+    deep = functools.reduce(lambda inner, _: [inner], range(2000), [])
+    for message in ({"content": ["\ud800"]}, {"content": deep}, {"content": "a", "more": deep}):
+        with pytest.raises(gf.Error):
+            prompt(tokenizer_of("tags"), [*QUESTION, {"role": "tool", **message}])

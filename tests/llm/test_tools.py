@@ -166,6 +166,6 @@ def test_the_command_line_dims_reasoning_and_keeps_it_out_of_a_pipe(folder, mode
 
 def test_a_stop_string_does_not_cut_a_call(load):
     model = load(TEMPLATE, t.HERMES_TOKENS)
-    said = model.tokenizer.encode('<tool_call>\n{"name": "ping", "arguments": {}}\n</tool_call>')
+    said = model.tokenizer.encode('Let me look.\n<tool_call>\n{"name": "ping", "arguments": {}}\n</tool_call>')
     reply = model.chat(QUESTION, tools=TOOLS[1:], stop="\n", logits_hook=forcing([*said, END]))
     assert [call.name for call in reply.tool_calls] == ["ping"]
