@@ -3,6 +3,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -q -n 2 --dist loadfile
 KERNEL_TESTS := $(PYTEST) tests/kernels
+# Of the kernel tests, only those of the matrix product depend on the size of a subgroup.
+SUBGROUP_TESTS := $(PYTEST) $(addprefix tests/kernels/test_,gpu_matmul.py linear.py ffn.py backward.py)
 # --confcutdir keeps tests/conftest.py out, which turns on checks in the shaders that users do not get.
 DRIVER_TESTS := -m pytest -q -m drivers --confcutdir tests/drivers tests/drivers
 MESA_26 := VK_ICD_FILENAMES=$(CURDIR)/.cache/mesa26/share/vulkan/icd.d/lvp_icd.$(shell uname -m).json
@@ -26,8 +28,8 @@ test-large: .venv/.test driver llama.cpp
 # Mesa's shader cache does not tell the sizes apart, so each has its own.
 test-portability: .venv/.test driver
 	@sh scripts/drivers.sh opengl
-	LP_NATIVE_VECTOR_WIDTH=128 MESA_SHADER_CACHE_DIR=$(CURDIR)/.cache/shaders-4 $(KERNEL_TESTS) --subgroup-size 4
-	LP_NATIVE_VECTOR_WIDTH=512 MESA_SHADER_CACHE_DIR=$(CURDIR)/.cache/shaders-16 $(KERNEL_TESTS) --subgroup-size 16
+	LP_NATIVE_VECTOR_WIDTH=128 MESA_SHADER_CACHE_DIR=$(CURDIR)/.cache/shaders-4 $(SUBGROUP_TESTS) --subgroup-size 4
+	LP_NATIVE_VECTOR_WIDTH=512 MESA_SHADER_CACHE_DIR=$(CURDIR)/.cache/shaders-16 $(SUBGROUP_TESTS) --subgroup-size 16
 	GPUFFN_ADAPTER=opengl $(KERNEL_TESTS) tests/runtime
 	$(KERNEL_TESTS) --floor
 

@@ -226,8 +226,7 @@ def other_variants():
         gather.scatter_kernel("bf16", "bf16"): combinations(adds=[False]),
         convolution.DIRECT: [{}],
         convolution.TILED: [
-            Schedule("tiled", 256, 8, tokens, "convert", 16).template | convolution.TILED_TEMPLATE
-            for tokens in (2, 4)
+            Schedule("tiled", 256, 8, tokens, "convert", 16).template | convolution.TILED_TEMPLATE for tokens in (2, 4)
         ],
         **{kernel: [{"kind": kind}] for kind, kernel in resample.KERNELS.items()},
         rope.ROPE: combinations(**floats),

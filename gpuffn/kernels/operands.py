@@ -10,7 +10,7 @@ from gpuffn import checks
 from gpuffn.errors import ArgumentError, ArgumentTypeError
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.recorder import CommandRecorder
-from gpuffn.runtime.tensor import Tensor, as_tensor, require_tensor
+from gpuffn.runtime.tensor import FLOATS, Tensor, as_tensor, require_tensor
 from gpuffn.runtime.weight import Strided, WeightBuffer, as_matrix
 
 Operand = Tensor | ArrayLike
@@ -33,7 +33,7 @@ def as_rows(name: str, value: object, device: Device, longest: int = MAX_COLUMNS
 
 
 def as_floats(
-    name: str, value: object, device: Device, shape: tuple[int, ...], dtypes: tuple[str, ...] = ("f32", "f16")
+    name: str, value: object, device: Device, shape: tuple[int, ...], dtypes: tuple[str, ...] = FLOATS
 ) -> Tensor:
     tensor = as_tensor(name, value, device, *dtypes)
     checks.same_shape(name, tensor.shape, shape)

@@ -9,7 +9,7 @@ from gpuffn.errors import ArgumentError, ArgumentTypeError
 from gpuffn.ops.common import operand, recorder, tensor_op
 from gpuffn.ops.shapes import broadcast_to
 from gpuffn.runtime.elementwise import record_elementwise
-from gpuffn.runtime.tape import is_recording, track_write
+from gpuffn.runtime.tape import track_write, write_in_place
 from gpuffn.runtime.tensor import Tensor, convert, tensor
 
 _KINDS = {"bool": 0, "i32": 1, "u32": 1}
@@ -44,22 +44,18 @@ def assign(target: Tensor, value: object) -> Tensor:
     prepare_write(target)
     if isinstance(value, int | float | np.number | np.bool_):
         number = convert("value", value, target.dtype).item()
-        record_elementwise(recorder(), "fill", "a", [number], target)
+        write_in_place(target, lambda: record_elementwise(recorder(), "fill", "a", [number], target))
         track_write(target, None)
     else:
-        recorder().copy(fitted(value_for(target, value), target.shape), target)
+        source = fitted(value_for(target, value), target.shape)
+        write_in_place(target, lambda: recorder().copy(source, target))
     return target
 
 
 @tensor_op
 def update(target: Tensor, function: Callable[[Any, Any], Tensor], other: object) -> Tensor:
     """An in-place operator."""
-    left = target
-    if is_recording() and target.is_float:  # The gradient may need the values that are about to be overwritten.
-        left = target.astype(target.dtype)
-        if isinstance(other, Tensor) and other.memory is target.memory:
-            other = other.astype(other.dtype)
-    result = function(left, other)
+    result = function(target, other)
     if result.shape != target.shape:
         raise ArgumentError(f"an in-place operator must keep the shape {target.shape}, got {result.shape}")
     if _KINDS.get(result.dtype, _FLOAT_KIND) > _KINDS.get(target.dtype, _FLOAT_KIND):

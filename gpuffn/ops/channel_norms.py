@@ -7,8 +7,8 @@ from gpuffn import checks
 from gpuffn.errors import ArgumentError
 from gpuffn.kernels.operands import Operand
 from gpuffn.ops.common import float_operand, recorder, tensor_op
-from gpuffn.ops.spatial import f32_operand, in_dtype
-from gpuffn.ops.widening import widened
+from gpuffn.ops.spatial import f32_operand
+from gpuffn.ops.widening import in_dtype, widened
 from gpuffn.runtime.tape import track, untracked
 from gpuffn.runtime.tensor import Tensor, require_tensor
 

@@ -10,8 +10,8 @@ from gpuffn.errors import ArgumentError
 from gpuffn.kernels.convolution import Slide, record_convolution
 from gpuffn.kernels.operands import Operand
 from gpuffn.ops.common import recorder, tensor_op
-from gpuffn.ops.spatial import Sizes, f32_operand, in_dtype, spatial_operand, spatial_sizes, window_count
-from gpuffn.ops.widening import widened
+from gpuffn.ops.spatial import Sizes, f32_operand, spatial_operand, spatial_sizes, window_count
+from gpuffn.ops.widening import in_dtype, widened
 from gpuffn.runtime.tape import track
 from gpuffn.runtime.tensor import Tensor
 

@@ -80,7 +80,7 @@ def finfo(type: Any, /) -> FloatInfo:
     """The limits of a float dtype, or of a tensor's."""
     if (dtype := _dtype("type", type)) not in FLOATS:
         raise ArgumentTypeError(f"type must be a float dtype, got {dtype}")
-    info = ml_dtypes.finfo(DTYPES[dtype])
+    info = ml_dtypes.finfo(DTYPES[dtype])  # type: ignore[no-untyped-call]
     return FloatInfo(info.bits, float(info.eps), float(info.max), float(info.min), float(info.smallest_normal), dtype)
 
 

@@ -10,6 +10,7 @@ from gpuffn.ops.creation import ones
 from gpuffn.ops.opaque import require_callable
 from gpuffn.runtime.elementwise import record_elementwise
 from gpuffn.runtime.op import recording
+from gpuffn.runtime.saved import with_saved_values
 from gpuffn.runtime.tape import Key, Tape, key_of, track, track_without_rule, untracked
 from gpuffn.runtime.tensor import Tensor
 
@@ -35,8 +36,8 @@ def backpropagate(
             step = steps.pop()
             flowing = [grads.pop(key_of(output), None) for output in step.outputs]
             if any(grad is not None for grad in flowing):
-                step.require_unchanged()
-                results = step.rule(flowing, [each is not None for each in step.inputs])
+                wanted = [each is not None for each in step.inputs]
+                results = with_saved_values(step.saved, functools.partial(step.rule, flowing, wanted))
                 for tensor, grad in zip(step.inputs, results, strict=True):
                     accumulate(tensor, grad)
 

@@ -13,7 +13,7 @@ from gpuffn.kernels.operands import Operand, WeightOperand
 from gpuffn.ops.common import operand, recorder, tensor_op
 from gpuffn.ops.elementwise import compute
 from gpuffn.runtime.elementwise import record_elementwise
-from gpuffn.runtime.tape import is_recording, track, view_rule
+from gpuffn.runtime.tape import track, view_rule
 from gpuffn.runtime.tensor import Tensor, contiguous_strides, require_device, tensor, tensors_device
 from gpuffn.runtime.weight import WeightBuffer
 
@@ -69,9 +69,7 @@ def row_indices(name: str, ids: object, rows: int, wraps: bool) -> Tensor:
     if operand(name, ids).is_float or ids.dtype == "bool":
         raise ArgumentTypeError(f"{name} must hold indices, got {ids.dtype}")
     if ids.dtype == "u32":
-        return (
-            ids.detach() if is_recording() else recorder().contiguous(ids)
-        )  # The gradient needs them as they are now.
+        return recorder().contiguous(ids)
     return compute("indices", "select(a, a + b, a < 0)" if wraps else "a", [ids, rows], "u32", "i32")
 
 

@@ -6,8 +6,7 @@ from typing import Any
 
 from gpuffn.kernels.resample import Taps, record_resample
 from gpuffn.ops.common import recorder
-from gpuffn.ops.spatial import in_dtype
-from gpuffn.ops.widening import widened
+from gpuffn.ops.widening import in_dtype, widened
 from gpuffn.runtime.tape import track
 from gpuffn.runtime.tensor import Tensor
 

@@ -177,12 +177,10 @@ def _fill_where(x: Tensor, mask: Tensor, value: object) -> Tensor:
     if not mask.size:
         return x
     chooser = operand("a mask", mask).reshape(*mask.shape, *[1] * (x.ndim - mask.ndim))
-    if is_recording():  # The gradient must not depend on a mask that is about to be overwritten.
-        chooser = chooser.detach()
     return assign(x, where(chooser, fitted(value_for(x, value), x.shape[mask.ndim :]), x))
 
 
-def set_items(x: Tensor, key: object, value: object) -> None:
+def set_items(x: Tensor, key: object, value: Any) -> None:
     items = _items(x, key)
     if all(map(is_basic, items)):
         assign(view(x, [item for item in items if item is not ...]), value)
@@ -191,7 +189,7 @@ def set_items(x: Tensor, key: object, value: object) -> None:
     takes_all = all(item is ... or (isinstance(item, slice) and item == slice(None)) for item in rest)
     if isinstance(first, Tensor) and _is_mask(first) and takes_all:
         value = asarray(value, device=x.device) if isinstance(value, list | tuple) else value
-        shape = value.shape if isinstance(value, Tensor) else np.shape(value)  # type: ignore[arg-type]
+        shape = value.shape if isinstance(value, Tensor) else np.shape(value)
         if math.prod(shape[: max(0, len(shape) - (x.ndim - first.ndim))]) == 1:
             _fill_where(x, first, value)
             return

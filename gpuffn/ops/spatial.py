@@ -36,11 +36,6 @@ def spatial_operand(value: object, rank: int) -> Tensor:
     return x
 
 
-def in_dtype(x: Tensor, dtype: str) -> Tensor:
-    """Unlike `astype`, it copies only where the dtype changes."""
-    return x if x.dtype == dtype else x.astype(dtype)
-
-
 def f32_operand(name: str, value: object, shape: tuple[int, ...] | None = None) -> Tensor:
     x = float_operand(name, value)
     if shape is not None:

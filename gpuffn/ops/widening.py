@@ -4,9 +4,13 @@ from gpuffn.ops.common import float_operand
 from gpuffn.runtime.tensor import Tensor
 
 
+def in_dtype(x: Tensor, dtype: str) -> Tensor:
+    """Unlike `astype`, it copies only where the dtype changes."""
+    return x if x.dtype == dtype else x.astype(dtype)
+
+
 def widened(x: Tensor) -> Tensor:
-    """The tensor itself if it is f32, and otherwise a copy that is."""
-    return x if x.dtype == "f32" else x.astype("f32")
+    return in_dtype(x, "f32")
 
 
 def f32_or_f16(name: str, value: object) -> Tensor:

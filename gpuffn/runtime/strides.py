@@ -37,7 +37,7 @@ def boxes(views: Sequence[Tensor], most: int, box: Box | None = None) -> Iterato
         [(count - 1) * abs(stride) * view.itemsize for count, stride in zip(counts, view.strides, strict=True)]
         for view in views
     )
-    if too_wide := next((reach for reach in reaches if sum(reach) + 4 > room), None):
+    if too_wide := next((each for each in reaches if sum(each) + 4 > room), None):
         axis = too_wide.index(max(too_wide))
     elif math.prod(counts) > most or sum(count > 1 for count in counts) > MAX_RANK:
         axis = next(axis for axis, count in enumerate(counts) if count > 1)
@@ -53,5 +53,11 @@ def boxes(views: Sequence[Tensor], most: int, box: Box | None = None) -> Iterato
 def covering(view: Tensor) -> tuple[Tensor, int]:
     """The consecutive elements from a view's lowest to its highest, and where among them the view starts."""
     reaches = [(size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True)]
-    lead = -sum(reach for reach in reaches if reach < 0)
+    lead = -sum(each for each in reaches if each < 0)
     return Tensor(view.memory, (sum(map(abs, reaches)) + 1,), view.dtype, view.start - lead), lead
+
+
+def reach(view: Tensor) -> range:
+    """The places in its memory from a view's lowest element to its highest."""
+    whole = covering(view)[0] if view.size else view
+    return range(whole.start, whole.start + whole.size)

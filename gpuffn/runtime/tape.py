@@ -4,12 +4,13 @@ import contextvars
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from gpuffn.errors import StateError, UnsupportedError
+from gpuffn.errors import UnsupportedError
 from gpuffn.runtime.closure import is_watched, note_operands, note_write
 from gpuffn.runtime.current import open_recorder
 from gpuffn.runtime.elementwise import record_elementwise
-from gpuffn.runtime.memory import Memory, Snapshot
-from gpuffn.runtime.strides import covering
+from gpuffn.runtime.memory import Memory
+from gpuffn.runtime.saved import Saved, saved_from, write_keeping
+from gpuffn.runtime.strides import reach
 from gpuffn.runtime.tensor import Tensor
 
 T = TypeVar("T")
@@ -28,11 +29,7 @@ class Step(NamedTuple):
     """None for one that wants no gradient."""
     outputs: Sequence[Tensor]
     rule: Rule
-    saved: Sequence[Snapshot]
-
-    def require_unchanged(self) -> None:
-        if any(snapshot.is_stale for snapshot in self.saved):
-            raise StateError("A tensor was written after the forward pass, and the gradient needs its earlier values")
+    saved: Sequence[Saved]
 
 
 class Tape:
@@ -41,6 +38,7 @@ class Tape:
         self._tracked: dict[Memory, dict[Key, Tensor]] = {}
         self._roots: dict[Memory, dict[Key, Tensor]] = {}
         """Of the tracked tensors, those that are no view of another."""
+        self.saved: dict[Memory, list[Saved]] = {}
         self._follow(watched)
 
     def _follow(self, tensors: Iterable[Tensor], viewed: Collection[Memory] = ()) -> None:
@@ -54,6 +52,8 @@ class Tape:
 
     def add(self, step: Step) -> None:
         self.steps.append(step)
+        for each in step.saved:
+            self.saved.setdefault(each.memory, []).append(each)
         viewed = [each.memory for each in step.inputs if each is not None]
         self._follow((output for output in step.outputs if output.is_float), viewed)
 
@@ -63,7 +63,7 @@ class Tape:
         roots = list(self._roots.pop(target.memory, {}).values())
         if wanted is None and not roots:
             return
-        whole = Tensor(target.memory, (target.memory.nbytes // target.itemsize,), target.dtype)
+        whole = target.whole()
         self.steps.append(Step([wanted, *roots], [whole], _write_rule(target, roots), ()))
         self._tracked.pop(target.memory, None)
         self._follow([whole])
@@ -73,6 +73,7 @@ class Tape:
         steps, self.steps = self.steps, []
         self._tracked = {}
         self._roots = {}
+        self.saved = {}
         return steps
 
     def tracks(self, value: object) -> bool:
@@ -82,21 +83,16 @@ class Tape:
 
     def _adopt(self, view: Tensor, relatives: Collection[Tensor]) -> bool:
         """A view that the tape did not see being made, such as a transpose from before the call."""
-        own = _reach(view)
+        own = reach(view)
         for base in relatives:
             if base.is_contiguous and base.start <= own.start and own.stop <= base.start + base.size:
                 self.add(Step([base], [view], view_rule(base.shape, view.start - base.start, view.strides), ()))
                 return True
-        if any(max(own.start, other.start) < min(own.stop, other.stop) for other in map(_reach, relatives)):
+        if any(max(own.start, other.start) < min(own.stop, other.stop) for other in map(reach, relatives)):
             raise UnsupportedError(
                 f"{view} overlaps a view whose gradient is wanted. Ask for that of the whole tensor."
             )
         return False
-
-
-def _reach(view: Tensor) -> range:
-    whole = covering(view)[0] if view.size else view
-    return range(whole.start, whole.start + whole.size)
 
 
 def view_rule(shape: tuple[int, ...], offset: int, strides: tuple[int, ...]) -> Rule:
@@ -160,8 +156,12 @@ def track(inputs: Sequence[object], outputs: Sequence[Tensor], rule: Rule, saved
     for tape in _tapes.get() if any(output.is_float for output in outputs) else ():
         wanted = [value if isinstance(value, Tensor) and tape.tracks(value) else None for value in inputs]
         if any(each is not None for each in wanted):
-            snapshots = [Snapshot(each.memory, open_recorder().status) for each in saved if isinstance(each, Tensor)]
-            tape.add(Step(wanted, outputs, rule, snapshots))
+            tape.add(Step(wanted, outputs, rule, saved_from(saved)))
+
+
+def write_in_place(target: Tensor, write: Callable[[], object]) -> None:
+    """Record `write`, which changes `target`, so that no gradient loses a value that it needs."""
+    write_keeping([each for tape in _tapes.get() for each in tape.saved.get(target.memory, ())], target, write)
 
 
 def track_write(target: Tensor, source: Tensor | None) -> None:

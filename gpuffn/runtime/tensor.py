@@ -123,6 +123,10 @@ class Tensor(Operators):
             )
         return view
 
+    def whole(self) -> "Tensor":
+        """A flat view of all of its memory."""
+        return Tensor(self.memory, (self.memory.nbytes // self.itemsize,), self.dtype)
+
     def require_values(self) -> None:
         if status := self.memory.awaited():
             status.require_submitted("This tensor")

@@ -6,8 +6,10 @@ from unittest.mock import Mock
 
 import numpy as np
 import pytest
+import torch
 
 import gpuffn as gf
+from tests.support import assert_close
 
 
 def random_key(rng, shape):
@@ -148,17 +150,20 @@ def test_a_graph_writes_a_tensors_new_values():
     assert buffer.numpy().tolist() == [3, 4]
 
 
-def test_a_gradient_whose_input_was_overwritten_is_an_error():
-    x = gf.ones(2)
-
-    def forward():
+def test_a_gradient_keeps_the_values_that_are_overwritten():
+    def forward(xp, x):
         y = x + 1
-        z = gf.sin(y)
-        y += 1
-        return z.sum()
+        y += xp.tanh(y)
+        z = xp.exp(y)
+        y[0] = 5
+        rows = xp.stack([y, y])
+        rows[1] = xp.sigmoid(rows[0])
+        return z.sum() + rows.sum()
 
-    with pytest.raises(gf.StateError, match="was written after"):
-        gf.value_and_grad(forward, [x])
+    x = gf.tensor([0.5, -1.0])
+    leaf = torch.tensor([0.5, -1.0], requires_grad=True)
+    forward(torch, leaf).backward()
+    assert_close(gf.value_and_grad(lambda: forward(gf, x), [x])[1][0].numpy(), leaf.grad)
 
 
 def test_a_copy_has_memory_of_its_own():

@@ -25,7 +25,7 @@ def random_slices(rng, shape):
 def random_step(rng, pool, counts):
     """A function of the namespace and the pool, which may return another array for the pool.
 
-    Whatever a gradient needs is copied first, since PyTorch too refuses one whose inputs were overwritten.
+    The factors of a product are copied first, since PyTorch refuses a gradient whose inputs were overwritten.
     """
     place = rng.randrange(len(pool))
     shape = pool[place].shape
@@ -45,6 +45,7 @@ def random_step(rng, pool, counts):
     steps = [
         lambda xp, p: p[place][key],
         lambda xp, p: p[place].T,
+        lambda xp, p: xp.tanh(p[place]) + 0,
         lambda xp, p: p[place][-1][None],
         lambda xp, p: (p[place] + 0) * (p[other] + 0) * 0.5,
         lambda xp, p: xp.where(p[other] > bound, p[place], -p[other]),

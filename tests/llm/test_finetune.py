@@ -187,7 +187,7 @@ def test_the_loss_covers_the_assistants_tokens_and_their_end(folder):
     )
     edit_json(folder / "tokenizer_config.json", chat_template=forgetful)
     turns[2]["reasoning_content"] = "R"
-    assert learned(folder, {"messages": turns}) == ["R\n</think>\n\nA<|im_end|>", "B<|im_end|>"]
+    assert learned(folder, {"messages": turns}) == ["R\n</think>\n\nA<|im_end|>", "\n</think>\n\nB<|im_end|>"]
     edit_json(folder / "tokenizer_config.json", "chat_template")
     assert learned(folder, {"prompt": "U:", "completion": " A"}) == [" A<|im_end|>"]
 

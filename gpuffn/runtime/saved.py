@@ -1,0 +1,66 @@
+"""The values that a gradient's rule will read, and how they outlast an in-place write."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from gpuffn.errors import StateError
+from gpuffn.runtime.current import open_recorder
+from gpuffn.runtime.memory import Memory, Snapshot
+from gpuffn.runtime.strides import reach
+from gpuffn.runtime.tensor import Tensor
+
+T = TypeVar("T")
+
+
+class Saved:
+    """The views of one memory that one rule reads."""
+
+    def __init__(self, memory: Memory, views: Sequence[Tensor]) -> None:
+        self.memory = memory
+        self._views = views
+        self.snapshot = Snapshot(memory, open_recorder().status)
+        self.copy: Memory | None = None
+        """The whole memory as it was before a write reached one of the views."""
+
+    def overlaps(self, target: Tensor) -> bool:
+        written = reach(target)
+        return any(max(written.start, own.start) < min(written.stop, own.stop) for own in map(reach, self._views))
+
+
+def saved_from(values: Sequence[object]) -> list[Saved]:
+    by_memory: dict[Memory, list[Tensor]] = {}
+    for value in values:
+        if isinstance(value, Tensor):
+            by_memory.setdefault(value.memory, []).append(value)
+    return [Saved(memory, views) for memory, views in by_memory.items()]
+
+
+def write_keeping(saved: Sequence[Saved], target: Tensor, write: Callable[[], object]) -> None:
+    """Record `write`, which changes `target`. Before it, the memory is copied if any of `saved` needs what it changes."""
+    recorder = open_recorder()
+    intact = [each for each in saved if each.copy is None and not each.snapshot.is_stale]
+    reached = {each for each in intact if each.overlaps(target)}
+    if reached:
+        whole = target.whole()
+        copy = recorder.empty(whole.shape, whole.dtype)
+        recorder.move(whole, copy)
+    write()
+    for each in intact:
+        if each in reached:
+            each.copy = copy.memory
+        else:
+            each.snapshot = Snapshot(each.memory, recorder.status)
+
+
+def with_saved_values(saved: Sequence[Saved], rule: Callable[[], T]) -> T:
+    """Record `rule`. It holds the tensors themselves, so their memory stands on the storage of its copy meanwhile."""
+    if any(each.copy is None and each.snapshot.is_stale for each in saved):
+        raise StateError("A tensor was written after the forward pass, and the gradient needs its earlier values")
+    swaps = [(each.memory, each.memory.storage, each.copy.storage) for each in saved if each.copy]
+    try:
+        for memory, _, earlier in swaps:
+            memory.storage = earlier
+        return rule()
+    finally:
+        for memory, own, _ in swaps:
+            memory.storage = own
