@@ -198,6 +198,7 @@ def test_a_number_that_no_double_holds_is_refused(number, fields, server):
         {"tools": [{"type": "custom", "name": "a", "format": {"type": "grammar"}}]},
         {"tools": [{"type": "custom", "name": "a"}, {"type": "function", "name": "a"}]},
         {"tools": [{"type": "custom", "name": "a"}], "tool_choice": {"type": "allowed_tools", "tools": 5}},
+        {"tool_choice": {"type": "function", "function": {"type": "allowed_tools"}}},
         {"input": [{"type": "custom_tool_call", "name": "a", "input": 5}]},
         {"input": [{"role": "assistant", "content": "a", "tool_calls": [{"name": "f"}]}]},
         {"input": [{"type": "configuration_update", "text": {"format": {"type": "json_object"}}}, *MESSAGES]},

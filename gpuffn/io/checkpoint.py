@@ -174,6 +174,11 @@ class Checkpoint(ABC):
         self.chat_template = text
         self._read_tokenizer_again()
 
+    @property
+    def has_other_template(self) -> bool:
+        """Whether its template was given, or came with a LoRA, and so is not found in its own files."""
+        return bool(self.chat_template or self._tokenizer_folder)
+
     def _read_tokenizer_again(self) -> None:
         vars(self).pop("_tokenizer_or_fault", None)
         self.tokenizer  # noqa: B018 (it was asked for, so a fault in it shows now)

@@ -135,6 +135,24 @@ def _config(pairs: Mapping[str, Pair], base: Checkpoint) -> dict[str, Any]:
     }
 
 
+def _template(base: Checkpoint) -> str:
+    return base.tokenizer.chat_template if base.has_tokenizer else ""
+
+
+def _has_other_template(folder: Path, base: Checkpoint) -> bool:
+    path = folder / TEMPLATE
+    return path.exists() and path.read_text(encoding="utf-8-sig", errors="replace").strip() != _template(base).strip()
+
+
+def require_no_stray_template(folder: Path, base: Checkpoint) -> None:
+    """A template beside a LoRA is loaded with it. One that is there with no LoRA is the user's own, and is never replaced."""
+    if _has_other_template(folder, base) and not (folder / CONFIG).exists():
+        raise ArgumentError(
+            f"{folder} has a {TEMPLATE} that this model does not use, and that a LoRA there would be loaded with. "
+            "Name another folder, or load the model with that chat_template."
+        )
+
+
 def _files(lora: LoRA, base: Checkpoint) -> dict[str, bytes]:
     """The contents of each file of the LoRA's folder."""
     prefix = "model.language_model." if base.is_multimodal else "model."
@@ -146,8 +164,8 @@ def _files(lora: LoRA, base: Checkpoint) -> dict[str, bytes]:
     weights = io.BytesIO()
     _write_safetensors(weights, arrays)
     files = {CONFIG: json.dumps(_config(pairs, base), indent=2).encode(), WEIGHTS: weights.getvalue()}
-    if base.chat_template:
-        files[TEMPLATE] = base.chat_template.encode()
+    if base.has_other_template:
+        files[TEMPLATE] = _template(base).encode()
     return files
 
 
@@ -155,19 +173,25 @@ def require_no_other_lora(path: Path, lora: LoRA, base: Checkpoint) -> None:
     """A folder that holds this very LoRA loses nothing when it is written again."""
     folder = Folder(path)
     files = _files(lora, base)
-    for name in filter(folder.has, [*files, _PICKLED_WEIGHTS]):
+    require_no_stray_template(path, base)
+    for name in filter(folder.has, [CONFIG, WEIGHTS, _PICKLED_WEIGHTS]):
         with folder.open(name) as file:
             if file.read() != files.get(name):
                 raise ArgumentError(f"{path} has another LoRA's {name}. Name another folder, or pass overwrite=True.")
+    if _has_other_template(path, base):
+        raise ArgumentError(f"{path} has another LoRA's {TEMPLATE}. Name another folder, or pass overwrite=True.")
 
 
 def write_peft(folder: Path, lora: LoRA, base: Checkpoint) -> None:
     files = _files(lora, base)
     made_folder(folder)
-    # A template with no tokenizer beside it belongs to the LoRA that is being replaced.
-    has_old_template = (folder / CONFIG).exists() and not (folder / "tokenizer.json").exists()
+    require_no_stray_template(folder, base)
+    if _has_other_template(folder, base):  # It is that of the LoRA which is being replaced.
+        files[TEMPLATE] = _template(base).encode()
+    elif (folder / TEMPLATE).exists():
+        files.pop(TEMPLATE, None)
     with contextlib.ExitStack() as renames:  # No file is renamed until all have been written.
         for name, data in files.items():
             renames.enter_context(replacing(folder / name)).write_bytes(data)
-        if has_old_template and TEMPLATE not in files:
-            (folder / TEMPLATE).unlink(missing_ok=True)
+    if files.get(TEMPLATE) == b"":
+        (folder / TEMPLATE).unlink()

@@ -217,7 +217,7 @@ def _record(recorder: CommandRecorder, label: str, product: _Product) -> None:
         **arguments,
     )
     if shares is not None:
-        recorder.copy(record_reduce(recorder, "sum", shares).span(0, *results.shape), results)
+        recorder.move(record_reduce(recorder, "sum", shares).span(0, *results.shape), results)
 
 
 def record_convolution(

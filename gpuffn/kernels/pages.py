@@ -29,6 +29,6 @@ class Pages:
             elif (old := self.parts[index]).shape[0] < blocks:
                 new = zeros((blocks, self.size), self.dtype, device=self.device)
                 with CommandRecorder(self.device) as recorder:
-                    recorder.copy(old, new.span(0, *old.shape))
+                    recorder.move(old, new.span(0, *old.shape))
                 self.parts[index] = new
                 self.device.wait(self.device.milestone(), run_tasks=False)  # so that one layer at a time is held twice

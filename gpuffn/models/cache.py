@@ -119,7 +119,7 @@ class Cache:
 
     def record_copy(self, recorder: CommandRecorder, group: Group, source: int, destination: int) -> None:
         for pages in self._pages[group]:
-            recorder.copy(pages.block(source), pages.block(destination))
+            recorder.move(pages.block(source), pages.block(destination))
 
     def has_overflowed(self, tables: Mapping[Group, Sequence[int]], positions: range) -> bool:
         """Whether a key or a value that these positions see was too large to be stored."""

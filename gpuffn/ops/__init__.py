@@ -11,6 +11,7 @@ from gpuffn.ops import (
     selection,
     shapes,
 )
+from gpuffn.runtime import tape
 from gpuffn.runtime.operators import ops as _operators
 
 for _module, _names in [
@@ -18,6 +19,7 @@ for _module, _names in [
     (elementwise, "equal not_equal less less_equal greater greater_equal"),
     (elementwise, "bitwise_and bitwise_or bitwise_xor bitwise_invert bitwise_left_shift bitwise_right_shift"),
     (shapes, "reshape transpose"),
+    (tape, "track_upload"),
     (selection, "index set_items"),
     (assignment, "assign update"),
     (creation, "asarray from_tensors"),

@@ -1,5 +1,6 @@
 """Writing into a tensor or a view: what in-place operators and assignment come to."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ from gpuffn.ops.common import operand, recorder, tensor_op
 from gpuffn.ops.shapes import broadcast_to
 from gpuffn.runtime.elementwise import record_elementwise
 from gpuffn.runtime.tape import track_write, write_in_place
-from gpuffn.runtime.tensor import Tensor, convert, tensor
+from gpuffn.runtime.tensor import Tensor, convert, tensor, tensors_device
 
 _KINDS = {"bool": 0, "i32": 1, "u32": 1}
 _FLOAT_KIND = 2
@@ -18,7 +19,7 @@ _FLOAT_KIND = 2
 
 def value_for(target: Tensor, value: object) -> Tensor:
     """A value to be written, in the target's dtype."""
-    if isinstance(value, Tensor | list | tuple):
+    if tensors_device(value):
         found = operand("value", value)
         return found if found.dtype == target.dtype else found.astype(target.dtype)
     return tensor(value, target.dtype, device=target.device)  # type: ignore[arg-type]
@@ -33,12 +34,13 @@ def fitted(value: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 def prepare_write(target: Tensor) -> None:
     operand("target", target)
-    if any(size > 1 and not stride for size, stride in zip(target.shape, target.strides, strict=True)):
+    repeats = any(size > 1 and not stride for size, stride in zip(target.shape, target.strides, strict=True))
+    if repeats and target.size:
         raise ArgumentError("A broadcast view cannot be written, since its elements share their places. Copy it first.")
     recorder().restore_on_replay(target.memory)
 
 
-@tensor_op
+@functools.partial(tensor_op, overwrites=True)
 def assign(target: Tensor, value: object) -> Tensor:
     """Replace the target's values, with broadcasting. Returns the target."""
     prepare_write(target)
@@ -48,7 +50,7 @@ def assign(target: Tensor, value: object) -> Tensor:
         track_write(target, None)
     else:
         source = fitted(value_for(target, value), target.shape)
-        write_in_place(target, lambda: recorder().copy(source, target))
+        recorder().copy(source, target)
     return target
 
 

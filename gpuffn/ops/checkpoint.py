@@ -30,9 +30,7 @@ class _State:
 
     def __init__(self, written: Sequence[Tensor], first_command: int) -> None:
         active = recorder()
-        self._tensors = distinct(
-            [Tensor(each.memory, (each.memory.nbytes // each.itemsize,), each.dtype) for each in written]
-        )
+        self._tensors = distinct([each.whole() for each in written])
         # These are not from the pool, whose storage the function's own commands may use.
         self._earlier = [zeros(each.shape, each.dtype, device=active.device) for each in self._tensors]
         # Only now is it known what the function writes, so the copies are recorded last and moved before it.
@@ -83,7 +81,8 @@ def _as_one_step(call: Callable[[], R], arguments: Sequence[Tensor]) -> R:
     new_values = [
         Tensor(Memory(each.device, each.memory.storage, each.nbytes), each.shape, each.dtype) for each in written
     ]
-    track(inputs, [*outputs, *new_values], rule, [each for each in inputs if not closure.has_written(each)])
+    saved = [each for each in (*inputs, *closure.read_from_outside()) if not closure.has_written(each)]
+    track(inputs, [*outputs, *new_values], rule, saved)
     for target, source in zip(written, new_values, strict=True):
         track_write(target, source)
     track_without_rule("A tensor that a checkpoint's function made and did not return", inputs, left_behind)

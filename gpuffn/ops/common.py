@@ -9,6 +9,7 @@ import numpy as np
 from gpuffn import checks
 from gpuffn.errors import ArgumentError, ArgumentTypeError, IndexingError
 from gpuffn.ops.overflow import passing_flags_on
+from gpuffn.runtime.closure import note_reads
 from gpuffn.runtime.current import open_recorder
 from gpuffn.runtime.op import device_of, recording
 from gpuffn.runtime.recorder import CommandRecorder
@@ -18,15 +19,19 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-def tensor_op(function: Callable[P, R]) -> Callable[P, R]:
-    """It joins the open recorder, all or nothing. With none open, it is submitted at once."""
+def tensor_op(function: Callable[P, R], overwrites: bool = False) -> Callable[P, R]:
+    """It joins the open recorder, all or nothing. With none open, it is submitted at once.
+
+    With `overwrites`, it assigns to its first operand.
+    """
 
     @functools.wraps(function)
     def op(*args: P.args, **kwargs: P.kwargs) -> R:
         operands = (*args, *kwargs.values())
+        note_reads(operands)
 
         def work(_: CommandRecorder) -> R:
-            return passing_flags_on(lambda: function(*args, **kwargs), operands, function.__name__ == "assign")
+            return passing_flags_on(lambda: function(*args, **kwargs), operands, overwrites)
 
         return recording(None, device_of(operands), function.__name__, work)
 

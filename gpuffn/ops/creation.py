@@ -6,13 +6,13 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from gpuffn import checks
-from gpuffn.errors import ArgumentError
+from gpuffn.errors import ArgumentError, ArgumentTypeError
 from gpuffn.kernels.operands import Operand
-from gpuffn.ops.common import operand, tensor_op
+from gpuffn.ops.common import broadcast_shape, operand, tensor_op
 from gpuffn.ops.elementwise import compute, where
 from gpuffn.ops.shapes import broadcast_to, stack
 from gpuffn.runtime.device import Device
-from gpuffn.runtime.tensor import DTYPES, Tensor, convert, natural_dtype, tensor, zeros
+from gpuffn.runtime.tensor import DTYPES, Tensor, convert, natural_dtype, tensor, tensors_device, zeros
 
 Shape = int | tuple[int, ...]
 
@@ -52,6 +52,8 @@ def from_dlpack(x: Any, /, *, device: Device | None = None, copy: bool | None = 
     """A tensor from another library's array, which must be readable on the host."""
     if isinstance(x, Tensor):
         return asarray(x, device=device, copy=copy)
+    if not hasattr(x, "__dlpack__"):
+        raise ArgumentTypeError(f"x must be an array with __dlpack__, got {type(x).__name__}")
     if copy is False:
         raise BufferError("copy must not be False: the values have to be copied to the device")
     return tensor(np.from_dlpack(x), device=device)
@@ -60,9 +62,10 @@ def from_dlpack(x: Any, /, *, device: Device | None = None, copy: bool | None = 
 def full(shape: Shape, fill_value: Any, dtype: DTypeLike | None = None, *, device: Device | None = None) -> Tensor:
     """A tensor with one value everywhere."""
     sizes = checks.shape("shape", shape)
-    if isinstance(fill_value, Tensor):
-        return astype(broadcast_to(fill_value, sizes), fill_value.dtype if dtype is None else dtype, device=device)
+    if tensors_device(fill_value):
+        return tensor(broadcast_to(asarray(fill_value), sizes), dtype, device=device)
     value = checks.array("fill_value", fill_value)
+    checks.same_shape("fill_value, when it is broadcast,", broadcast_shape(value.shape, sizes), sizes)
     result = zeros(sizes, natural_dtype(value) if dtype is None else dtype, device=device)
     result.write(np.broadcast_to(convert("fill_value", value, result.dtype), sizes))
     return result

@@ -13,7 +13,7 @@ from gpuffn.ops.elementwise import compute, result_dtype
 from gpuffn.ops.overflow import checked_for_overflow
 from gpuffn.ops.reductions import in_dtype
 from gpuffn.ops.rows import along, flipped
-from gpuffn.ops.shapes import concat
+from gpuffn.ops.shapes import broadcast_to, concat
 from gpuffn.runtime.elementwise import WGSL_TYPES, record_elementwise
 from gpuffn.runtime.tape import track
 from gpuffn.runtime.tensor import Tensor
@@ -98,12 +98,7 @@ def _edge(name: str, value: Operand, x: Tensor, axis: int) -> Tensor:
         dtype = "bool" if isinstance(value, bool) and x.dtype == "bool" else result_dtype([x, value])
         value = compute("fill", "a", [value], dtype, None)
     edge = operand(name, value)
-    if edge.ndim:
-        return edge
-    shape = _with_length(x.shape, axis, 1)
-    repeated = edge.restrided(shape, (0,) * len(shape))
-    track([edge], [repeated], lambda grads, _: [grads[0].sum()])
-    return repeated
+    return edge if edge.ndim else broadcast_to(edge, _with_length(x.shape, axis, 1))
 
 
 @tensor_op

@@ -15,7 +15,7 @@ from gpuffn.runtime.current import open_recorder
 from gpuffn.runtime.elementwise import record_elementwise
 from gpuffn.runtime.joining import joining
 from gpuffn.runtime.op import recording
-from gpuffn.runtime.tape import is_recording, key_of, track, untracked
+from gpuffn.runtime.tape import is_recording, key_of, track, track_without_rule, track_write, untracked
 from gpuffn.runtime.tensor import Tensor
 
 P = ParamSpec("P")
@@ -39,6 +39,10 @@ class CustomFunction(Generic[P, R]):
         """
         self._vjp = require_callable("rule", rule)
         return rule
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        """As a method, it gets its object as the first argument."""
+        return self if instance is None else functools.partial(self, instance)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if open_recorder():
@@ -69,8 +73,11 @@ class CustomFunction(Generic[P, R]):
         closed_over = distinct(
             [each for each in reached if key_of(each) not in known and not closure.has_written(each)]
         )
+        returned_keys = list(map(key_of, tensors_in(result)))
         result = unshared(result, [*given, *closed_over])
         outputs = list(tensors_in(result))
+
+        written = distinct([each for each in given if each.is_float and closure.has_written(each)])
 
         def rule(grads: list[Any], wanted: list[bool]) -> list[Tensor | None]:
             if any(wanted[len(given) :]):
@@ -83,7 +90,16 @@ class CustomFunction(Generic[P, R]):
             returned = joining(lambda: self._vjp and self._vjp(inputs, grad, result))
             return [*self._gradients(inputs, returned), *[None] * len(closed_over)]
 
-        track([*given, *closed_over], outputs, rule, [*given, *outputs])
+        track(
+            [*given, *closed_over], outputs, rule, [each for each in given if not closure.has_written(each)] + outputs
+        )
+        for target in written:
+            if key_of(target) in returned_keys:
+                track_write(target, outputs[returned_keys.index(key_of(target))])
+            else:
+                source = target.detach()
+                track_without_rule(f"An argument that {self._name} overwrote and did not return", given, [source])
+                track_write(target, source)
         return result
 
     def _gradients(self, inputs: Sequence[object], returned: object) -> list[Tensor | None]:

@@ -1,7 +1,7 @@
 """Rearranging tensors, by way of views, indexing and `concat`, whose gradients these share."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,12 +11,12 @@ from gpuffn.errors import ArgumentError
 from gpuffn.kernels.operands import Operand
 from gpuffn.ops import shapes
 from gpuffn.ops.common import broadcast_shape, checked_axes, checked_axis, operand, tensor_op
-from gpuffn.ops.creation import arange, asarray, full
-from gpuffn.ops.searching import read_size, searchsorted
+from gpuffn.ops.creation import arange, asarray
+from gpuffn.ops.searching import computed_now, read_size, searchsorted
 from gpuffn.ops.selection import take
 from gpuffn.runtime.op import device_of
 from gpuffn.runtime.operators import Axes
-from gpuffn.runtime.tensor import Tensor
+from gpuffn.runtime.tensor import Tensor, tensors_device
 
 
 def _along(x: Tensor, axis: int, item: int | slice) -> Tensor:
@@ -106,7 +106,7 @@ def split(x: Operand, /, indices_or_sections: int | Sequence[int], axis: int = 0
     """Views of the parts along an axis: so many equal ones, or those between these indices."""
     x = asarray(x)
     axis = checked_axis(axis, x.ndim)
-    if isinstance(indices_or_sections, int | np.integer):
+    if not isinstance(indices_or_sections, Iterable):
         count = checks.integer("indices_or_sections", indices_or_sections)
         size, rest = divmod(x.shape[axis], count)
         if rest:
@@ -159,7 +159,7 @@ def repeat(x: Operand, repeats: int | Operand, /, *, axis: int | None = None) ->
     if isinstance(repeats, int | np.integer):
         counts = [checks.integer("repeats", repeats, 0) if each == axis else 1 for each in range(x.ndim)]
         return _repeated(x, [1] * x.ndim, counts)
-    given = repeats if isinstance(repeats, Tensor) else checks.array("repeats", repeats)
+    given = asarray(repeats) if tensors_device(repeats) else checks.array("repeats", repeats)
     if given.shape not in ((), (1,), (x.shape[axis],)) or (given.size and str(given.dtype)[0] not in "iu"):
         raise ArgumentError(f"repeats must be 1 or {x.shape[axis]} integers, got {given.dtype} of shape {given.shape}")
     if not isinstance(given, Tensor):
@@ -167,6 +167,8 @@ def repeat(x: Operand, repeats: int | Operand, /, *, axis: int | None = None) ->
             raise ArgumentError(f"repeats must not be negative, got {given.min()}")
         return take(x, np.repeat(np.arange(x.shape[axis]), given.astype(np.int64)), axis=axis)
     each = broadcast_to(given, (x.shape[axis],))
+    if int(computed_now("repeat", each, lambda: (each < 0).any())):
+        raise ArgumentError("repeats must not be negative")
     places = arange(read_size("repeat", each), device=x.device)
     return take(x, searchsorted(each.cumsum(), places, side="right"), axis=axis)
 
@@ -178,7 +180,7 @@ def pad(x: Operand, pad_width: Any, mode: str = "constant", *, constant_values: 
     checks.choice("mode", mode, ("constant", "edge", "reflect", "symmetric", "wrap"))
     try:
         widths = np.broadcast_to(checks.array("pad_width", pad_width), (x.ndim, 2))
-        constants = np.broadcast_to(checks.array("constant_values", constant_values), (x.ndim, 2))
+        constants = broadcast_to(asarray(constant_values, dtype=x.dtype, device=x.device), (x.ndim, 2))
     except ValueError:
         raise ArgumentError(f"pad_width and constant_values must each broadcast to {x.ndim} pairs") from None
     padded = x
@@ -188,9 +190,7 @@ def pad(x: Operand, pad_width: Any, mode: str = "constant", *, constant_values: 
             continue
         if mode == "constant":
             borders = [
-                broadcast_to(
-                    full((), value, x.dtype, device=x.device), (*padded.shape[:axis], width, *x.shape[axis + 1 :])
-                )
+                broadcast_to(value, (*padded.shape[:axis], width, *x.shape[axis + 1 :]))
                 for width, value in zip((before, after), constants[axis], strict=True)
             ]
             padded = shapes.concat([borders[0], padded, borders[1]], axis)

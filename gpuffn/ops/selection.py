@@ -17,7 +17,7 @@ from gpuffn.ops.indexing import gather, is_basic, is_integer, row_indices, view
 from gpuffn.ops.searching import nonzero
 from gpuffn.ops.shapes import transpose
 from gpuffn.runtime.tape import is_recording, track
-from gpuffn.runtime.tensor import Tensor
+from gpuffn.runtime.tensor import Tensor, tensors_device
 
 
 class _Selection(NamedTuple):
@@ -34,7 +34,7 @@ class _Selection(NamedTuple):
 def _item(item: object) -> Any:
     if is_basic(item) or isinstance(item, Tensor):
         return item
-    if isinstance(item, list | tuple) and any(isinstance(each, Tensor) for each in item):
+    if tensors_device(item):
         return asarray(item)
     return checks.array("an index", item)
 
@@ -196,8 +196,8 @@ def set_items(x: Tensor, key: object, value: Any) -> None:
     _scatter(*_selection(x, items), value)
 
 
-def _integers(name: str, indices: Operand, x: Tensor) -> Any:
-    found = _item(indices)
+def _integers(name: str, indices: Operand) -> Any:
+    found = np.asarray(indices) if is_integer(indices) else _item(indices)  # An integer would give a view.
     if _is_mask(found):
         raise ArgumentTypeError(f"{name} must hold integers, got a mask")
     return found
@@ -208,13 +208,13 @@ def take(x: Operand, indices: Operand, /, *, axis: int | None = None) -> Tensor:
     x = asarray(x)
     if axis is None:
         return take(x.reshape(-1), indices, axis=0)
-    return index(x, (*[slice(None)] * checked_axis(axis, x.ndim), _integers("indices", indices, x)))
+    return index(x, (*[slice(None)] * checked_axis(axis, x.ndim), _integers("indices", indices)))
 
 
 def take_along_axis(x: Operand, indices: Operand, /, *, axis: int = -1) -> Tensor:
     """For each place of `indices`, the element of x at that index along `axis`, and at that place along the others."""
     x = asarray(x)
-    indices = _integers("indices", indices, x)
+    indices = _integers("indices", indices)
     if indices.ndim != x.ndim:
         raise ArgumentError(f"indices must have the {x.ndim} axes of x, got the shape {indices.shape}")
     key: list[Any] = list(np.ogrid[tuple(map(slice, x.shape))])

@@ -15,6 +15,7 @@ class Closure:
 
     def __init__(self) -> None:
         self._seen: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._read: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         # These have the ids of memories. An id that is used again is that of a newer one, and never of an operand's.
         self._made: set[int] = set()
         self._written: set[int] = set()
@@ -29,6 +30,10 @@ class Closure:
     def operands(self) -> list[Tensor]:
         """The tensors that the function used, and that none of its ops made."""
         return [each for each in self._seen.values() if self.is_from_outside(each)]
+
+    def read_from_outside(self) -> list[Tensor]:
+        """`operands`, and also those of ops through which no gradient passes, such as a comparison."""
+        return [each for each in (*self._seen.values(), *self._read.values()) if self.is_from_outside(each)]
 
     def results(self) -> list[Tensor]:
         """The tensors that its ops made, and that something still holds."""
@@ -57,6 +62,11 @@ def note_operands(inputs: Iterable[object], outputs: Sequence[Tensor] = ()) -> N
     for closure in closures:
         closure._seen.update(tensors | {id(each): each for each in outputs})
         closure._made |= made
+
+
+def note_reads(operands: Iterable[object]) -> None:
+    for closure in _closures.get():
+        closure._read.update({id(each): each for each in operands if isinstance(each, Tensor)})
 
 
 def note_write(target: Tensor, source: Tensor | None) -> None:

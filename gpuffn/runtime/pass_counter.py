@@ -58,7 +58,7 @@ class PassCounter:
         self._surplus = 0
         """The passes of interrupted submits that a read has shown to be sent."""
         self.is_checked = True
-        """Without this, every read is confirmed."""
+        """When false, `confirm` accepts any count. That is for a mock GPU, which computes nothing."""
 
     def count(self, compute: Any) -> None:
         """Make this the last dispatch of a `GPUComputePassEncoder`."""
@@ -95,7 +95,10 @@ class PassCounter:
         return Expected(self._submitted + self._surplus, self._attempted, self._surplus)
 
     def confirm(self, data: memoryview, expected: Expected) -> bool:
-        """Whether `data`, the bytes of a buffer that `copy_count` wrote to, show that no work was dropped."""
+        """Whether `data`, the bytes of a buffer that `copy_count` wrote to, show that no work was dropped.
+
+        It also notes any passes beyond the fewest expected, so that those cannot hide a later loss.
+        """
         found = int.from_bytes(data[-COUNT_BYTES:], "little")
         excess = (found - expected.least) % _MODULUS
         if expected.least + excess > expected.most:

@@ -152,12 +152,17 @@ class CommandRecorder(Block["CommandRecorder"]):
             self.device.upload(staging, 0, data)
             source = Tensor(Memory(self.device, staging, tensor.nbytes), tensor.shape, tensor.dtype)
             self._copy(source, tensor, "tensor")
+            if tensor.memory.overflow is not None and tensor.nbytes == tensor.memory.nbytes:
+                self.write(tensor.memory.overflow, 0)
+        ops.track_upload(tensor)
 
     def copy(self, source: Tensor, destination: Tensor) -> None:
         """Copy a tensor's values into another of its shape and dtype, at this point of the recording."""
-        from gpuffn.runtime.tape import track_write  # which records copies itself
+        from gpuffn.runtime.tape import track_write, write_in_place  # which records copies itself
 
-        self.move(source, destination)
+        require_tensor("destination", destination, self.device, views=True)
+        with self.atomically():
+            current.within(self, lambda: write_in_place(destination, lambda: self.move(source, destination)))
         track_write(destination, source)
 
     def move(self, source: Tensor, destination: Tensor) -> None:

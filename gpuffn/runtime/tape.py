@@ -40,6 +40,7 @@ class Tape:
         """Of the tracked tensors, those that are no view of another."""
         self.saved: dict[Memory, list[Saved]] = {}
         self._follow(watched)
+        self.watched = set(self._tracked)
 
     def _follow(self, tensors: Iterable[Tensor], viewed: Collection[Memory] = ()) -> None:
         for tensor in tensors:
@@ -169,6 +170,13 @@ def track_write(target: Tensor, source: Tensor | None) -> None:
     note_write(target, source)
     for tape in _tapes.get() if target.is_float and target.size else ():
         tape.add_write(target, source)
+
+
+def track_upload(target: Tensor) -> None:
+    """Note that an array has replaced what was computed. A watched tensor that gets its values that way stays watched."""
+    for tape in _tapes.get() if target.is_float and target.size else ():
+        if target.memory not in tape.watched:
+            tape.add_write(target, None)
 
 
 def track_without_rule(name: str, inputs: Sequence[object], outputs: Sequence[Tensor]) -> None:

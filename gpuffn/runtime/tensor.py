@@ -144,6 +144,7 @@ class Tensor(Operators):
         self.require_values()
         if self.owns_its_words:
             self.device.upload(self.memory.storage, self.start * self.itemsize, self.bytes_for(array))
+            ops.track_upload(self)
         else:
             with self._new_recorder() as recorder:
                 recorder.write(self, array)
@@ -216,7 +217,16 @@ class Tensor(Operators):
     def __index__(self) -> int:
         if self.is_float or self.shape:
             raise ArgumentTypeError(f"only an integer tensor of shape () is an index, got {self}")
+        if recorder := open_recorder():
+            recorder.sized_by_values = "a tensor in place of a Python integer"
         return int(self.item())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
+
+    def tolist(self) -> Any:
+        """Wait for the values, and return them as nested lists of Python numbers."""
+        return self.numpy().tolist()
 
     def __bool__(self) -> bool:
         return bool(self.item())
@@ -274,7 +284,7 @@ def tensors_device(value: object) -> Device | None:
     """The device of a tensor, or of the first tensor in nested lists."""
     if not isinstance(value, list | tuple):
         return value.device if isinstance(value, Tensor) else None
-    if {Tensor, list, tuple}.isdisjoint(map(type, value)):
+    if not any(issubclass(kind, Tensor | list | tuple) for kind in set(map(type, value))):
         return None
     return next(filter(None, map(tensors_device, value)), None)
 

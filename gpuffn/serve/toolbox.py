@@ -204,7 +204,7 @@ class Toolbox:
         choice = flat_choice(choice)
         if isinstance(choice, str):
             return choice
-        if choice["type"] == "allowed_tools" and isinstance(choice["tools"], list):
+        if choice["type"] == "allowed_tools" and isinstance(choice.get("tools"), list):
             return choice | {"tools": [each for reference in choice["tools"] for each in self._named(reference)]}
         named = self._named(choice)
         if choice["type"] not in ("function", "custom"):

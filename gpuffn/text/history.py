@@ -135,6 +135,11 @@ def with_calls_inline(messages: Messages, form: Calls) -> list[Message]:
     return shaped
 
 
+def reads_key(source: str, key: str) -> bool:
+    """Whether a template looks at this key of a message."""
+    return bool(re.search(rf"""\.{re.escape(key)}\b|(['"]){re.escape(key)}\1""", source))
+
+
 def with_reasoning_placed(given: Message, form: Thinking | None, source: str) -> Message:
     """A template that drops the thinking of earlier turns still does so."""
     message = dict(given)
@@ -142,7 +147,7 @@ def with_reasoning_placed(given: Message, form: Thinking | None, source: str) ->
     if not (form and "reasoning_content" in message):
         return message
     thought = message.pop("reasoning_content")
-    if re.search(rf"""[.'"]{form.key}\b""", source):
+    if reads_key(source, form.key):
         return message | {form.key: thought}
     before, after = ("", "") if has_calls else form.around_answer
     return message | {"content": f"{form.open}{thought}{form.close}{before}{message['content']}{after}"}

@@ -3,6 +3,7 @@
 from gpuffn import checks
 from gpuffn.engine.prompts import Prompts
 from gpuffn.errors import ArgumentError, UnsupportedError, too_long
+from gpuffn.text.history import reads_key
 from gpuffn.text.messages import checked_messages
 from gpuffn.training.rows import Conversation, Paragraph, Row, Text
 from gpuffn.training.turns import Example, Tokens, Turns
@@ -84,6 +85,6 @@ class ExampleReader:
         messages = checked_messages(conversation.messages)
         for message in messages:
             message["content"] = self._start_of(message["content"])
-            others = (key for key in message if key not in _MESSAGE_KEYS and str(key) not in template)
+            others = (key for key in message if key not in _MESSAGE_KEYS and not reads_key(template, str(key)))
             self.unused_keys.update(f"messages.{key}" for key in others)
         return self._turns.conversation(messages, conversation.first, conversation.variables)

@@ -74,11 +74,13 @@ def _paragraphs(lines: Iterator[Line], name: str) -> NamedRows:
             yield from _pieces(run, name)
 
 
-def _is_table_in_a_text_file(header: Header | None) -> bool:
+def _is_table_in_a_text_file(header: Header | None, first_lines: list[Line]) -> bool:
     """A spreadsheet saves a table with tabs as .txt. Prose may have a line such as "Text", or a Markdown table."""
     if header is None or len(header.known_columns) < 2:
         return False
-    return header.delimiter == "\t" or (header.line == 1 and header.delimiter != "|")
+    above = [line for line in first_lines if line.number < header.line and line.text.strip()]
+    has_only_a_title = len(above) <= 1
+    return (header.delimiter == "\t" and has_only_a_title) or (header.line == 1 and header.delimiter != "|")
 
 
 def _text_rows(lines: Iterator[Line], name: str, suffix: str) -> NamedRows:
@@ -89,7 +91,7 @@ def _text_rows(lines: Iterator[Line], name: str, suffix: str) -> NamedRows:
         return json_rows(lines, name)
     header = find_header(first_lines)
     if suffix in _PLAIN_TEXTS:
-        if not _is_table_in_a_text_file(header):
+        if not _is_table_in_a_text_file(header, first_lines):
             return _paragraphs(lines, name)
     elif suffix not in _TABLES:
         if start.startswith(("{", "[")):

@@ -20,6 +20,7 @@ from gpuffn.engine.model import Model
 from gpuffn.engine.prompts import Prompts
 from gpuffn.errors import ArgumentError, FileError, NumericalError, UnsupportedError
 from gpuffn.io import peft
+from gpuffn.io.destinations import require_no_model
 from gpuffn.io.lora import LoRA
 from gpuffn.progress import standard_error
 from gpuffn.training import checkpoints, output
@@ -87,6 +88,7 @@ class Job:
                 f"{plan.checkpoint.name} is a {plan.checkpoint.model_type} model, with {obstacle}, and fine-tuning that "
                 "is not implemented"
             )
+        self._base = plan.checkpoint
         self._save_every = checks.integer("save_every", keeping.save_every)
         if keeping.eval_every is not None:
             checks.integer("eval_every", keeping.eval_every)
@@ -121,6 +123,8 @@ class Job:
             if self._keeping.resume:
                 raise ArgumentError("resume needs out, the folder with the checkpoint")
             return None
+        require_no_model(out)
+        peft.require_no_stray_template(out, self._base)
         if self._keeping.resume and (facts := checkpoints.read_facts(out, self._identity)):
             taken = len(facts["losses"])
             if taken > self._steps:

@@ -9,7 +9,6 @@ import filelock
 from gpuffn.errors import ArgumentError, StateError
 from gpuffn.io import peft
 from gpuffn.io.atomic import made_folder
-from gpuffn.io.destinations import require_no_model
 from gpuffn.training import checkpoints
 
 _LOCK = ".finetune.lock"
@@ -39,7 +38,6 @@ def require_unlocked(folder: Path) -> None:
 
 
 def require_room_for_a_new_run(folder: Path, resume: bool, overwrite: bool) -> None:
-    require_no_model(folder)
     if overwrite:
         return
     if (folder / checkpoints.FILE).exists():

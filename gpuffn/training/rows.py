@@ -18,7 +18,7 @@ _SYSTEMS = ("system", "system_prompt")
 _TOOLS = ("tools", "functions")
 _PREFERENCES = ("chosen", "rejected")
 _VERDICTS = ("label", "kto_tag")
-_MEDIA = ("image", "images", "video", "videos", "audio", "audios")
+MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 _OWN_VARIABLES = ("self", "messages", "add_generation_prompt", "continue_final_message")
 KEYS = frozenset(
     {"text", "history", "chat_template_kwargs"}.union(
@@ -94,13 +94,13 @@ class Row:
     def unused_keys(self) -> list[str]:
         return [key for key, value in self._values.items() if key not in self._used and not _is_blank(value)]
 
-    def _filled(self, keys: Collection[str]) -> str | None:
+    def _first_unread(self, keys: Collection[str]) -> str | None:
         """The first of these keys that holds something which has not been read."""
         unused = self.unused_keys
         return next((key for key in keys if key in unused), None)
 
-    def _present(self, keys: Collection[str]) -> str | None:
-        return self._filled(keys) or next((key for key in keys if key in self._values), None)
+    def _first_key(self, keys: Collection[str]) -> str | None:
+        return self._first_unread(keys) or next((key for key in keys if key in self._values), None)
 
     def _take(self, key: str) -> Any:
         self._used.add(key)
@@ -108,20 +108,20 @@ class Row:
 
     def content(self) -> Text | Conversation:
         """A row with several forms is read in the first that it has, in this order."""
-        if self._filled(["messages"]):
+        if self._first_unread(["messages"]):
             return self._conversation("messages")
         if "prompt" in self._values and "completion" in self._values:
             return self._exchange("prompt", "completion")
-        if self._filled(["text"]):
+        if self._first_unread(["text"]):
             return self._text()
-        if key := self._filled(_CONVERSATIONS):
+        if key := self._first_unread(_CONVERSATIONS):
             return self._conversation(key)
-        question = self._present(_QUESTIONS)
-        answer = self._present(_ANSWERS)
+        question = self._first_key(_QUESTIONS)
+        answer = self._first_key(_ANSWERS)
         if question and answer:
             return self._exchange(question, answer)
         self._refuse_preferences()
-        if key := self._present(["text", *_CONVERSATIONS]):
+        if key := self._first_key(["text", *_CONVERSATIONS]):
             raise ArgumentError(f"{key} must not be empty")
         raise ArgumentError(f"an example must have {FORMS}, got {list(self._values)!r:.80}")
 
@@ -136,7 +136,7 @@ class Row:
         text = checks.text("text", self._take("text"))
         for key in ("completion", *_SYSTEMS):
             # A text that was made from the other columns has them in it already.
-            if self._filled([key]) and str(self._values[key]).strip() not in text:
+            if self._first_unread([key]) and str(self._values[key]).strip() not in text:
                 raise ArgumentError(
                     f"it has text and {key}, and a text is learned alone. Use prompt and completion, or remove {key}."
                 )
@@ -146,20 +146,20 @@ class Row:
         messages = openai_messages(key, self._take(key))
         if plain_key(messages[-1].get("role")) != "assistant":
             self._refuse_preferences()
-        return self._completed([], messages)
+        return self._with_other_keys([], messages)
 
     def _exchange(self, question: str, answer: str) -> Conversation:
         """A prompt and its answer. Each is a text, or a list of messages."""
         prompt = self._take(question)
         completion = self._take(answer)
-        is_trls = (question, answer) == ("prompt", "completion")
-        while not is_trls and (key := self._filled(_DETAILS)):
+        is_trls = (question, answer) == ("prompt", "completion")  # Those take no `input` or `context`.
+        while not is_trls and (key := self._first_unread(_DETAILS)):
             prompt = checks.text(question, prompt) + "\n" + checks.text(key, self._take(key))
         before = self._turns(question, prompt, "user")
         after = self._turns(answer, completion, "assistant")
         if history := self._history():
-            return self._completed([], [*history, *before, *after])
-        conversation = self._completed(before, after)
+            return self._with_other_keys([], [*history, *before, *after])
+        conversation = self._with_other_keys(before, after)
         are_texts = isinstance(prompt, str) and isinstance(completion, str)
         is_bare = question == "prompt" and are_texts and len(conversation.messages) == 2 and not conversation.variables
         return conversation._replace(bare=(prompt, completion)) if is_bare else conversation
@@ -174,7 +174,7 @@ class Row:
 
     def _history(self) -> list[Message]:
         """Alpaca's earlier turns, whose answers are learned too."""
-        if not self._filled(["history"]):
+        if not self._first_unread(["history"]):
             return []
         messages = []
         for index, pair in enumerate(json_list("history", self._take("history"))):
@@ -183,16 +183,16 @@ class Row:
             messages += [{"role": "user", "content": pair[0]}, {"role": "assistant", "content": pair[1]}]
         return messages
 
-    def _completed(self, prompt: list[Message], rest: list[Message]) -> Conversation:
+    def _with_other_keys(self, prompt: list[Message], rest: list[Message]) -> Conversation:
         """Add what the row has beside its turns."""
-        if key := self._filled(_MEDIA):
+        if key := self._first_unread(MEDIA):
             raise UnsupportedError(f"it has {key}, and fine-tuning reads only text. Remove that key to do without.")
         for key in _VERDICTS:
             if plain_key(self._values.get(key)) == "false":
                 raise UnsupportedError(
                     f"its {key} is false, which marks a bad answer in unpaired preference data. Remove such rows."
                 )
-        if key := self._filled(_SYSTEMS):
+        if key := self._first_unread(_SYSTEMS):
             system = checks.text(key, self._take(key))
             opening = (prompt or rest)[0]
             if (opening.get("role"), opening.get("content")) != ("system", system):
@@ -201,12 +201,12 @@ class Row:
 
     def _variables(self) -> dict[str, Any]:
         variables: dict[str, Any] = {}
-        if key := self._filled(["chat_template_kwargs"]):
+        if key := self._first_unread(["chat_template_kwargs"]):
             given = from_json(key, self._take(key))
             if not isinstance(given, Mapping) or any(name in given for name in _OWN_VARIABLES):
                 raise ArgumentError(f"{key} must be an object of the template's own variables, got {given!r:.60}")
             variables = {str(name): value for name, value in given.items() if value is not None}
-        if not variables.get("tools") and (key := self._filled(_TOOLS)):
+        if not variables.get("tools") and (key := self._first_unread(_TOOLS)):
             variables["tools"] = from_json(key, self._take(key))
         if tools := variables.pop("tools", None):
             variables["tools"] = json_list("tools", tools)

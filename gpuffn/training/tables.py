@@ -1,14 +1,18 @@
 """The rows of a table, as spreadsheets save one in CSV or TSV."""
 
+import ast
+import contextlib
 import csv
 import itertools
 import json
+import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from gpuffn.errors import FileError
+from gpuffn.text.arguments import MALFORMED
 from gpuffn.training.lines import Line
-from gpuffn.training.rows import FORMS, KEYS, has_a_form, plain_key
+from gpuffn.training.rows import FORMS, KEYS, MEDIA, has_a_form, plain_key
 
 HEADER_LINES = 20
 """The header is among this many lines. Those above it are a title or notes."""
@@ -34,12 +38,22 @@ class Header(NamedTuple):
         return [column for column in self.columns if column in KEYS]
 
 
+def _outside_cells(lines: Sequence[Line]) -> Iterator[Line]:
+    """The lines that do not begin within the quotes of a cell. A title may have a lone quote, as in 5" disks."""
+    is_quoted = False
+    for line in lines:
+        if not is_quoted:
+            yield line
+        if line.text.count('"') % 2 and (is_quoted or re.search(f'(^|[{_DELIMITERS[1:]}]) ?"', line.text)):
+            is_quoted = not is_quoted
+
+
 def find_header(first_lines: Sequence[Line]) -> Header | None:
     """The line and the delimiter that give the most columns of an example."""
     headers = []
     for delimiter in _DELIMITERS:
         widest = 0
-        for line in first_lines:
+        for line in _outside_cells(first_lines):
             header = Header(line.number, delimiter, next(csv.reader([line.text], delimiter=delimiter)))
             width = sum(bool(cell.strip()) for cell in header.cells)
             # Under a line that is as wide as itself, a cell that says "text" is data.
@@ -78,15 +92,15 @@ def _records(lines: Iterator[Line], name: str, header: Header) -> Iterator[tuple
 
 
 def _value(column: str, cell: str) -> object:
-    """A prompt or a completion may be a list of messages, which a cell holds as JSON."""
-    if column not in ("prompt", "completion") or not cell.startswith("["):
-        return cell
-    try:
-        parsed = json.loads(cell)
-    except (ValueError, RecursionError):
-        return cell
-    are_messages = parsed and all(isinstance(each, dict) and "role" in each for each in parsed)
-    return parsed if are_messages else cell
+    """A prompt or a completion may be a list of messages, which a cell holds as JSON, or as pandas writes a list."""
+    if cell == "[]" and column in MEDIA:
+        return []
+    for parse in (json.loads, ast.literal_eval) if column in ("prompt", "completion") and cell.startswith("[") else ():
+        with contextlib.suppress(*MALFORMED):
+            parsed = parse(cell)
+            if parsed and all("role" in each and each.keys() & {"content", "tool_calls"} for each in parsed):
+                return parsed
+    return cell
 
 
 def table_rows(lines: Iterator[Line], name: str, header: Header | None) -> Iterator[tuple[str, object]]:

@@ -171,3 +171,74 @@ def test_a_copy_has_memory_of_its_own():
     copies = [copy.copy(x), copy.deepcopy(x), gf.asarray(x, copy=True), gf.reshape(x, -1, copy=True)]
     x += 1
     assert [each.numpy().tolist() for each in copies] == [[1, 1]] * 4
+
+
+def gradient(forward, x):
+    return gf.value_and_grad(forward, [x])[1][0].tolist()
+
+
+def test_a_list_of_parameters_stays_on_the_device():
+    weight = gf.nn.RMSNorm(2).weight
+    assert gradient(lambda: gf.tensor([weight, weight]).sum(), weight) == [2, 2]
+
+
+def test_what_an_array_replaces_has_no_gradient():
+    x = gf.ones(3)
+
+    def forward():
+        x.write([1, 2, 3])
+        doubled = x * 2
+        doubled[:2].write([0, 0])
+        return doubled.sum()
+
+    assert gradient(forward, x) == [0, 0, 2]
+
+
+def test_a_checkpoint_keeps_an_integer_that_is_changed_later():
+    x = gf.ones(1)
+
+    def forward():
+        position = gf.tensor(0)
+        block = gf.checkpoint(lambda h: h * (position + 1))
+        h = x
+        for _ in range(2):
+            h = block(h)
+            position += 1
+        return h.sum()
+
+    assert gradient(forward, x) == [2]
+
+
+def test_a_custom_function_may_write_to_an_argument_that_it_returns():
+    @gf.custom_function
+    def double(h):
+        h *= 2
+        return h
+
+    double.vjp(lambda inputs, grad, output: grad * 2)
+    x = gf.ones(1)
+
+    def forward():
+        h = x + 0
+        double(h)
+        return h.sum()
+
+    assert gradient(forward, x) == [2]
+
+
+def test_a_graph_cannot_freeze_the_bound_of_a_slice():
+    bound = gf.tensor(1)
+    with pytest.raises(gf.StateError, match="cannot be captured"), gf.CommandRecorder() as recorder:
+        gf.ones(3)[bound:].sum()
+        recorder.capture()
+
+
+def test_small_writes_as_numpy_has_them():
+    x = gf.zeros((3, 2), "u32")
+    x[:, :0] = 1
+    x[0] = [3_000_000_000, 1]
+    row = gf.take(x, 0, axis=0)
+    row += 1
+    assert x[0].tolist() == [3_000_000_000, 1]
+    with pytest.raises(gf.ArgumentError, match="must be from 0"):
+        x[0] = [-1, 1]

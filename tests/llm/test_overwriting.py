@@ -79,3 +79,17 @@ def test_what_a_killed_run_left_is_removed_and_a_live_run_is_not_harmed(tiny, tm
         write_gguf(tiny("llama")[0], out / "beside.gguf", "q8_0")
     assert (out / "alive.gguf").read_bytes() == b"whole"
     assert sorted(path.name for path in out.iterdir()) == ["alive.gguf", "beside.gguf", "next.gguf"]
+
+
+def test_a_template_of_the_users_own_is_never_replaced(tiny, tmp_path):
+    folder, base = tiny("llama")
+    with_peft(base, tmp_path / "lora")
+    (out := tmp_path / "out").mkdir()
+    (out / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    model = gf.load(folder, lora=tmp_path / "lora")
+    before = contents(out)
+    with pytest.raises(gf.ArgumentError, match="that this model does not use"):
+        model.save_lora(out, overwrite=True)
+    with pytest.raises(gf.ArgumentError, match="that this model does not use"):
+        gf.finetune(model, [{"text": "ab"}], steps=1, out=out)
+    assert contents(out) == before

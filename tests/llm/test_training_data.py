@@ -362,3 +362,24 @@ def test_real_data_sets(prompts):
     said = [turn for row in json.loads(path.read_bytes()) for turn in row["conversations"]]
     expected = {"gpt": "{}", "function_call": "<tool_call>\n{}\n</tool_call>"}
     assert learned_text(path) == "".join(expected.get(turn["from"], "").format(turn["value"]) for turn in said)
+
+
+def test_a_table_within_a_text_or_a_cell_is_text(prompts, tmp_path):
+    paragraphs = ["Chapter one.", "The results:", "Input\tOutput\n1\t2"]
+    prose = written(tmp_path, "prose.txt", "\n\n".join(paragraphs))
+    assert read(prompts, prose) == read(prompts, [{"text": each} for each in paragraphs])
+    rows = [{"prompt": "Table?", "completion": "Here:\n| Input | Context | Output |\n| a | b | c |"}]
+    assert read(prompts, written(tmp_path, "cells.csv", 'Our 5" disks\n' + table(rows))) == read(prompts, rows)
+
+
+def test_messages_in_a_cell_as_pandas_writes_them(prompts, tmp_path):
+    rows = [
+        {"prompt": turns(user="U"), "completion": turns(assistant="A")},
+        {"prompt": "U", "completion": '[{"role": 1}]'},
+    ]
+    assert read(prompts, written(tmp_path, "lists.csv", table(rows))) == read(prompts, rows)
+
+
+def test_an_unused_key_is_named_even_if_the_template_has_that_word(prompts):
+    with pytest.warns(UserWarning, match=r"messages\.generation"):
+        read(prompts, [{"messages": [TWO_TURNS[0], TWO_TURNS[1] | {"generation": False}]}])

@@ -83,7 +83,7 @@ def record_layer(
     biases = zeros((count, 2, width), device=recorder.device)
     for index, bias in enumerate(bias for direction in directions for bias in (direction.b_ih, direction.b_hh)):
         if bias is not None:
-            recorder.copy(bias, biases.span(index * width, width))
+            recorder.move(bias, biases.span(index * width, width))
     arrays = {"gates": gates, "hidden": hidden, "cells": cells}
     record_forward_steps(recorder, kind, layout, [each.w_hh for each in directions], biases, arrays, first_step_bias)
     return result
@@ -110,7 +110,7 @@ def record_layer_backward(
     layout, kind, (_, count, size), width = done.layout, done.kind, done.hidden.shape, done.gates.shape[2]
     grad_states = [recorder.empty(done.hidden.shape) for _ in done.states]
     layout.reorder(recorder, grad_output, _after(grad_states[0], layout.batch))
-    recorder.copy(zeros((layout.batch, count, size), device=recorder.device), _initial(grad_states[0], layout))
+    recorder.move(zeros((layout.batch, count, size), device=recorder.device), _initial(grad_states[0], layout))
     for index, (final, array) in enumerate(zip(grad_final, grad_states, strict=True)):
         record_gather(recorder, final, layout.to_final, array, add=index == 0)
 
@@ -155,6 +155,6 @@ def record_layer_backward(
         record_long_matmul(recorder, Strided.of(from_hidden).columns(*own).T, states.T, grad_w_hh, "grad_weight")
         grad_biases = [recorder.empty(width) for _ in bias_sums]
         for sums, grad_bias in zip(bias_sums, grad_biases, strict=True):
-            recorder.copy(sums.span(own[0], width), grad_bias)
+            recorder.move(sums.span(own[0], width), grad_bias)
         grads.append([grad_w_ih, grad_w_hh, *grad_biases])
     return grad_input, grads

@@ -68,7 +68,7 @@ class PackedOrder:
         """From packed order to step order, or back."""
         if self.directions == 2:
             return record_gather(recorder, source, self._reversal, output)
-        recorder.copy(source.span(0, *output.shape), output)
+        recorder.move(source.span(0, *output.shape), output)
         return output
 
     @functools.cached_property
