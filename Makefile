@@ -5,6 +5,8 @@ PYTEST := $(BIN)/python -m pytest -q -n 2 --dist loadfile
 KERNEL_TESTS := $(PYTEST) tests/kernels
 # Of the kernel tests, only those of the matrix product depend on the size of a subgroup.
 SUBGROUP_TESTS := $(PYTEST) $(addprefix tests/kernels/test_,gpu_matmul.py linear.py ffn.py backward.py)
+# With PARTS=3, as in CI, each further adapter runs a third of the cases of a test that has many. `make test` always runs them all.
+part = $(if $(PARTS),--part $(1)/$(PARTS))
 # --confcutdir keeps tests/conftest.py out, which turns on checks in the shaders that users do not get.
 DRIVER_TESTS := -m pytest -q -m drivers --confcutdir tests/drivers tests/drivers
 MESA_26 := VK_ICD_FILENAMES=$(CURDIR)/.cache/mesa26/share/vulkan/icd.d/lvp_icd.$(shell uname -m).json
@@ -19,23 +21,22 @@ demo: .venv/.base driver
 test: .venv/.test driver llama.cpp
 	$(PYTEST)
 
-# Models of over 1 GB, and the slowest tests of real ones.
+# Models of over 1 GB, and the slowest tests.
 test-large: .venv/.test driver llama.cpp
-	$(BIN)/python -m pytest -q -m large --durations 8 tests/llm/test_granite.py tests/llm/test_smollm2.py tests/test_demos.py \
-		tests/llm/test_interrupts.py
+	$(PYTEST) -m large --durations 8
 
 # The kernel tests on Mesa's software adapters. `make test` has lavapipe's usual subgroup size, 8.
 # Mesa's shader cache does not tell the sizes apart, so each has its own.
 test-portability: .venv/.test driver
 	@sh scripts/drivers.sh opengl
-	LP_NATIVE_VECTOR_WIDTH=128 MESA_SHADER_CACHE_DIR=$(CURDIR)/.cache/shaders-4 $(SUBGROUP_TESTS) --subgroup-size 4
-	LP_NATIVE_VECTOR_WIDTH=512 MESA_SHADER_CACHE_DIR=$(CURDIR)/.cache/shaders-16 $(SUBGROUP_TESTS) --subgroup-size 16
-	GPUFFN_ADAPTER=opengl $(KERNEL_TESTS) tests/runtime
-	$(KERNEL_TESTS) --floor
+	LP_NATIVE_VECTOR_WIDTH=128 MESA_SHADER_CACHE_DIR=$(CURDIR)/.cache/shaders-4 $(SUBGROUP_TESTS) --subgroup-size 4 $(call part,1)
+	LP_NATIVE_VECTOR_WIDTH=512 MESA_SHADER_CACHE_DIR=$(CURDIR)/.cache/shaders-16 $(SUBGROUP_TESTS) --subgroup-size 16 $(call part,2)
+	GPUFFN_ADAPTER=opengl $(KERNEL_TESTS) tests/runtime $(call part,3)
+	$(KERNEL_TESTS) --floor $(call part,1)
 
 # Mesa 26's software adapter has matrix units, so it is opened through Dawn.
 test-mesa26: .venv/.test .cache/mesa26 llama.cpp
-	$(MESA_26) $(KERNEL_TESTS) --webgpu dawn tests/runtime $(addprefix tests/llm/test_,$(DAWN_MODEL_TESTS))
+	$(MESA_26) $(KERNEL_TESTS) --webgpu dawn tests/runtime $(addprefix tests/llm/test_,$(DAWN_MODEL_TESTS)) $(call part,2)
 
 test-install: .venv/.test driver .cache/mesa26
 	@sh scripts/drivers.sh opengl

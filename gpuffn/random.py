@@ -132,7 +132,7 @@ def bernoulli(
     recorder: CommandRecorder | None = None,
     device: Device | None = None,
 ) -> Tensor:
-    """u32 of 1 with probability `p`, else 0. `p` is a number, an array that broadcasts to `shape`, or a tensor of it."""
+    """True with the probability `p`. `p` is a number, an array that broadcasts to `shape`, or a tensor of it."""
     if not isinstance(p, Tensor) and tensors_device(p):
         p = tensor(p, "f32")
     chances = p if isinstance(p, Tensor) else checks.array("p", p)

@@ -1,4 +1,6 @@
+import collections
 import os
+import random
 import sys
 import tempfile
 from pathlib import Path
@@ -31,6 +33,24 @@ def pytest_addoption(parser):
     parser.addoption("--no-tint", action="store_true", help="where wgpudawn is not installed")
     parser.addoption("--webgpu", help="fail unless the device is opened through this implementation")
     parser.addoption("--subgroup-size", type=int, help="fail unless the device has this subgroup size")
+    parser.addoption("--part", help="K/N: of each test that has many cases, run only the K-th of N parts")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--part"):
+        return
+    part, parts = map(int, config.getoption("--part").split("/"))
+    cases = collections.defaultdict(list)
+    for item in items:
+        cases[item.nodeid.partition("[")[0]].append(item)
+    left_out = set()
+    for test, own in cases.items():
+        if len(own) > 2 * parts:
+            # In their own order, every N-th case might have the same value of one parameter.
+            random.Random(test).shuffle(own)
+            left_out |= set(own) - set(own[part - 1 :: parts])
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -18,6 +18,7 @@ from gpuffn.verify import case, kernels
 from tests.support import run_cli, set_family
 
 
+@pytest.mark.large
 def test_doctor_passes(device):
     done = run_cli("doctor", "--json", GPUFFN_CHECKED_SHADERS="0")
     assert done.returncode == 0, done.stderr

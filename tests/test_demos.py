@@ -53,6 +53,7 @@ def test_each_replay_draws_a_new_mask():
     assert len(losses) == 3
 
 
+@pytest.mark.large
 def test_the_training_demo_learns(tmp_path):
     done = run_python("demos/train_characters.py", tmp_path / "loss.png")
     assert done.returncode == 0, done.stderr

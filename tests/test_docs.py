@@ -11,9 +11,12 @@ from gpuffn.engine.options import Options
 from tests.support import ROOT, run_cli
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SLOW = {"finetuning.md", "memory.md", "tools.md"}  # These run a real model for a while.
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [pytest.param(page, id=page.name, marks=[pytest.mark.large] * (page.name in SLOW)) for page in PAGES]
+)
 def test_examples_run_and_links_lead_somewhere(page):
     text, names = page.read_text(encoding="utf-8"), {}
     for language, code in re.findall(r"^```(python|sh)\n(.*?)^```", text, re.MULTILINE | re.DOTALL):

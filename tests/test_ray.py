@@ -22,6 +22,7 @@ def folder(tmp_path_factory):
     return folder
 
 
+@pytest.mark.large
 def test_a_killed_actor_and_a_bad_row_lose_no_row(folder, tmp_path, monkeypatch):
     class Mortal(gpuffn.ray.Generate):
         def __call__(self, batch):
@@ -76,6 +77,7 @@ def test_rays_number_counts_one_vendors_gpus(variable, expected, device, monkeyp
     assert gpuffn.ray.assigned_adapter() is found[expected]
 
 
+@pytest.mark.large
 def test_the_demo(folder, tmp_path):
     lines = ['{"prompt": "é"}', "{not json", '{"prompt": 5}', "", '{"prompt": "two\u2028lines"}']
     (tmp_path / "in.jsonl").write_text("\r\n".join(lines), encoding="utf-8-sig")

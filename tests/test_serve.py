@@ -434,7 +434,7 @@ def test_the_event_loop_does_no_work_that_grows_with_a_body_or_a_reply(folder, m
     ("arguments", "flag"),
     [
         (["serve", "m", "--port", "0", "--lora", "a", "--lora=b"], "--lora"),
-        (["run", "m", "p", "--seed", "1", "--seed", "2"], "--seed"),
+        (["run", "m", "p", "--draft", "a", "--draft", "b"], "--draft"),
         (["chat", "m", "--system", "a", "--system", "b"], "--system"),
     ],
 )

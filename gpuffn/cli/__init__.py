@@ -23,15 +23,19 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
+_NOT_TO_OVERRIDE = {"lora", "draft", "embedding_model", "rerank_model", "eval_data", "system"}
+
 
 class _Command(TyperCommand):
-    """It refuses a second value for a flag that takes one, where the parser would silently drop the first."""
+    """It refuses a second LoRA, model, file or message, which the parser would silently put in the first one's place.
+
+    A later setting, such as a seed, still overrides an earlier one, as scripts expect.
+    """
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         _, _, given = self.make_parser(ctx).parse_args(list(args))
         for option in given:
-            takes_one = isinstance(option, TyperOption) and not (option.multiple or option.is_flag or option.count)
-            if takes_one and given.count(option) > 1:
+            if option.name in _NOT_TO_OVERRIDE and given.count(option) > 1:
                 ctx.fail(f"{max(option.opts, key=len)} takes one value, and was given {given.count(option)} times.")
         return super().parse_args(ctx, args)
 

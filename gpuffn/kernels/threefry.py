@@ -78,9 +78,9 @@ def record_draw(
     layer: int = 0,
 ) -> Tensor:
     """See shaders/random/draw.wgsl for each kind's `a` and `b`."""
-    dtype = "u32" if kind in ("bits", "bernoulli") else "f32"
+    dtype = {"bits": "u32", "bernoulli": "bool"}.get(kind, "f32")
     stream, output = as_key(key, recorder.device), recorder.empty(checked_shape(shape), dtype)
-    tensors = {"words" if dtype == "u32" else "floats": output, "operand": operand}
+    tensors = {"floats" if dtype == "f32" else "words": output, "operand": operand}
     record_flat(recorder, DRAW, tensors, label=kind, template={"kind": kind}, key=stream, layer=layer, a=a, b=b)
     return output
 

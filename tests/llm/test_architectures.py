@@ -54,6 +54,7 @@ def test_a_gguf_agrees_with_llama_cpp(name, tmp_path):
     assert_close(logits[-1], theirs, 3e-3)
 
 
+@pytest.mark.large
 def test_a_quantized_file_past_position_512(schedules, tmp_path):
     sizes = {"hidden_size": 256, "intermediate_size": 256, "max_position_embeddings": 1024}
     tiny_model("llama", tmp_path, **sizes)

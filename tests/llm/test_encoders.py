@@ -41,7 +41,12 @@ def bert(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "name", [MINILM, "intfloat/e5-small-v2", "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"]
+    "name",
+    [
+        MINILM,
+        "intfloat/e5-small-v2",
+        pytest.param("sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2", marks=pytest.mark.large),
+    ],
 )
 def test_real_models_in_both_formats(name, tmp_path):
     model, expected = gf.load(name), st.SentenceTransformer(name).encode(TEXTS)

@@ -290,6 +290,7 @@ def test_a_run_resumes_on_a_copy_of_its_base_but_not_on_another_model_of_that_sh
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs signals")
+@pytest.mark.large
 def test_a_run_that_is_killed_or_interrupted_and_resumed_ends_the_same(tiny, tmp_path):
     (data := tmp_path / "data.jsonl").write_text(lines(EXAMPLES * 2))
     options = {"steps": 60, "dropout": 0.1, "batch_size": 3, "holdout": 0.2, "save_every": 7, "lr": 0.003}

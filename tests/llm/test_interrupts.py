@@ -40,7 +40,7 @@ def assert_survives(folder, count, *others, timeout):
     assert "Exception ignored" not in done.stderr, done.stderr[-3000:]
 
 
-@pytest.mark.parametrize(("name", "count"), [("llama", 1000), ("qwen3.5", 100)])
+@pytest.mark.parametrize(("name", "count"), [pytest.param("llama", 1000, marks=pytest.mark.large), ("qwen3.5", 100)])
 def test_ctrl_c_at_seeded_points(name, count, tiny):
     assert_survives(tiny(name)[0], count, timeout=600)
 

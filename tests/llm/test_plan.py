@@ -15,6 +15,7 @@ from tests.support.tiny_models import MODELS, tiny_model
     ("name", "quantize", "context"), [*((name, None, 40) for name in MODELS), ("llama", "q8_0", 600)]
 )
 @pytest.mark.filterwarnings("ignore:.*was trained on")
+@pytest.mark.large
 def test_the_estimate_is_within_5_percent_after_a_full_context(name, quantize, context, tiny, device):
     folder, estimate = tiny(name)[0], gf.estimate_memory(tiny(name)[0], quantize=quantize, context=context)
     gc.collect()  # what earlier tests left in tracebacks

@@ -45,6 +45,7 @@ def test_a_setting_that_gguf_would_lose_is_refused(name, changes, words, tmp_pat
     assert set(tmp_path.iterdir()) == before
 
 
+@pytest.mark.large
 def test_the_real_model_gives_llama_cpp_the_same_greedy_text(tmp_path):
     done = run_cli_with_bars("quantize", SMOLLM2, path := tmp_path / "smol.gguf", "--type", "q4_k")
     assert done.returncode == 0, done.stderr

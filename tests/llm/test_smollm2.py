@@ -84,6 +84,7 @@ def test_quantizing_to_q4_k_is_as_good_as_llama_cpps_file():
     assert our_loss <= 1.1 * their_loss
 
 
+@pytest.mark.large
 def test_the_8_bit_cache_stays_close():
     ids = gf.load_tokenizer(SMOLLM2).encode(ESSAY)
     divergence = mean_kl(*(gf.load(llama_cpp.smollm2_gguf(), cache_dtype=each).logits(ids) for each in ("f16", "q8_0")))
