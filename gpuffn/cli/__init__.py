@@ -8,7 +8,7 @@ import warnings
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand, TyperOption
+from typer.core import TyperCommand
 
 from gpuffn.cli import bench, chat, doctor, finetune, perplexity, plan, quantize, run, savings, serve, tune, wgsl
 from gpuffn.cli.common import note
