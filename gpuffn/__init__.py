@@ -1,14 +1,11 @@
 """A WebGPU compute runtime: language models on any vendor's GPU, in WGSL that you can read."""
 
+import importlib as _importlib
+import typing as _typing
 from math import e, inf, nan, pi
 
 from gpuffn import data_types as _dtype
 from gpuffn import nn, optim, random
-from gpuffn.engine.completion import Completion
-from gpuffn.engine.encoder import Encoder
-from gpuffn.engine.loading import estimate_memory, load, load_tokenizer
-from gpuffn.engine.model import Model
-from gpuffn.engine.plan import MemoryEstimate
 from gpuffn.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -204,9 +201,30 @@ from gpuffn.runtime.recorder import CommandRecorder, create_command_recorder, cr
 from gpuffn.runtime.tensor import Tensor, tensor, zeros
 from gpuffn.runtime.weight import WeightBuffer, weight, weight_from_blocks
 from gpuffn.savings import FusedFFNSavings, calculate_fused_ffn_savings
-from gpuffn.text.tokenizer import Tokenizer
-from gpuffn.text.tools import ToolCall
-from gpuffn.training.finetune import finetune
+
+if _typing.TYPE_CHECKING:
+    from gpuffn.engine.completion import Completion
+    from gpuffn.engine.encoder import Encoder
+    from gpuffn.engine.loading import estimate_memory, load, load_tokenizer
+    from gpuffn.engine.model import Model
+    from gpuffn.engine.plan import MemoryEstimate
+    from gpuffn.text.tokenizer import Tokenizer
+    from gpuffn.text.tools import ToolCall
+    from gpuffn.training.finetune import finetune
+
+# These are imported when they are first used, since a program on arrays needs none of them.
+_LANGUAGE_MODELS = {
+    "Completion": "engine.completion",
+    "Encoder": "engine.encoder",
+    "estimate_memory": "engine.loading",
+    "load": "engine.loading",
+    "load_tokenizer": "engine.loading",
+    "Model": "engine.model",
+    "MemoryEstimate": "engine.plan",
+    "Tokenizer": "text.tokenizer",
+    "ToolCall": "text.tools",
+    "finetune": "training.finetune",
+}
 
 __array_api_version__ = _API_VERSIONS[-1]
 bool = _dtype.BOOL
@@ -483,7 +501,13 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> str:
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LANGUAGE_MODELS})
+
+
+def __getattr__(name: str) -> _typing.Any:
+    if name in _LANGUAGE_MODELS:
+        return getattr(_importlib.import_module(f"gpuffn.{_LANGUAGE_MODELS[name]}"), name)
     if name == "__version__":  # reading it takes a search of the installed packages
         return _version()
     raise AttributeError(f"module 'gpuffn' has no attribute {name!r}")

@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
@@ -10,7 +9,7 @@ from gpuffn import checks
 from gpuffn.data_types import BOOL, BY_NAME, FLOAT32, INT32, UINT32
 from gpuffn.errors import ArgumentError, ArgumentTypeError
 from gpuffn.runtime.device import Device, default_device
-from gpuffn.runtime.tensor import DTYPES, FLOATS, Tensor
+from gpuffn.runtime.tensor import DTYPES, FLOATS, Tensor, host_dtype
 
 _STANDARD = (BOOL, INT32, UINT32, FLOAT32)
 _KINDS = {
@@ -80,7 +79,9 @@ def finfo(type: Any, /) -> FloatInfo:
     """The limits of a float dtype, or of a tensor's."""
     if (dtype := _dtype("type", type)) not in FLOATS:
         raise ArgumentTypeError(f"type must be a float dtype, got {dtype}")
-    info = ml_dtypes.finfo(DTYPES[dtype])  # type: ignore[no-untyped-call]
+    import ml_dtypes  # It is slow to import.
+
+    info = ml_dtypes.finfo(host_dtype(dtype))  # type: ignore[no-untyped-call]
     return FloatInfo(info.bits, float(info.eps), float(info.max), float(info.min), float(info.smallest_normal), dtype)
 
 

@@ -13,7 +13,7 @@ from gpuffn.kernels.operands import Operand
 from gpuffn.ops.common import broadcast, broadcast_shape, operand, recorder, summed_to, tensor_op
 from gpuffn.runtime.elementwise import Number, record_elementwise
 from gpuffn.runtime.tape import is_recording, track
-from gpuffn.runtime.tensor import DTYPES, FLOATS, Tensor
+from gpuffn.runtime.tensor import FLOATS, Tensor, host_dtype
 
 Value = Tensor | Number
 _NAMES = "abc"
@@ -54,7 +54,7 @@ def as_value(name: str, value: object) -> Value:
 
 def _rounded(number: Number, dtype: str) -> float:
     with np.errstate(over="ignore"):
-        return float(DTYPES[dtype].type(float(number)))
+        return float(host_dtype(dtype).type(float(number)))
 
 
 def result_dtype(values: Iterable[Value], is_float: bool = False) -> str:

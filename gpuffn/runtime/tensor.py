@@ -5,7 +5,6 @@ import math
 import operator
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
@@ -24,11 +23,21 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "f16": np.dtype("<f2"),
     "u32": np.dtype("<u4"),
     "i32": np.dtype("<i4"),
-    "bf16": np.dtype(ml_dtypes.bfloat16),
+    "bf16": np.dtype("<u2"),
     "bool": np.dtype("<u4"),
 }
 """How each dtype is stored. WGSL has no bytes, so a bool is a word of 0 or 1."""
 FLOATS = ("f32", "f16", "bf16")
+
+
+def host_dtype(dtype: str) -> np.dtype[Any]:
+    """The NumPy dtype that reads the stored bytes as their values."""
+    if dtype != "bf16":
+        return DTYPES[dtype]
+    import ml_dtypes  # It takes longer to import than all of gpuffn.
+
+    brain_float: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return brain_float
 
 
 def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -175,7 +184,7 @@ class Tensor(Operators):
 
     def from_bytes(self, data: memoryview) -> Array:
         lead = 0 if self._strides else self.start * self.itemsize % 4
-        values = np.frombuffer(data, DTYPES[self.dtype], self.size, lead).reshape(self.shape)
+        values = np.frombuffer(data, host_dtype(self.dtype), self.size, lead).reshape(self.shape)
         return values.astype(bool) if self.dtype == "bool" else values
 
     def numpy(self) -> Array:
@@ -251,7 +260,7 @@ def _require_no_overflow(flag: Array) -> None:
 
 def convert(name: str, array: object, dtype: str) -> Array:
     """`array` as contiguous values of `dtype`. Integers are never wrapped or truncated."""
-    values, target = checks.array(name, array), DTYPES[dtype]
+    values, target = checks.array(name, array), host_dtype(dtype)
     if dtype == "bool":
         values = values.astype(bool)
     if dtype not in FLOATS and values.dtype != target and values.size:

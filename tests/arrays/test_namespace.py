@@ -97,6 +97,12 @@ def test_numpys_reductions_stay_on_the_device(name, rng):
         assert_close(got.numpy(), getattr(np, name)(values, **options))
 
 
+def test_an_array_program_imports_neither_the_engine_nor_what_bfloat16_needs():
+    program = "import sys, gpuffn as gf; (gf.ones(2) + 1).numpy(); print(*sys.modules)"
+    modules = set(run_python("-c", program).stdout.split())
+    assert modules & {"gpuffn", "gpuffn.engine", "ml_dtypes"} == {"gpuffn"}
+
+
 def test_einops(rng):
     values = rng.normal(size=(2, 6, 5))
     x = gf.tensor(values)
