@@ -11,6 +11,7 @@ from gpuffn.errors import ArgumentError
 from gpuffn.kernels.operands import Operand
 from gpuffn.kernels.reduce import record_reduce
 from gpuffn.kernels.scan import record_scan
+from gpuffn.ops import widening
 from gpuffn.ops.common import broadcast, checked_axes, operand, recorder, tensor_op
 from gpuffn.ops.elementwise import compute, result_dtype
 from gpuffn.ops.overflow import checked_for_overflow
@@ -46,8 +47,7 @@ def in_dtype(x: Tensor, dtype: DTypeLike | None) -> Tensor:
     """x in the dtype that a sum or a product was asked for, if there is one."""
     if dtype is None:
         return x
-    dtype = checks.dtype("dtype", dtype, (*FLOATS, "i32", "u32"))
-    return x if x.dtype == dtype else x.astype(dtype)
+    return widening.in_dtype(x, checks.dtype("dtype", dtype, (*FLOATS, "i32", "u32")))
 
 
 def _finished(kept: Tensor, axes: list[int], keepdims: bool, dtype: str) -> Tensor:
