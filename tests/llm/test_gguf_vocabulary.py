@@ -120,6 +120,5 @@ def test_llama_cpp_frames_a_rerankers_pair_as_transformers_does(name, tmp_path):
     ids = oracle.tokenizer("the cat", "sea in winter", return_tensors="pt").input_ids
     with torch.no_grad():
         expected = oracle.model(ids).logits[0].numpy()  # llama.cpp gives every token the first type.
-    theirs = llama_cpp.embeddings(path, ["the cat\tsea in winter"], "--embd-normalize", -1, "-fa", "off")
-    np.testing.assert_allclose(theirs[0, :1], expected, atol=5e-3)
+    np.testing.assert_allclose([llama_cpp.reranker_score(path, "the cat", "sea in winter")], expected, atol=5e-3)
     assert ["token types" in each for each in caveats] == ([True] if name == "bert" else [])

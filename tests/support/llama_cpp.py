@@ -82,6 +82,12 @@ def embeddings(path, texts, *options):
     return np.array(json.loads(whole_output(lambda: run("llama-embedding", *arguments), r"\[\[.*\]\]")[0]))
 
 
+def reranker_score(path, query, text):
+    """llama.cpp prints a whole embedding, of which only the first number is the score. The rest is stray memory."""
+    arguments = "-m", path, "-p", f"{query}\t{text}", "--embd-output-format", "array", "--embd-normalize", -1
+    return float(whole_output(lambda: run("llama-embedding", *arguments, "-fa", "off"), r"\[\[([^,\]]+)[,\]]")[1])
+
+
 def greedy_text(path, prompt, tokens):
     options = "-n", tokens, "--temp", 0, "-no-cnv", "--no-display-prompt", "-c", 256, "--no-warmup"
     return run("llama-completion", "-m", path, "-p", prompt, *options).removesuffix("\n\n")
