@@ -1,5 +1,6 @@
 """The kinds of buffer that a kernel declares, and how an operand is bound to each."""
 
+import weakref
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -52,7 +53,8 @@ def tensor_range(name: str, tensor: Tensor, granule: int) -> tuple[Range, int]:
     size = max(granule, -(-(lead + tensor.size * itemsize) // granule) * granule)
     if size > device.span_bytes + ALIGNMENT:
         raise ArgumentError(f"{name} must fit a binding of {device.span_bytes:,} bytes, got {tensor.nbytes:,}")
-    return Range(tensor.memory.storage, tensor.start * itemsize - lead, size), lead // itemsize
+    memory = tensor.memory
+    return Range(memory.storage, tensor.start * itemsize - lead, size, weakref.ref(memory)), lead // itemsize
 
 
 @dataclass(frozen=True)
@@ -125,7 +127,8 @@ class Weights:
         stride = format.packed_row_bytes(value.columns) // 16
         start = format.grid_bytes // 16 + value.first * stride
         params = value.rows, value.columns, start, stride, format.packed_blocks(value.columns)
-        return Bound(BindingLayout("packed", format.name, format=format), Range(storage, 0, storage.nbytes), params)
+        whole = Range(storage, 0, storage.nbytes, weakref.ref(value.memory))
+        return Bound(BindingLayout("packed", format.name, format=format), whole, params)
 
 
 Binding = Read | Weights

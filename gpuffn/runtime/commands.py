@@ -1,5 +1,6 @@
 """A recording is a list of these."""
 
+import weakref
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,6 +13,8 @@ class Range(NamedTuple):
     storage: Storage
     offset: int
     size: int
+    owner: "weakref.ref[Any] | None" = None
+    """The `Memory` of the tensor that is meant. A storage serves one tensor after another, and this tells them apart."""
 
 
 @dataclass(slots=True)
@@ -25,6 +28,8 @@ class Dispatch:
     params: bytes
     grid: Grid
     cost: int
+    formula: Any = None
+    """What an elementwise dispatch computes, so that it can be fused with its neighbours. It names no buffer."""
 
 
 @dataclass(slots=True)

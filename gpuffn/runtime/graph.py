@@ -81,11 +81,11 @@ class BoundCommands:
         if isinstance(command, RawDispatch):
             return Launch(command.pipeline, command.bind_group, (), command.grid, command.indirect)
         arena, offset = self._slots[command.params]
-        key = command.layout, arena, command.ranges
+        key = command.layout, arena, tuple([each[:3] for each in command.ranges])
         if key not in self._bind_groups:
             entries = [
                 {"binding": index, "resource": {"buffer": storage.buffer, "offset": start, "size": size}}
-                for index, (storage, start, size) in enumerate([(arena, 0, PARAMS_BYTES), *command.ranges])
+                for index, (storage, start, size) in enumerate([(arena, 0, PARAMS_BYTES), *key[2]])
             ]
             self._bind_groups[key] = self._device.wgpu.create_bind_group(layout=command.layout, entries=entries)
         return Launch(command.pipeline, self._bind_groups[key], (offset,), command.grid, None)

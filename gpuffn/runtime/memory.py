@@ -69,6 +69,7 @@ class Memory:
     """The storage of a tensor and its views. With the last of them it goes back to its pool, if that still exists."""
 
     __slots__ = (
+        "__weakref__",
         "_pool",
         "born_in",
         "device",

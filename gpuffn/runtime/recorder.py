@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 import time
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -135,7 +136,8 @@ class CommandRecorder(Block["CommandRecorder"]):
 
     def _range(self, name: str, tensor: Tensor, writes: bool) -> Range:
         self.use(name, tensor, writes)
-        return Range(tensor.memory.storage, tensor.start * tensor.itemsize, -(-tensor.nbytes // 4) * 4)
+        memory = tensor.memory
+        return Range(memory.storage, tensor.start * tensor.itemsize, -(-tensor.nbytes // 4) * 4, weakref.ref(memory))
 
     # Writes and copies
 
