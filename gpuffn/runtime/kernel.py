@@ -14,6 +14,7 @@ from gpuffn.runtime.bindings import Binding, BindingLayout, Bound, require_bindi
 from gpuffn.runtime.closure import note_write
 from gpuffn.runtime.commands import Dispatch, Grid
 from gpuffn.runtime.device import ALIGNMENT, Device
+from gpuffn.runtime.fusion import fused
 from gpuffn.runtime.graph import PARAMS_BYTES
 from gpuffn.runtime.joining import joined_recorder
 from gpuffn.runtime.op import device_of, require_recorder
@@ -205,10 +206,11 @@ class Kernel:
     def used_in(recorder: CommandRecorder) -> list[Shader]:
         """The shaders of the kernels that an open recorder has yet to encode, gpuffn's own too. Each is listed once."""
         require_recorder(recorder).require_open()
+        commands = fused(recorder.device, recorder.commands)
         programs = {
             id(each.pipeline): each for each in list(recorder.device.cache.values()) if isinstance(each, _Program)
         }
-        dispatches = (each for each in recorder.commands if isinstance(each, Dispatch))
+        dispatches = (each for each in commands if isinstance(each, Dispatch))
         used = {(each.label, id(each.pipeline)): programs[id(each.pipeline)] for each in dispatches}
         return [Shader(label, each.kernel, each.wgsl, each.constants) for (label, _), each in used.items()]
 

@@ -21,6 +21,7 @@ from gpuffn.runtime.block import Block
 from gpuffn.runtime.commands import Command, Copy, Grid, Range, RawDispatch
 from gpuffn.runtime.completions import Milestone
 from gpuffn.runtime.device import Device, resolve_device
+from gpuffn.runtime.fusion import fused
 from gpuffn.runtime.graph import BoundCommands, Graph, encode
 from gpuffn.runtime.memory import Memory, Pool, Status
 from gpuffn.runtime.operators import ops
@@ -36,6 +37,10 @@ class DispatchInfo(NamedTuple):
     label: str
     workgroups: Grid | None
     """None for an indirect dispatch."""
+
+
+def _dispatches_of(commands: Iterable[Command]) -> list[DispatchInfo]:
+    return [DispatchInfo(each.label, each.grid) for each in commands if not isinstance(each, Copy)]
 
 
 @dataclass(frozen=True)
@@ -265,8 +270,9 @@ class CommandRecorder(Block["CommandRecorder"]):
         return self._raw
 
     def _bind(self) -> BoundCommands:
-        bound = BoundCommands(self.device, self.commands, self._timer)
-        self._dispatches += self._unbound_dispatches()
+        commands = fused(self.device, self.commands)
+        bound = BoundCommands(self.device, commands, self._timer)
+        self._dispatches += _dispatches_of(commands)
         self._pass_count += bound.pass_count
         self.commands = []
         return bound
@@ -384,14 +390,12 @@ class CommandRecorder(Block["CommandRecorder"]):
 
     # Reports
 
-    def _unbound_dispatches(self) -> list[DispatchInfo]:
-        return [DispatchInfo(each.label, each.grid) for each in self.commands if not isinstance(each, Copy)]
-
     def get_stats(self) -> RecorderStats:
         """Counts of what has been recorded."""
-        dispatches = self._dispatches + self._unbound_dispatches()
+        unbound = fused(self.device, self.commands)
+        dispatches = self._dispatches + _dispatches_of(unbound)
         labels = Counter([dispatch.label for dispatch in dispatches] + self._raw_passes)
-        joins = [not isinstance(command, Copy) and not self._timer for command in self.commands]
+        joins = [not isinstance(command, Copy) and not self._timer for command in unbound]
         unbound_passes = len(dispatches) - len(self._dispatches) - sum(map(min, joins, joins[1:]))
         return RecorderStats(
             op_count=labels.total(),
