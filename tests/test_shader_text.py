@@ -41,7 +41,7 @@ from gpuffn.kernels import (
 from gpuffn.kernels.attention_schedules import Schedule as AttentionSchedule
 from gpuffn.kernels.problem import Schedule
 from gpuffn.kernels.rnn import steps
-from gpuffn.runtime import elementwise, probes, repacking
+from gpuffn.runtime import probes, repacking
 from gpuffn.runtime.adapter_info import MatrixUnits
 from gpuffn.runtime.bindings import BindingLayout
 from gpuffn.runtime.paths import SHADERS
@@ -211,17 +211,6 @@ def other_variants():
             *combinations(teams=BOTH, quads=BOTH, kind=["softmax", "log_softmax"]),
             *combinations(teams=BOTH, quads=BOTH, kind=["layer_norm"], present=[["weight", "bias"]]),
         ],
-        **{
-            elementwise.elementwise_kernel(("f16", None), "f32", 2, quads): combinations(
-                expression=["power(sine(a), cosine(b)) + square_root(normal_distribution(a))"],
-                libraries=[["lib/trigonometry.wgsl"]],
-                operands=[[("a", "f32", "f32"), ("b", "i32", "f32")]],
-                result=["f32"],
-                rank=[2],
-                wide=[["a", "output"] if quads else []],
-            )
-            for quads in BOTH
-        },
         gather.scatter_kernel("f32", "f32"): combinations(adds=BOTH),
         gather.scatter_kernel("bf16", "bf16"): combinations(adds=[False]),
         convolution.DIRECT: [{}],
@@ -282,6 +271,7 @@ def test_every_other_kernel():
         compose(kernel, **options)
     covered = {kernel._source for kernel in [*matmul_kernels.KERNELS.values(), *(kernel for kernel, _ in variants)]}
     entry_points = {path for path in SHADERS.rglob("*.wgsl") if "@compute" in path.read_text(encoding="utf-8")}
+    covered.add(SHADERS / "runtime/elementwise.wgsl")  # tests/arrays/test_traversal.py runs its variants
     no_kernels = {"entry.wgsl", "step.wgsl", "pace.wgsl", "count_pass.wgsl"}
     assert {path.name for path in entry_points - covered} == no_kernels
 

@@ -37,10 +37,12 @@ _FLUSH_BYTES = 32 << 20
 class Storage:
     """A buffer that counts towards `Device.allocated_bytes` for as long as it is referenced."""
 
-    __slots__ = ("__weakref__", "buffer", "nbytes")
+    __slots__ = ("__weakref__", "buffer", "is_exposed", "nbytes")
 
     def __init__(self, buffer: Any, nbytes: int, ledger: dict[object, int]) -> None:
         self.buffer, self.nbytes = buffer, nbytes
+        self.is_exposed = False
+        """Whether the user has been given the buffer, and so can read it once its tensor is gone."""
         ledger[weakref.ref(self, ledger.pop)] = nbytes
 
 

@@ -1,11 +1,118 @@
-"""Making one dispatch of a chain of elementwise ops."""
+"""Making one dispatch of a chain of elementwise ops. What was decided for a recording serves all that are like it."""
 
+import itertools
 from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
 
-from gpuffn.runtime.commands import Command
+from gpuffn.runtime.commands import Command, Copy, Dispatch, Grid, Range
 from gpuffn.runtime.device import Device
+from gpuffn.runtime.formulas import Formula
+
+_MOST_REMEMBERED = 1 << 15  # commands, in all the outlines of a device together
+
+
+class Outline(NamedTuple):
+    """All that fusion depends on. From `storages` on, each field has an entry for each range of each command."""
+
+    work_budget: int
+    family: str
+    kinds: tuple[Formula | Literal["copy", "raw"] | int, ...]
+    """For each command. That of any other kernel is its number of ranges."""
+    storages: tuple[int, ...]
+    """The position of the first range with the same storage."""
+    owners: tuple[int, ...]
+    """The position of the first range with the same owner, or -1 for none."""
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
+    held: tuple[bool, ...]
+    """Whether anything outside the recording can still see the values."""
+
+
+class Chain(NamedTuple):
+    """The dispatch that stands for several commands."""
+
+    label: str
+    pipeline: Any
+    layout: Any
+    ranges: tuple[tuple[int, int, int], ...]
+    """For each binding, the position of a range with its storage, and then its offset and size."""
+    numbers: tuple[tuple[int, int], ...]
+    """Each command that has numbers, and their length in bytes."""
+    params: bytes
+    """Those that follow the numbers."""
+    grid: Grid
+    cost: int
+
+
+Plan = list[int | Chain]
+"""The new commands. An integer is the position of one that stays as it is."""
+
+
+class _Plans:
+    def __init__(self) -> None:
+        self.by_outline: dict[Outline, Plan] = {}
+        self._commands = 0
+
+    def add(self, outline: Outline, plan: Plan) -> None:
+        if self._commands > _MOST_REMEMBERED:
+            self.by_outline.clear()
+            self._commands = 0
+        self.by_outline[outline] = plan
+        self._commands += len(outline.kinds)
+
+
+def _outline(device: Device, commands: Sequence[Command]) -> tuple[Outline, list[Range]]:
+    kinds: list[Any] = []
+    ranges: list[Range] = []
+    for command in commands:
+        if isinstance(command, Dispatch):
+            kinds.append(command.formula or len(command.ranges))
+            ranges += command.ranges
+        elif isinstance(command, Copy):
+            kinds.append("copy")
+            ranges += command.source, command.destination
+        else:
+            kinds.append("raw")
+    storages, offsets, sizes, owners = zip(*ranges, strict=True)
+    # Every eager backward pass comes through here, so the loops over ranges are left to `map`.
+    firsts: dict[object, int] = {id(None): -1}
+    outline = Outline(
+        device.work_budget,
+        device.capabilities.family,
+        tuple(kinds),
+        tuple(map(firsts.setdefault, storages, itertools.count())),
+        tuple(map(firsts.setdefault, map(id, owners), itertools.count())),
+        offsets,
+        sizes,
+        tuple([owner is None or owner() is not None or storage.is_exposed for storage, _, _, owner in ranges]),
+    )
+    return outline, ranges
+
+
+def _plan(device: Device, outline: Outline) -> Plan:
+    plans = device.cache.get(_Plans) or device.cache.setdefault(_Plans, _Plans())
+    plan: Plan | None = plans.by_outline.get(outline)
+    if plan is None:
+        from gpuffn.runtime.fusion_plan import planned  # which compiles kernels, and those import the recorder
+
+        plan = planned(device, outline)
+        plans.add(outline, plan)
+    return plan
+
+
+def _dispatch(chain: Chain, commands: Sequence[Any], ranges: Sequence[Range]) -> Dispatch:
+    bound = [Range(ranges[at].storage, offset, size, ranges[at].owner) for at, offset, size in chain.ranges]
+    params = b"".join([commands[at].params[:length] for at, length in chain.numbers]) + chain.params
+    return Dispatch(chain.label, chain.pipeline, chain.layout, tuple(bound), params, chain.grid, chain.cost)
 
 
 def fused(device: Device, commands: Sequence[Command]) -> list[Command]:
     """Commands with the same effect on every tensor that is still held."""
-    return list(commands)
+    if len(commands) < 2:
+        return list(commands)
+    formulas = [each for each in commands if isinstance(each, Dispatch) and each.formula]
+    if not formulas or (len(formulas) == 1 and Copy not in map(type, commands)):
+        return list(commands)
+    outline, ranges = _outline(device, commands)
+    plan = _plan(device, outline)
+    return [commands[each] if isinstance(each, int) else _dispatch(each, commands, ranges) for each in plan]

@@ -147,14 +147,11 @@ class Kernel:
         """
         with require_recorder(recorder).atomically():
             device = recorder.device
-            grid = self._grid(device, workgroups)
+            grid = self.grid(device, workgroups)
             copies = {} if self._is_builtin else self._copies_of_views(recorder, arguments)
             bound = self._bind(recorder, arguments | copies)
             layouts = tuple(map({name: each.layout for name, each in bound.items()}.get, self.bindings))
-            key = self, layouts, _variant("constants", constants), _variant("template", template)
-            if (program := device.cache.get(key)) is None:
-                named = dict(zip(self.bindings, layouts, strict=True))
-                program = device.cache[key] = self._compile(device, named, constants or {}, template or {})
+            program = self.program(device, layouts, constants, template)
             values = [self._param(name, arguments) for name in self.params]
             for each in bound.values():
                 values += each.params
@@ -214,7 +211,21 @@ class Kernel:
         used = {(each.label, id(each.pipeline)): programs[id(each.pipeline)] for each in dispatches}
         return [Shader(label, each.kernel, each.wgsl, each.constants) for (label, _), each in used.items()]
 
-    def _grid(self, device: Device, workgroups: int | Sequence[int]) -> Grid:
+    def program(
+        self,
+        device: Device,
+        layouts: tuple[BindingLayout | None, ...],
+        constants: Mapping[str, float] | None,
+        template: Mapping[str, object] | None,
+    ) -> _Program:
+        key = self, layouts, _variant("constants", constants), _variant("template", template)
+        program: _Program | None = device.cache.get(key)
+        if program is None:
+            named = dict(zip(self.bindings, layouts, strict=True))
+            program = device.cache[key] = self._compile(device, named, constants or {}, template or {})
+        return program
+
+    def grid(self, device: Device, workgroups: int | Sequence[int]) -> Grid:
         if not self.fold_grid:
             return raw.checked_grid(device, workgroups)
         limit = device.limits["max-compute-workgroups-per-dimension"]

@@ -109,6 +109,7 @@ class Memory:
     def withhold(self) -> None:
         """Never reuse this storage: someone outside has its buffer."""
         self._pool = None
+        self.storage.is_exposed = True
 
     def leased(self) -> Status:
         if self.lease is None:

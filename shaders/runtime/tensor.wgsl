@@ -6,6 +6,8 @@
 {% set is_narrow = layout.dtype in ("f16", "bf16") -%}
 {% set type = "f32" if is_narrow else layout.dtype -%}
 {% set widened = "unpack2x16float(%s).x" if layout.dtype == "f16" else "bitcast<f32>((%s) << 16u)" -%}
+{% set unpacked = "unpack2x16float(%s)" if layout.dtype == "f16" else "bitcast<vec2f>((vec2(%s) << vec2(16u, 0u)) & vec2(0xffff0000u))" -%}
+{% set narrowed = "half_bits" if layout.dtype == "f16" else "brain_float_bits" -%}
 {% set start = "params." ~ name ~ "_start" -%}
 
 {% if is_narrow and layout.writes -%}
@@ -19,7 +21,14 @@ fn {{ name }}_store(index: u32, value: f32) {
     let at = {{ start }} + index;
     let shift = at % 2u * 16u;
     atomicAnd(&{{ name }}[at / 2u], ~(0xffffu << shift));
-    atomicOr(&{{ name }}[at / 2u], {{ "half_bits" if layout.dtype == "f16" else "brain_float_bits" }}(value) << shift);
+    atomicOr(&{{ name }}[at / 2u], {{ narrowed }}(value) << shift);
+}
+{% elif is_narrow and layout.quads -%}
+var<storage, read> {{ name }}: array<vec2u>;
+fn {{ name }}_load(index: u32) -> f32 {
+    let at = {{ start }} + index;
+    let words = {{ name }}[at / 4u];
+    return {{ widened | format("select(words.x, words.y, at % 4u >= 2u) >> (at % 2u * 16u)") }};
 }
 {% elif is_narrow -%}
 var<storage, read> {{ name }}: array<u32>;
@@ -45,12 +54,17 @@ fn {{ name }}_store(index: u32, value: {{ type }}) {
 {% endif -%}
 
 fn {{ name }}_quad(quad: u32) -> vec4<{{ type }}> {
-{%- if not layout.quads or layout.dtype == "bf16" or (is_narrow and layout.writes) %}
+{%- if not layout.quads %}
     let at = quad * 4u;
     return vec4({{ name }}_load(at), {{ name }}_load(at + 1u), {{ name }}_load(at + 2u), {{ name }}_load(at + 3u));
-{%- elif layout.dtype == "f16" %}
+{%- elif is_narrow %}
+    {%- if layout.writes %}
     let at = {{ start }} / 2u + quad * 2u;
-    return vec4(unpack2x16float({{ name }}[at]), unpack2x16float({{ name }}[at + 1u]));
+    let words = vec2(atomicLoad(&{{ name }}[at]), atomicLoad(&{{ name }}[at + 1u]));
+    {%- else %}
+    let words = {{ name }}[{{ start }} / 4u + quad];
+    {%- endif %}
+    return vec4({{ unpacked | format("words.x") }}, {{ unpacked | format("words.y") }});
 {%- else %}
     return {{ name }}[{{ start }} / 4u + quad];
 {%- endif %}
@@ -59,6 +73,10 @@ fn {{ name }}_quad(quad: u32) -> vec4<{{ type }}> {
 fn {{ name }}_store_quad(quad: u32, value: vec4<{{ type }}>) {
 {%- if layout.quads and not is_narrow %}
     {{ name }}[{{ start }} / 4u + quad] = value;
+{%- elif layout.quads %}
+    let at = {{ start }} / 2u + quad * 2u;
+    atomicStore(&{{ name }}[at], {{ narrowed }}(value.x) | ({{ narrowed }}(value.y) << 16u));
+    atomicStore(&{{ name }}[at + 1u], {{ narrowed }}(value.z) | ({{ narrowed }}(value.w) << 16u));
 {%- else %}
     {%- for i in range(4) %}
     {{ name }}_store(quad * 4u + {{ i }}u, value.{{ "xyzw"[i] }});
