@@ -1,24 +1,56 @@
-"""Many small matrix products, of any dtype and with any strides. Large ones of floats go to matmul.py."""
+"""A batch of matrix products, of any dtype and with any strides."""
 
 import functools
-from typing import Any
+import math
+from collections.abc import Iterator
 
-from gpuffn.kernels.operands import chunks, groups
+from gpuffn.kernels.batches import batches, view_arguments, view_params
+from gpuffn.kernels.dense import AXES, most_splits, record_dense
+from gpuffn.kernels.families import family_of
+from gpuffn.kernels.matmul import Epilogue, ending_settings
+from gpuffn.kernels.matmul_kernels import Ending
+from gpuffn.kernels.operands import MAX_COLUMNS, chunks, groups
 from gpuffn.runtime.bindings import Read, Write
 from gpuffn.runtime.kernel import Kernel, builtin
 from gpuffn.runtime.recorder import CommandRecorder
-from gpuffn.runtime.strides import boxes, covering, within
+from gpuffn.runtime.strides import boxes, collapsed, covering, within
 from gpuffn.runtime.tensor import Tensor
 
 _DEPTH = 1 << 13  # summed by one invocation, well under the drivers' loop cap
-_AXES = ("batch", "rows", "columns", "depth")
 
 
 @functools.cache
 def batched_kernel(left: str, right: str, output: str) -> Kernel:
     bindings = {"left": Read(left), "right": Read(right), "output": Write(output)}
-    params = [*_AXES, *(f"{name}_{field}" for name in bindings for field in ("first", *_AXES))]
-    return builtin("tensor/batched_matmul.wgsl", bindings, dict.fromkeys(params, "u32"))
+    return builtin("tensor/batched_matmul.wgsl", bindings, view_params(list(bindings), AXES))
+
+
+def suits_dense(left: Tensor, right: Tensor) -> bool:
+    """Whether their product has the schedules of dense.py, which are for floats on a GPU."""
+    return left.is_float and right.is_float and family_of(left.device).cooperative
+
+
+def _views(left: Tensor, right: Tensor, output: Tensor) -> dict[str, Tensor]:
+    """Each as [..., rows, columns, depth]. Matrices that share their right operand become one where they can."""
+    repeated = right.restrided(output.shape[:-1], (*right.strides[:-2], 0))
+    leading = collapsed([*(each.restrided(each.shape[:-1], each.strides[:-1]) for each in (left, output)), repeated])
+    if leading[2].strides[-1]:  # a single row, whose axis was dropped
+        leading = [each.restrided((*each.shape, 1), (*each.strides, 0)) for each in leading]
+    shape = (*leading[0].shape, output.shape[-1], left.shape[-1])
+    return {
+        "left": left.restrided(shape, (*leading[0].strides, 0, left.strides[-1])),
+        "right": right.restrided(shape, (*leading[2].strides, right.strides[-1], right.strides[-2])),
+        "output": output.restrided(shape, (*leading[1].strides, output.strides[-1], 0)),
+    }
+
+
+def _pieces(views: dict[str, Tensor], most_depth: int, most_work: int) -> Iterator[tuple[dict[str, Tensor], bool]]:
+    """Views with `AXES` that fit their bindings and a submit, and whether each goes on with the sums of an earlier one."""
+    for batch in batches(views, 3):
+        *sizes, depth = batch["output"].shape
+        for depths in chunks(depth, most_depth):
+            for box in boxes(list(batch.values()), most_work, (*((0, size) for size in sizes), depths)):
+                yield {name: within(view, box) for name, view in batch.items()}, box[-1][0] > 0
 
 
 def record_batched_matmul(
@@ -29,30 +61,24 @@ def record_batched_matmul(
     label: str = "matmul",
     accumulate: bool = False,
 ) -> Tensor:
-    """[batch, rows, depth] · [batch, depth, columns], none of them 0."""
-    shape, a, b, c = (*output.shape, left.shape[2]), left.strides, right.strides, output.strides
-    views = {
-        "left": left.restrided(shape, (a[0], a[1], 0, a[2])),
-        "right": right.restrided(shape, (b[0], 0, b[2], b[1])),
-        "output": output.restrided(shape, (*c, 0)),
-    }
-    for depths in chunks(shape[3], _DEPTH):
-        for box in boxes(
-            list(views.values()), recorder.device.work_budget // 4, (*((0, size) for size in shape[:3]), depths)
-        ):
-            batch, rows, columns, depth = counts = [count for _, count in box]
-            arguments: dict[str, Any] = dict(zip(_AXES, counts, strict=True))
-            for name, view in views.items():
-                arguments[name], arguments[f"{name}_first"] = covering(within(view, box))
-                arguments |= {
-                    f"{name}_{axis}": stride % 2**32 for axis, stride in zip(_AXES, view.strides, strict=True)
-                }
-            batched_kernel(left.dtype, right.dtype, output.dtype).record(
-                recorder,
-                groups(batch * groups(rows, 4) * groups(columns, 4), 64),
-                label=label,
-                cost=4 * batch * rows * columns * depth,
-                template={"type": output.dtype, "accumulate": accumulate or box[3][0] > 0},
-                **arguments,
-            )
+    """[..., rows, depth] · [..., depth, columns], with the same leading axes and no axis of 0."""
+    device = recorder.device
+    views = _views(left, right, output)
+    if suits_dense(left, right) and output.strides[-1] == 1:
+        for piece, resumes in _pieces(views, MAX_COLUMNS * most_splits(device, output.size), device.work_budget):
+            strides = piece["output"].strides
+            settings = ending_settings(Epilogue(accumulate=accumulate or resumes), None, strides[3])
+            ending = Ending(*settings, {"output": covering(piece["output"])[0]})
+            record_dense(recorder, label, piece["left"], piece["right"], ending, strides[:3])
+        return output
+    for piece, resumes in _pieces(views, _DEPTH, device.work_budget // 4):
+        *batch, rows, columns, _ = piece["output"].shape
+        batched_kernel(left.dtype, right.dtype, output.dtype).record(
+            recorder,
+            groups(math.prod(batch) * groups(rows, 4) * groups(columns, 4), 64),
+            label=label,
+            cost=4 * piece["output"].size,
+            template={"type": output.dtype, "accumulate": accumulate or resumes},
+            **view_arguments(piece, AXES),
+        )
     return output

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from gpuffn.errors import ArgumentError
+from gpuffn.kernels.dense import record_dense
 from gpuffn.kernels.matmul_kernels import SLOTS, Activations, Ending, record_dispatches, record_rounding, rounded_words
 from gpuffn.kernels.operands import MAX_COLUMNS, chunks, row_span
 from gpuffn.kernels.problem import Problem, Schedule
 from gpuffn.kernels.rmsnorm import record_rmsnorm_stats
 from gpuffn.kernels.schedules import choose_schedule
-from gpuffn.kernels.stages import current_stage
+from gpuffn.kernels.stages import Stage, current_stage
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor
 from gpuffn.runtime.weight import Matrix, PackedRows, Strided
@@ -62,7 +63,9 @@ def problem_of(tokens: int, weights: Sequence[Matrix], gated: bool, precision: s
     return Problem(tokens, rows, weights[0].shape[1], dtypes, gated, precision, current_stage())
 
 
-def segments(weights: Sequence[Matrix], gated: bool) -> Iterator[tuple[list[PackedRows | Strided], list[int]]]:
+def segments(
+    weights: Sequence[Matrix], gated: bool, slots: int = len(SLOTS)
+) -> Iterator[tuple[list[PackedRows | Strided], list[int]]]:
     """For each dispatch, in the order of the output's columns: the rows that it binds, and the columns of each."""
     if gated:
         cuts = sorted({*weights[0].boundaries, *weights[1].boundaries, weights[0].shape[0]})
@@ -70,7 +73,7 @@ def segments(weights: Sequence[Matrix], gated: bool) -> Iterator[tuple[list[Pack
             yield [weight.rows(start, stop) for weight in weights], [stop - start]
         return
     pieces = [(weight, *ends) for weight in weights for ends in pairwise([*weight.boundaries, weight.shape[0]])]
-    together = len(SLOTS) if len(pieces) == len(weights) else 1
+    together = slots if len(pieces) == len(weights) else 1
     for first, count in chunks(len(pieces), together):
         group = pieces[first : first + count]
         yield [weight.rows(start, stop) for weight, start, stop in group], [stop - start for _, start, stop in group]
@@ -98,6 +101,18 @@ def token_step(input: Strided, stride: int, width: int, work: int, schedule: Sch
     return max(1, step if step < schedule.group_tokens else step - step % schedule.group_tokens)
 
 
+def _suits_dense(problem: Problem, weights: Sequence[Matrix], schedule: Schedule) -> bool:
+    """Whether dense.py has a better schedule than this one, which is made for packed weights."""
+    is_plain = not problem.gated and all(isinstance(weight, Strided) for weight in weights)
+    return is_plain and schedule.shader in ("vector", "tiled") and problem.stage is not Stage.PROMPT
+
+
+def _dense_views(input: Strided, weight: Strided) -> tuple[Tensor, Tensor]:
+    shape = 1, 1, 1, input.shape[0], *weight.shape
+    left = input.tensor.restrided(shape, (0, 0, 0, input.strides[0], 0, input.strides[1]))
+    return left, weight.tensor.restrided(shape, (0, 0, 0, 0, *weight.strides))
+
+
 def record_matmul(
     recorder: CommandRecorder,
     input: Tensor | Strided,
@@ -121,7 +136,9 @@ def record_matmul(
     matrix = input if isinstance(input, Strided) else Strided(input, (input.size // columns, columns))
     tokens = matrix.shape[0]
     problem = problem_of(tokens, weights, gated, precision)
+    is_free = schedule is None and variant is None and constants is None
     schedule = schedule or choose_schedule(recorder.device, problem, variant, constants)
+    is_dense = is_free and norm is None and _suits_dense(problem, weights, schedule)
     inv_rms = norm.inv_rms if norm else None
     if norm and inv_rms is None and not schedule.sums_squares:
         inv_rms = record_rmsnorm_stats(recorder, matrix.tensor, eps=norm.eps).inv_rms
@@ -132,7 +149,7 @@ def record_matmul(
     norm_weight, norm_offset = (norm.weight, norm.offset) if norm else (None, False)
     column = 0
     prepared = None
-    for parts, widths in segments(weights, gated):
+    for parts, widths in segments(weights, gated, 1 if is_dense else len(SLOTS)):
         width = sum(widths)
         work = sums * width * columns
         for token, count in chunks(
@@ -152,7 +169,11 @@ def record_matmul(
                 "residual": None if epilogue.residual is None else epilogue.residual.span(*window),
                 "output": output.span(*window),
             }
-            record_dispatches(recorder, label, schedule, rows, parts, widths, Ending(template, params, tensors))
+            ending = Ending(template, params, tensors)
+            if is_dense and isinstance(parts[0], Strided):
+                record_dense(recorder, label, *_dense_views(rows.rows, parts[0]), ending)
+            else:
+                record_dispatches(recorder, label, schedule, rows, parts, widths, ending)
         column += width
     return output
 

@@ -15,15 +15,15 @@ from gpuffn.runtime.weight import PackedRows, Strided
 SLOTS = ("w0", "w1", "w2")
 _INPUT = {"input": Read("float", quads=True), "norm_weight": Read("float", quads=True, optional=True)}
 _INPUT_PARAMS = dict.fromkeys(["tokens", "columns", "token_stride", "column_stride"], "u32") | {"norm_offset": "f32"}
-_EPILOGUE = {
+EPILOGUE = {
     "inv_rms": Read(optional=True),
     "bias": Read("float", optional=True),
     "multiplier": Read(optional=True),
     "residual": Read("float", optional=True),
     "output": Write("float", optional=True),
 }
-_EPILOGUE_PARAMS = dict.fromkeys(["output_stride", "multiplier_stride", "bias_stride", "width", "splits"], "u32")
-_EPILOGUE_PARAMS |= dict.fromkeys(["alpha", "limit", "eps"], "f32")
+EPILOGUE_PARAMS = dict.fromkeys(["output_stride", "multiplier_stride", "bias_stride", "width", "splits"], "u32")
+EPILOGUE_PARAMS |= dict.fromkeys(["alpha", "limit", "eps"], "f32")
 _ROUTE_PARAMS = dict.fromkeys(["route_count", "first_expert", "experts", "input_share"], "u32")
 # Only the kernels for experts have those parameters, since on Intel every parameter takes up a register.
 _ROUNDED_INPUT = {"input": Read("u32", quads=True)}
@@ -33,9 +33,9 @@ KERNELS = {
         _INPUT
         | ({} if shader in ("software", "vector", "tiled") else _ROUNDED_INPUT)
         | dict.fromkeys(SLOTS, Weights(optional=True))
-        | _EPILOGUE
+        | EPILOGUE
         | {"partials": Write(optional=True), "routes": Read("u32", quads=True, optional=True)},
-        _INPUT_PARAMS | _EPILOGUE_PARAMS | (_ROUTE_PARAMS if routed else {}),
+        _INPUT_PARAMS | EPILOGUE_PARAMS | (_ROUTE_PARAMS if routed else {}),
         checked=shader == "software",  # it reads ahead, past the last row
     )
     for shader in ("software", "vector", "tiled", "vector_integers", "tiled_int8", "matrix")
@@ -45,7 +45,7 @@ _ROUNDING = _INPUT | {"inv_rms": Read(optional=True), "rounded": Write("u32", qu
 _ROUNDING_PARAMS = _INPUT_PARAMS | {"eps": "f32"}
 TO_INTEGERS = builtin("matmul/to_integers.wgsl", _ROUNDING, _ROUNDING_PARAMS, checked=False)
 TO_HALVES = builtin("matmul/to_halves.wgsl", _ROUNDING, _ROUNDING_PARAMS, checked=False)
-REDUCE = builtin("matmul/reduce.wgsl", {"partials": Read()} | _EPILOGUE, {"tokens": "u32"} | _EPILOGUE_PARAMS)
+REDUCE = builtin("matmul/reduce.wgsl", {"partials": Read()} | EPILOGUE, {"tokens": "u32"} | EPILOGUE_PARAMS)
 
 
 class Activations(NamedTuple):

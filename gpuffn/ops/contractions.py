@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from gpuffn import checks
 from gpuffn.errors import ArgumentError, ArgumentTypeError
+from gpuffn.kernels.batched_matmul import suits_dense
 from gpuffn.kernels.operands import Operand
 from gpuffn.ops.common import checked_axes, checked_axis, operand, tensor_op
 from gpuffn.ops.elementwise import result_dtype
@@ -112,12 +113,12 @@ def _contracted(left: _Term, right: _Term, kept: Collection[Label]) -> _Term:
     depth = [label for label in left.labels if label not in kept]
     rows = [label for label in left.labels if label not in right.labels]
     columns = [label for label in right.labels if label not in left.labels]
-    leading = [batch] if batch else []
+    leading = [[label] for label in batch]  # joining them might need a copy
     a = left.grouped(*leading, rows, depth)
     b = right.grouped(*leading, depth, columns)
     if not depth:
         product = a * b
-    elif not rows and not columns:  # A reduction spreads a long dot product over the GPU, and `@` would not.
+    elif not rows and not columns and not suits_dense(a, b):  # `@` would give a long sum to one invocation
         product = (a[..., 0, :] * b[..., 0]).sum(-1)
     else:
         product = a @ b
@@ -143,10 +144,17 @@ def _contracted_once(terms: list[_Term], output: Sequence[Label]) -> list[_Term]
     return [_contracted(terms[best[0]], terms[best[1]], kept(best)), *others(best)]
 
 
+def _is_one_dense_product(terms: Sequence[_Term], output: Sequence[Label]) -> bool:
+    """Such a product reads f16 and bf16 as they are."""
+    if len(terms) != 2 or not suits_dense(terms[0].tensor, terms[1].tensor):
+        return False
+    return set(terms[0].labels) ^ set(terms[1].labels) <= set(output)
+
+
 def _evaluated(terms: list[_Term], output: Sequence[Label]) -> Tensor:
     """A product of f16 or bf16 is taken in f32, and rounded once."""
     dtype = None
-    if len(terms) > 1:
+    if len(terms) > 1 and not _is_one_dense_product(terms, output):
         dtype = result_dtype(term.tensor for term in terms)
         terms = [_Term(in_dtype(term.tensor, WGSL_TYPES[dtype]), term.labels) for term in terms]
     while len(terms) > 1:

@@ -24,9 +24,9 @@ from gpuffn.ops.gradients import track_as
 from gpuffn.ops.matmul import strided
 from gpuffn.ops.norms import rms_norm
 from gpuffn.ops.shapes import concat
-from gpuffn.ops.widening import f32_or_f16
+from gpuffn.ops.widening import f32_or_f16, widened
 from gpuffn.runtime.device import Device
-from gpuffn.runtime.tape import is_recording, track
+from gpuffn.runtime.tape import is_recording, track, untracked
 from gpuffn.runtime.tensor import Tensor, require_device, tensors_device
 from gpuffn.runtime.weight import Matrix, Strided, WeightBuffer, as_matrix
 
@@ -186,7 +186,7 @@ def _multiplier(values: Tensor, shape: tuple[int, ...]) -> Strided:
     ):
         whole = Tensor(values.memory, ((shape[0] - 1) * values.strides[0] + shape[1],), "f32", values.start)
         return Strided(whole, (shape[0], shape[1]), stride=values.strides[0])
-    return strided(values.reshape(values.size // shape[-1], shape[-1]))
+    return strided(untracked(lambda: widened(values)).reshape(values.size // shape[-1], shape[-1]))
 
 
 @tensor_op

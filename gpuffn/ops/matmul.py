@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from gpuffn.errors import ArgumentError
-from gpuffn.kernels.batched_matmul import record_batched_matmul
+from gpuffn.kernels.batched_matmul import record_batched_matmul, suits_dense
 from gpuffn.kernels.matmul import record_long_matmul
 from gpuffn.kernels.operands import Operand
 from gpuffn.ops.common import broadcast, broadcast_shape, operand, recorder, summed_to, tensor_op
@@ -19,15 +19,12 @@ _WORTH_A_DISPATCH = 1 << 22  # multiply-adds
 
 
 def strided(matrix: Tensor) -> Strided:
-    """As the tuned kernels take it. An f32 matrix or its transpose is not copied."""
-    if (
-        matrix.dtype == "f32"
-        and not matrix.is_contiguous
-        and (flipped := matrix.restrided(matrix.shape[::-1], matrix.strides[::-1])).is_contiguous
-    ):
-        return Strided.of(flipped).T
-    if matrix.dtype != "f32":
+    """As the tuned kernels take it. A matrix of floats, or its transpose, is not copied."""
+    if not matrix.is_float:
         matrix = untracked(lambda: matrix.astype("f32"))
+    flipped = matrix.restrided(matrix.shape[::-1], matrix.strides[::-1])
+    if flipped.is_contiguous and not matrix.is_contiguous:
+        return Strided.of(flipped).T
     return Strided.of(recorder().contiguous(matrix))
 
 
@@ -39,27 +36,36 @@ def matrix_transpose(x: Operand) -> Tensor:
     return x.transpose([*range(x.ndim - 2), x.ndim - 1, x.ndim - 2])
 
 
-def _product(a: Tensor, b: Tensor, dtype: str) -> Tensor:
-    batch, (rows, depth), columns = broadcast_shape(a.shape[:-2], b.shape[:-2]), a.shape[-2:], b.shape[-1]
-    output, count = recorder().empty((*batch, rows, columns), dtype), math.prod(batch)
-    if not output.size or not depth:
-        return record_elementwise(recorder(), "fill", "a", [0], output)
+def _suits_a_software_adapter(a: Tensor, b: Tensor, dtype: str) -> bool:
+    """Whether each matrix is large enough for a dispatch of its own, with the kernel that a layer's weights have."""
+    (rows, depth), columns = a.shape[-2:], b.shape[-1]
+    count = math.prod(broadcast_shape(a.shape[:-2], b.shape[:-2]))
     if b.ndim == 2:
         count, rows = 1, count * rows
-    else:
-        a, b = broadcast(a, (*batch, rows, depth)), broadcast(b, (*batch, depth, columns))
-    a, b, results = (
-        a.reshape(count, rows, depth),
-        b.reshape(count, depth, columns),
-        output.span(0, count, rows, columns),
-    )
     is_large = rows * depth * columns * (64 if count == 1 else 1) >= _WORTH_A_DISPATCH
-    if dtype == "f32" and is_large and 4 * max(rows, columns) <= output.device.span_bytes:
-        for left, right, result in zip(a, b, results, strict=True):
-            record_long_matmul(recorder(), strided(left), strided(right).T, result, "matmul")
-    else:
-        record_batched_matmul(recorder(), a, b, results)
-    return output
+    return dtype == "f32" and is_large and 4 * max(rows, columns) <= a.device.span_bytes
+
+
+def _record_each_matrix(a: Tensor, b: Tensor, output: Tensor) -> None:
+    if b.ndim == 2:
+        a, output = (each.reshape(-1, each.shape[-1]) for each in (a, output))
+    batch = output.shape[:-2]
+    stacks = (broadcast(each, (*batch, *each.shape[-2:])).reshape(-1, *each.shape[-2:]) for each in (a, b, output))
+    for left, right, result in zip(*stacks, strict=True):
+        record_long_matmul(recorder(), strided(left), strided(right).T, result, "matmul")
+
+
+def _product(a: Tensor, b: Tensor, dtype: str) -> Tensor:
+    batch, (rows, depth), columns = broadcast_shape(a.shape[:-2], b.shape[:-2]), a.shape[-2:], b.shape[-1]
+    output = recorder().empty((*batch, rows, columns), dtype)
+    if not output.size or not depth:
+        return record_elementwise(recorder(), "fill", "a", [0], output)
+    if not suits_dense(a, b) and _suits_a_software_adapter(a, b, dtype):
+        _record_each_matrix(a, b, output)
+        return output
+    return record_batched_matmul(
+        recorder(), broadcast(a, (*batch, rows, depth)), broadcast(b, (*batch, depth, columns)), output
+    )
 
 
 @tensor_op

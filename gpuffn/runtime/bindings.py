@@ -120,7 +120,8 @@ class Weights:
         if isinstance(value, Strided):
             bound, start = tensor_range(name, value.tensor, 4)
             recorder.use(name, value.tensor, False)
-            return Bound(BindingLayout("strided", "f32"), bound, (*value.shape, start, *value.strides))
+            layout = BindingLayout("strided", value.tensor.dtype, quads=value.in_quads)
+            return Bound(layout, bound, (*value.shape, start, *value.strides))
         require_device(name, value.device, recorder.device)
         recorder.use(name, value, False)
         format, storage = value.format, value.memory.storage

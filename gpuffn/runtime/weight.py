@@ -32,7 +32,7 @@ class PackedRows(NamedTuple):
 
 @dataclass(frozen=True)
 class Strided:
-    """An f32 tensor read as a matrix. Trained weights and transposes need no packing."""
+    """A tensor of floats read as a matrix. Trained weights and transposes need no packing."""
 
     tensor: Tensor
     shape: tuple[int, int]
@@ -40,10 +40,16 @@ class Strided:
     stride: int = 0
     """Elements between the tensor's own rows; 0 where they follow one another."""
     dtype = "f32"
+    """As far as the choice of a schedule goes."""
 
     @property
     def strides(self) -> tuple[int, int]:
         return (1, self.stride or self.shape[0]) if self.transposed else (self.stride or self.shape[1], 1)
+
+    @property
+    def in_quads(self) -> bool:
+        """Whether its rows are whole, aligned groups of four values."""
+        return not self.transposed and not any(each % 4 for each in (self.tensor.start, self.shape[1], self.strides[0]))
 
     @property
     def boundaries(self) -> range:

@@ -36,7 +36,7 @@ fn group_index(workgroup: vec3u) -> u32 {
 {{ weights.packed("BINDING", layout.format) | named(name) }}
 {{- use("lib/unpack.wgsl", "formats/" ~ layout.dtype ~ ".wgsl") }}
 {%- else %}
-{{ weights.strided("BINDING") | named(name) }}
+{{ weights.strided("BINDING", layout) | named(name) }}
 {%- endif %}
 {% endfor %}
 

@@ -102,9 +102,21 @@ fn {{ name }}_quants(packed: {{ Run }}, quad: u32) -> vec4f {
 {{ single_quad(name) }}
 {%- endmacro %}
 
-{# An f32 tensor, perhaps transposed. Nothing pads its rows, so columns past the end are masked. #}
-{% macro strided(name) -%}
-var<storage, read> {{ name }}: array<f32>;
+{# A tensor of floats, perhaps transposed. Nothing pads its rows, so columns past the end are masked. #}
+{% macro strided(name, layout) -%}
+{% if layout.dtype == "f32" -%}
+var<storage, read> {{ name }}: array<{{ "vec4f" if layout.quads else "f32" }}>;
+{% else -%}
+var<storage, read> {{ name }}: array<{{ "vec2u" if layout.quads else "u32" }}>;
+fn {{ name }}_pair(word: u32) -> vec2f {
+    return {{ "unpack2x16float(word)" if layout.dtype == "f16" else "bitcast<vec2f>(vec2u(word << 16u, word & 0xffff0000u))" }};
+}
+{% endif -%}
+{% if not layout.quads -%}
+fn {{ name }}_value(at: u32) -> f32 {
+    return {{ name ~ "[at]" if layout.dtype == "f32" else name ~ "_pair(" ~ name ~ "[at / 2u] >> (at % 2u * 16u)).x" }};
+}
+{% endif -%}
 alias {{ name }}_Run = vec2u;
 fn {{ name }}_block(row: u32, run: u32) -> vec2u {
     return vec2u();
@@ -116,10 +128,18 @@ fn {{ name }}_scales(packed: vec2u) -> vec4f {
     return vec4f(1.0, 1.0, 0.0, 0.0);
 }
 fn {{ name }}_quants(packed: vec2u, quad: u32) -> vec4f {
+{%- if layout.quads %}
+    let column = packed.y + quad * 4u;
+    let stored = {{ name }}[(packed.x + min(column, params.{{ name }}_columns - 4u)) / 4u];
+    let values = {{ "stored" if layout.dtype == "f32" else "vec4f(" ~ name ~ "_pair(stored.x), " ~ name ~ "_pair(stored.y))" }};
+    return select(vec4f(), values, column < params.{{ name }}_columns);
+{%- else %}
     let columns = packed.y + quad * 4u + vec4u(0u, 1u, 2u, 3u);
     let last = vec4u(params.{{ name }}_columns - 1u);
     let at = packed.x + min(columns, last) * params.{{ name }}_column_stride;
-    return select(vec4f(), vec4f({{ name }}[at.x], {{ name }}[at.y], {{ name }}[at.z], {{ name }}[at.w]), columns <= last);
+    let values = vec4f({{ name }}_value(at.x), {{ name }}_value(at.y), {{ name }}_value(at.z), {{ name }}_value(at.w));
+    return select(vec4f(), values, columns <= last);
+{%- endif %}
 }
 {{ single_quad(name) }}
 {%- endmacro %}
