@@ -13,6 +13,7 @@ from gpuffn.kernels import (
     batched_matmul,
     convolution,
     delta_net,
+    dense,
     embedding,
     experts,
     flash_attention,
@@ -39,6 +40,7 @@ from gpuffn.kernels import (
     transposed,
 )
 from gpuffn.kernels.attention_schedules import Schedule as AttentionSchedule
+from gpuffn.kernels.dense_schedules import Tile
 from gpuffn.kernels.problem import Schedule
 from gpuffn.kernels.rnn import steps
 from gpuffn.runtime import probes, repacking
@@ -49,6 +51,7 @@ from tests.support import portability
 
 WEIGHTS = [
     BindingLayout("strided", "f32"),
+    BindingLayout("strided", "f16", quads=True),
     *(BindingLayout("packed", name, format=format) for name, format in FORMATS.items()),
 ]
 BOTH = False, True
@@ -258,6 +261,12 @@ def other_variants():
             options | {"in_passes": False, "present": ["output"]},
             options | wide | {"in_passes": source != "fused", "present": ["partials", "norm_weights"]},
         ]
+    ending = {"activation": "silu", "gated": False, "soft_limit": True, "accumulate": True}
+    ending["present"] = ["output", "bias", "multiplier", "residual"]
+    readings = {"left_reading": dense.Reading(False, True), "right_reading": dense.Reading(True, False)}
+    table[dense.KERNELS["tiled"]] = [ending | readings | {"tile": Tile(64, 64, 32), "half": True}]
+    table[dense.KERNELS["thin"]] = [ending | readings | {"tile": Tile(4, 4)}]
+    table[dense.REDUCE] = [ending]
     for kind, kernel in flash_attention.KERNELS.items():
         table.setdefault(kernel, []).append({"kind": kind, "present": ["mask"], "half": True})
         if kind != "grad_mask":
