@@ -55,6 +55,7 @@ WEIGHTS = [
     *(BindingLayout("packed", name, format=format) for name, format in FORMATS.items()),
 ]
 BOTH = False, True
+REDUCTIONS = [("sum", "f16"), ("min", "i32"), ("argmin", "u32"), ("all", "bf16"), ("moments", "f32", False)]
 MATRIX_UNITS = [
     MatrixUnits(16, 16, 16, 32),
     MatrixUnits(16, 8, 8, 32),
@@ -169,6 +170,7 @@ def other_variants():
         ["weight", "output", *more] for more in ([], ["residual"], ["pre_residual"], ["residual", "pre_residual"])
     ]
     roundings = [[], ["norm_weight"], ["norm_weight", "inv_rms"]]
+    walks = [{"teams": False, "size": 64}, {"teams": True, "size": 256}]
     head = {"head_size": 6, "padded_size": 8}
     ending = {"activation": ["silu"], "soft_limit": [False], "accumulate": [False]}
     draws = [
@@ -177,10 +179,10 @@ def other_variants():
         ("bernoulli", ["words", "operand"]),
         ("uniform", ["floats"]),
     ]
-    draws += [("normal", ["floats"]), ("dropout", ["floats", "operand"])]
+    draws += [("normal", ["floats"]), ("dropout", ["floats", "operand"]), ("gumbel", ["floats", "operand"])]
     table = {
         rmsnorm.RMSNORM: combinations(**rows, present=norms),
-        rmsnorm.RMSNORM_BACKWARD: combinations(**rows),
+        rmsnorm.RMSNORM_BACKWARD: combinations(**rows, present=[["weight"], ["centers", "bias_sums"]]),
         losses.CROSS_ENTROPY: combinations(**rows, present=[[], ["totals", "grad", "loss"]]),
         lora.LORA: combinations(quads=[True], present=[[], ["norm_weight", "bias"]]),
         repacking.REPACK: combinations(format=FORMATS.values()),
@@ -199,13 +201,18 @@ def other_variants():
         experts.MIX: combinations(present=[[], ["places", "shared_output", "shared_gate", "residual"]]),
         pooling.POOL: combinations(mode=["max", "weightedmean", "lasttoken"]),
         attention.COMBINE: combinations(present=[[], ["sinks"]]),
-        sort.MERGE: combinations(present=[[], ["indices"]]),
-        reduce.reduce_kernel("f16"): combinations(kind=["sum", "max"], type=["f32"]),
-        reduce.reduce_kernel("i32"): combinations(kind=["min", "prod"], type=["i32"]),
+        **dict.fromkeys([sort.MERGE, sort.SORT], combinations(present=[[], ["indices"]])),
+        sort.SELECT: [sort.SELECT_TEMPLATE | {"present": present} for present in ([], ["indices"])],
         **{
-            scan.scan_kernel(dtype): combinations(
-                kind=[kind], type=[dtype], block=[32], present=[["totals"], ["output"], ["carries", "output"]]
-            )
+            reduce.reduce_kernel(reduction): [reduction.template | each for each in walks]
+            for reduction in itertools.starmap(reduce.Reduction, REDUCTIONS)
+        },
+        **{
+            scan.scan_kernel(dtype): [
+                {"kind": kind, "type": dtype, "present": present} | each
+                for present in (["totals"], ["output"], ["carries", "output"])
+                for each in walks
+            ]
             for kind, dtype in [("sum", "i32"), ("prod", "f32")]
         },
         search.SEARCH: combinations(present=[[], ["queries"]]),
@@ -214,7 +221,7 @@ def other_variants():
             *combinations(teams=BOTH, quads=BOTH, kind=["softmax", "log_softmax"]),
             *combinations(teams=BOTH, quads=BOTH, kind=["layer_norm"], present=[["weight", "bias"]]),
         ],
-        gather.scatter_kernel("f32", "f32"): combinations(adds=BOTH),
+        gather.scatter_kernel("f32", "f32"): combinations(adds=BOTH, batched=BOTH, present=[[], ["order"]]),
         gather.scatter_kernel("bf16", "bf16"): combinations(adds=[False]),
         convolution.DIRECT: [{}],
         convolution.TILED: [
@@ -240,7 +247,6 @@ def other_variants():
         sampling.WHOLE,
         sampling.FINISH,
         threefry.THREEFRY,
-        threefry.CATEGORICAL,
     ]
     plain += [probes.SUBGROUP_SIZE, ceilings.READ, ceilings.READ_SOFTWARE, ceilings.MULTIPLY_ADD, ceilings.COPY]
     table |= dict.fromkeys(plain, combinations(**floats))

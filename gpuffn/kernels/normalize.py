@@ -10,7 +10,13 @@ from gpuffn.runtime.tensor import Tensor
 _OPTIONAL = Read("float", quads=True, optional=True)
 NORMALIZE = builtin(
     "tensor/normalize.wgsl",
-    {"input": Read("float", quads=True), "weight": _OPTIONAL, "bias": _OPTIONAL, "output": Write("float", quads=True)},
+    {
+        "input": Read("float", quads=True),
+        "weight": _OPTIONAL,
+        "bias": _OPTIONAL,
+        "output": Write("float", quads=True),
+        "means": Write(optional=True),
+    },
     {"rows": "u32", "columns": "u32", "eps": "f32"},
 )
 
@@ -23,8 +29,9 @@ def record_normalize(
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     eps: float = 0.0,
+    means: Tensor | None = None,
 ) -> Tensor:
-    """`kind` is "softmax", "log_softmax" or "layer_norm"."""
+    """`kind` is "softmax", "log_softmax" or "layer_norm", which leaves each row's mean in `means` for its gradient."""
     columns = input.shape[-1]
     for first, count in row_chunks(recorder.device, input.size // columns, columns):
         workgroups, options = row_launch(recorder.device, count, columns, kind=kind)
@@ -37,6 +44,7 @@ def record_normalize(
             weight=weight,
             bias=bias,
             output=row_span(output, first, count, columns),
+            means=row_span(means, first, count),
             rows=count,
             columns=columns,
             eps=eps,

@@ -1,4 +1,4 @@
-"""RMSNorm, and its stats for a product that folds the norm in."""
+"""RMSNorm, its stats for a product that folds the norm in, and its backward pass, which LayerNorm shares."""
 
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from gpuffn.kernels.operands import (
     row_chunks,
     row_span,
 )
-from gpuffn.kernels.reduce import record_column_sum
+from gpuffn.kernels.reduce import record_column_sum, record_two_column_sums
 from gpuffn.kernels.rows import row_launch
 from gpuffn.runtime.bindings import Read, Write
 from gpuffn.runtime.kernel import builtin
@@ -38,8 +38,15 @@ RMSNORM = builtin(
 )
 RMSNORM_BACKWARD = builtin(
     "rmsnorm_backward.wgsl",
-    dict.fromkeys(["grad_output", "input", "weight"], Read("float", quads=True))
-    | dict.fromkeys(["grad_input", "partial_sums"], Write(quads=True)),
+    {
+        "grad_output": Read("float", quads=True),
+        "input": Read("float", quads=True),
+        "weight": _OPTIONAL,
+        "centers": Read(optional=True),
+        "grad_input": Write(quads=True),
+        "partial_sums": Write(quads=True),
+        "bias_sums": Write(quads=True, optional=True),
+    },
     {"rows": "u32", "columns": "u32", "eps": "f32", "weight_offset": "f32"},
 )
 
@@ -134,6 +141,48 @@ def record_rmsnorm(
     return output
 
 
+def _record_backward(
+    recorder: CommandRecorder,
+    grad_output: Tensor,
+    input: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    weight_offset: bool = False,
+    centers: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The input's gradient, and rows that add up to the weight's. With `centers`, also those for the bias."""
+    device = recorder.device
+    columns = input.shape[-1]
+    size = min(256, max(32, power_of_two(columns // 4))) if family_of(device).cooperative else 8
+    pieces = list(row_chunks(device, input.size // columns, columns))
+    grad_input = recorder.empty(input.shape)
+    partial_sums = recorder.empty((sum(groups(count, _BACKWARD_ROWS) for _, count in pieces), columns))
+    bias_sums = None if centers is None else recorder.empty(partial_sums.shape)
+    done = 0
+    for first, count in pieces:
+        workgroups = groups(count, _BACKWARD_ROWS)
+        RMSNORM_BACKWARD.record(
+            recorder,
+            workgroups,
+            label="rmsnorm_backward" if centers is None else "layer_norm_backward",
+            constants={"WORKGROUP_SIZE": size, "LANES": size},
+            template={"quads": columns % 4 == 0},
+            grad_output=row_span(grad_output, first, count, columns),
+            input=row_span(input, first, count, columns),
+            weight=weight,
+            centers=row_span(centers, first, count),
+            grad_input=row_span(grad_input, first, count, columns),
+            partial_sums=row_span(partial_sums, done, workgroups, columns),
+            bias_sums=row_span(bias_sums, done, workgroups, columns),
+            rows=count,
+            columns=columns,
+            eps=eps,
+            weight_offset=1.0 if weight_offset else 0.0,
+        )
+        done += workgroups
+    return grad_input, partial_sums, bias_sums
+
+
 @op
 def record_rmsnorm_backward(
     recorder: CommandRecorder,
@@ -146,29 +195,17 @@ def record_rmsnorm_backward(
 ) -> RMSNormGrads:
     """The gradients of RMSNorm, for the input and the weight."""
     device, eps = recorder.device, checks.real("eps", eps, 0.0)
-    input, rows, columns = as_rows("input", input, device)
+    input, _, columns = as_rows("input", input, device)
     grad_output = as_floats("grad_output", grad_output, device, input.shape)
     weight = as_floats("weight", weight, device, (columns,))
-    size = min(256, max(32, power_of_two(columns // 4))) if family_of(device).cooperative else 8
-    pieces, done = list(row_chunks(device, rows, columns)), 0
-    grad_input = recorder.empty(input.shape)
-    partial_sums = recorder.empty((sum(groups(count, _BACKWARD_ROWS) for _, count in pieces), columns))
-    for first, count in pieces:
-        workgroups = groups(count, _BACKWARD_ROWS)
-        RMSNORM_BACKWARD.record(
-            recorder,
-            workgroups,
-            constants={"WORKGROUP_SIZE": size, "LANES": size},
-            template={"quads": columns % 4 == 0},
-            grad_output=row_span(grad_output, first, count, columns),
-            input=row_span(input, first, count, columns),
-            weight=weight,
-            grad_input=row_span(grad_input, first, count, columns),
-            partial_sums=row_span(partial_sums, done, workgroups, columns),
-            rows=count,
-            columns=columns,
-            eps=eps,
-            weight_offset=1.0 if rmsnorm_weight_offset else 0.0,
-        )
-        done += workgroups
+    grad_input, partial_sums, _ = _record_backward(recorder, grad_output, input, weight, eps, rmsnorm_weight_offset)
     return RMSNormGrads(grad_input, record_column_sum(recorder, partial_sums))
+
+
+def record_layer_norm_backward(
+    recorder: CommandRecorder, grad_output: Tensor, input: Tensor, weight: Tensor | None, means: Tensor, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of LayerNorm, for the input, the weight and the bias. `means` are those of the input's rows."""
+    grad_input, partial_sums, bias_sums = _record_backward(recorder, grad_output, input, weight, eps, centers=means)
+    assert bias_sums is not None
+    return grad_input, *record_two_column_sums(recorder, partial_sums, bias_sums)

@@ -1,16 +1,18 @@
-"""Running sums and products along the rows of a matrix, in a fixed order."""
+"""Running sums and products along the middle axis of [outer, length, inner], in a fixed order."""
 
 import functools
 from collections.abc import Iterator
+from typing import Any
 
-from gpuffn.kernels.operands import chunks, groups, row_chunks, row_span
+from gpuffn.kernels.operands import chunks, row_chunks, row_span
+from gpuffn.kernels.teams import TEAM_PARAMS, Teams, room_of, teams_for
 from gpuffn.runtime.bindings import Read, Write
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.kernel import Kernel, builtin
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor
 
-_BLOCK = 32  # An invocation takes one cache line of values.
+_SOLO_BLOCK = 32  # An invocation takes one cache line of values.
 
 
 @functools.cache
@@ -21,57 +23,70 @@ def scan_kernel(dtype: str) -> Kernel:
         "output": Write(dtype, optional=True),
         "totals": Write(dtype, optional=True),
     }
-    return builtin("tensor/scan.wgsl", bindings, dict.fromkeys(["rows", "length", "is_exclusive"], "u32"))
+    return builtin("tensor/scan.wgsl", bindings, dict.fromkeys([*TEAM_PARAMS, "is_exclusive", "is_reversed"], "u32"))
 
 
-def _pieces(device: Device, rows: int, length: int) -> Iterator[tuple[int, int, int, int]]:
-    """The first row, the rows, the first column and the columns of each piece: whole rows, or whole blocks of one."""
-    room = min(device.span_bytes // 4, device.work_budget // 16)
-    for first_row, row_count in row_chunks(device, rows, length):
-        for first_column, columns in chunks(length, length if length <= room else room // _BLOCK * _BLOCK):
-            yield first_row, row_count, first_column, columns
+def _pieces(device: Device, block: int, outer: int, length: int, inner: int) -> Iterator[tuple[int, int, int, int]]:
+    """The first and the count of each piece's matrices, and of its rows: whole matrices, or whole blocks of one column."""
+    room = room_of(device)
+    for first_matrix, matrices in row_chunks(device, outer, length * inner):
+        for first_row, rows in chunks(length, length if length <= room else room // block * block):
+            yield first_matrix, matrices, first_row, rows
 
 
 def _record_pass(
     recorder: CommandRecorder,
     kind: str,
+    teams: Teams,
     input: Tensor,
+    is_reversed: bool,
     *,
     carries: Tensor | None = None,
     output: Tensor | None = None,
     totals: Tensor | None = None,
     is_exclusive: bool = False,
 ) -> None:
-    length = input.shape[1]
-    for first_row, rows, first_column, columns in _pieces(recorder.device, *input.shape):
-        first = first_row * length + first_column
-        first_block = first_row * groups(length, _BLOCK) + first_column // _BLOCK
-        blocks = rows * groups(columns, _BLOCK)
+    _, length, inner = input.shape
+    for first_matrix, matrices, first_row, rows in _pieces(recorder.device, teams.block, *input.shape):
+        first = (first_matrix * length + (length - first_row - rows if is_reversed else first_row)) * inner
+        first_block = (first_matrix * teams.blocks(length) + first_row // teams.block) * inner
+        geometry: dict[str, Any]
+        workgroups, geometry = teams.launch(matrices, rows, inner)
         scan_kernel(input.dtype).record(
             recorder,
-            groups(blocks, 64),
+            workgroups,
             label=f"cumulative_{kind}",
-            template={"kind": kind, "type": input.dtype, "block": _BLOCK},
-            input=row_span(input, first, rows * columns),
-            output=row_span(output, first, rows * columns),
-            carries=row_span(carries, first_block, blocks),
-            totals=row_span(totals, first_block, blocks),
-            rows=rows,
-            length=columns,
+            template={"kind": kind, "type": input.dtype} | teams.template,
+            input=row_span(input, first, matrices * rows * inner),
+            output=row_span(output, first, matrices * rows * inner),
+            carries=row_span(carries, first_block, geometry["count"]),
+            totals=row_span(totals, first_block, geometry["count"]),
             is_exclusive=int(is_exclusive),
+            is_reversed=int(is_reversed),
+            **geometry,
         )
 
 
-def record_scan(recorder: CommandRecorder, kind: str, input: Tensor, is_exclusive: bool = False) -> Tensor:
-    """The running "sum" or "prod" of [rows, length], in f32, i32 or u32. An exclusive one leaves out each value itself."""
-    rows, length = input.shape
-    output = recorder.empty(input.shape, input.dtype)
+def record_scan(
+    recorder: CommandRecorder, kind: str, input: Tensor, is_exclusive: bool = False, is_reversed: bool = False
+) -> Tensor:
+    """The running "sum" or "prod", in f32, i32 or u32. An exclusive one leaves out each value itself.
+
+    A reversed one runs from the last row to the first.
+    """
+    outer, length, inner = input.shape
     if not input.size:
-        return output
+        return recorder.empty(input.shape, input.dtype)
+    if inner > 1 and length * inner > room_of(recorder.device):  # No binding reaches across such columns.
+        columns = recorder.contiguous(input.restrided((outer, inner, length), (length * inner, 1, inner)))
+        scanned = record_scan(recorder, kind, columns.span(0, outer * inner, length, 1), is_exclusive, is_reversed)
+        return recorder.contiguous(scanned.restrided(input.shape, (length * inner, 1, length)))
+    teams = teams_for(recorder.device, outer, length, inner, _SOLO_BLOCK)
     carries = None
-    if length > _BLOCK:
-        totals = recorder.empty((rows, groups(length, _BLOCK)), input.dtype)
-        _record_pass(recorder, kind, input, totals=totals)
+    if length > teams.block:
+        totals = recorder.empty((outer, teams.blocks(length), inner), input.dtype)
+        _record_pass(recorder, kind, teams, input, is_reversed, totals=totals)
         carries = record_scan(recorder, kind, totals, is_exclusive=True)
-    _record_pass(recorder, kind, input, carries=carries, output=output, is_exclusive=is_exclusive)
+    output = recorder.empty(input.shape, input.dtype)
+    _record_pass(recorder, kind, teams, input, is_reversed, carries=carries, output=output, is_exclusive=is_exclusive)
     return output

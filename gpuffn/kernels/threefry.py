@@ -5,7 +5,8 @@ import math
 from gpuffn import checks
 from gpuffn.errors import ArgumentError
 from gpuffn.kernels.flat import record_flat
-from gpuffn.kernels.operands import MAX_CLASSES, Operand, as_rows, row_chunks, row_span
+from gpuffn.kernels.operands import MAX_CLASSES, Operand, as_rows
+from gpuffn.kernels.reduce import record_reduce
 from gpuffn.runtime.bindings import Read, Write
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.kernel import builtin
@@ -30,11 +31,6 @@ DRAW = builtin(
         "floats": Write(optional=True),
     },
     {"count": "u32", "first": "u32", "layer": "u32", "a": "f32", "b": "f32"},
-)
-CATEGORICAL = builtin(
-    "random/categorical.wgsl",
-    {"key": _WORDS, "logits": Read("float"), "output": Write("i32")},
-    {"rows": "u32", "columns": "u32", "first": "u32"},
 )
 
 
@@ -92,18 +88,7 @@ def record_dropout(recorder: CommandRecorder, input: Tensor, key: Tensor, layer:
 
 
 def record_categorical(recorder: CommandRecorder, key: Operand, logits: Operand) -> Tensor:
-    logits, rows, columns = as_rows("logits", logits, recorder.device, MAX_CLASSES)
-    stream, output = as_key(key, recorder.device), recorder.empty(checked_shape(logits.shape)[:-1], "i32")
-    for first, count in row_chunks(recorder.device, rows, columns):
-        spans = row_span(logits, first, count, columns), row_span(output, first, count)
-        CATEGORICAL.record(
-            recorder,
-            count,
-            key=stream,
-            logits=spans[0],
-            output=spans[1],
-            rows=count,
-            columns=columns,
-            first=first * columns,
-        )
-    return output
+    """A draw from the softmax of each row: the index of the largest logit plus Gumbel noise."""
+    logits, _, _ = as_rows("logits", logits, recorder.device, MAX_CLASSES)
+    noisy = record_draw(recorder, "gumbel", key, logits.shape, operand=logits)
+    return record_reduce(recorder, "argmax", noisy, [logits.ndim - 1]).span(0, *logits.shape[:-1])

@@ -6,43 +6,62 @@ from typing import Any, NamedTuple
 from gpuffn import checks
 from gpuffn.errors import ArgumentError
 from gpuffn.kernels.operands import Operand
-from gpuffn.ops.common import float_operand, recorder, tensor_op
+from gpuffn.kernels.reduce import record_dot, record_moments
+from gpuffn.ops.common import float_operand, recorder, summed_to, tensor_op
+from gpuffn.ops.elementwise import compute
 from gpuffn.ops.spatial import f32_operand
 from gpuffn.ops.widening import in_dtype, widened
-from gpuffn.runtime.tape import track, untracked
+from gpuffn.runtime.tape import is_recording, track, untracked
 from gpuffn.runtime.tensor import Tensor, require_tensor
 
 
-class _Standardized(NamedTuple):
-    values: Tensor
+class _Normalized(NamedTuple):
+    output: Tensor
     mean: Tensor
     variance: Tensor
 
 
-def _standardized(x: Tensor, axes: tuple[int, ...], eps: float) -> _Standardized:
-    """Only the values have a gradient. It is one step of the tape, which then keeps no temporaries."""
-
-    def mean_of(values: Tensor) -> Tensor:
-        return values.mean(axes, keepdims=True)
-
-    def forward() -> _Standardized:
-        mean = mean_of(x)
-        centred = x - mean
-        variance = mean_of(centred * centred)
-        return _Standardized(centred * _inverse_deviation(variance, eps), mean, variance)
-
-    values, _, variance = result = untracked(forward)
-
-    def rule(grads: list[Any], _: list[bool]) -> list[Tensor]:
-        grad = grads[0]
-        return [(grad - mean_of(grad) - values * mean_of(grad * values)) * _inverse_deviation(variance, eps)]
-
-    track([x], [values], rule, [values])
-    return result
-
-
 def _inverse_deviation(variance: Tensor, eps: float) -> Tensor:
     return (variance + eps) ** -0.5
+
+
+def _affine(normed: Tensor, scale: Tensor | None, shift: Tensor | None) -> Tensor:
+    if scale is not None and shift is not None and not is_recording():
+        return compute("affine", "a * b + c", [normed, scale, shift])
+    scaled = normed if scale is None else normed * scale
+    return scaled if shift is None else scaled + shift
+
+
+def _normalized(x: Tensor, axes: list[int], scale: Tensor | None, shift: Tensor | None, eps: float) -> _Normalized:
+    """Standardize [batch, groups, channels, size] over some axes, and then scale and shift each channel.
+
+    Only the output has a gradient. It is one step of the tape, which then keeps no temporaries.
+    """
+    count = max(1, math.prod(x.shape[axis] for axis in axes))
+    variance, origin, offset = record_moments(recorder(), recorder().contiguous(x), axes, count)
+    mean = origin + offset
+    factor = compute("inverse_deviation", "inverseSqrt(a + b)", [variance, eps])
+    normed = compute("standardize", "(a - b) * c", [x, mean, factor])
+    output = untracked(lambda: _affine(normed, scale, shift))
+
+    def rule(grads: list[Any], wanted: list[bool]) -> list[Tensor | None]:
+        # Each channel's two sums serve all three gradients, so the large tensors are summed only once.
+        grad = recorder().contiguous(grads[0])
+        products, sums = record_dot(recorder(), grad, normed, [axis for axis in axes if axis != 2])
+        grad_scale = summed_to(products, scale.shape) if scale is not None and wanted[1] else None
+        grad_shift = summed_to(sums, shift.shape) if shift is not None and wanted[2] else None
+        if not wanted[0]:
+            return [None, grad_scale, grad_shift]
+        weight = 1.0 if scale is None else scale
+        slope, intercept = (
+            summed_to(compute("norm_backward", "a * b / c", [each, weight, float(count)]), factor.shape)
+            for each in (products, sums)
+        )
+        fitted = compute("norm_backward", "a * b + c", [normed, slope, intercept])
+        return [compute("norm_backward", "a * b - c", [grad, weight, fitted]) * factor, grad_scale, grad_shift]
+
+    track([x, scale, shift], [output], rule, [normed, scale])
+    return _Normalized(output, mean, variance)
 
 
 def _channel_operand(input: Operand) -> Tensor:
@@ -52,18 +71,23 @@ def _channel_operand(input: Operand) -> Tensor:
     return x
 
 
-def _by_channel(x: Tensor) -> tuple[int, int, int]:
-    """The shape with its spatial axes as one, so that the same kernels serve any rank."""
-    return x.shape[0], x.shape[1], math.prod(x.shape[2:])
+def _grouped(x: Tensor, groups: int) -> Tensor:
+    """As f32 [batch, groups, channels, size], so that the same kernels serve any rank."""
+    return widened(x).reshape(x.shape[0], groups, x.shape[1] // groups if groups else 1, math.prod(x.shape[2:]))
 
 
-def _affine(normed: Tensor, x: Tensor, weight: Operand | None, bias: Operand | None) -> Tensor:
-    """Scale and shift each channel, and return to the shape and dtype of `x`."""
-    result = normed.reshape(_by_channel(x))
-    if weight is not None:
-        result = result * f32_operand("weight", weight, x.shape[1:2])[:, None]
-    if bias is not None:
-        result = result + f32_operand("bias", bias, x.shape[1:2])[:, None]
+def _by_channel(name: str, values: Operand, grouped: Tensor) -> Tensor:
+    _, groups, channels, _ = grouped.shape
+    return f32_operand(name, values, (groups * channels,)).reshape(groups, channels, 1)
+
+
+def _parameters(weight: Operand | None, bias: Operand | None, grouped: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    scale = None if weight is None else _by_channel("weight", weight, grouped)
+    shift = None if bias is None else _by_channel("bias", bias, grouped)
+    return scale, shift
+
+
+def _like(result: Tensor, x: Tensor) -> Tensor:
     return in_dtype(result.reshape(x.shape), x.dtype)
 
 
@@ -73,17 +97,18 @@ def group_norm(
 ) -> Tensor:
     """Standardize each group of each sample's channels in [batch, channels, ...], then scale and shift each channel."""
     x = _channel_operand(input)
-    batch, channels, size = _by_channel(x)
+    channels = x.shape[1]
     if channels % checks.integer("num_groups", num_groups):
         raise ArgumentError(f"num_groups must divide the input's {channels} channels, got {num_groups}")
-    grouped = widened(x).reshape(batch, num_groups, channels // num_groups * size)
-    return _affine(_standardized(grouped, (2,), checks.real("eps", eps, 0.0)).values, x, weight, bias)
+    eps = checks.real("eps", eps, 0.0)
+    grouped = _grouped(x, num_groups)
+    return _like(_normalized(grouped, [2, 3], *_parameters(weight, bias, grouped), eps).output, x)
 
 
 def _update(name: str, running: object, observed: Tensor, momentum: float | Tensor) -> None:
     held = require_tensor(name, running, observed.device, views=True)
     old = f32_operand(name, held, observed.shape)
-    recorder().copy(in_dtype(old + (observed - old) * momentum, held.dtype), held)
+    recorder().copy(compute("running_average", "a + (b - a) * c", [old, observed, momentum], held.dtype), held)
 
 
 @tensor_op
@@ -107,19 +132,20 @@ def batch_norm(
     momentum = momentum if isinstance(momentum, Tensor) else checks.real("momentum", momentum)
     if (running_mean is None) != (running_var is None) or (running_mean is None and not training):
         raise ArgumentError("running_mean and running_var must both be given, or in training both be None")
-    batch, channels, size = _by_channel(x)
-    values = widened(x).reshape(batch, channels, size)
-    if not training:
-        mean = f32_operand("running_mean", running_mean, (channels,))[:, None]
-        variance = f32_operand("running_var", running_var, (channels,))[:, None]
-        return _affine((values - mean) * _inverse_deviation(variance, eps), x, weight, bias)
+    values = _grouped(x, x.shape[1])
+    batch, channels, _, size = values.shape
+    scale, shift = _parameters(weight, bias, values)
+    if running_mean is not None and running_var is not None and not training:
+        mean = _by_channel("running_mean", running_mean, values)
+        factor = _inverse_deviation(_by_channel("running_var", running_var, values), eps)
+        return _like(_affine(values - mean, factor if scale is None else factor * scale, shift), x)
 
     count = batch * size
     if count == 1:
         raise ArgumentError(f"input must have more than one value for each channel in training, got shape {x.shape}")
-    normed, mean, variance = _standardized(values, (0, 2), eps)
+    output, mean, variance = _normalized(values, [0, 2, 3], scale, shift, eps)
     if running_mean is not None and count:
         unbiased = variance * (count / (count - 1))
         untracked(lambda: _update("running_mean", running_mean, mean.reshape(channels), momentum))
         untracked(lambda: _update("running_var", running_var, unbiased.reshape(channels), momentum))
-    return _affine(normed, x, weight, bias)
+    return _like(output, x)

@@ -1,5 +1,6 @@
 """Running sums and products, and the differences that undo a running sum."""
 
+import math
 from typing import Any
 
 from numpy.typing import DTypeLike
@@ -12,22 +13,24 @@ from gpuffn.ops.common import checked_axis, operand, recorder, tensor_op
 from gpuffn.ops.elementwise import compute, result_dtype
 from gpuffn.ops.overflow import checked_for_overflow
 from gpuffn.ops.reductions import in_dtype
-from gpuffn.ops.rows import along, flipped
 from gpuffn.ops.shapes import broadcast_to, concat
 from gpuffn.runtime.elementwise import WGSL_TYPES, record_elementwise
 from gpuffn.runtime.tape import track
 from gpuffn.runtime.tensor import Tensor
 
 
-def _scanned(kind: str, x: Tensor, axis: int, is_exclusive: bool = False) -> Tensor:
+def _scanned(kind: str, x: Tensor, axis: int, is_exclusive: bool = False, is_reversed: bool = False) -> Tensor:
     """In f32, i32 or u32, and with no gradient."""
     dtype = WGSL_TYPES[result_dtype([x])]
-    values = x if x.dtype == dtype else compute("astype", "a", [x], dtype, None)
-    return along([axis], values, lambda rows: record_scan(recorder(), kind, rows, is_exclusive))
+    # The words of a bool are those of an i32.
+    values = recorder().contiguous(x) if x.dtype in (dtype, "bool") else compute("astype", "a", [x], dtype, None)
+    sizes = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
+    columns = Tensor(values.memory, sizes, dtype, values.start)
+    return record_scan(recorder(), kind, columns, is_exclusive, is_reversed).span(0, *x.shape)
 
 
 def _sums_from_the_end(x: Tensor, axis: int) -> Tensor:
-    return flipped(_scanned("sum", flipped(x, axis), axis), axis)
+    return _scanned("sum", x, axis, is_reversed=True)
 
 
 def _product_gradient(x: Tensor, axis: int, grad: Tensor) -> Tensor:

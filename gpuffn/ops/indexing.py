@@ -73,16 +73,20 @@ def row_indices(name: str, ids: object, rows: int, wraps: bool) -> Tensor:
     return compute("indices", "select(a, a + b, a < 0)" if wraps else "a", [ids, rows], "u32", "i32")
 
 
-def scattered(grad: Tensor, indices: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """The gradient of a table of `shape`, from that of the rows which were taken from it."""
+def scattered(
+    grad: Tensor, indices: Tensor, shape: tuple[int, ...], axis: int = 0, are_distinct: bool = False
+) -> Tensor:
+    """The gradient of a table of `shape`, from that of the rows which were taken along one of its axes."""
     total = record_elementwise(recorder(), "fill", "a", [0.0], recorder().empty(shape))
-    return record_scatter(recorder(), recorder().contiguous(grad), indices, total, adds=True)
+    source = recorder().contiguous(grad)
+    return record_scatter(recorder(), source, indices, total, True, math.prod(shape[:axis]), are_distinct)
 
 
-def gather(table: Tensor, indices: Tensor, missing: str = "0") -> Tensor:
-    output = recorder().empty((*indices.shape, *table.shape[1:]), table.dtype)
-    record_gather(recorder(), recorder().contiguous(table), indices, output, missing=missing)
-    track([table], [output], lambda grads, _: [scattered(grads[0], indices, table.shape)], [indices])
+def gather(table: Tensor, indices: Tensor, missing: str = "0", axis: int = 0) -> Tensor:
+    output = recorder().empty((*table.shape[:axis], *indices.shape, *table.shape[axis + 1 :]), table.dtype)
+    matrices = math.prod(table.shape[:axis])
+    record_gather(recorder(), recorder().contiguous(table), indices, output, missing=missing, matrices=matrices)
+    track([table], [output], lambda grads, _: [scattered(grads[0], indices, table.shape, axis)], [indices])
     return output
 
 

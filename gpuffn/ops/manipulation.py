@@ -10,12 +10,15 @@ from gpuffn import checks
 from gpuffn.errors import ArgumentError
 from gpuffn.kernels.operands import Operand
 from gpuffn.ops import shapes
-from gpuffn.ops.common import broadcast_shape, checked_axes, checked_axis, operand, tensor_op
+from gpuffn.ops.common import broadcast, broadcast_shape, checked_axes, checked_axis, operand, recorder, tensor_op
 from gpuffn.ops.creation import arange, asarray
 from gpuffn.ops.searching import computed_now, read_size, searchsorted
 from gpuffn.ops.selection import take
+from gpuffn.runtime.elementwise import record_elementwise
 from gpuffn.runtime.op import device_of
 from gpuffn.runtime.operators import Axes
+from gpuffn.runtime.strides import within
+from gpuffn.runtime.tape import track, untracked
 from gpuffn.runtime.tensor import Tensor, tensors_device
 
 
@@ -115,6 +118,13 @@ def split(x: Operand, /, indices_or_sections: int | Sequence[int], axis: int = 0
     return [_along(x, axis, slice(*ends)) for ends in itertools.pairwise([0, *indices_or_sections, None])]
 
 
+def _rolled(x: Tensor, count: int, axis: int) -> Tensor:
+    cut = -count % max(1, x.shape[axis])
+    output = untracked(lambda: shapes.concat([_along(x, axis, slice(cut, None)), _along(x, axis, slice(cut))], axis))
+    track([x], [output], lambda grads, _: [_rolled(grads[0], -count, axis)])
+    return output
+
+
 @tensor_op
 def roll(x: Operand, /, shift: int | Sequence[int], axis: Axes = None) -> Tensor:
     """The elements moved on along some axes, with those that leave coming in at the start. No axis rolls them flattened."""
@@ -128,8 +138,7 @@ def roll(x: Operand, /, shift: int | Sequence[int], axis: Axes = None) -> Tensor
     rolled = x if axes else x.astype(x.dtype)
     for count, each in zip(shifts, axes, strict=True):
         each = checked_axis(each, x.ndim)
-        cut = -checks.integer("shift", count, -(2**63)) % max(1, x.shape[each])
-        rolled = shapes.concat([_along(rolled, each, slice(cut, None)), _along(rolled, each, slice(cut))], each)
+        rolled = _rolled(rolled, checks.integer("shift", count, -(2**63)), each)
     return rolled
 
 
@@ -173,6 +182,16 @@ def repeat(x: Operand, repeats: int | Operand, /, *, axis: int | None = None) ->
     return take(x, searchsorted(each.cumsum(), places, side="right"), axis=axis)
 
 
+def _framed(x: Tensor, widths: Sequence[Sequence[int]], value: Tensor) -> Tensor:
+    """x within a border of one value, which gets no gradient. However many axes are padded, x is copied once."""
+    inside = tuple((before, size) for size, (before, _) in zip(x.shape, widths, strict=True))
+    output = recorder().empty(tuple(size + sum(pair) for size, pair in zip(x.shape, widths, strict=True)), x.dtype)
+    record_elementwise(recorder(), "fill", "a", [broadcast(value, output.shape)], output)
+    record_elementwise(recorder(), "pad", "a", [x], within(output, inside))
+    track([x], [output], lambda grads, _: [within(grads[0], inside)])
+    return output
+
+
 @tensor_op
 def pad(x: Operand, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Tensor:
     """x with a border, as `np.pad` makes it. `mode` is "constant", "edge", "reflect", "symmetric" or "wrap"."""
@@ -183,9 +202,11 @@ def pad(x: Operand, pad_width: Any, mode: str = "constant", *, constant_values: 
         constants = broadcast_to(asarray(constant_values, dtype=x.dtype, device=x.device), (x.ndim, 2))
     except ValueError:
         raise ArgumentError(f"pad_width and constant_values must each broadcast to {x.ndim} pairs") from None
+    pairs = [checks.shape("pad_width", pair) for pair in widths.tolist()]
+    if mode == "constant" and x.ndim and isinstance(constant_values, int | float):
+        return _framed(x, pairs, constants[0, 0])
     padded = x
-    for axis in range(x.ndim):
-        before, after = checks.shape("pad_width", widths[axis].tolist())
+    for axis, (before, after) in enumerate(pairs):
         if not before and not after:
             continue
         if mode == "constant":

@@ -6,30 +6,39 @@ from gpuffn import checks
 from gpuffn.kernels import rmsnorm
 from gpuffn.kernels.normalize import record_normalize
 from gpuffn.kernels.operands import MAX_CLASSES, Operand, as_rows, optional_floats
+from gpuffn.kernels.reduce import record_dot, record_exponentials, record_reduce
 from gpuffn.ops.common import checked_axis, float_operand, recorder, tensor_op
-from gpuffn.ops.elementwise import compute, exp, log
-from gpuffn.ops.gradients import track_as
-from gpuffn.ops.shapes import swap_axes
-from gpuffn.ops.widening import f32_or_f16, widened
-from gpuffn.runtime.tape import track, untracked
+from gpuffn.ops.elementwise import compute
+from gpuffn.ops.widening import f32_or_f16
+from gpuffn.runtime.tape import track
 from gpuffn.runtime.tensor import Tensor
 
 
+def _softmax_in_two_steps(kind: str, x: Tensor, axis: int) -> Tensor:
+    """For an axis that is not the last, or that is more than one workgroup can take."""
+    largest, total = record_exponentials(recorder(), x, [axis])
+    expression = "exponential(a - b) / c" if kind == "softmax" else "(a - b) - logarithm(c)"
+    return compute(kind, f"select(nan(), {expression}, c > 0.0 && is_finite(c))", [x, largest, total], x.dtype)
+
+
 def _softmax(kind: str, x: Tensor, axis: int) -> Tensor:
-    if (axis := checked_axis(axis, x.ndim)) < x.ndim - 1:
-        return swap_axes(_softmax(kind, swap_axes(x, axis, -1), -1), axis, -1).astype(x.dtype)
+    axis = checked_axis(axis, x.ndim)
     if not x.size:
         return x.astype(x.dtype)
-    if x.shape[-1] > min(MAX_CLASSES, x.device.span_bytes // 4):  # more than one workgroup can take
-        shifted = x.astype("f32") - untracked(lambda: x.max(-1, keepdims=True))
-        logs = shifted - log(exp(shifted).sum(-1, keepdims=True))
-        return (exp(logs) if kind == "softmax" else logs).astype(x.dtype)
-    output = record_normalize(recorder(), kind, recorder().contiguous(x), recorder().empty(x.shape, x.dtype))
+    values = recorder().contiguous(x)
+    if axis < x.ndim - 1 or x.shape[-1] > min(MAX_CLASSES, x.device.span_bytes // 4):
+        output = _softmax_in_two_steps(kind, values, axis)
+    else:
+        output = record_normalize(recorder(), kind, values, recorder().empty(x.shape, x.dtype))
 
     def rule(grads: list[Any], _: list[bool]) -> list[Tensor]:
-        total = (grads[0] * output if kind == "softmax" else grads[0]).sum(-1, keepdims=True)
+        grad = recorder().contiguous(grads[0])
+        if kind == "softmax":
+            total = record_dot(recorder(), grad, output, [axis])[0]
+        else:
+            total = record_reduce(recorder(), "sum", grad, [axis])
         expression = "b * (a - c)" if kind == "softmax" else "a - exponential(b) * c"
-        return [compute(f"{kind}_backward", expression, [grads[0], output, total])]
+        return [compute(f"{kind}_backward", expression, [grad, output, total])]
 
     track([x], [output], rule, [output])
     return output
@@ -69,14 +78,15 @@ def layer_norm(x: Operand, weight: Operand | None, bias: Operand | None = None, 
     scale, shift = (
         None if each is None else f32_or_f16(name, each) for name, each in [("weight", weight), ("bias", bias)]
     )
-    rows, _, columns = as_rows("x", input, device)
+    rows, count, columns = as_rows("x", input, device)
     factors = optional_floats("weight", scale, device, (columns,)), optional_floats("bias", shift, device, (columns,))
-    output = record_normalize(recorder(), "layer_norm", rows, recorder().empty(input.shape), *factors, eps)
+    means = recorder().empty(count)
+    output = record_normalize(recorder(), "layer_norm", rows, recorder().empty(input.shape), *factors, eps, means)
 
-    def plain() -> Tensor:
-        wide = widened(input)
-        normed = rms_norm(wide - wide.mean(-1, keepdims=True), [1.0] * columns if scale is None else scale, eps)
-        return normed if shift is None else normed + shift
+    def rule(grads: list[Any], _: list[bool]) -> tuple[Tensor, Tensor, Tensor]:
+        grad, values = (recorder().contiguous(each) for each in (grads[0], input))
+        weights = None if scale is None else recorder().contiguous(scale)
+        return rmsnorm.record_layer_norm_backward(recorder(), grad, values, weights, means, eps)
 
-    track_as(plain, [input, scale, shift], [output])
+    track([input, scale, shift], [output], rule, [input, scale])
     return output

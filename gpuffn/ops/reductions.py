@@ -9,16 +9,15 @@ from numpy.typing import DTypeLike
 from gpuffn import checks
 from gpuffn.errors import ArgumentError
 from gpuffn.kernels.operands import Operand
-from gpuffn.kernels.reduce import record_reduce
+from gpuffn.kernels.reduce import record_moments, record_reduce, record_tied_extreme
 from gpuffn.kernels.scan import record_scan
 from gpuffn.ops import widening
 from gpuffn.ops.common import broadcast, checked_axes, operand, recorder, tensor_op
 from gpuffn.ops.elementwise import compute, result_dtype
 from gpuffn.ops.overflow import checked_for_overflow
-from gpuffn.ops.rows import along, flipped
+from gpuffn.ops.rows import along, in_memory_order
 from gpuffn.runtime.operators import Axes
-from gpuffn.runtime.strides import within
-from gpuffn.runtime.tape import track, untracked
+from gpuffn.runtime.tape import is_recording, track
 from gpuffn.runtime.tensor import FLOATS, Tensor
 
 
@@ -26,21 +25,9 @@ def _axes(x: Tensor, axis: Axes) -> list[int]:
     return list(range(x.ndim)) if axis is None else sorted(checked_axes(axis, x.ndim))
 
 
-def reduced(kind: str, x: Tensor, axes: list[int]) -> Tensor:
-    """The kernel alone, in f32, i32 or u32, with the axes kept as 1. Neighbouring axes are reduced together."""
-    if kind in ("max", "min") and not builtins.all(x.shape[axis] for axis in axes):
-        raise ArgumentError(f"{kind} needs values along its axes, got shape {x.shape}")
-    last = axes[-1] + 1 if axes else 0
-    first = last
-    while first - 1 in axes:
-        first -= 1
-    x = recorder().contiguous(x)
-    sizes = (math.prod(x.shape[:first]), math.prod(x.shape[first:last]), math.prod(x.shape[last:]))
-    # The words of a bool are those of an i32.
-    values = Tensor(x.memory, sizes, "i32" if x.dtype == "bool" else x.dtype, x.start)
-    result = record_reduce(recorder(), kind, values).span(0, *x.shape[:first], *[1] * (last - first), *x.shape[last:])
-    earlier = [axis for axis in axes if axis < first]
-    return reduced(kind, result, earlier) if earlier else result
+def reduced(kind: str, x: Tensor, axes: list[int], divisor: float = 1.0) -> Tensor:
+    """The kernel alone, with the axes kept as 1."""
+    return in_memory_order(x, axes, lambda values, own: [record_reduce(recorder(), kind, values, own, divisor)])[0]
 
 
 def in_dtype(x: Tensor, dtype: DTypeLike | None) -> Tensor:
@@ -71,9 +58,10 @@ def sum(x: Operand, axis: Axes = None, keepdims: bool = False, *, dtype: DTypeLi
 
 def _products_of_the_others(rows: Tensor) -> Tensor:
     """The product of those before each value and of those after it, which needs no division by a zero."""
-    before = record_scan(recorder(), "prod", rows, is_exclusive=True)
-    after = record_scan(recorder(), "prod", recorder().contiguous(flipped(rows, 1)), is_exclusive=True)
-    return before * flipped(after, 1)
+    columns = rows.span(0, *rows.shape, 1)
+    before = record_scan(recorder(), "prod", columns, is_exclusive=True)
+    after = record_scan(recorder(), "prod", columns, is_exclusive=True, is_reversed=True)
+    return before * after
 
 
 @tensor_op
@@ -84,7 +72,7 @@ def prod(x: Operand, axis: Axes = None, keepdims: bool = False, *, dtype: DTypeL
     product = checked_for_overflow(lambda values: reduced("prod", values, axes), factors)
 
     def rule(grads: list[Any], _: list[bool]) -> list[Tensor]:
-        return [grads[0] * along(axes, in_dtype(factors, "f32"), _products_of_the_others)]
+        return [grads[0] * along(axes, in_dtype(factors, "f32"), lambda rows: [_products_of_the_others(rows)])[0]]
 
     track([factors], [product], rule, [factors])
     return _finished(product, axes, keepdims, result_dtype([factors]))
@@ -101,31 +89,29 @@ def mean(x: Operand, axis: Axes = None, keepdims: bool = False, *, dtype: DTypeL
     axes = _axes(x, axis)
     dtype = result_dtype([x], is_float=True) if dtype is None else checks.dtype("dtype", dtype, FLOATS)
     count = math.prod(x.shape[each] for each in axes)
-    total = _sum(x if x.is_float else x.astype("f32"), axes)
-    return _finished(_averaged(total, count), axes, keepdims, dtype)
-
-
-def _deviations(x: Tensor, axes: list[int], count: int) -> Tensor:
-    """x less its mean, in f32. The first value is taken off first, so that equal values give exact zeros."""
-    first = within(x, tuple((0, builtins.min(size, 1) if axis in axes else size) for axis, size in enumerate(x.shape)))
-    shifted = compute("deviations", "a - b", [x, first])
-    return shifted - _averaged(reduced("sum", shifted, axes), count)
+    values = x if x.is_float else x.astype("f32")
+    average = reduced("sum", values, axes, count) if count else reduced("sum", values, axes) * math.nan
+    track([values], [average], lambda grads, _: [broadcast(_averaged(grads[0], count), x.shape)])
+    return _finished(average, axes, keepdims, dtype)
 
 
 def _spread(x: Tensor, axis: Axes, keepdims: bool, correction: float, is_root: bool) -> Tensor:
     axes = _axes(x, axis)
-    count = math.prod(x.shape[each] for each in axes)
-    freedom = count - checks.real("correction", correction)
-    deviations = untracked(lambda: _deviations(x, axes, count))
-    variance = _averaged(reduced("sum", deviations * deviations, axes), freedom)
-    output = compute("std", "square_root(a)", [variance]) if is_root else variance
+    freedom = math.prod(x.shape[each] for each in axes) - checks.real("correction", correction)
+    spread, origin, offset = in_memory_order(
+        x if x.is_float else x.astype("f32"),
+        axes,
+        lambda values, own: record_moments(recorder(), values, own, freedom if freedom > 0 else 1.0, is_root),
+    )
+    output = spread if freedom > 0 else spread * math.nan
 
     def rule(grads: list[Any], _: list[bool]) -> list[Tensor]:
         # As in PyTorch, a standard deviation of zero has a gradient of zero.
         expression = "select(0.0, a / b, is_true(b))" if is_root else "2.0 * a"
-        return [deviations * _averaged(compute("spread_backward", expression, [grads[0], output]), freedom)]
+        slope = _averaged(compute("spread_backward", expression, [grads[0], output]), freedom)
+        return [compute("deviations", "(a - b) - c", [x, origin, offset]) * slope]
 
-    track([x], [output], rule, [output] if is_root else [])
+    track([x], [output], rule, [x, output] if is_root else [x])
     return _finished(output, axes, keepdims, result_dtype([x], is_float=True))
 
 
@@ -143,12 +129,16 @@ def std(x: Operand, axis: Axes = None, keepdims: bool = False, *, correction: fl
 
 def _extreme(kind: str, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
     axes = _axes(x, axis)
-    extreme = reduced(kind, x, axes)
+    if not builtins.all(x.shape[each] for each in axes):
+        raise ArgumentError(f"{kind} needs values along its axes, got shape {x.shape}")
+    if not (x.is_float and is_recording()):
+        return _finished(reduced(kind, x, axes), axes, keepdims, x.dtype)
+    extreme, ties = in_memory_order(x, axes, lambda values, own: record_tied_extreme(recorder(), kind, values, own))
 
     def rule(grads: list[Any], _: list[bool]) -> list[Tensor]:
         """Equal values share it, as in PyTorch's `amax`."""
-        chosen = x == extreme
-        return [chosen * (grads[0] / chosen.sum(axes, keepdims=True))]
+        share = compute("extreme_backward", "select(a / b, nan(), is_nan(c))", [grads[0], ties, extreme])
+        return [compute("extreme_backward", "f32(a == b) * c", [x, extreme, share])]
 
     track([x], [extreme], rule, [x, extreme])
     return _finished(extreme, axes, keepdims, x.dtype)
@@ -166,21 +156,25 @@ def min(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
     return _extreme("min", operand("x", x), axis, keepdims)
 
 
+def _tested(kind: str, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
+    axes = _axes(x, axis)
+    result = reduced(kind, x, axes)
+    return _finished(result, axes, keepdims, result.dtype)
+
+
 @tensor_op
 def count_nonzero(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """How many values are not zero, over an axis, several, or all, as i32."""
-    x = operand("x", x)
-    return sum(x if x.dtype == "bool" else x.astype("bool"), axis, keepdims)
+    return _tested("count", operand("x", x), axis, keepdims)
 
 
 @tensor_op
 def any(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """Whether any value is not zero, over an axis, several, or all."""
-    return count_nonzero(x, axis, keepdims) != 0
+    return _tested("any", operand("x", x), axis, keepdims)
 
 
 @tensor_op
 def all(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """Whether no value is zero, over an axis, several, or all."""
-    x = operand("x", x)
-    return count_nonzero(x, axis, keepdims) == math.prod(x.shape[each] for each in _axes(x, axis))
+    return _tested("all", operand("x", x), axis, keepdims)

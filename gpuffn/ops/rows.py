@@ -1,4 +1,4 @@
-"""Scans and sorts work on the rows of a matrix. This brings any axes into that form, and back."""
+"""Bringing a tensor's axes into the order that a kernel wants, and its results back."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,18 +12,28 @@ def _permuted(x: Tensor, order: Sequence[int]) -> Tensor:
     return recorder().contiguous(view)
 
 
-def along(axes: Sequence[int], x: Tensor, work: Callable[[Tensor], Tensor]) -> Tensor:
-    """Call `work` with a contiguous matrix whose rows run along `axes`. Its result gets x's shape, and no gradient."""
+def _restored(results: Sequence[Tensor], order: Sequence[int]) -> list[Tensor]:
+    return [_permuted(result, [order.index(axis) for axis in range(len(order))]) for result in results]
+
+
+def along(axes: Sequence[int], x: Tensor, work: Callable[[Tensor], Sequence[Tensor]]) -> list[Tensor]:
+    """Call `work` with a contiguous matrix whose rows run along `axes`. Its results get x's shape, and no gradient."""
     others = [axis for axis in range(x.ndim) if axis not in axes]
     order = [*others, *axes]
     moved = _permuted(x, order)
     rows = math.prod(moved.shape[: len(others)])
     length = math.prod(moved.shape[len(others) :])
-    result = work(moved.span(0, rows, length)).span(0, *moved.shape)
-    return _permuted(result, [order.index(axis) for axis in range(x.ndim)])
+    return _restored([result.span(0, *moved.shape) for result in work(moved.span(0, rows, length))], order)
 
 
-def flipped(x: Tensor, axis: int) -> Tensor:
-    """A view with one axis reversed, which the tape never sees."""
-    strides = tuple(-stride if each == axis else stride for each, stride in enumerate(x.strides))
-    return x.restrided(x.shape, strides, (x.shape[axis] - 1) * x.strides[axis])
+def in_memory_order(
+    x: Tensor, axes: Sequence[int], work: Callable[[Tensor, list[int]], Sequence[Tensor]]
+) -> list[Tensor]:
+    """Call `work` with a contiguous tensor and the places of `axes` in it. A transposed tensor needs no copy for that.
+
+    The results have as many axes as x, and get its order of them.
+    """
+    if x.is_contiguous:
+        return list(work(x, list(axes)))
+    order = sorted(range(x.ndim), key=lambda axis: -abs(x.strides[axis]))
+    return _restored(work(_permuted(x, order), [order.index(axis) for axis in axes]), order)

@@ -23,36 +23,26 @@ from gpuffn.runtime.tensor import Tensor, tensor
 R = TypeVar("R")
 
 
-def sort_keys(x: Tensor, reverse: bool = False) -> Tensor:
-    """u32 in the order of the values, or in its reverse. NaN counts as the largest value, and the zeros are equal."""
-    key = "sort_key(a)" if x.is_float else "u32(a) ^ 0x80000000u" if x.dtype == "i32" else "a"
-    return compute("sort_key", f"~({key})" if reverse else key, [x], "u32", None)
-
-
-def _first_of_largest(name: str, keys: Tensor, axis: int | None, keepdims: bool) -> Tensor:
+def _place_of_extreme(kind: str, x: Tensor, axis: int | None, keepdims: bool) -> Tensor:
     if axis is None:
-        return _first_of_largest(name, keys.reshape(-1), 0, False).reshape([1] * keys.ndim if keepdims else [])
-    axis = checked_axis(axis, keys.ndim)
-    if not keys.shape[axis]:
-        raise ArgumentError(f"{name} needs values along its axis, got shape {keys.shape}")
-    places = operand("places", np.arange(keys.shape[axis]).reshape(-1, *[1] * (keys.ndim - 1 - axis)))
-    largest = reductions.reduced("max", keys, [axis])
-    candidates = compute(name, "select(0x7fffffff, c, a == b)", [keys, largest, places], "i32", None)
-    return reductions.min(candidates, axis, keepdims)
+        return _place_of_extreme(kind, x.reshape(-1), 0, False).reshape([1] * x.ndim if keepdims else [])
+    axis = checked_axis(axis, x.ndim)
+    if not x.shape[axis]:
+        raise ArgumentError(f"{kind} needs values along its axis, got shape {x.shape}")
+    places = reductions.reduced(kind, x, [axis])
+    return places if keepdims else places.reshape(x.shape[:axis] + x.shape[axis + 1 :])
 
 
 @tensor_op
 def argmax(x: Operand, axis: int | None = None, keepdims: bool = False) -> Tensor:
     """i32: the first index of the largest value or of NaN along an axis, or with no axis in the flattened tensor."""
-    return _first_of_largest("argmax", sort_keys(operand("x", x)), axis, keepdims)
+    return _place_of_extreme("argmax", operand("x", x), axis, keepdims)
 
 
 @tensor_op
 def argmin(x: Operand, axis: int | None = None, keepdims: bool = False) -> Tensor:
     """i32: the first index of the smallest value or of NaN along an axis, or with no axis in the flattened tensor."""
-    x = operand("x", x)
-    keys = compute("sort_key", "sort_key(-a)", [x], "u32") if x.is_float else sort_keys(x, reverse=True)
-    return _first_of_largest("argmin", keys, axis, keepdims)
+    return _place_of_extreme("argmin", operand("x", x), axis, keepdims)
 
 
 def sought(name: str, value: Operand) -> Tensor:
@@ -84,8 +74,8 @@ def searchsorted(x1: Operand, x2: Operand, side: str = "left", sorter: Operand |
     if sorter is not None:
         table = _in_sorter_order(table, operand("sorter", sorter))
     dtype = "f32" if table.is_float or values.is_float else "u32" if table.dtype == "u32" else "i32"
-    keys = sort_keys(reductions.in_dtype(table, dtype))
-    queries = sort_keys(reductions.in_dtype(values, dtype))
+    keys = recorder().contiguous(reductions.in_dtype(table, dtype))
+    queries = recorder().contiguous(reductions.in_dtype(values, dtype))
     places = record_search(recorder(), keys, queries, recorder().empty(values.shape, "i32"), counts_equal)
     if {dtype, values.dtype} != {"i32", "u32"}:
         return places
@@ -147,4 +137,5 @@ def nonzero(x: Operand) -> tuple[Tensor, ...]:
     x = on_device("x", x)
     if not x.ndim:
         raise ArgumentError("x must have an axis, got a tensor of shape ()")
-    return _unravelled(true_places(x, "nonzero"), x.shape)
+    places = true_places(x, "nonzero")
+    return (places,) if x.ndim == 1 else _unravelled(places, x.shape)

@@ -127,8 +127,13 @@ def _gathered(table: Tensor, arrays: list[Any], place: int) -> Tensor:
     shape = _as_rows(selection)
     if rows.size and not shape[0]:
         raise IndexingError(f"an index needs an axis that is not empty, got the shape {table.shape}")
-    gathered = gather(table.reshape(shape), rows, "nan()" if table.is_float else "0")
-    return transpose(gathered, _result_order(selection, rows))
+    table = table.reshape(shape)
+    missing = "nan()" if table.is_float else "0"
+    if table.is_contiguous:
+        return transpose(gather(table, rows, missing), _result_order(selection, rows))
+    # With the indexed axis back in its place, neither the table nor the result may need a transposing copy.
+    order = [*range(1, place + 1), 0, *range(place + 1, len(shape))]
+    return gather(transpose(table, order), rows, missing, place)
 
 
 def index(x: Tensor, key: object) -> Tensor:

@@ -8,14 +8,35 @@ import numpy as np
 from gpuffn import checks
 from gpuffn.errors import ArgumentError
 from gpuffn.kernels.operands import MAX_CLASSES, Operand
-from gpuffn.kernels.sort import record_argsort, record_top_k
+from gpuffn.kernels.sort import record_sort, record_top_k
 from gpuffn.ops.common import checked_axis, operand, recorder, tensor_op
 from gpuffn.ops.elementwise import compute
-from gpuffn.ops.indexing import gather, scattered
+from gpuffn.ops.indexing import scattered
 from gpuffn.ops.rows import along
-from gpuffn.ops.searching import sort_keys
-from gpuffn.runtime.tape import track
+from gpuffn.ops.widening import in_dtype
+from gpuffn.runtime.tape import track, untracked
 from gpuffn.runtime.tensor import Tensor
+
+
+def _comparable(x: Tensor) -> Tensor:
+    """With no gradient, and in a dtype of 32 bits."""
+    return untracked(lambda: in_dtype(x, "f32")) if x.is_float else x
+
+
+def _taken_values(x: Tensor, values: Tensor, indices: Tensor, axis: int) -> Tensor:
+    """`values` in x's dtype and with their gradient. They are those of x at distinct `indices` along an axis."""
+    output = in_dtype(values, x.dtype)
+
+    def rule(grads: list[Any], _: list[bool]) -> list[Tensor]:
+        outer = math.prod(x.shape[:axis])
+        inner = math.prod(x.shape[axis + 1 :])
+        starts = np.arange(outer).reshape(outer, 1, 1) * x.shape[axis] * inner + np.arange(inner)
+        rows = indices.reshape(outer, indices.shape[axis], inner)
+        places = compute("indices", "a * b + c", [rows, inner, operand("starts", starts)], "u32", "u32")
+        return [scattered(grads[0], places, x.shape, are_distinct=True)]
+
+    track([x], [output], rule, [indices])
+    return output
 
 
 @tensor_op
@@ -23,7 +44,7 @@ def argsort(x: Operand, axis: int = -1, *, descending: bool = False, stable: boo
     """i32: the indices that sort x along an axis. Equal values always keep their order, and NaN counts as largest."""
     x = operand("x", x)
     axes = [checked_axis(axis, x.ndim)]
-    return along(axes, sort_keys(x, reverse=not descending), lambda keys: record_argsort(recorder(), keys))
+    return along(axes, _comparable(x), lambda rows: record_sort(recorder(), rows, bool(descending))[1:])[0]
 
 
 @tensor_op
@@ -31,14 +52,8 @@ def sort(x: Operand, axis: int = -1, *, descending: bool = False, stable: bool =
     """A copy that is sorted along an axis. Equal values always keep their order, and NaN counts as largest."""
     x = operand("x", x)
     axis = checked_axis(axis, x.ndim)
-    order = argsort(x, axis, descending=descending)
-    outer = math.prod(x.shape[:axis])
-    inner = math.prod(x.shape[axis + 1 :])
-    starts = operand("starts", np.arange(outer).reshape(outer, 1, 1) * x.shape[axis] * inner)
-    places = order.reshape(outer, x.shape[axis], inner) * inner + starts
-    places = compute("sort", "a + b", [places, operand("columns", np.arange(inner))], "u32", "u32")
-    # The values are gathered, since a key has lost the sign of a zero.
-    return gather(x.reshape(-1), places.reshape(x.shape))
+    values, indices = along([axis], _comparable(x), lambda rows: record_sort(recorder(), rows, bool(descending)))
+    return _taken_values(x, values, indices, axis)
 
 
 class TopK(NamedTuple):
@@ -58,13 +73,6 @@ def topk(x: Operand, k: int) -> TopK:
     rows = math.prod(x.shape[:-1])
     if not k:
         return TopK(recorder().empty(shape, x.dtype), recorder().empty(shape, "i32"))
-    keys, indices = (each.span(0, *shape) for each in record_top_k(recorder(), sort_keys(x).span(0, rows, length), k))
-    expression = "from_sort_key(a)" if x.is_float else "a ^ 0x80000000u" if x.dtype == "i32" else "a"
-    values = compute("topk", expression, [keys], x.dtype, None)
-
-    def rule(grads: list[Any], _: list[bool]) -> list[Tensor]:
-        places = indices + length * np.arange(rows).reshape(*shape[:-1], 1)
-        return [scattered(grads[0], places.astype("u32"), x.shape)]
-
-    track([x], [values], rule, [indices])
-    return TopK(values, indices)
+    matrix = recorder().contiguous(_comparable(x)).span(0, rows, length)
+    values, indices = (each.span(0, *shape) for each in record_top_k(recorder(), matrix, k))
+    return TopK(_taken_values(x, values, indices, x.ndim - 1), indices)

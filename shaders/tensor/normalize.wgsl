@@ -7,7 +7,7 @@
 const LOWEST = -3.0e38;
 const PARTS = {{ "vec4f(1.0)" if quads else "vec4f(1.0, 0.0, 0.0, 0.0)" }};  // a ragged row is taken a value at a time
 
-{% for name in bindings if name != "output" %}
+{% for name in bindings if name not in ("output", "means") %}
 fn {{ name }}_at(at: u32) -> vec4f {
     return {{ name ~ "_quad(at)" if quads else "vec4f(" ~ name ~ "_load(at))" }};
 }
@@ -63,6 +63,11 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     let width = params.columns{{ " / 4u" if quads }};
     let first = min(row, params.rows - 1u) * width;
     let found = statistics(first, width, local);
+{%- if means %}
+    if local % LANES == 0u && row < params.rows {
+        means_store(row, found.x);
+    }
+{%- endif %}
     for (var step = local % LANES; step < width && row < params.rows; step += 4u * LANES) {
     {%- for n in range(4) %}
         let i{{ n }} = step + select(0u, {{ n }}u * LANES, step + {{ n }}u * LANES < width);  // past the end, the first again

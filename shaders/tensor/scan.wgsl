@@ -1,27 +1,78 @@
-// Running sums or products along rows. An invocation takes one block of neighbouring values. A first pass gives each
-// block's total. A second starts each block from its carry, which stands for all of the blocks before it.
+// Running sums or products along the middle axis of [outer, length, inner]. Where a column has several blocks, a first pass
+// gives each block's total. A second starts each block from its carry, which stands for all of the blocks before it.
+{% import "lib/teams.wgsl" as layout %}
+{{ layout.prelude(teams, size) }}
 
-const BLOCK = {{ block }}u;
+const NOTHING = {{ type }}({{ 0 if kind == "sum" else 1 }});
 
-@compute @workgroup_size(64)
+fn combined(a: {{ type }}, b: {{ type }}) -> {{ type }} {
+    return a {{ "+" if kind == "sum" else "*" }} b;
+}
+
+fn index_of(place: Place, row: u32) -> u32 {
+    let stored_row = select(row, params.length - 1u - row, params.is_reversed != 0u);
+    return (place.outer * params.length + stored_row) * params.inner + place.column;
+}
+
+// Takes in one value, and returns the new total.
+fn advanced(total: {{ type }}, value: {{ type }}, place: Place, row: u32) -> {{ type }} {
+    let next = combined(total, value);
+{%- if output %}
+    if row < place.end {
+        output_store(index_of(place, row), select(next, total, params.is_exclusive != 0u));
+    }
+{%- endif %}
+    return next;
+}
+{% if teams %}
+var<workgroup> running: array<{{ type }}, SIZE>;
+
+// The totals of the team's lanes before this one, and of them all. This is Hillis and Steele's scan.
+fn team_scan(own: {{ type }}, lane: u32, local: u32) -> vec2<{{ type }}> {
+    var total = own;
+    workgroupBarrier();
+    running[local] = total;
+    for (var step = 1u; step < params.lanes; step *= 2u) {
+        workgroupBarrier();
+        if lane >= step {
+            total = combined(running[local - step * params.spread], total);
+        }
+        workgroupBarrier();
+        running[local] = total;
+    }
+    workgroupBarrier();
+    let before = select(NOTHING, running[local - min(lane, 1u) * params.spread], lane > 0u);
+    return vec2(before, running[local + (params.lanes - 1u - lane) * params.spread]);
+}
+{% endif %}
+@compute @workgroup_size(SIZE)
 fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index) local: u32) {
-    let index = group_index(workgroup) * 64u + local;
-    let blocks = (params.length + BLOCK - 1u) / BLOCK;
-    let row = index / blocks;
-    if row >= params.rows {
-        return;
+    let place = place_of(workgroup, local);
+    var total = {{ "carries_load(min(place.team, params.count - 1u))" if carries else "NOTHING" }};
+{%- if teams %}
+    // In each turn a lane takes eight neighbouring rows.
+    for (var done = 0u; done < params.block; done += 8u * params.lanes) {
+        let row = place.first + done + 8u * place.lane;
+        var own = NOTHING;
+    {%- for n in range(8) %}
+        let value{{ n }} = select(NOTHING, input_load(index_of(place, min(row + {{ n }}u, params.length - 1u))), row + {{ n }}u < place.end);
+        own = combined(own, value{{ n }});
+    {%- endfor %}
+        let others = team_scan(own, place.lane, local);
+        own = combined(total, others.x);
+    {%- for n in range(8) %}
+        own = advanced(own, value{{ n }}, place, row + {{ n }}u);
+    {%- endfor %}
+        total = combined(total, others.y);
     }
-    let first = row * params.length + index % blocks * BLOCK;
-    let end = min(first + BLOCK, (row + 1u) * params.length);
-    var total = {{ "carries_load(index)" if carries else type ~ ("(0)" if kind == "sum" else "(1)") }};
-    for (var at = first; at < end; at++) {
-        let next = total {{ "+" if kind == "sum" else "*" }} input_load(at);
-        {%- if output %}
-        output_store(at, select(next, total, params.is_exclusive != 0u));
-        {%- endif %}
-        total = next;
+{%- else %}
+    for (var row = place.first; row < place.end; row++) {
+        total = advanced(total, input_load(index_of(place, row)), place, row);
     }
-    {%- if totals %}
-    totals_store(index, total);
-    {%- endif %}
+{%- endif %}
+{%- if totals %}
+    if place.lane == 0u && place.team < params.count {
+        totals_store(place.team, total);
+    }
+{%- endif %}
 }

@@ -1,5 +1,6 @@
 // A binary search: how many keys of a sorted table come before each query. With no queries, each is its own index.
 // A table in several parts takes a dispatch for each, and their counts add up.
+{{- use("lib/order.wgsl") }}
 
 @compute @workgroup_size(64)
 fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index) local: u32) {
@@ -7,12 +8,12 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     if at >= params.count {
         return;
     }
-    let query = {{ "queries_load(at)" if queries else "params.first + at" }};
+    let query = {{ "key_of(queries_load(at))" if queries else "params.first + at" }};
     var low = 0u;
     var high = params.length;
     while low < high {
         let middle = (low + high) / 2u;
-        let key = table_load(middle);
+        let key = key_of(table_load(middle));
         if key < query || (key == query && params.counts_equal != 0u) {
             low = middle + 1u;
         } else {
