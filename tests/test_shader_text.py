@@ -201,7 +201,8 @@ def other_variants():
         experts.MIX: combinations(present=[[], ["places", "shared_output", "shared_gate", "residual"]]),
         pooling.POOL: combinations(mode=["max", "weightedmean", "lasttoken"]),
         attention.COMBINE: combinations(present=[[], ["sinks"]]),
-        **dict.fromkeys([sort.MERGE, sort.SORT], combinations(present=[[], ["indices"]])),
+        sort.MERGE: combinations(present=[[], ["indices"]]),
+        sort.SORT: combinations(present=[[], ["indices", "row_starts", "block_starts"]]),
         sort.SELECT: [sort.SELECT_TEMPLATE | {"present": present} for present in ([], ["indices"])],
         **{
             reduce.reduce_kernel(reduction): [reduction.template | each for each in walks]
@@ -237,6 +238,7 @@ def other_variants():
     }
     plain = [
         experts.GROUP,
+        sort.DIGITS,
         losses.SQUARED_ERROR,
         adamw.ADAMW,
         sgd.SGD,

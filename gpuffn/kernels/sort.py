@@ -1,12 +1,14 @@
 """Stable sorts of rows of f32, i32 or u32, and their first few values. NaN counts as largest, and the zeros are equal.
 
 Ever longer sorted runs are merged. A GPU makes the first runs in workgroup memory, by sorting or by selecting.
+It gives very long rows to a radix sort, whose passes do not grow in number with the length.
 """
 
 from typing import Any, NamedTuple
 
 from gpuffn.kernels.families import family_of
 from gpuffn.kernels.operands import chunks, groups, power_of_two, row_chunks, row_span
+from gpuffn.kernels.scan import record_scan
 from gpuffn.kernels.teams import room_of
 from gpuffn.runtime.bindings import Read, Write
 from gpuffn.runtime.elementwise import record_elementwise
@@ -20,6 +22,10 @@ _LEAST_SORTED = 8
 SELECT_TEMPLATE = {"capacity": 2040}  # with the shader's other variables, the 16 KiB that every device has
 _MOST_SELECTED = 127
 _MOST_FOR_A_LANE = 64
+_DIGIT_BITS = 8
+# A radix sort costs as much as four or five merges, and it takes more dispatches.
+_RADIX_LENGTH = 1 << 16
+_RADIX_SIZE = 1 << 20
 _BINDINGS = {
     "values": Read("u32"),
     "indices": Read("i32", optional=True),
@@ -29,7 +35,16 @@ _BINDINGS = {
 ORDER_PARAMS = ("is_float", "flipped_bits")
 _PARAMS = dict.fromkeys(["rows", "length", "kept", "sorted_length", *ORDER_PARAMS], "u32")
 MERGE = builtin("tensor/merge.wgsl", _BINDINGS, _PARAMS | {"run": "u32"})
-SORT = builtin("tensor/sort.wgsl", _BINDINGS, _PARAMS | {"block": "u32", "block_bits": "u32"})
+SORT = builtin(
+    "tensor/sort.wgsl",
+    _BINDINGS | dict.fromkeys(["row_starts", "block_starts"], Read("u32", optional=True)),
+    _PARAMS | dict.fromkeys(["block", "block_bits", "shift"], "u32"),
+)
+DIGITS = builtin(
+    "tensor/digits.wgsl",
+    {"values": Read("u32"), "counts": Write("u32")},
+    dict.fromkeys(["rows", "length", "shift", *ORDER_PARAMS], "u32"),
+)
 SELECT = builtin("tensor/select.wgsl", _BINDINGS, _PARAMS | {"block": "u32"})
 
 
@@ -97,7 +112,7 @@ def _record_longer_runs(recorder: CommandRecorder, runs: _Runs, k: int, descendi
         return _record_pass(recorder, SELECT, runs, block, k, descending, template=SELECT_TEMPLATE)
     if runs.indices is None or length <= _SORTED_ENTRIES:
         block = min(_SORTED_ENTRIES, max(_LEAST_SORTED, power_of_two(length)))
-        return _record_pass(recorder, SORT, runs, block, k, descending, block_bits=block.bit_length() - 1)
+        return _record_pass(recorder, SORT, runs, block, k, descending, block_bits=block.bit_length() - 1, shift=0)
     return _record_merge(recorder, runs, k, descending)
 
 
@@ -106,6 +121,40 @@ def record_top_k(recorder: CommandRecorder, values: Tensor, k: int, descending: 
     runs = _Runs(values)
     while runs.indices is None or runs.values.shape[1] > runs.run:
         runs = _record_longer_runs(recorder, runs, k, descending)
+    return runs.values, runs.indices
+
+
+def _record_radix_sort(recorder: CommandRecorder, input: Tensor, descending: bool) -> tuple[Tensor, Tensor]:
+    """Of rows that fit one dispatch together. Each pass orders them by one digit of the keys, from the lowest up."""
+    rows, length = input.shape
+    blocks = groups(length, _SORTED_ENTRIES)
+    runs = _Runs(input)
+    for shift in range(0, 32, _DIGIT_BITS):
+        counts = recorder.empty((rows, 1 << _DIGIT_BITS, blocks), "u32")
+        order = order_of(input.dtype, is_reversed=not descending)
+        DIGITS.record(
+            recorder,
+            rows * blocks,
+            values=bits_of(runs.values),
+            counts=counts,
+            rows=rows,
+            length=length,
+            shift=shift,
+            **order,
+        )
+        runs = _record_pass(
+            recorder,
+            SORT,
+            runs,
+            _SORTED_ENTRIES,
+            length,
+            descending,
+            block_bits=_SORTED_ENTRIES.bit_length() - 1,
+            shift=shift,
+            row_starts=record_scan(recorder, "sum", counts.span(0, rows, counts.size // rows, 1), is_exclusive=True),
+            block_starts=record_scan(recorder, "sum", counts, is_exclusive=True),
+        )
+    assert runs.indices is not None
     return runs.values, runs.indices
 
 
@@ -135,6 +184,8 @@ def record_sort(recorder: CommandRecorder, input: Tensor, descending: bool) -> t
     """Each row of [rows, length] in order, and the indices that put it so."""
     rows, length = input.shape
     room = room_of(recorder.device)
+    if family_of(recorder.device).cooperative and length >= _RADIX_LENGTH and _RADIX_SIZE <= input.size <= room:
+        return _record_radix_sort(recorder, input, descending)
     if input.size and length <= room:
         return record_top_k(recorder, input, length, descending)
     values = recorder.empty(input.shape, input.dtype)

@@ -1,6 +1,7 @@
 """Rearranging tensors, by way of views, indexing and `concat`, whose gradients these share."""
 
 import itertools
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -20,6 +21,8 @@ from gpuffn.runtime.operators import Axes
 from gpuffn.runtime.strides import within
 from gpuffn.runtime.tape import track, untracked
 from gpuffn.runtime.tensor import Tensor, tensors_device
+
+_MOST_PADDED_PLACES = 1 << 16  # The host lists these for axes that are padded together.
 
 
 def _along(x: Tensor, axis: int, item: int | slice) -> Tensor:
@@ -192,6 +195,23 @@ def _framed(x: Tensor, widths: Sequence[Sequence[int]], value: Tensor) -> Tensor
     return output
 
 
+def _extended(x: Tensor, widths: Sequence[Sequence[int]], mode: Any) -> Tensor:
+    """x within a border of its own values. Axes are padded together where the list of their places is short."""
+    axes = [axis for axis, pair in enumerate(widths) if any(pair)]
+    if not axes:
+        return x
+    if not all(x.shape[axis] for axis in axes):
+        raise ArgumentError(f"The mode {mode!r} needs values along each padded axis, got shape {x.shape}")
+    first = axes[0]
+    end = axes[-1] + 1
+    if math.prod(x.shape[axis] + sum(widths[axis]) for axis in range(first, end)) > _MOST_PADDED_PLACES:
+        end = first + 1
+    count = math.prod(x.shape[first:end])
+    places = np.pad(np.arange(count).reshape(x.shape[first:end]), np.array(widths[first:end]), mode)
+    padded = take(x.reshape(*x.shape[:first], count, *x.shape[end:]), places, axis=first)
+    return _extended(padded, [(0, 0)] * end + list(widths[end:]), mode)
+
+
 @tensor_op
 def pad(x: Operand, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Tensor:
     """x with a border, as `np.pad` makes it. `mode` is "constant", "edge", "reflect", "symmetric" or "wrap"."""
@@ -205,18 +225,12 @@ def pad(x: Operand, pad_width: Any, mode: str = "constant", *, constant_values: 
     pairs = [checks.shape("pad_width", pair) for pair in widths.tolist()]
     if mode == "constant" and x.ndim and isinstance(constant_values, int | float):
         return _framed(x, pairs, constants[0, 0])
-    padded = x
-    for axis, (before, after) in enumerate(pairs):
-        if not before and not after:
-            continue
-        if mode == "constant":
+    padded = x if mode == "constant" else _extended(x, pairs, mode)
+    for axis, pair in enumerate(pairs):
+        if mode == "constant" and any(pair):
             borders = [
                 broadcast_to(value, (*padded.shape[:axis], width, *x.shape[axis + 1 :]))
-                for width, value in zip((before, after), constants[axis], strict=True)
+                for width, value in zip(pair, constants[axis], strict=True)
             ]
             padded = shapes.concat([borders[0], padded, borders[1]], axis)
-        elif x.shape[axis]:
-            padded = take(padded, np.pad(np.arange(x.shape[axis]), (before, after), mode), axis=axis)  # type: ignore[call-overload]
-        else:
-            raise ArgumentError(f"The mode {mode!r} needs values along each padded axis, got shape {x.shape}")
     return x.astype(x.dtype) if padded is x else padded

@@ -78,7 +78,8 @@ def _selection(x: Tensor, items: list[Any]) -> _Selection:
             axes += range(len(slices), len(slices) + len(own))
             slices += [None] if _is_mask(item) and not item.ndim else [slice(None)] * len(own)
             arrays += own
-    sliced = view(x, slices)
+    # A view's gradient is a copy, which one that takes everything does not need.
+    sliced = x if all(each == slice(None) for each in slices) else view(x, slices)
     places = [place for place, item in enumerate(items) if is_integer(item) or not is_basic(item)]
     are_together = places[-1] - places[0] == len(places) - 1
     others = [axis for axis in range(sliced.ndim) if axis not in axes]

@@ -1,10 +1,12 @@
 // Sorts each block of a row in workgroup memory, and keeps the start of the result. A block's length is a power of two, and
 // short ones share a workgroup. A lane sorts eight entries in registers, and then runs are merged in pairs: a lane finds
 // where its eight places of the result start in both runs, and fills them in turn. That is the merge path method.
+// With `row_starts` it is a pass of a radix sort. It orders by one digit of the keys, and deals the block out over its row.
 {{- use("lib/order.wgsl") }}
 
 const SIZE = 256u;
 const ENTRIES = 8u * SIZE;
+const DIGITS = 256u;
 
 // An entry is a key and its column.
 var<workgroup> entries: array<vec2u, ENTRIES>;
@@ -14,12 +16,15 @@ fn slot(place: u32) -> u32 {
     return (place ^ ((place >> 4u) & 7u)) % ENTRIES;
 }
 
+fn block_count() -> u32 {
+    return (params.length + params.block - 1u) >> params.block_bits;
+}
+
 // The row of one of the workgroup's places, and the first column of its block.
 fn origin_of(workgroup: vec3u, place: u32) -> vec2u {
-    let blocks = (params.length + params.block - 1u) >> params.block_bits;
     let block = (group_index(workgroup) * ENTRIES + place) >> params.block_bits;
-    let row = block / blocks;
-    return vec2u(row, (block - row * blocks) << params.block_bits);
+    let row = block / block_count();
+    return vec2u(row, (block - row * block_count()) << params.block_bits);
 }
 
 // How many of a merge's first `count` entries come from its first run. Of equal keys, that run's come first.
@@ -39,13 +44,14 @@ fn taken_from_first(first: u32, run: u32, count: u32) -> u32 {
 fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index) local: u32) {
     let own = 8u * local;
     let origin = origin_of(workgroup, own);
+    let block = origin.y >> params.block_bits;
     let offset = own & (params.block - 1u);
     let row_start = min(origin.x, params.rows - 1u) * params.length;
     // Past the row's end a key is 0, and the sort is stable, so those entries stay last.
 {%- for n in range(8) %}
     let column{{ n }} = origin.y + offset + {{ n }}u;
-    let key{{ n }} = key_of(values_load(row_start + min(column{{ n }}, params.length - 1u)));
-    var entry{{ n }} = vec2u(select(0u, key{{ n }}, column{{ n }} < params.length), column{{ n }});
+    let key{{ n }} = key_of(values_load(row_start + min(column{{ n }}, params.length - 1u))){{ " >> params.shift" if row_starts }};
+    var entry{{ n }} = vec2u(select(0u, key{{ n }}{{ " % DIGITS" if row_starts }}, column{{ n }} < params.length), column{{ n }});
 {%- endfor %}
 
     // This is an odd-even transposition sort, which is stable.
@@ -86,11 +92,19 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     let value{{ n }} = values_load(at{{ n }});
     let index{{ n }} = {{ "indices_load(at%d)" % n if indices else "i32(entry%d.y)" % n }};
 {%- endfor %}
-    let start = origin.x * params.sorted_length + (origin.y >> params.block_bits) * params.kept + offset;
+{%- for n in range(8) %}
+    {%- if row_starts %}
+    // Its digit starts at one place in the block, and the block's share of that digit starts at another in the row.
+    let digit{{ n }} = (min(origin.x, params.rows - 1u) * DIGITS + DIGITS - 1u - entry{{ n }}.x) * block_count() + block;
+    let place{{ n }} = row_starts_load(digit{{ n }}) + offset + {{ n }}u - block_starts_load(digit{{ n }});
+    {%- else %}
+    let place{{ n }} = block * params.kept + offset + {{ n }}u;
+    {%- endif %}
+{%- endfor %}
 {%- for n in range(8) %}
     if origin.x < params.rows && offset + {{ n }}u < params.kept && column{{ n }} < params.length {
-        sorted_values_store(start + {{ n }}u, value{{ n }});
-        sorted_indices_store(start + {{ n }}u, index{{ n }});
+        sorted_values_store(origin.x * params.sorted_length + place{{ n }}, value{{ n }});
+        sorted_indices_store(origin.x * params.sorted_length + place{{ n }}, index{{ n }});
     }
 {%- endfor %}
 }

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import gpuffn as gf
+from gpuffn.kernels import sort
 from gpuffn.runtime.commands import Dispatch
 from tests.support import assert_close, set_family
 from tests.support.gradients import assert_gradients
@@ -55,8 +56,10 @@ def test_running_sums(shape, axis, rng):
     assert_gradients(lambda x: gf.cumsum(x, axis), lambda x: x.cumsum(axis), floats(rng, *shape))
 
 
-@pytest.mark.parametrize("shape", [(70, 5), (5, 300), (2, 4500)])
-def test_sorts(shape, rng):
+@pytest.mark.parametrize("shape", [(70, 5), (5, 300), (2, 4500), (2, 5001)])
+def test_sorts(shape, monkeypatch, rng):
+    monkeypatch.setattr(sort, "_RADIX_LENGTH", 5000)
+    monkeypatch.setattr(sort, "_RADIX_SIZE", 5000)
     values = rng.choice([np.nan, -np.inf, -0.0, 0.0, *rng.normal(size=shape[1] // 3)], shape).astype(np.float32)
     for descending in (False, True):
         order = stable_order(values, descending)
@@ -114,6 +117,15 @@ def test_softmax_across_rows(rng):
 
 def test_equal_maxima_share_the_gradient_across_blocks(rng):
     assert_gradients(lambda x: x.max(0), lambda x: x.amax(0), np.round(floats(rng, 9001, 3)))
+
+
+@pytest.mark.parametrize("shape", [(2, 5, 7), (1, 300, 301)])
+def test_reflected_borders(shape, rng):
+    assert_gradients(
+        lambda x: gf.pad(x, ((0, 0), (1, 2), (3, 1)), "reflect"),
+        lambda x: torch.nn.functional.pad(x, (3, 1, 1, 2), "reflect"),
+        floats(rng, *shape),
+    )
 
 
 def test_repeated_indices_along_an_inner_axis(rng):
