@@ -196,7 +196,10 @@ def other_variants():
         delta_net.CONVOLUTION: combinations(taps=[2, 4, 16], loads=[1, 8]),
         delta_net.RULE: combinations(key_size=[4, 36], tiled_heads=[True], lanes=[1, 2], subgroups=BOTH),
         gate.GATE: combinations(**floats, activation=["silu", "gelu"], present=[[], ["grad_output", "grad_up"]]),
-        gather.gather_kernel("f32", "f32"): [{"add": True, "missing": None}, {"add": False, "missing": "nan()"}],
+        gather.gather_kernel("f32", "f32"): [
+            {"add": True, "missing": None, "batched": False},
+            {"add": False, "missing": "nan()", "batched": True},
+        ],
         experts.ROUTE: combinations(experts=[32], size=[128], present=[[], ["scales"]]),
         experts.MIX: combinations(present=[[], ["places", "shared_output", "shared_gate", "residual"]]),
         pooling.POOL: combinations(mode=["max", "weightedmean", "lasttoken"]),
@@ -223,7 +226,7 @@ def other_variants():
             *combinations(teams=BOTH, quads=BOTH, kind=["layer_norm"], present=[["weight", "bias"]]),
         ],
         gather.scatter_kernel("f32", "f32"): combinations(adds=BOTH, batched=BOTH, present=[[], ["order"]]),
-        gather.scatter_kernel("bf16", "bf16"): combinations(adds=[False]),
+        gather.scatter_kernel("bf16", "bf16"): combinations(adds=[False], batched=[False]),
         convolution.DIRECT: [{}],
         convolution.TILED: [
             Schedule("tiled", 256, 8, tokens, "convert", 16).template | convolution.TILED_TEMPLATE for tokens in (2, 4)

@@ -3,6 +3,8 @@
 import pytest
 
 import gpuffn as gf
+from tests.support import set_family
+from tests.support.long_axes import record_long_axes
 from tests.windows.test_fxc import compiling, device, watched  # noqa: F401 (fixtures)
 
 pytestmark = pytest.mark.windows
@@ -21,3 +23,10 @@ def test_their_gradients(device, compiling):  # noqa: F811
     x = gf.zeros(67, device=device)
     with compiling(), gf.CommandRecorder(device):
         gf.value_and_grad(lambda: gf.std(gf.cumulative_prod(x)) + gf.prod(x), [x])
+
+
+def test_long_axes_on_a_gpu(device, compiling, monkeypatch):  # noqa: F811
+    set_family(monkeypatch, device, "hardware")
+    with compiling(), gf.CommandRecorder(device) as recorder:
+        record_long_axes(device)
+        recorder.abort()
