@@ -182,7 +182,7 @@ def other_variants():
     draws += [("normal", ["floats"]), ("dropout", ["floats", "operand"]), ("gumbel", ["floats", "operand"])]
     table = {
         rmsnorm.RMSNORM: combinations(**rows, present=norms),
-        rmsnorm.RMSNORM_BACKWARD: combinations(**rows, present=[["weight"], ["centers", "bias_sums"]]),
+        rmsnorm.RMSNORM_BACKWARD: combinations(**rows, block_rows=[4], present=[["weight"], ["centers", "bias_sums"]]),
         losses.CROSS_ENTROPY: combinations(**rows, present=[[], ["totals", "grad", "loss"]]),
         lora.LORA: combinations(quads=[True], present=[[], ["norm_weight", "bias"]]),
         repacking.REPACK: combinations(format=FORMATS.values()),

@@ -22,7 +22,8 @@ from gpuffn.runtime.op import op
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor
 
-_BACKWARD_ROWS = 8  # as in the shader
+_BACKWARD_ROWS = 8
+_CENTERED_BACKWARD_ROWS = 4  # LayerNorm keeps more for each row, and eight would not fit an Intel GPU's registers.
 _OPTIONAL = Read("float", quads=True, optional=True)
 RMSNORM = builtin(
     "rmsnorm.wgsl",
@@ -154,19 +155,20 @@ def _record_backward(
     device = recorder.device
     columns = input.shape[-1]
     size = min(256, max(32, power_of_two(columns // 4))) if family_of(device).cooperative else 8
+    block_rows = _BACKWARD_ROWS if centers is None else _CENTERED_BACKWARD_ROWS
     pieces = list(row_chunks(device, input.size // columns, columns))
     grad_input = recorder.empty(input.shape)
-    partial_sums = recorder.empty((sum(groups(count, _BACKWARD_ROWS) for _, count in pieces), columns))
+    partial_sums = recorder.empty((sum(groups(count, block_rows) for _, count in pieces), columns))
     bias_sums = None if centers is None else recorder.empty(partial_sums.shape)
     done = 0
     for first, count in pieces:
-        workgroups = groups(count, _BACKWARD_ROWS)
+        workgroups = groups(count, block_rows)
         RMSNORM_BACKWARD.record(
             recorder,
             workgroups,
             label="rmsnorm_backward" if centers is None else "layer_norm_backward",
             constants={"WORKGROUP_SIZE": size, "LANES": size},
-            template={"quads": columns % 4 == 0},
+            template={"quads": columns % 4 == 0, "block_rows": block_rows},
             grad_output=row_span(grad_output, first, count, columns),
             input=row_span(input, first, count, columns),
             weight=weight,

@@ -15,4 +15,4 @@ def test_they_fit_in_registers(device, compiled):
         record_long_axes(device)
         found = list(llama_8b.dispatches(recorder))
     assert {each.label for each in found} >= {"digits", "sort", "merge", "select", "moments", "layer_norm_backward"}
-    assert not [fault for each in found for fault in compiled_for(each, compiled).report.faults]
+    assert not [(each.label, fault) for each in found for fault in compiled_for(each, compiled).report.faults]
