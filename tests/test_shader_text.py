@@ -8,7 +8,6 @@ import gpuffn as gf
 from gpuffn.bench import ceilings
 from gpuffn.formats.table import FORMATS
 from gpuffn.kernels import (
-    adamw,
     attention,
     batched_matmul,
     convolution,
@@ -34,13 +33,13 @@ from gpuffn.kernels import (
     sampling,
     scan,
     search,
-    sgd,
     sort,
     threefry,
     transposed,
 )
 from gpuffn.kernels.attention_schedules import Schedule as AttentionSchedule
 from gpuffn.kernels.dense_schedules import Tile
+from gpuffn.kernels.optim import clipping, update
 from gpuffn.kernels.problem import Schedule
 from gpuffn.kernels.rnn import steps
 from gpuffn.runtime import probes, repacking
@@ -234,6 +233,12 @@ def other_variants():
         **{kernel: [{"kind": kind}] for kind, kernel in resample.KERNELS.items()},
         rope.ROPE: combinations(**floats),
         rprop.RPROP: combinations(**floats, quads=BOTH),
+        **{
+            update.update_kernel(2, packed): [{"rule": "sgd", "arrays": 1, "slots": 2, "packed": packed, "half": True}]
+            for packed in BOTH
+        },
+        clipping.squares_kernel(2): combinations(slots=[2], present=[[], ["copies"]]),
+        clipping.SCALE: combinations(present=[[], ["input"]]),
         sampling.SURVEY: combinations(weigh=BOTH),
         sampling.TALLY: combinations(present=[[], ["peaks"], ["earlier"], ["peaks", "earlier"]]),
         sampling.DRAW: combinations(present=[[], ["earlier"]]),
@@ -243,8 +248,7 @@ def other_variants():
         experts.GROUP,
         sort.DIGITS,
         losses.SQUARED_ERROR,
-        adamw.ADAMW,
-        sgd.SGD,
+        clipping.NORM,
         logits.EDIT,
         logits.MASK,
         logits.LOGPROBS,

@@ -1,4 +1,4 @@
-"""One step of Rprop, in place."""
+"""One step of Rprop for one tensor, in place, with its state in tensors of the user's."""
 
 from gpuffn import checks
 from gpuffn.errors import ArgumentError
@@ -8,13 +8,12 @@ from gpuffn.runtime.bindings import Read, Write
 from gpuffn.runtime.kernel import builtin
 from gpuffn.runtime.op import op
 from gpuffn.runtime.recorder import CommandRecorder
-from gpuffn.runtime.tensor import Tensor, require_tensor, tensor
+from gpuffn.runtime.tensor import Tensor, require_tensor
 
 RPROP = builtin(
     "rprop.wgsl",
-    dict.fromkeys(["values", "prev_grad", "step_size"], Write(quads=True))
-    | {"grad": Read("float", quads=True), "settings": Read(quads=True)},
-    {"count": "u32"},
+    dict.fromkeys(["values", "prev_grad", "step_size"], Write(quads=True)) | {"grad": Read("float", quads=True)},
+    {"count": "u32"} | dict.fromkeys(["eta_plus", "eta_minus", "step_min", "step_max"], "f32"),
 )
 
 
@@ -48,13 +47,5 @@ def record_rprop_step(
     grad = as_floats("grad", grad, recorder.device, params.shape)
     if len({each.memory for each in (params, grad, prev_grad, step_size)}) < 4:
         raise ArgumentError("params, grad, prev_grad and step_size must be four tensors, got one of them twice")
-    record_rprop(
-        recorder, params, grad, prev_grad, step_size, tensor(list(hyperparameters.values()), device=recorder.device)
-    )
-
-
-def record_rprop(
-    recorder: CommandRecorder, values: Tensor, grad: Tensor, prev_grad: Tensor, step_size: Tensor, settings: Tensor
-) -> None:
-    tensors = {"values": values, "grad": grad, "prev_grad": prev_grad, "step_size": step_size}
-    record_flat(recorder, RPROP, tensors, each=4, settings=settings)
+    tensors = {"values": params, "grad": grad, "prev_grad": prev_grad, "step_size": step_size}
+    record_flat(recorder, RPROP, tensors, each=4, **hyperparameters)

@@ -6,14 +6,12 @@ from typing import Any
 
 from gpuffn import checks
 from gpuffn.errors import ArgumentError
-from gpuffn.kernels.adamw import record_adamw
 from gpuffn.optim.group import Group, checked_pair
 from gpuffn.optim.optimizer import Optimizer, Params
-from gpuffn.runtime.recorder import CommandRecorder
-from gpuffn.runtime.tensor import Tensor
 
 
 class _AdamWGroup(Group):
+    RULE = "adamw"
     STATE = ("exp_avg", "exp_avg_sq")
 
     def _checked_options(self, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -27,10 +25,6 @@ class _AdamWGroup(Group):
         rates = [self["lr"], self["eps"], self["lr"] * self["weight_decay"], 0]
         logarithms = [math.log(max(beta, 1e-30)) for beta in self["betas"]]
         return [*rates, *(1 - beta for beta in self["betas"]), *logarithms]
-
-    def _update(self, recorder: CommandRecorder, index: int, grad: Tensor) -> None:
-        average, squares = self._state[index]
-        record_adamw(recorder, self.params[index], grad, average, squares, self._settings, self._steps.span(index, 1))
 
 
 class AdamW(Optimizer):

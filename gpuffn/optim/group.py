@@ -1,25 +1,33 @@
 """A parameter group. All that its step reads is in tensors, so a captured step follows every change."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Container, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from gpuffn import checks
 from gpuffn.checks import Array
+from gpuffn.data_types import FLOAT32
 from gpuffn.errors import ArgumentError, ArgumentTypeError
-from gpuffn.kernels.operands import Operand, as_floats
+from gpuffn.kernels.operands import as_floats
+from gpuffn.kernels.optim.update import record_update
+from gpuffn.optim.state import State
 from gpuffn.runtime.device import Device
-from gpuffn.runtime.elementwise import record_elementwise
+from gpuffn.runtime.memory import Memory
 from gpuffn.runtime.recorder import CommandRecorder
-from gpuffn.runtime.tensor import Tensor, convert, tensor, zeros
+from gpuffn.runtime.tensor import Tensor, convert
 
 
 def checked_pair(name: str, pair: object) -> tuple[float, float]:
     if not isinstance(pair, Sequence) or len(pair) != 2:
         raise ArgumentTypeError(f"{name} must be a pair of numbers, got {pair!r}")
     return checks.real(name, pair[0]), checks.real(name, pair[1])
+
+
+def is_plain(grad: object, device: Device) -> bool:
+    """Whether a kernel takes it as it is. The full checks would be most of a step's time on the host."""
+    return isinstance(grad, Tensor) and grad.dtype is FLOAT32 and grad.memory.device is device and grad.is_contiguous
 
 
 class Loaded(NamedTuple):
@@ -33,6 +41,8 @@ class Loaded(NamedTuple):
 class Group(MutableMapping[str, Any], ABC):
     """Some parameters with their options, as a dict. Setting an option takes effect at the next step or replay."""
 
+    RULE: ClassVar[str]
+    """The name of its arithmetic's file in shaders/optim."""
     STATE: ClassVar[tuple[str, ...]]
     """PyTorch's names for the tensors that are kept for each parameter."""
     HAS_STEP: ClassVar[bool] = True
@@ -42,13 +52,11 @@ class Group(MutableMapping[str, Any], ABC):
         self.params = params
         self._options = {**options, **self._checked(options)}
         self._leases = [param.memory.leased() for param in params]
-        self._settings = tensor(self._packed_settings(), "f32", device=device)
-        self._steps = zeros(len(params), "u32", device=device)
-        self._increments = tensor(self._step_increments(), "u32", device=device)
-        self._state = [
-            [tensor(values, device=device) for values in self._fresh_state(param.shape, self._options)]
-            for param in params
-        ]
+        self._state = State(device, self.RULE, params)
+        self._state.write_settings(self._packed_settings())
+        self._state.write_steps(np.zeros(len(params), np.uint32))
+        for index, param in enumerate(params):
+            self._state.write_arrays(index, self._fresh_state(param.shape, self._options))
 
     @abstractmethod
     def _checked_options(self, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -58,15 +66,8 @@ class Group(MutableMapping[str, Any], ABC):
     def _packed_settings(self) -> list[float]:
         """The options as the kernel reads them."""
 
-    @abstractmethod
-    def _update(self, recorder: CommandRecorder, index: int, grad: Tensor) -> None: ...
-
     def _fresh_state(self, shape: tuple[int, ...], options: Mapping[str, Any]) -> list[Array]:
         return [np.zeros(shape, np.float32)] * len(self.STATE)
-
-    def _step_increments(self) -> list[bool]:
-        """Whether a step counts, for each parameter."""
-        return [True] * len(self.params)
 
     def _checked(self, options: Mapping[str, Any]) -> dict[str, Any]:
         if options.get("maximize") or options.get("amsgrad"):
@@ -76,8 +77,7 @@ class Group(MutableMapping[str, Any], ABC):
     def _set_options(self, changes: Mapping[str, Any]) -> None:
         options = {**self._options, **changes}
         self._options = options | self._checked(options)
-        self._settings.write(self._packed_settings())
-        self._increments.write(self._step_increments())
+        self._state.write_settings(self._packed_settings())
 
     def __getitem__(self, name: str) -> Any:
         return list(self.params) if name == "params" else self._options[name]
@@ -101,31 +101,44 @@ class Group(MutableMapping[str, Any], ABC):
     def __repr__(self) -> str:
         return repr(dict(self))
 
-    def step(self, recorder: CommandRecorder, grads: Sequence[Operand | None], first: int) -> None:
-        """`first` is the index of the group's first parameter in its optimizer."""
-        taken = tensor([grad is not None for grad in grads], "u32", device=recorder.device)
-        counted = recorder.empty(len(grads), "u32")
-        record_elementwise(recorder, "count_steps", "a + b * c", [self._steps, taken, self._increments], counted)
-        recorder.copy(counted, self._steps)
-        for index, (param, grad) in enumerate(zip(self.params, grads, strict=True)):
-            if grad is not None:
-                self._leases[index].require_submitted(f"params[{first + index}]")
-                self._update(recorder, index, as_floats("grad", grad, recorder.device, param.shape))
+    def checked_grads(
+        self, recorder: CommandRecorder, grads: list[Any], first: int, updated: Container[Memory]
+    ) -> list[Tensor | None]:
+        """As contiguous tensors, outside the memory that the step updates.
+
+        `first` is the index of the group's first parameter in its optimizer.
+        """
+        device = recorder.device
+        checked = grads.copy()
+        for index, (param, lease, grad) in enumerate(zip(self.params, self._leases, grads, strict=True)):
+            if grad is None:
+                continue
+            if lease.state != "submitted":
+                lease.require_submitted(f"params[{first + index}]")
+            if not (is_plain(grad, device) and grad.shape == param.shape):
+                checked[index] = grad = as_floats("grad", grad, device, param.shape)
+            if grad.memory in updated:
+                checked[index] = recorder.empty(grad.shape, grad.dtype)
+                recorder.move(grad, checked[index])
+        return checked
+
+    def step(self, recorder: CommandRecorder, grads: Sequence[Tensor | None]) -> None:
+        record_update(recorder, self.RULE, self.params, grads, self._state.tensors)
 
     def stored_state(self, first: int) -> dict[int, dict[str, Any]]:
         """By each parameter's index in the optimizer. As in PyTorch, one that has taken no step has none."""
         stored: dict[int, dict[str, Any]] = {}
-        for index, steps in enumerate(self._steps.numpy()):
+        for index, steps in enumerate(self._state.read_steps()):
             if steps:
                 count = {"step": np.float32(steps)} if self.HAS_STEP else {}
-                arrays = {name: each.numpy() for name, each in zip(self.STATE, self._state[index], strict=True)}
+                arrays = dict(zip(self.STATE, self._state.read_arrays(index), strict=True))
                 stored[first + index] = count | arrays
         return stored
 
     def parsed(self, stored: Mapping[str, Any], state: Mapping[Any, Any]) -> Loaded:
         """Check a state dict's group, and change nothing."""
         options = self._checked(stored)
-        self._steps.require_values()  # it refuses while a step is being recorded
+        self._state.require_values()
         steps, arrays = [], []
         for key, param in zip(stored["params"], self.params, strict=True):
             entry = state.get(key)
@@ -140,8 +153,7 @@ class Group(MutableMapping[str, Any], ABC):
         return Loaded(options, convert("step", steps, "u32"), arrays)
 
     def load(self, loaded: Loaded) -> None:
-        self._steps.write(loaded.steps)
+        self._state.write_steps(loaded.steps)
         self._set_options(loaded.options)
-        for tensors, arrays in zip(self._state, loaded.state, strict=True):
-            for each, values in zip(tensors, arrays, strict=True):
-                each.write(values)
+        for index, arrays in enumerate(loaded.state):
+            self._state.write_arrays(index, arrays)

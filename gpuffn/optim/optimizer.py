@@ -7,6 +7,7 @@ from gpuffn.errors import ArgumentError, ArgumentTypeError
 from gpuffn.kernels.operands import Operand
 from gpuffn.optim.group import Group
 from gpuffn.optim.state_dict import StateDict
+from gpuffn.runtime.memory import Memory
 from gpuffn.runtime.op import recording
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor, require_tensor
@@ -16,6 +17,8 @@ Params = Iterable[Tensor] | Iterable[Mapping[str, Any]]
 
 
 def gradient_list(grads: object) -> list[Any]:
+    if type(grads) is list:  # The checks below are slow.
+        return grads.copy()
     if isinstance(grads, Mapping | Tensor) or not isinstance(grads, Iterable):
         raise ArgumentTypeError(f"grads must be a list, in the order of the parameters, got {type(grads).__name__}")
     return list(grads)
@@ -42,6 +45,7 @@ class Optimizer:
         self.device = first.device
         self.defaults = dict(defaults)
         self.param_groups: list[Group] = []
+        self._memories: set[Memory] = set()
         for group in groups:
             self.add_param_group(group)
 
@@ -67,9 +71,11 @@ class Optimizer:
         params = [*self.params, *added]
         for index, param in enumerate(params):
             require_tensor(f"params[{index}]", param, self.device, "f32")
-        if len({param.memory for param in params}) < len(params):
+        memories = {param.memory for param in params}
+        if len(memories) < len(params):
             raise ArgumentError("params must be distinct tensors, got one twice")
         self.param_groups.append(self._GROUP(added, options, self.device))
+        self._memories = memories
 
     def _placed_groups(self) -> Iterator[tuple[Group, range]]:
         """Each group, with the indices of its parameters."""
@@ -81,15 +87,19 @@ class Optimizer:
     def step(self, grads: Iterable[Operand | None], *, recorder: CommandRecorder | None = None) -> None:
         """Update every parameter, in one recording. `grads` are in the order of `params`; None leaves one as it is."""
         given = gradient_list(grads)
-        if len(given) != len(self.params):
-            raise ArgumentError(
-                f"grads must have one gradient for each of {len(self.params)} parameters, got {len(given)}"
-            )
+        placed = list(self._placed_groups())
+        count = placed[-1][1].stop
+        if len(given) != count:
+            raise ArgumentError(f"grads must have one gradient for each of {count} parameters, got {len(given)}")
 
         def work(active: CommandRecorder) -> None:
-            for group, indices in self._placed_groups():
-                if indices:
-                    group.step(active, given[indices.start : indices.stop], indices.start)
+            # A gradient may be another group's parameter, so all are taken before any changes.
+            checked = [
+                (group, group.checked_grads(active, given[indices.start : indices.stop], indices.start, self._memories))
+                for group, indices in placed
+            ]
+            for group, own in checked:
+                group.step(active, own)
 
         recording(recorder, self.device, type(self).__name__.lower(), work)
 

@@ -7,14 +7,13 @@ import numpy as np
 
 from gpuffn import checks
 from gpuffn.checks import Array
-from gpuffn.kernels.rprop import checked_hyperparameters, record_rprop
+from gpuffn.kernels.rprop import checked_hyperparameters
 from gpuffn.optim.group import Group, checked_pair
 from gpuffn.optim.optimizer import Optimizer, Params
-from gpuffn.runtime.recorder import CommandRecorder
-from gpuffn.runtime.tensor import Tensor
 
 
 class _RpropGroup(Group):
+    RULE = "rprop"
     STATE = ("prev", "step_size")
 
     def _checked_options(self, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -28,10 +27,6 @@ class _RpropGroup(Group):
 
     def _fresh_state(self, shape: tuple[int, ...], options: Mapping[str, Any]) -> list[Array]:
         return [np.zeros(shape, np.float32), np.full(shape, options["lr"], np.float32)]
-
-    def _update(self, recorder: CommandRecorder, index: int, grad: Tensor) -> None:
-        previous, step_size = self._state[index]
-        record_rprop(recorder, self.params[index], grad, previous, step_size, self._settings)
 
 
 class Rprop(Optimizer):

@@ -5,14 +5,12 @@ from typing import Any
 
 from gpuffn import checks
 from gpuffn.errors import ArgumentError
-from gpuffn.kernels.sgd import record_sgd
 from gpuffn.optim.group import Group
 from gpuffn.optim.optimizer import Optimizer, Params
-from gpuffn.runtime.recorder import CommandRecorder
-from gpuffn.runtime.tensor import Tensor
 
 
 class _SGDGroup(Group):
+    RULE = "sgd"
     STATE = ("momentum_buffer",)
     HAS_STEP = False
 
@@ -24,15 +22,7 @@ class _SGDGroup(Group):
         return {**rates, "dampening": dampening, "nesterov": bool(options["nesterov"])}
 
     def _packed_settings(self) -> list[float]:
-        return [self["lr"], self["weight_decay"], self["momentum"], 1 - self["dampening"], self["nesterov"], 0, 0, 0]
-
-    def _step_increments(self) -> list[bool]:
-        # The momentum buffer starts at the first step that has momentum.
-        return [bool(self["momentum"])] * len(self.params)
-
-    def _update(self, recorder: CommandRecorder, index: int, grad: Tensor) -> None:
-        (velocity,) = self._state[index]
-        record_sgd(recorder, self.params[index], grad, velocity, self._settings, self._steps.span(index, 1))
+        return [self["lr"], self["weight_decay"], self["momentum"], 1 - self["dampening"], self["nesterov"]]
 
 
 class SGD(Optimizer):

@@ -64,7 +64,7 @@ def starting_pairs(decoder: Decoder, lora: LoRA | None, settings: Settings) -> d
 
 
 class LayerFactors:
-    """Those of one layer, in one tensor, so that a step of the optimizer is a dispatch for each layer."""
+    """Those of one layer, in one tensor, so that the optimizer needs few bindings."""
 
     def __init__(self, layer: Module, pairs: Mapping[str, Pair], rate: float, key: Tensor) -> None:
         """It attaches itself to the layer. `rate` and `key` are dropout's."""

@@ -12,13 +12,12 @@ from gpuffn.engine.profile import Profiler
 from gpuffn.io.lora import Pair
 from gpuffn.kernels.gather import NO_ROW, record_gather
 from gpuffn.kernels.operands import chunks, groups
+from gpuffn.kernels.optim.clipping import record_norm, record_scale
 from gpuffn.models.decoder import Decoder
 from gpuffn.models.lora import linears, reordered, twin
 from gpuffn.ops.common import recorder
-from gpuffn.ops.elementwise import compute, sqrt
 from gpuffn.ops.gradients import value_and_grad
 from gpuffn.ops.losses import cross_entropy
-from gpuffn.ops.shapes import stack
 from gpuffn.optim import AdamW, Rprop
 from gpuffn.runtime.elementwise import record_elementwise
 from gpuffn.runtime.graph import Graph
@@ -132,15 +131,12 @@ class Trainer:
             record_elementwise(recorder(), "fill", "a", [0.0], each.grad)
 
     def _record_norm(self) -> None:
-        squares = [compute("square", "a * a", [each.grad]).sum() for each in self._factors]
-        recorder().copy(sqrt(stack(squares).sum()), self._norm)
+        recorder().copy(record_norm(recorder(), [each.grad for each in self._factors]), self._norm)
 
     def _record_update(self) -> None:
         if limit := self._settings.max_grad_norm:
             for each in self._factors:
-                recorder().copy(
-                    compute("clip", "a * min(1.0, b / (c + 1e-6))", [each.grad, limit, self._norm]), each.grad
-                )
+                record_scale(recorder(), each.grad, each.grad, self._norm, limit)  # In place, it needs no memory.
         self.optimizer.step([each.grad for each in self._factors])
 
     def _run(self, pack: Sequence[Tokens], total: int, trains: bool) -> None:
