@@ -12,7 +12,7 @@ from gpuffn import checks
 from gpuffn.checks import Array
 from gpuffn.errors import ArgumentError, ArgumentTypeError
 from gpuffn.kernels.operands import Operand
-from gpuffn.kernels.rnn.steps import GATES
+from gpuffn.kernels.rnn.recurrence import GATES
 from gpuffn.nn.batches import Batch
 from gpuffn.nn.layer import Initializer, Layer
 from gpuffn.nn.module import DropoutKey

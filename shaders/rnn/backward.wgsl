@@ -1,46 +1,77 @@
 // A recurrent cell's gradients. `grad_hidden` and `grad_cells` come with what flows in from outside the recurrence.
-// Only the first `params.ongoing` sequences have a following step. The rows of the initial state count as a step
-// with no cell, where `params.is_initial` is set.
-{% import "rnn/step.wgsl" as step with context %}
-{{ step.main("grad_recurrent" if kind == "gru" else "grad_gates", "params.following", "params.ongoing", 1) }}
+// The rows of the initial state, from row 0, count as a step with no cell.
+{% import "rnn/arrays.wgsl" as arrays with context %}
+{{ arrays.prelude() }}
 
-fn finish(unit: Unit, products: vec4f) {
-    let before = state_at(params.previous, unit);
-    let now = state_at(params.current, unit);
-    let grad = grad_hidden_load(now) + select(0.0, products.x, unit.sequence < params.ongoing);
-    if params.is_initial != 0u {
-        grad_hidden_store(now, grad);
-        return;
+struct Inputs {
+    activations: vec4f,
+    grad_state: f32,
+    cell: f32,
+    grad_cell: f32,
+    before: f32,       // an LSTM's last cell state, or a GRU's last hidden state
+    grad_before: f32,  // the gradient of that so far
+}
+
+// Where no sequence goes on, the products are not used, and the step's own rows stand in.
+fn source_of(step: Step) -> Rows {
+    return Rows(step.current + select(0u, step.sequences, step.ongoing > 0u), step.ongoing);
+}
+
+fn load_inputs(step: Step, unit: Unit) -> Inputs {
+    let own_gates = gates_at(step.current, unit);
+    let before = state_at(step.previous, unit);
+    let now = state_at(step.current, unit);
+    var inputs = Inputs();
+    inputs.activations = {{ arrays.load_gates("gates", "own_gates") }};
+    inputs.grad_state = grad_hidden_load(now);
+{%- if kind == "lstm" %}
+    inputs.cell = cells_load(now);
+    inputs.grad_cell = grad_cells_load(now);
+    inputs.before = cells_load(before);
+    inputs.grad_before = grad_cells_load(before);
+{%- elif kind == "gru" %}
+    inputs.cell = cells_load(now);
+    inputs.before = hidden_load(before);
+    inputs.grad_before = grad_hidden_load(before);
+{%- endif %}
+    return inputs;
+}
+
+fn finish(step: Step, unit: Unit, inputs: Inputs, products: vec4f) -> vec4f {
+    let grad = inputs.grad_state + select(0.0, products.x, unit.sequence < step.ongoing);
+    if step.current == 0u {
+        grad_hidden_store(state_at(0u, unit), grad);
+        return vec4f();
     }
+    let own_gates = gates_at(step.current, unit);
 {%- set names = {"lstm": ["input", "forget", "candidate", "output"], "gru": ["reset", "update", "candidate"]} %}
 {%- for name in names.get(kind, ["output"]) %}
-    let {{ name }} = gates_load(gate_at(params.current, unit, {{ loop.index0 }}u));
+    let {{ name }} = inputs.activations[{{ loop.index0 }}];
 {%- endfor %}
 {%- if kind == "lstm" %}
-    let squashed = safe_tanh(cells_load(now));
-    let grad_cell = grad_cells_load(now) + grad * output * (1.0 - squashed * squashed);
-    grad_cells_store(before, grad_cells_load(before) + grad_cell * forget);
+    let squashed = safe_tanh(inputs.cell);
+    let grad_cell = inputs.grad_cell + grad * output * (1.0 - squashed * squashed);
+    grad_cells_store(state_at(step.previous, unit), inputs.grad_before + grad_cell * forget);
     let slopes = vec4f(
         grad_cell * candidate * input * (1.0 - input),
-        grad_cell * cells_load(before) * forget * (1.0 - forget),
+        grad_cell * inputs.before * forget * (1.0 - forget),
         grad_cell * input * (1.0 - candidate * candidate),
         grad * squashed * output * (1.0 - output),
     );
 {%- elif kind == "gru" %}
-    grad_hidden_store(before, grad_hidden_load(before) + grad * update);
+    grad_hidden_store(state_at(step.previous, unit), inputs.grad_before + grad * update);
     let grad_candidate = grad * (1.0 - update) * (1.0 - candidate * candidate);
-    let slopes = vec3f(
-        grad_candidate * cells_load(now) * reset * (1.0 - reset),
-        grad * (hidden_load(before) - candidate) * update * (1.0 - update),
+    let slopes = vec4f(
+        grad_candidate * inputs.cell * reset * (1.0 - reset),
+        grad * (inputs.before - candidate) * update * (1.0 - update),
         grad_candidate,
+        0.0,
     );
-    {%- for g in range(3) %}
-    grad_recurrent_store(gate_at(params.current, unit, {{ g }}u), slopes[{{ g }}]{{ " * reset" if loop.last }});
-    {%- endfor %}
+    let recurrent_slopes = slopes * vec4f(1.0, 1.0, reset, 0.0);
+    {{- arrays.store_gates("grad_recurrent", "own_gates", "recurrent_slopes") }}
 {%- else %}
-    let slopes = vec2f({{ "grad * (1.0 - output * output)" if kind == "tanh" else "select(0.0, grad, output > 0.0)" }});
+    let slopes = vec4f({{ "grad * (1.0 - output * output)" if kind == "tanh" else "select(0.0, grad, output > 0.0)" }});
 {%- endif %}
-{%- for g in range(gate_count) %}
-    grad_gates_store(gate_at(params.current, unit, {{ g }}u), slopes[{{ g }}]);
-{%- endfor %}
+    {{- arrays.store_gates("grad_gates", "own_gates", "slopes") }}
+    return {{ "recurrent_slopes" if kind == "gru" else "slopes" }};
 }

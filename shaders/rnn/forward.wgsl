@@ -1,41 +1,62 @@
 // A recurrent cell. `gates` comes with the input's projections and is left with the activations, for the backward pass.
 // `cells` has an LSTM's cell state, or a GRU's recurrent term of the candidate.
-{% import "rnn/step.wgsl" as step with context %}
-{{ step.main("hidden", "params.previous", "params.sequences", gate_count) }}
+{% import "rnn/arrays.wgsl" as arrays with context %}
+{{ arrays.prelude() }}
 
-fn bias_of(unit: Unit, side: u32, gate: u32) -> f32 {
-    return biases_load(((unit.direction * 2u + side) * GATES + gate) * params.size + unit.index);
+struct Inputs {
+    projections: vec4f,
+    input_bias: vec4f,
+    hidden_bias: vec4f,
+    before: f32,  // an LSTM's last cell state, or a GRU's last hidden state
 }
 
-fn finish(unit: Unit, products: vec4f) {
-{%- for g in range(gate_count) %}
-    let from_input{{ g }} = gates_load(gate_at(params.current, unit, {{ g }}u)) + bias_of(unit, 0u, {{ g }}u);
-    let from_hidden{{ g }} = products[{{ g }}] + bias_of(unit, 1u, {{ g }}u) * params.hidden_bias;
-{%- endfor %}
-    let before = state_at(params.previous, unit);
-    let now = state_at(params.current, unit);
+fn source_of(step: Step) -> Rows {
+    return Rows(step.previous, step.sequences);
+}
+
+fn load_inputs(step: Step, unit: Unit) -> Inputs {
+    let own_gates = gates_at(step.current, unit);
+    let input_bias = unit.direction * 2u * GATES * params.size + unit.index;
+    let hidden_bias = input_bias + GATES * params.size;
+    var inputs = Inputs();
+    inputs.projections = {{ arrays.load_gates("gates", "own_gates") }};
+    inputs.input_bias = {{ arrays.load_gates("biases", "input_bias") }};
+    inputs.hidden_bias = {{ arrays.load_gates("biases", "hidden_bias") }};
 {%- if kind == "lstm" %}
-    let input = sigmoid(from_input0 + from_hidden0);
-    let forget = sigmoid(from_input1 + from_hidden1);
-    let candidate = safe_tanh(from_input2 + from_hidden2);
-    let output = sigmoid(from_input3 + from_hidden3);
-    let cell = forget * cells_load(before) + input * candidate;
+    inputs.before = cells_load(state_at(step.previous, unit));
+{%- elif kind == "gru" %}
+    inputs.before = hidden_load(state_at(step.previous, unit));
+{%- endif %}
+    return inputs;
+}
+
+fn finish(step: Step, unit: Unit, inputs: Inputs, products: vec4f) -> vec4f {
+    let from_input = inputs.projections + inputs.input_bias;
+    let from_hidden = products + inputs.hidden_bias * select(1.0, params.first_step_bias, step.previous == 0u);
+    let sums = from_input + from_hidden;
+    let now = state_at(step.current, unit);
+{%- if kind == "lstm" %}
+    let input = sigmoid(sums[0]);
+    let forget = sigmoid(sums[1]);
+    let candidate = safe_tanh(sums[2]);
+    let output = sigmoid(sums[3]);
+    let cell = forget * inputs.before + input * candidate;
     cells_store(now, cell);
-    hidden_store(now, output * safe_tanh(cell));
+    let state = output * safe_tanh(cell);
     let activations = vec4f(input, forget, candidate, output);
 {%- elif kind == "gru" %}
-    let reset = sigmoid(from_input0 + from_hidden0);
-    let update = sigmoid(from_input1 + from_hidden1);
-    let candidate = safe_tanh(from_input2 + reset * from_hidden2);
-    cells_store(now, from_hidden2);
-    hidden_store(now, candidate + update * (hidden_load(before) - candidate));
+    let reset = sigmoid(sums[0]);
+    let update = sigmoid(sums[1]);
+    let candidate = safe_tanh(from_input[2] + reset * from_hidden[2]);
+    cells_store(now, from_hidden[2]);
+    let state = candidate + update * (inputs.before - candidate);
     let activations = vec3f(reset, update, candidate);
 {%- else %}
-    let sum = from_input0 + from_hidden0;
-    let activations = vec2f({{ "safe_tanh(sum)" if kind == "tanh" else "select(sum, 0.0, sum < 0.0 && !is_nan(sum))" }});
-    hidden_store(now, activations.x);
+    let state = {{ "safe_tanh(sums.x)" if kind == "tanh" else "select(sums.x, 0.0, sums.x < 0.0 && !is_nan(sums.x))" }};
+    let activations = vec4f(state);
 {%- endif %}
-{%- for g in range(gate_count) %}
-    gates_store(gate_at(params.current, unit, {{ g }}u), activations[{{ g }}]);
-{%- endfor %}
+    hidden_store(now, state);
+    let own_gates = gates_at(step.current, unit);
+    {{- arrays.store_gates("gates", "own_gates", "activations") }}
+    return vec4f(state);
 }

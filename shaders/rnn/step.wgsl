@@ -1,86 +1,103 @@
-{# One time step of a recurrent layer, forward or backward, for both directions.
+// One time step of a recurrent layer, for both directions. A team of LANES invocations multiplies the vectors of four
+// sequences by the matrix rows of UNITS hidden units. A unit has a row for each gate, or backward just one.
+{% include cell %}
 
-   Every array is [row, direction, ...]. A step's sequences are consecutive rows, the longest first. A team takes one
-   hidden unit of four sequences: it multiplies their `vectors` by the unit's rows of the recurrent matrix, and then
-   `finish` does the cell's own arithmetic. Forward, those are the last states and one row for each gate. Backward,
-   they are the gradients of the following step's gates, and one row of the transposed matrix. #}
-{% import "lib/rows.wgsl" as rows with context %}
+const WORKGROUP_SIZE = {{ size }}u;
+const LANES = {{ lanes }}u;
+const TEAMS = WORKGROUP_SIZE / LANES;
+const UNITS = {{ units }}u;
 
-{% macro main(vectors, vector_row, vector_count, matrix_rows) -%}
-{{ rows.prelude(teams) }}
-{{- use("lib/activations.wgsl") }}
-
-const GATES = {{ gate_count }}u;
-
-struct Unit {
-    sequence: u32,
-    direction: u32,
-    index: u32,
-}
-
-// The unit's place in an array with a value for each unit, at the step that starts at row `first`.
-fn state_at(first: u32, unit: Unit) -> u32 {
-    return ((first + unit.sequence) * params.directions + unit.direction) * params.size + unit.index;
-}
-
-fn gate_at(first: u32, unit: Unit, gate: u32) -> u32 {
-    return (((first + unit.sequence) * params.directions + unit.direction) * GATES + gate) * params.size + unit.index;
-}
-
-fn vector_quad(unit: Unit, offset: u32, quad: u32) -> vec4f {
-    let sequence = min(unit.sequence + offset, max({{ vector_count }}, 1u) - 1u);
-    let first = (({{ vector_row }} + sequence) * params.directions + unit.direction) * params.columns;
+// Four values of the vector that is `offset` sequences after the unit's, and zeros past its end.
+fn vector_quad(source: Rows, unit: Unit, offset: u32, quad: u32) -> vec4f {
+    let sequence = min(unit.sequence + offset, max(source.sequences, 1u) - 1u);
+    let first = vector_number(source.first, Unit(sequence, unit.direction, 0u)) * params.columns;
+{%- if aligned %}
+    // The array is written a value at a time. A compiler that sees the alignment makes these four loads one.
+    let at = 4u * ((params.{{ vectors }}_start + first) / 4u + quad);
+    return vec4f({{ vectors }}[at], {{ vectors }}[at + 1u], {{ vectors }}[at + 2u], {{ vectors }}[at + 3u]);
+{%- else %}
     let columns = quad * 4u + vec4u(0u, 1u, 2u, 3u);
     let at = first + min(columns, vec4u(params.columns - 1u));
     let values = vec4f({{ vectors }}_load(at.x), {{ vectors }}_load(at.y), {{ vectors }}_load(at.z), {{ vectors }}_load(at.w));
     return select(vec4f(), values, columns < vec4u(params.columns));
+{%- endif %}
 }
 
-// Column g has the products of matrix row g with the four sequences.
+// Row r of a team whose first unit is `index`.
+fn team_row(index: u32, r: u32) -> u32 {
+    return r / UNITS * params.size + min(index + r % UNITS, params.size - 1u);
+}
+
+// Column r has a lane's share of the products of the team's row r with the four sequences.
 {%- for w in ("w0", "w1") if w in bindings %}
-fn products_{{ w }}(unit: Unit, lane: u32) -> mat4x4f {
+fn products_{{ w }}(source: Rows, first: Unit, lane: u32) -> mat4x4f {
     var sums = mat4x4f();
     for (var quad = lane; quad < (params.columns + 3u) / 4u; quad += LANES) {
-        let vectors = mat4x4f({% for i in range(4) %}vector_quad(unit, {{ i }}u, quad), {% endfor %});
-    {%- for g in range(matrix_rows) %}
-        sums[{{ g }}] += {{ w }}_quad({{ g }}u * params.size + unit.index, quad) * vectors;
+        let columns = transpose(mat4x4f({% for i in range(4) %}vector_quad(source, first, {{ i }}u, quad), {% endfor %}));
+    {%- for r in range(units * unit_rows) %}
+        sums[{{ r }}] = multiply_add(columns, {{ w }}_quad(team_row(first.index, {{ r }}u), quad), sums[{{ r }}]);
     {%- endfor %}
     }
     return sums;
 }
 {%- endfor %}
 
-@compute @workgroup_size(WORKGROUP_SIZE)
-fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index) local: u32) {
-    let teams = WORKGROUP_SIZE / LANES;
-    let unit_groups = (params.size + teams - 1u) / teams;
-    let index = group_index(workgroup) % unit_groups * teams + local / LANES;
-    let tile = group_index(workgroup) / unit_groups;
-    let first = Unit(tile / params.directions * 4u, tile % params.directions, min(index, params.size - 1u));
-    var sums = mat4x4f();
-{%- if w0 %}
-    if first.direction == 0u {
-        sums = products_w0(first, local % LANES);
-    }
-{%- endif %}
+// Column i has those for sequence i.
+fn team_products(source: Rows, first: Unit, lane: u32) -> mat4x4f {
 {%- if w1 %}
     if first.direction == 1u {
-        sums = products_w1(first, local % LANES);
+        return transpose(products_w1(source, first, lane));
     }
 {%- endif %}
-{%- for g in range(matrix_rows) if w0 %}
-    sums[{{ g }}] = team_sum(sums[{{ g }}], local);
-{%- endfor %}
-
-    for (var i = local % LANES; i < 4u && first.sequence + i < params.sequences && index < params.size; i += LANES) {
-        let unit = Unit(first.sequence + i, first.direction, index);
-{%- if products %}
-        // The matrix is over the binding limit, and was applied beforehand.
-        let at = (unit.direction * params.sequences + unit.sequence) * {{ matrix_rows }}u * params.size + index;
-        finish(unit, vec4f({% for g in range(4) %}products_load(at + {{ g % matrix_rows }}u * params.size), {% endfor %}));
-{%- else %}
-        finish(unit, vec4f(sums[0][i], sums[1][i], sums[2][i], sums[3][i]));
-{%- endif %}
-    }
+    return transpose(products_w0(source, first, lane));
 }
-{%- endmacro %}
+{% if lanes > 1 %}
+// Indexed [sequence][team][lane]. A gap after each team's lanes puts the teams in different banks.
+var<workgroup> partials: array<vec4f, 4u * TEAMS * (LANES + 1u)>;
+
+fn partials_at(sequence: u32, team: u32) -> u32 {
+    return (sequence * TEAMS + team) * (LANES + 1u);
+}
+{% endif %}
+@compute @workgroup_size(WORKGROUP_SIZE)
+fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index) local: u32) {
+    let step = Step(params.previous, params.current, params.sequences, params.ongoing);
+    let group_units = TEAMS * UNITS;
+    let unit_groups = (params.size + group_units - 1u) / group_units;
+    let tile = group_index(workgroup) / unit_groups;
+    let corner = Unit(tile / params.directions * 4u, tile % params.directions, group_index(workgroup) % unit_groups * group_units);
+    let first = Unit(corner.sequence, corner.direction, corner.index + local / LANES * UNITS);
+{%- if lanes > 1 %}
+
+    // The first invocations each finish one unit of one sequence.
+    let offset = local / group_units;
+    let place = local % group_units;
+    let unit = Unit(corner.sequence + offset, corner.direction, corner.index + place);
+    let finishes = offset < 4u && unit.sequence < step.sequences && unit.index < params.size;
+    var inputs = Inputs();
+    if finishes {
+        inputs = load_inputs(step, unit);
+    }
+    let sums = team_products(source_of(step), first, local % LANES);
+    {%- for i in range(4) %}
+    partials[partials_at({{ i }}u, local / LANES) + local % LANES] = sums[{{ i }}];
+    {%- endfor %}
+    workgroupBarrier();
+    if finishes {
+        let at = partials_at(offset, place / UNITS);
+        var products = vec4f();
+        for (var lane = at; lane < at + LANES; lane += 8u) {
+    {%- for i in range(8) %}
+            products += {{ "partials[lane + %du]" % i if units == 1 else "vec4f(partials[lane + %du][place %% UNITS])" % i }};
+    {%- endfor %}
+        }
+        finish(step, unit, inputs, products);
+    }
+{%- else %}
+    let sums = team_products(source_of(step), first, 0u);
+    for (var i = 0u; i < 4u && first.sequence + i < step.sequences && first.index < params.size; i++) {
+        let unit = Unit(first.sequence + i, first.direction, first.index);
+        finish(step, unit, load_inputs(step, unit), sums[i]);
+    }
+{%- endif %}
+}

@@ -10,7 +10,7 @@ from gpuffn.kernels.matmul import require_columns
 from gpuffn.kernels.operands import Operand, WeightOperand, as_floats, as_rows
 from gpuffn.kernels.rnn.layer import Direction, record_final_states, record_layer
 from gpuffn.kernels.rnn.order import PackedOrder
-from gpuffn.kernels.rnn.steps import GATES
+from gpuffn.kernels.rnn.recurrence import GATES
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.op import op
 from gpuffn.runtime.recorder import CommandRecorder

@@ -9,7 +9,9 @@ from gpuffn.kernels.linear import record_matmul_backward
 from gpuffn.kernels.matmul import record_long_matmul, record_matmul
 from gpuffn.kernels.reduce import record_column_sum
 from gpuffn.kernels.rnn.order import PackedOrder
-from gpuffn.kernels.rnn.steps import GATES, record_backward_steps, record_forward_steps
+from gpuffn.kernels.rnn.persistent import fitting_shares, record_persistent
+from gpuffn.kernels.rnn.recurrence import GATES, Recurrence
+from gpuffn.kernels.rnn.steps import record_steps
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor, zeros
 from gpuffn.runtime.weight import Matrix, Strided
@@ -57,6 +59,13 @@ def _initial(array: Tensor, layout: PackedOrder) -> Tensor:
     return array.span(0, layout.batch, *array.shape[1:])
 
 
+def _record_recurrence(recorder: CommandRecorder, recurrence: Recurrence) -> None:
+    if shares := fitting_shares(recorder.device, recurrence):
+        record_persistent(recorder, recurrence, shares)
+    else:
+        record_steps(recorder, recurrence)
+
+
 def record_layer(
     recorder: CommandRecorder,
     kind: str,
@@ -85,7 +94,8 @@ def record_layer(
         if bias is not None:
             recorder.move(bias, biases.span(index * width, width))
     arrays = {"gates": gates, "hidden": hidden, "cells": cells}
-    record_forward_steps(recorder, kind, layout, [each.w_hh for each in directions], biases, arrays, first_step_bias)
+    extras = {"biases": biases, "first_step_bias": float(first_step_bias)}
+    _record_recurrence(recorder, Recurrence(kind, layout, [each.w_hh for each in directions], arrays, extras))
     return result
 
 
@@ -125,18 +135,19 @@ def record_layer_backward(
         "grad_gates": grad_gates,
         "grad_recurrent": grad_recurrent,
     }
-    record_backward_steps(recorder, kind, layout, [_trained(each.w_hh) for each in done.directions], arrays)
+    transposes = [_trained(each.w_hh).T for each in done.directions]
+    _record_recurrence(recorder, Recurrence(kind, layout, transposes, arrays, {}, is_backward=True))
     for array, output in zip(grad_states, grad_initial, strict=True):
         record_gather(recorder, _initial(array, layout), layout.from_initial, output)
 
     recurrent = grad_gates if grad_recurrent is None else grad_recurrent
     from_input, from_hidden = _after(grad_gates, layout.batch), _after(recurrent, layout.batch)
     biased = _after(recurrent, layout.batch * (1 if done.first_step_bias else 2))
-    bias_sums = (
-        [record_column_sum(recorder, each) for each in (from_input, biased)]
-        if done.directions[0].b_ih is not None
-        else []
-    )
+    bias_sums = []
+    if done.directions[0].b_ih is not None:
+        input_sums = record_column_sum(recorder, from_input)
+        are_alike = grad_recurrent is None and done.first_step_bias
+        bias_sums = [input_sums, input_sums if are_alike else record_column_sum(recorder, biased)]
     if count == 2:
         from_input = layout.reorder(recorder, from_input, recorder.empty(from_input.shape))
     previous = record_gather(recorder, done.hidden, layout.previous, recorder.empty((layout.total, count * size)))

@@ -18,13 +18,20 @@ from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor, tensor
 
 
-class Rows(NamedTuple):
-    first: int
+class Step(NamedTuple):
+    """A time step's rows of the state arrays."""
+
+    previous: int
+    """The first row of the step before."""
+    current: int
+    """Its own first row."""
     sequences: int
+    ongoing: int
+    """The sequences that have a following step."""
 
     @property
-    def stop(self) -> int:
-        return self.first + self.sequences
+    def following(self) -> int:
+        return self.current + self.sequences
 
 
 class PackedOrder:
@@ -38,9 +45,15 @@ class PackedOrder:
         self.times = np.repeat(np.arange(len(counts)), counts)
         self.ranks = np.arange(self.total) - self._starts[self.times]
         """With `times`, the sequence and the time of each packed row."""
-        firsts = (self.batch + self._starts[:-1]).tolist()
-        self.steps = [Rows(0, self.batch), *map(Rows, firsts, counts.tolist())]
+        firsts = [0, *(self.batch + self._starts[:-1]).tolist()]
+        sizes = [self.batch, *counts.tolist()]
+        self.steps = list(map(Step, [0, *firsts], firsts, sizes, [*sizes[1:], 0]))
         """Of the state arrays: the initial state, then each time step."""
+
+    @functools.cached_property
+    def timetable(self) -> Tensor:
+        """The fields of `steps`, for a kernel that runs many of them."""
+        return self.indices(np.array(self.steps))
 
     def first_steps(self, reverse: bool) -> Tensor:
         """For each packed row, its sequence if a direction starts that there, and otherwise `NO_ROW`."""

@@ -1,162 +1,115 @@
-"""The loop over time: one dispatch a step, for both directions."""
+"""The loop over time on the host, with dispatches for each step."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from gpuffn.errors import ArgumentError
 from gpuffn.kernels.families import family_of
 from gpuffn.kernels.matmul import record_long_matmul, record_matmul
 from gpuffn.kernels.operands import groups, power_of_two
-from gpuffn.kernels.rnn.order import PackedOrder, Rows
-from gpuffn.runtime.bindings import Read, Weights, Write
-from gpuffn.runtime.kernel import Kernel, builtin
+from gpuffn.kernels.rnn.order import Step
+from gpuffn.kernels.rnn.recurrence import Recurrence, cell_kernels
+from gpuffn.runtime.bindings import Read, Weights
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor
 from gpuffn.runtime.weight import Matrix, Strided
 
-GATES = {"tanh": 1, "relu": 1, "gru": 3, "lstm": 4}
 _TILE = 4  # sequences for a team
+_LEAST_TILED_SEQUENCES = 32
+_LEAST_TILED_WORK = 1 << 27  # multiply-adds in a step. Less does not repay the product's own dispatches.
 
-_MATRICES: dict[str, Read | Weights] = {
-    "w0": Weights(optional=True),
-    "w1": Weights(optional=True),
-    "products": Read(optional=True),
-}
-_PARAMS = dict.fromkeys(["sequences", "directions", "size", "columns", "previous", "current"], "u32")
-FORWARD = builtin(
-    "rnn/forward.wgsl",
-    _MATRICES | {"biases": Read(), "gates": Write(), "hidden": Write(), "cells": Write(optional=True)},
-    _PARAMS | {"hidden_bias": "f32"},
-)
-BACKWARD = builtin(
-    "rnn/backward.wgsl",
-    _MATRICES
-    | {"gates": Read(), "hidden": Read(optional=True), "cells": Read(optional=True)}
-    | {
-        "grad_hidden": Write(),
-        "grad_gates": Write(),
-        "grad_cells": Write(optional=True),
-        "grad_recurrent": Write(optional=True),
-    },
-    _PARAMS | dict.fromkeys(["following", "ongoing", "is_initial"], "u32"),
-)
+STEP = cell_kernels("rnn/step.wgsl", {"w0": Weights(), "w1": Weights(optional=True)}, Step._fields)
+AFTER_PRODUCT = cell_kernels("rnn/after_product.wgsl", {"products": Read()}, Step._fields)
 
 
-class _Loop:
-    """Steps of one kernel over state arrays, of which a window is bound that moves only when it must."""
+def _visits(recurrence: Recurrence) -> Iterator[tuple[Step, dict[str, Any]]]:
+    """Each step in turn, and the cell's arguments. The bound rows move only when they must, so bind groups are shared."""
+    layout = recurrence.layout
+    steps = layout.steps[recurrence.first_step :]
+    window = range(0)
+    arguments: dict[str, Any] = {}
+    for step in reversed(steps) if recurrence.is_backward else steps:
+        rows = recurrence.touched(step, step)
+        if len(rows) > recurrence.room:
+            most = recurrence.room // (3 if recurrence.is_backward else 2)
+            raise ArgumentError(f"a batch must have at most {most} sequences to fit this device's bindings")
+        if not rows:
+            continue
+        if rows[0] not in window or rows[-1] not in window:
+            first = max(0, rows.stop - recurrence.room) if recurrence.is_backward else rows.start
+            window = range(first, min(first + recurrence.room, layout.batch + layout.total))
+            arguments = recurrence.arguments(window)
+        yield step, arguments | step._asdict()
 
-    def __init__(
-        self,
-        recorder: CommandRecorder,
-        kernel: Kernel,
-        kind: str,
-        matrices: Sequence[Matrix],
-        arrays: Mapping[str, Tensor | None],
-    ) -> None:
-        self._recorder, self._kernel, self._matrices = recorder, kernel, matrices
-        self._arrays = {name: array for name, array in arrays.items() if array is not None}
-        gates = self._arrays["gates"]
-        self._total, self._directions, self._size = gates.shape[0], gates.shape[1], gates.shape[2] // GATES[kind]
-        self._room = recorder.device.span_bytes // (4 * gates.shape[1] * gates.shape[2])
-        self._window: tuple[range, dict[str, Any]] = range(0), {}
-        columns = matrices[0].shape[1]
-        size, lanes = (
-            (128, min(32, power_of_two(groups(columns, 16)))) if family_of(recorder.device).cooperative else (8, 1)
-        )
-        self._unit_groups = groups(self._size, size // lanes)
-        self._is_fused = all(len(matrix.boundaries) == 1 for matrix in matrices)
-        self._shared: dict[str, Any] = {
-            "label": f"{kind}_{kernel.name}",
-            "constants": {"WORKGROUP_SIZE": size, "LANES": lanes},
-            "template": {"kind": kind, "gate_count": GATES[kind], "teams": lanes > 1},
-            "directions": self._directions,
-            "size": self._size,
-            "columns": columns,
-        }
-        if self._is_fused:
-            self._shared |= {f"w{index}": matrix.rows(0, matrix.shape[0]) for index, matrix in enumerate(matrices)}
 
-    def _bind(self, start: int, stop: int, upwards: bool) -> tuple[int, dict[str, Any]]:
-        if start not in self._window[0] or stop - 1 not in self._window[0]:
-            first = start if upwards else max(0, stop - self._room)
-            rows = range(first, min(first + self._room, self._total))
-            spans = {
-                name: array.span(first * (array.size // self._total), len(rows), *array.shape[1:])
-                for name, array in self._arrays.items()
-            }
-            self._window = rows, spans
-        return self._window[0].start, self._window[1]
-
-    def _products(self, vectors: str, source: Rows, sequences: int) -> Tensor:
-        rows, columns = self._matrices[0].shape
-        products = self._recorder.empty((self._directions, sequences, rows))
-        array = Strided.of(self._arrays[vectors].span(0, self._total, self._arrays[vectors].size // self._total))
-        for direction, matrix in enumerate(self._matrices if source.sequences else ()):
-            own = array.rows(source.first, source.stop).columns(direction * columns, (direction + 1) * columns)
-            output = products.span(direction * sequences * rows, source.sequences, rows)
-            if isinstance(matrix, Strided):
-                record_long_matmul(self._recorder, own, matrix, output, "recurrent_product")
-            else:
-                record_matmul(self._recorder, own, [matrix], output, label="recurrent_product")
-        return products
-
-    def step(self, vectors: str, source: Rows, steps: Mapping[str, Rows], upwards: bool, **arguments: Any) -> None:
-        """`steps` are the rows that the kernel touches, and `source` those of the array `vectors` that it multiplies."""
-        start, stop = min(rows.first for rows in steps.values()), max(rows.stop for rows in steps.values())
-        if stop - start > self._room:
-            raise ArgumentError(
-                f"a batch must have at most {self._room // len(steps)} sequences to fit this device's bindings"
-            )
-        base, spans = self._bind(start, stop, upwards)
-        sequences = steps["current"].sequences
-        arguments |= {name: rows.first - base for name, rows in steps.items()}
-        if not self._is_fused:
-            arguments["products"] = self._products(vectors, source, sequences)
-        self._kernel.record(
-            self._recorder,
-            groups(sequences, _TILE) * self._directions * self._unit_groups,
-            cost=max(sequences, _TILE) * sum(matrix.shape[0] * matrix.shape[1] for matrix in self._matrices),
-            **(self._shared | spans | arguments),
-            sequences=sequences,
+def _record_fused_steps(recorder: CommandRecorder, recurrence: Recurrence, matrices: Sequence[Matrix]) -> None:
+    """One dispatch a step has the product and the cell, of both directions."""
+    rows, columns = matrices[0].shape
+    if family_of(recorder.device).cooperative:
+        size = 128
+        lanes = min(64, max(16, power_of_two(groups(columns, 32))))
+        units = 4 if rows == recurrence.size else 1
+    else:
+        size = 8
+        lanes = 1
+        units = 1
+    template = recurrence.template | {"size": size, "lanes": lanes, "units": units, "aligned": columns % 4 == 0}
+    unit_groups = groups(recurrence.size, size // lanes * units)
+    weights: dict[str, Any] = {f"w{index}": matrix.rows(0, rows) for index, matrix in enumerate(matrices)}
+    for step, arguments in _visits(recurrence):
+        STEP[recurrence.is_backward].record(
+            recorder,
+            groups(step.sequences, _TILE) * len(matrices) * unit_groups,
+            label=recurrence.label,
+            template=template,
+            cost=max(step.sequences, _TILE) * len(matrices) * rows * columns,
+            **weights,
+            **arguments,
         )
 
 
-def record_forward_steps(
-    recorder: CommandRecorder,
-    kind: str,
-    layout: PackedOrder,
-    matrices: Sequence[Matrix],
-    biases: Tensor,
-    arrays: Mapping[str, Tensor | None],
-    first_step_bias: bool,
-) -> None:
-    loop = _Loop(recorder, FORWARD, kind, matrices, arrays)
-    for index, (previous, current) in enumerate(zip(layout.steps, layout.steps[1:], strict=False)):
-        source, hidden_bias = Rows(previous.first, current.sequences), float(first_step_bias or index > 0)
-        loop.step(
-            "hidden", source, {"previous": previous, "current": current}, True, biases=biases, hidden_bias=hidden_bias
+def _record_product(recorder: CommandRecorder, vectors: Strided, matrix: Matrix, output: Tensor) -> None:
+    if isinstance(matrix, Strided):
+        record_long_matmul(recorder, vectors, matrix, output, "recurrent_product")
+    else:
+        record_matmul(recorder, vectors, [matrix], output, label="recurrent_product")
+
+
+def _record_product_steps(recorder: CommandRecorder, recurrence: Recurrence, matrices: Sequence[Matrix]) -> None:
+    """Each step is the general matrix product for each direction, and then the cell."""
+    rows, columns = matrices[0].shape
+    vectors = Strided(recurrence.vectors, (len(recurrence.vectors), len(matrices) * columns))
+    scratch = recorder.empty((len(matrices), recurrence.layout.batch, rows))
+    for step, arguments in _visits(recurrence):
+        first, count = (step.following, step.ongoing) if recurrence.is_backward else (step.previous, step.sequences)
+        for direction, matrix in enumerate(matrices if count else ()):
+            own = vectors.rows(first, first + count).columns(direction * columns, (direction + 1) * columns)
+            _record_product(recorder, own, matrix, scratch.span(direction * step.sequences * rows, count, rows))
+        AFTER_PRODUCT[recurrence.is_backward].record(
+            recorder,
+            groups(step.sequences * len(matrices) * recurrence.size, 64),
+            label=recurrence.label,
+            template=recurrence.template,
+            cost=128 * step.sequences * len(matrices) * max(rows, columns),
+            products=scratch.span(0, len(matrices), step.sequences, rows),
+            **arguments,
         )
 
 
-def _backwards(layout: PackedOrder) -> Iterator[tuple[Rows, Rows, Rows]]:
-    steps = layout.steps
-    for index in reversed(range(len(steps))):
-        yield (
-            steps[max(0, index - 1)],
-            steps[index],
-            steps[index + 1] if index + 1 < len(steps) else Rows(steps[index].first, 0),
-        )
+def _by_rows(recorder: CommandRecorder, matrix: Matrix) -> Matrix:
+    """A GPU's lanes read along a row, so a transpose is worth copying once for all the steps."""
+    if isinstance(matrix, Strided) and matrix.transposed and family_of(recorder.device).cooperative:
+        return Strided.of(recorder.contiguous(matrix.tensor.restrided(matrix.shape, matrix.strides)))
+    return matrix
 
 
-def record_backward_steps(
-    recorder: CommandRecorder,
-    kind: str,
-    layout: PackedOrder,
-    matrices: Sequence[Strided],
-    arrays: Mapping[str, Tensor | None],
-) -> None:
-    loop = _Loop(recorder, BACKWARD, kind, [matrix.T for matrix in matrices], arrays)
-    vectors = "grad_recurrent" if kind == "gru" else "grad_gates"
-    for previous, current, following in _backwards(layout):
-        steps = {"previous": previous, "current": current, "following": following}
-        loop.step(vectors, following, steps, False, ongoing=following.sequences, is_initial=int(current.first == 0))
+def record_steps(recorder: CommandRecorder, recurrence: Recurrence) -> None:
+    matrices = [_by_rows(recorder, matrix) for matrix in recurrence.matrices]
+    rows, columns = matrices[0].shape
+    layout = recurrence.layout
+    sequences = layout.total // max(1, len(layout.steps) - 1)  # in the mean step
+    is_large = sequences >= _LEAST_TILED_SEQUENCES and sequences * rows * columns >= _LEAST_TILED_WORK
+    if not recurrence.matrices_fit or (is_large and family_of(recorder.device).cooperative):
+        _record_product_steps(recorder, recurrence, matrices)
+    else:
+        _record_fused_steps(recorder, recurrence, matrices)
