@@ -41,7 +41,7 @@ from gpuffn.kernels.attention_schedules import Schedule as AttentionSchedule
 from gpuffn.kernels.dense_schedules import Tile
 from gpuffn.kernels.optim import clipping, update
 from gpuffn.kernels.problem import Schedule
-from gpuffn.kernels.rnn import steps
+from gpuffn.kernels.rnn import persistent, recurrence, steps
 from gpuffn.runtime import probes, repacking
 from gpuffn.runtime.adapter_info import MatrixUnits
 from gpuffn.runtime.bindings import BindingLayout
@@ -153,13 +153,22 @@ def test_each_schedule_with_each_dtype_and_each_option(schedule):
 
 
 def recurrent_variants():
-    for options in combinations(kind=steps.GATES, teams=BOTH, matrices=[["w0"], ["w0", "w1"], ["products"]]):
-        kind, matrices = options["kind"], options.pop("matrices")
+    shares = [persistent.Shares(256, 64, 4, 4), persistent.Shares(210, 70, 3, 6)]
+    for kind, is_backward in itertools.product(recurrence.GATES, BOTH):
+        cell = recurrence.cell_template(kind, is_backward)
         extras = {"lstm": ["cells", "grad_cells"], "gru": ["cells", "hidden", "grad_recurrent"]}.get(kind, [])
-        for kernel in (steps.FORWARD, steps.BACKWARD):
-            yield kernel, options | {"present": matrices + extras, "gate_count": steps.GATES[kind]}
+        alone = {"size": 8, "lanes": 1, "units": 1, "aligned": False, "present": [*extras, "w1"]}
+        team = {"size": 128, "lanes": 16, "units": 4 if cell["unit_rows"] == 1 else 1, "aligned": True}
+        for options in (alone, alone | team, alone | team | {"aligned": False, "present": extras}):
+            yield steps.STEP[is_backward], cell | options
+        yield steps.AFTER_PRODUCT[is_backward], cell | {"present": extras}
+        for each in shares:
+            yield persistent.PERSISTENT[is_backward], cell | {"present": extras, "shares": each, "kept_turns": 4}
     for weights in WEIGHTS:
-        yield steps.FORWARD, {"kind": "tanh", "gate_count": 1, "teams": True, "present": ["w0"], "weights": weights}
+        team = {"size": 128, "lanes": 16, "units": 1, "aligned": True, "weights": weights}
+        yield steps.STEP[False], recurrence.cell_template("tanh", False) | team
+    for weights in WEIGHTS[:7:3]:
+        yield persistent.ARRANGE, {"shares": shares[0], "weights": weights}
 
 
 def other_variants():
@@ -296,7 +305,7 @@ def test_every_other_kernel():
     covered = {kernel._source for kernel in [*matmul_kernels.KERNELS.values(), *(kernel for kernel, _ in variants)]}
     entry_points = {path for path in SHADERS.rglob("*.wgsl") if "@compute" in path.read_text(encoding="utf-8")}
     covered.add(SHADERS / "runtime/elementwise.wgsl")  # tests/arrays/test_traversal.py runs its variants
-    no_kernels = {"entry.wgsl", "step.wgsl", "pace.wgsl", "count_pass.wgsl"}
+    no_kernels = {"entry.wgsl", "pace.wgsl", "count_pass.wgsl"}
     assert {path.name for path in entry_points - covered} == no_kernels
 
 

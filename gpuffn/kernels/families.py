@@ -22,12 +22,14 @@ class Family(NamedTuple):
     """The largest head whose attention on matrix units fits the registers."""
     busy_workgroups: int = 128
     """A product is cut finer until it has this many."""
+    recurrent_invocations: int = 256
+    """The largest workgroup whose invocations can each keep 64 weights of a recurrent layer in registers."""
 
 
 FAMILIES = {
     "software": Family(cooperative=False),
-    "nvidia": Family(vector_tokens=8, integer_tokens=12, tile_tokens=128, busy_workgroups=256),
-    "amd": Family(byte_unpacking="convert", tile_tokens=128, integer_tokens=12),
+    "nvidia": Family(vector_tokens=8, integer_tokens=12, tile_tokens=128, busy_workgroups=256, recurrent_invocations=512),
+    "amd": Family(byte_unpacking="convert", tile_tokens=128, integer_tokens=12, recurrent_invocations=1024),
     "intel": Family(byte_unpacking="convert", matrix_tokens=64, matrix_head_size=128),
     "generic": Family(),
 }

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.nn.utils import rnn as packing
 
 import gpuffn as gf
-from tests.support import assert_close
+from tests.support import assert_close, set_family
 from tests.support.torch_layers import copy_weights
 
 KINDS = ["tanh", "relu", "lstm", "gru"]
@@ -81,6 +81,52 @@ def test_random_shapes_and_options(kind, sizes, lengths, form, options):
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_schedule(kind, schedules, rng):
     check(kind, rng, (21, 70, 2), [3, 9, 1, 9, 4, 2], bidirectional=True)
+
+
+def labels(layer, shape):
+    """Those of the dispatches of a forward and a backward pass, which are not run."""
+    with gf.CommandRecorder(layer.device) as recorder:
+        x = gf.zeros(shape, device=layer.device)
+        gf.value_and_grad(lambda: layer(x)[0].sum(), layer.parameters())
+        found = [command.label for command in recorder.commands if hasattr(command, "pipeline")]
+        recorder.abort()
+    return found
+
+
+@pytest.fixture
+def gpu_schedules(device, monkeypatch):
+    set_family(monkeypatch, device, "hardware")
+
+
+@pytest.mark.parametrize(("kind", "hidden"), [("lstm", 136), ("gru", 35), ("tanh", 22)])
+def test_a_gpus_dispatch_for_each_step(kind, hidden, gpu_schedules, rng):
+    """Two steps are too few for the loop inside the kernel."""
+    check(kind, rng, (5, hidden, 1), [2, 1, 2, 2, 1, 2], bidirectional=kind != "lstm")
+
+
+def test_large_steps_use_the_tiled_product(gpu_schedules, monkeypatch, rng):
+    monkeypatch.setattr("gpuffn.kernels.rnn.steps._LEAST_TILED_WORK", 0)
+    assert labels(make(gf, "gru", 5, 35), (2, 40, 5)).count("recurrent_product") == 4
+    check("gru", rng, (5, 35, 1), [2] * 35 + [1] * 5, bidirectional=True)
+
+
+def test_the_loop_inside_the_kernel_keeps_to_the_work_budget(gpu_schedules, device, monkeypatch, rng):
+    monkeypatch.setattr(device, "work_budget", 1 << 25)
+    assert 3 <= labels(make(gf, "lstm", 21, 70), (12, 3, 21)).count("lstm_backward") < 13
+    check("lstm", rng, (21, 70, 1), [3, 12, 1, 9, 4, 5], bidirectional=True)
+
+
+def test_the_loop_inside_the_kernel_keeps_to_the_loop_cap(gpu_schedules, device, monkeypatch, rng):
+    monkeypatch.setattr(device, "work_budget", 1 << 40)
+    ours, x = make(gf, "gru", 2, 3, 1), rng.normal(size=(70_000, 1, 2))
+    with torch.no_grad():
+        assert_close(ours(x)[0], copy_weights(ours, make(torch, "gru", 2, 3, 1))(torch.tensor(x))[0])
+
+
+def test_the_loop_inside_the_kernel_over_the_binding_limit(small_device, monkeypatch, rng):
+    set_family(monkeypatch, small_device, "hardware")
+    assert 1 < labels(make(gf, "gru", 21, 20, device=small_device), (100, 3, 21)).count("gru_forward") < 10
+    check("gru", rng, (21, 20, 1), [60, 11, 47], device=small_device, bidirectional=True)
 
 
 @pytest.mark.parametrize("kind", ["lstm", "gru"])
@@ -169,16 +215,18 @@ def test_cells(kind, rng):
         assert_close(got, wanted)
 
 
-def test_quantized_weights(schedules, rng):
-    ours, x = make(gf, "lstm", 40, 300, 1, bidirectional=True).quantize("q4_k"), rng.normal(size=(4, 2, 40))
+@pytest.mark.parametrize(("family", "hidden"), [("software", 300), ("hardware", 300), ("hardware", 70)])
+def test_quantized_weights(family, hidden, device, monkeypatch, rng):
+    set_family(monkeypatch, device, family)
+    ours, x = make(gf, "lstm", 40, hidden, 1, bidirectional=True).quantize("q4_k"), rng.normal(size=(4, 2, 40))
     assert ours.weight_hh_l0.dtype == "q4_k"
     theirs, input = (
-        copy_weights(ours, make(torch, "lstm", 40, 300, 1, bidirectional=True)),
+        copy_weights(ours, make(torch, "lstm", 40, hidden, 1, bidirectional=True)),
         torch.tensor(x, requires_grad=True),
     )
     (expected := theirs(input)[0]).sum().backward()
     assert_close(ours(x)[0], expected.detach())
-    assert_close(ours.backward(np.ones((4, 2, 600)))[0], input.grad)
+    assert_close(ours.backward(np.ones((4, 2, 2 * hidden)))[0], input.grad)
     assert sorted(ours.grads) == sorted(name for name, _ in theirs.named_parameters() if "bias" in name)
 
 
