@@ -72,12 +72,12 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     // The first invocations each finish one unit of one sequence.
     let offset = local / group_units;
     let place = local % group_units;
-    let unit = Unit(corner.sequence + offset, corner.direction, corner.index + place);
-    let finishes = offset < 4u && unit.sequence < step.sequences && unit.index < params.size;
-    var inputs = Inputs();
-    if finishes {
-        inputs = load_inputs(step, unit);
-    }
+    let sequence = corner.sequence + min(offset, 3u);
+    let index = corner.index + place;
+    let finishes = offset < 4u && sequence < step.sequences && index < params.size;
+    // All of them load, since a branch would end in a wait.
+    let unit = Unit(min(sequence, step.sequences - 1u), corner.direction, min(index, params.size - 1u));
+    let inputs = load_inputs(step, unit);
     let sums = team_products(source_of(step), first, local % LANES);
     {%- for i in range(4) %}
     partials[partials_at({{ i }}u, local / LANES) + local % LANES] = sums[{{ i }}];

@@ -32,10 +32,13 @@ PERSISTENT = cell_kernels(
 class Shares(NamedTuple):
     """How a workgroup shares out the matrix. See shaders/rnn/shares.wgsl."""
 
-    workgroup_size: int
     row_lanes: int
     slices: int
     turns: int
+
+    @property
+    def workgroup_size(self) -> int:
+        return self.row_lanes * self.slices
 
     @property
     def weights(self) -> int:
@@ -65,11 +68,11 @@ def fitting_shares(device: Device, recurrence: Recurrence) -> Shares | None:
     row_lanes = groups(rows, 4)
     quads = groups(columns, 4)
     turns = max(KEPT_TURNS, groups(quads, largest // row_lanes))
-    slices = groups(quads, turns)
-    shares = Shares(max(row_lanes * slices, recurrence.size), row_lanes, slices, turns)
+    slices = max(groups(quads, turns), groups(recurrence.size, row_lanes))  # each unit needs an invocation
+    shares = Shares(row_lanes, slices, turns)
     reread = 16 * (turns - KEPT_TURNS) * shares.workgroup_size * layout.batch * layout.directions
     is_quick = turns <= _MOST_TURNS and reread <= _MOST_REREAD
-    fits = shares.workgroup_bytes <= device.capabilities.workgroup_bytes
+    fits = shares.workgroup_size <= largest and shares.workgroup_bytes <= device.capabilities.workgroup_bytes
     return shares if is_quick and fits and 4 * layout.directions * shares.weights <= device.span_bytes else None
 
 
@@ -117,7 +120,7 @@ def record_persistent(recorder: CommandRecorder, recurrence: Recurrence, shares:
             recorder,
             workgroups,
             label=recurrence.label,
-            template=recurrence.template | {"shares": shares, "kept_turns": KEPT_TURNS},
+            template=recurrence.template | {"shares": shares, "kept_turns": KEPT_TURNS, "size": recurrence.size},
             cost=len(stretch) * _step_cost(recorder.device, shares, workgroups),
             arranged=arranged,
             timetable=layout.timetable.span(4 * stretch.start, len(stretch), 4),
