@@ -153,7 +153,7 @@ def test_each_schedule_with_each_dtype_and_each_option(schedule):
 
 
 def recurrent_variants():
-    shares = [persistent.Shares(64, 4, 4), persistent.Shares(70, 3, 6)]
+    shares = [persistent.Shares(64, 4, 4, 4), persistent.Shares(70, 3, 6, 3)]
     for kind, is_backward in itertools.product(recurrence.GATES, BOTH):
         cell = recurrence.cell_template(kind, is_backward)
         extras = {"lstm": ["cells", "grad_cells"], "gru": ["cells", "hidden", "grad_recurrent"]}.get(kind, [])
@@ -163,7 +163,7 @@ def recurrent_variants():
             yield steps.STEP[is_backward], cell | options
         yield steps.AFTER_PRODUCT[is_backward], cell | {"present": extras}
         for each in shares:
-            yield persistent.PERSISTENT[is_backward], cell | {"present": extras, "shares": each, "kept_turns": 4, "size": 64}
+            yield persistent.PERSISTENT[is_backward], cell | {"present": extras, "shares": each, "size": 64}
     for weights in WEIGHTS:
         team = {"size": 128, "lanes": 16, "units": 1, "aligned": True, "weights": weights}
         yield steps.STEP[False], recurrence.cell_template("tanh", False) | team

@@ -23,14 +23,16 @@ class Family(NamedTuple):
     busy_workgroups: int = 128
     """A product is cut finer until it has this many."""
     recurrent_invocations: int = 256
-    """The largest workgroup whose invocations can each keep 64 weights of a recurrent layer in registers."""
+    """The largest workgroup whose invocations can each keep some of a recurrent matrix in registers."""
+    recurrent_weights: int = 64
+    """How many weights each keeps. It is a multiple of 16."""
 
 
 FAMILIES = {
     "software": Family(cooperative=False),
     "nvidia": Family(vector_tokens=8, integer_tokens=12, tile_tokens=128, busy_workgroups=256, recurrent_invocations=512),
     "amd": Family(byte_unpacking="convert", tile_tokens=128, integer_tokens=12, recurrent_invocations=1024),
-    "intel": Family(byte_unpacking="convert", matrix_tokens=64, matrix_head_size=128),
+    "intel": Family(byte_unpacking="convert", matrix_tokens=64, matrix_head_size=128, recurrent_weights=48),
     "generic": Family(),
 }
 

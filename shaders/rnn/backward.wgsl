@@ -39,11 +39,6 @@ fn load_inputs(step: Step, unit: Unit) -> Inputs {
 
 fn finish(step: Step, unit: Unit, inputs: Inputs, products: vec4f) -> vec4f {
     let grad = inputs.grad_state + select(0.0, products.x, unit.sequence < step.ongoing);
-    if step.current == 0u {
-        grad_hidden_store(state_at(0u, unit), grad);
-        return vec4f();
-    }
-    let own_gates = gates_at(step.current, unit);
 {%- set names = {"lstm": ["input", "forget", "candidate", "output"], "gru": ["reset", "update", "candidate"]} %}
 {%- for name in names.get(kind, ["output"]) %}
     let {{ name }} = inputs.activations[{{ loop.index0 }}];
@@ -51,7 +46,6 @@ fn finish(step: Step, unit: Unit, inputs: Inputs, products: vec4f) -> vec4f {
 {%- if kind == "lstm" %}
     let squashed = safe_tanh(inputs.cell);
     let grad_cell = inputs.grad_cell + grad * output * (1.0 - squashed * squashed);
-    grad_cells_store(state_at(step.previous, unit), inputs.grad_before + grad_cell * forget);
     let slopes = vec4f(
         grad_cell * candidate * input * (1.0 - input),
         grad_cell * inputs.before * forget * (1.0 - forget),
@@ -59,7 +53,6 @@ fn finish(step: Step, unit: Unit, inputs: Inputs, products: vec4f) -> vec4f {
         grad * squashed * output * (1.0 - output),
     );
 {%- elif kind == "gru" %}
-    grad_hidden_store(state_at(step.previous, unit), inputs.grad_before + grad * update);
     let grad_candidate = grad * (1.0 - update) * (1.0 - candidate * candidate);
     let slopes = vec4f(
         grad_candidate * inputs.cell * reset * (1.0 - reset),
@@ -68,10 +61,26 @@ fn finish(step: Step, unit: Unit, inputs: Inputs, products: vec4f) -> vec4f {
         0.0,
     );
     let recurrent_slopes = slopes * vec4f(1.0, 1.0, reset, 0.0);
-    {{- arrays.store_gates("grad_recurrent", "own_gates", "recurrent_slopes") }}
 {%- else %}
     let slopes = vec4f({{ "grad * (1.0 - output * output)" if kind == "tanh" else "select(0.0, grad, output > 0.0)" }});
 {%- endif %}
+
+    // Nothing reads the slopes of the initial state's rows.
+    let own_gates = gates_at(step.current, unit);
     {{- arrays.store_gates("grad_gates", "own_gates", "slopes") }}
+{%- if kind == "gru" %}
+    {{- arrays.store_gates("grad_recurrent", "own_gates", "recurrent_slopes") }}
+{%- endif %}
+    let before = state_at(step.previous, unit);
+    if step.current == 0u {
+        grad_hidden_store(before, grad);
+{%- if kind == "lstm" %}
+    } else {
+        grad_cells_store(before, inputs.grad_before + grad_cell * forget);
+{%- elif kind == "gru" %}
+    } else {
+        grad_hidden_store(before, inputs.grad_before + grad * update);
+{%- endif %}
+    }
     return {{ "recurrent_slopes" if kind == "gru" else "slopes" }};
 }

@@ -6,7 +6,7 @@
 const SIZE = {{ size }}u;
 const PADDED_COLUMNS = 4u * SLICES * TURNS;
 
-alias KeptWeights = array<mat4x4f, {{ kept_turns }}>;
+alias KeptWeights = array<mat4x4f, {{ shares.kept_turns }}>;
 
 var<workgroup> shared_vector: array<f32, PADDED_COLUMNS>;
 // Indexed [slice][row].
@@ -55,12 +55,12 @@ fn weights_at(direction: u32, turn: u32, local: u32) -> mat4x4f {
 fn multiply(kept: KeptWeights, direction: u32, local: u32) {
     let slice = local / ROW_LANES;
     var sums = vec4f();
-{%- for turn in range(kept_turns) %}
+{%- for turn in range(shares.kept_turns) %}
     sums = multiply_add(kept[{{ turn }}], vector_quad(slice, {{ turn }}u), sums);
 {%- endfor %}
-{%- if shares.turns > kept_turns %}
+{%- if shares.turns > shares.kept_turns %}
     // With a constant bound, a compiler could move these loads out of the time loop too, and then spill.
-    for (var turn = {{ kept_turns }}u; turn < params.turns; turn++) {
+    for (var turn = {{ shares.kept_turns }}u; turn < params.turns; turn++) {
         sums = multiply_add(weights_at(direction, turn, local), vector_quad(slice, turn), sums);
     }
 {%- endif %}
@@ -81,14 +81,15 @@ fn unit_products(index: u32) -> vec4f {
 
 @compute @workgroup_size(WORKGROUP_SIZE)
 fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index) local: u32) {
-    let unit = Unit(group_index(workgroup) / params.directions, group_index(workgroup) % params.directions, local);
-    let count = steps_of(unit.sequence);
+    let sequence = group_index(workgroup) / params.directions;
+    let unit = Unit(sequence, group_index(workgroup) % params.directions, local);
+    let count = steps_of(sequence);
     if count == 0u {
         return;
     }
-    let kept = KeptWeights({% for turn in range(kept_turns) %}weights_at(unit.direction, {{ turn }}u, local), {% endfor %});
+    let kept = KeptWeights({% for turn in range(shares.kept_turns) %}weights_at(unit.direction, {{ turn }}u, local), {% endfor %});
     var step = step_after(0u, count);
-    var inputs = load_inputs(step, Unit(unit.sequence, unit.direction, min(local, SIZE - 1u)));
+    var inputs = load_inputs(step, Unit(sequence, unit.direction, min(local, SIZE - 1u)));
     load_vector(source_of(step), unit);
     workgroupBarrier();
     multiply(kept, unit.direction, local);
@@ -101,10 +102,12 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
 {%- for part in range(gate_count // unit_rows) %}
             shared_vector[{{ part }}u * SIZE + local] = values[{{ part }}];
 {%- endfor %}
-            // These arrive during the product. Of what a step stores, an invocation reads only its own values.
-            inputs = load_inputs(upcoming, unit);
         }
         workgroupBarrier();
+        // These arrive during the product. Of what a step stores, an invocation reads only its own values.
+        if local < SIZE {
+            inputs = load_inputs(upcoming, unit);
+        }
         multiply(kept, unit.direction, local);
         step = upcoming;
     }

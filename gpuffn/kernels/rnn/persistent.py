@@ -11,8 +11,6 @@ from gpuffn.runtime.device import Device
 from gpuffn.runtime.kernel import builtin
 from gpuffn.runtime.recorder import CommandRecorder
 
-KEPT_TURNS = 4
-"""The turns whose weights stay in registers, at 16 registers a turn. The others' are read again at every step."""
 _MOST_TURNS = 20  # a step of more takes longer than a dispatch that has the whole GPU
 _MOST_REREAD = 1 << 23  # weights a step, by all the workgroups together, for the same reason
 _LEAST_STEPS = 3  # fewer do not repay arranging the weights
@@ -35,6 +33,8 @@ class Shares(NamedTuple):
     row_lanes: int
     slices: int
     turns: int
+    kept_turns: int
+    """The turns whose weights stay in registers. The others' are read again at every step."""
 
     @property
     def workgroup_size(self) -> int:
@@ -67,10 +67,11 @@ def fitting_shares(device: Device, recurrence: Recurrence) -> Shares | None:
     rows, columns = recurrence.matrices[0].shape
     row_lanes = groups(rows, 4)
     quads = groups(columns, 4)
-    turns = max(KEPT_TURNS, groups(quads, largest // row_lanes))
+    kept_turns = family.recurrent_weights // 16
+    turns = max(kept_turns, groups(quads, largest // row_lanes))
     slices = max(groups(quads, turns), groups(recurrence.size, row_lanes))  # each unit needs an invocation
-    shares = Shares(row_lanes, slices, turns)
-    reread = 16 * (turns - KEPT_TURNS) * shares.workgroup_size * layout.batch * layout.directions
+    shares = Shares(row_lanes, slices, turns, kept_turns)
+    reread = 16 * (turns - kept_turns) * shares.workgroup_size * layout.batch * layout.directions
     is_quick = turns <= _MOST_TURNS and reread <= _MOST_REREAD
     fits = shares.workgroup_size <= largest and shares.workgroup_bytes <= device.capabilities.workgroup_bytes
     return shares if is_quick and fits and 4 * layout.directions * shares.weights <= device.span_bytes else None
@@ -84,7 +85,7 @@ def _step_cost(device: Device, shares: Shares, workgroups: int) -> int:
 def _stretches(device: Device, recurrence: Recurrence, shares: Shares) -> Iterator[range]:
     """The steps of each dispatch, in the order of time: as many as the loop cap, a submit and the bindings allow."""
     steps = recurrence.layout.steps
-    iterations = 3 + shares.slices + shares.turns - KEPT_TURNS  # of a step, where each inner loop costs one extra
+    iterations = 3 + shares.slices + shares.turns - shares.kept_turns  # of a step. An inner loop costs one extra.
     first = recurrence.first_step
     while first < len(steps):
         widest = steps[max(0, first - 1)].sequences
@@ -120,7 +121,7 @@ def record_persistent(recorder: CommandRecorder, recurrence: Recurrence, shares:
             recorder,
             workgroups,
             label=recurrence.label,
-            template=recurrence.template | {"shares": shares, "kept_turns": KEPT_TURNS, "size": recurrence.size},
+            template=recurrence.template | {"shares": shares, "size": recurrence.size},
             cost=len(stretch) * _step_cost(recorder.device, shares, workgroups),
             arranged=arranged,
             timetable=layout.timetable.span(4 * stretch.start, len(stretch), 4),
