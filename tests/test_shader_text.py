@@ -164,7 +164,7 @@ def recurrent_variants():
         yield steps.AFTER_PRODUCT[is_backward], cell | {"present": extras}
         for each in shares:
             yield persistent.PERSISTENT[is_backward], cell | {"present": extras, "shares": each, "size": 64}
-    for weights in WEIGHTS:
+    for weights in [*WEIGHTS, WEIGHTS[0]._replace(quads=True)]:
         team = {"size": 128, "lanes": 16, "units": 1, "aligned": True, "weights": weights}
         yield steps.STEP[False], recurrence.cell_template("tanh", False) | team
     for weights in WEIGHTS[:7:3]:

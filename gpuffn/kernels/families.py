@@ -30,7 +30,9 @@ class Family(NamedTuple):
 
 FAMILIES = {
     "software": Family(cooperative=False),
-    "nvidia": Family(vector_tokens=8, integer_tokens=12, tile_tokens=128, busy_workgroups=256, recurrent_invocations=512),
+    "nvidia": Family(
+        vector_tokens=8, integer_tokens=12, tile_tokens=128, busy_workgroups=256, recurrent_invocations=512
+    ),
     "amd": Family(byte_unpacking="convert", tile_tokens=128, integer_tokens=12, recurrent_invocations=1024),
     "intel": Family(byte_unpacking="convert", matrix_tokens=64, matrix_head_size=128, recurrent_weights=48),
     "generic": Family(),

@@ -5,7 +5,6 @@
 
 struct Inputs {
     projections: vec4f,
-    input_bias: vec4f,
     hidden_bias: vec4f,
     before: f32,  // an LSTM's last cell state, or a GRU's last hidden state
 }
@@ -16,12 +15,10 @@ fn source_of(step: Step) -> Rows {
 
 fn load_inputs(step: Step, unit: Unit) -> Inputs {
     let own_gates = gates_at(step.current, unit);
-    let input_bias = unit.direction * 2u * GATES * params.size + unit.index;
-    let hidden_bias = input_bias + GATES * params.size;
+    let own_bias = unit.direction * GATES * params.size + unit.index;
     var inputs = Inputs();
     inputs.projections = {{ arrays.load_gates("gates", "own_gates") }};
-    inputs.input_bias = {{ arrays.load_gates("biases", "input_bias") }};
-    inputs.hidden_bias = {{ arrays.load_gates("biases", "hidden_bias") }};
+    inputs.hidden_bias = {{ arrays.load_gates("hidden_bias", "own_bias") }};
 {%- if kind == "lstm" %}
     inputs.before = cells_load(state_at(step.previous, unit));
 {%- elif kind == "gru" %}
@@ -31,9 +28,8 @@ fn load_inputs(step: Step, unit: Unit) -> Inputs {
 }
 
 fn finish(step: Step, unit: Unit, inputs: Inputs, products: vec4f) -> vec4f {
-    let from_input = inputs.projections + inputs.input_bias;
     let from_hidden = products + inputs.hidden_bias * select(1.0, params.first_step_bias, step.previous == 0u);
-    let sums = from_input + from_hidden;
+    let sums = inputs.projections + from_hidden;
     let now = state_at(step.current, unit);
 {%- if kind == "lstm" %}
     let input = sigmoid(sums[0]);
@@ -47,7 +43,7 @@ fn finish(step: Step, unit: Unit, inputs: Inputs, products: vec4f) -> vec4f {
 {%- elif kind == "gru" %}
     let reset = sigmoid(sums[0]);
     let update = sigmoid(sums[1]);
-    let candidate = safe_tanh(from_input[2] + reset * from_hidden[2]);
+    let candidate = safe_tanh(inputs.projections[2] + reset * from_hidden[2]);
     cells_store(now, from_hidden[2]);
     let state = candidate + update * (inputs.before - candidate);
     let activations = vec3f(reset, update, candidate);

@@ -30,12 +30,20 @@ fn team_row(index: u32, r: u32) -> u32 {
 
 // Column r has a lane's share of the products of the team's row r with the four sequences.
 {%- for w in ("w0", "w1") if w in bindings %}
+{%- set is_plain = bindings[w].quads and bindings[w].dtype == "f32" %}{# its quads need no decoding and no mask #}
 fn products_{{ w }}(source: Rows, first: Unit, lane: u32) -> mat4x4f {
+    {%- for r in range(units * unit_rows) %}
+    let row{{ r }} = team_row(first.index, {{ r }}u);
+    {%- if is_plain %}
+    let start{{ r }} = (params.{{ w }}_start + row{{ r }} * params.{{ w }}_stride) / 4u;
+    {%- endif %}
+    {%- endfor %}
     var sums = mat4x4f();
     for (var quad = lane; quad < (params.columns + 3u) / 4u; quad += LANES) {
         let columns = transpose(mat4x4f({% for i in range(4) %}vector_quad(source, first, {{ i }}u, quad), {% endfor %}));
     {%- for r in range(units * unit_rows) %}
-        sums[{{ r }}] = multiply_add(columns, {{ w }}_quad(team_row(first.index, {{ r }}u), quad), sums[{{ r }}]);
+        let weights{{ r }} = {{ w }}{{ ("[start%d + quad]" if is_plain else "_quad(row%d, quad)") % r }};
+        sums[{{ r }}] = multiply_add(columns, weights{{ r }}, sums[{{ r }}]);
     {%- endfor %}
     }
     return sums;

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gpuffn.kernels.gather import record_gather
 from gpuffn.kernels.linear import record_matmul_backward
-from gpuffn.kernels.matmul import record_long_matmul, record_matmul
+from gpuffn.kernels.matmul import Epilogue, record_long_matmul, record_matmul
 from gpuffn.kernels.reduce import record_column_sum
 from gpuffn.kernels.rnn.order import PackedOrder
 from gpuffn.kernels.rnn.persistent import fitting_shares, record_persistent
@@ -59,6 +59,17 @@ def _initial(array: Tensor, layout: PackedOrder) -> Tensor:
     return array.span(0, layout.batch, *array.shape[1:])
 
 
+def _joined(recorder: CommandRecorder, biases: Sequence[Tensor | None], width: int) -> Tensor:
+    """The directions' biases one after another, with zeros for any that is missing."""
+    if len(biases) == 1 and biases[0] is not None:
+        return recorder.contiguous(biases[0])
+    joined = zeros(len(biases) * width, device=recorder.device)
+    for index, bias in enumerate(biases):
+        if bias is not None:
+            recorder.move(bias, joined.span(index * width, width))
+    return joined
+
+
 def _record_recurrence(recorder: CommandRecorder, recurrence: Recurrence) -> None:
     if shares := fitting_shares(recorder.device, recurrence):
         record_persistent(recorder, recurrence, shares)
@@ -84,17 +95,16 @@ def record_layer(
 
     in_order = _after(gates, layout.batch)
     projections = recorder.empty(in_order.shape) if count == 2 else in_order
-    record_matmul(recorder, input, [direction.w_ih for direction in directions], projections, label="input_projection")
+    epilogue = Epilogue(bias=_joined(recorder, [each.b_ih for each in directions], width))
+    weights = [each.w_ih for each in directions]
+    record_matmul(recorder, input, weights, projections, label="input_projection", epilogue=epilogue)
     if count == 2:
         layout.reorder(recorder, projections, in_order)
     for state, array in zip(initial, result.states, strict=True):
         record_gather(recorder, state, layout.to_initial, _initial(array, layout))
-    biases = zeros((count, 2, width), device=recorder.device)
-    for index, bias in enumerate(bias for direction in directions for bias in (direction.b_ih, direction.b_hh)):
-        if bias is not None:
-            recorder.move(bias, biases.span(index * width, width))
+    hidden_bias = _joined(recorder, [each.b_hh for each in directions], width)
     arrays = {"gates": gates, "hidden": hidden, "cells": cells}
-    extras = {"biases": biases, "first_step_bias": float(first_step_bias)}
+    extras = {"hidden_bias": hidden_bias, "first_step_bias": float(first_step_bias)}
     _record_recurrence(recorder, Recurrence(kind, layout, [each.w_hh for each in directions], arrays, extras))
     return result
 

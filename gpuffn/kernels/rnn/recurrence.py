@@ -13,7 +13,7 @@ from gpuffn.runtime.weight import Matrix
 
 GATES = {"tanh": 1, "relu": 1, "gru": 3, "lstm": 4}
 
-_FORWARD = {"biases": Read(), "gates": Write(), "hidden": Write(), "cells": Write(optional=True)}
+_FORWARD = {"hidden_bias": Read(), "gates": Write(), "hidden": Write(), "cells": Write(optional=True)}
 _BACKWARD = {
     "gates": Read(),
     "hidden": Read(optional=True),

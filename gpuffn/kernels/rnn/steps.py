@@ -10,13 +10,14 @@ from gpuffn.kernels.operands import groups, power_of_two
 from gpuffn.kernels.rnn.order import Step
 from gpuffn.kernels.rnn.recurrence import Recurrence, cell_kernels
 from gpuffn.runtime.bindings import Read, Weights
+from gpuffn.runtime.device import Device
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor
 from gpuffn.runtime.weight import Matrix, Strided
 
 _TILE = 4  # sequences for a team
 _LEAST_TILED_SEQUENCES = 32
-_LEAST_TILED_WORK = 1 << 27  # multiply-adds in a step. Less does not repay the product's own dispatches.
+_LEAST_TILED_WORK = 1 << 26  # multiply-adds in a step. Less does not repay the product's own dispatches.
 
 STEP = cell_kernels("rnn/step.wgsl", {"w0": Weights(), "w1": Weights(optional=True)}, Step._fields)
 AFTER_PRODUCT = cell_kernels("rnn/after_product.wgsl", {"products": Read()}, Step._fields)
@@ -42,13 +43,20 @@ def _visits(recurrence: Recurrence) -> Iterator[tuple[Step, dict[str, Any]]]:
         yield step, arguments | step._asdict()
 
 
+def _team_lanes(device: Device, workgroups: int, columns: int) -> int:
+    """Enough to fill the GPU, if the rows are long enough to share. With one lane there would be `workgroups`."""
+    wanted = min(groups(2 * family_of(device).busy_workgroups, max(1, workgroups)), groups(columns, 32))
+    return min(64, max(16, power_of_two(wanted)))
+
+
 def _record_fused_steps(recorder: CommandRecorder, recurrence: Recurrence, matrices: Sequence[Matrix]) -> None:
     """One dispatch a step has the product and the cell, of both directions."""
     rows, columns = matrices[0].shape
     if family_of(recorder.device).cooperative:
         size = 128
-        lanes = min(64, max(16, power_of_two(groups(columns, 32))))
         units = 4 if rows == recurrence.size else 1
+        teams = groups(recurrence.layout.batch, _TILE) * len(matrices) * groups(recurrence.size, units)
+        lanes = _team_lanes(recorder.device, groups(teams, size), columns)
     else:
         size = 8
         lanes = 1
