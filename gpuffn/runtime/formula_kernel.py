@@ -21,7 +21,7 @@ ELEMENT_COST = 64
 _STEP_COST = 16
 _WORKGROUP_SIZE = 256
 _LIBRARIES = "activations brain_float division exponentials floats half hyperbolic integers math trigonometry"
-_AS_STORED = {"f16": "unpack2x16float(half_bits({})).x", "bf16": "bitcast<f32>(brain_float_bits({}) << 16u)"}
+_AS_STORED = {"f16": "nearest_half({})", "bf16": "bitcast<f32>(brain_float_bits({}) << 16u)"}
 
 
 class Launch(NamedTuple):

@@ -9,6 +9,16 @@
 fn hidden(bits: u32, key: u32) -> u32 {
     return bits | (params.zero * key);
 }
+
+// The f16 that a store would make of x, in half the instructions of packing and unpacking it.
+fn nearest_half(x: f32) -> f32 {
+    let bits = bitcast<u32>(x);
+    // A sum with 2¹³ times x's power of two keeps 11 bits of x. Subnormal values all take the least power.
+    let large = bitcast<f32>(clamp(bits & 0x7f800000u, 0x38800000u, 0x47800000u) + 0x06800000u);
+    let rounded = bitcast<u32>(bitcast<f32>(hidden(bitcast<u32>(abs(x) + large), 1u)) - large);
+    let magnitude = select(rounded, max(rounded, 0x7f800000u), rounded >= 0x47800000u);
+    return bitcast<f32>(magnitude | (bits & 0x80000000u));
+}
 {% for parameters, type, expression, _ in steps %}
 fn step{{ loop.index0 }}({{ parameters }}) -> {{ type }} {
     return {{ type }}({{ expression }});

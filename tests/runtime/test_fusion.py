@@ -147,6 +147,19 @@ def test_results_between_ops_are_rounded_and_wrapped_as_if_stored():
     assert [each.tolist() for each in results] == expected
 
 
+def test_every_tie_between_halves_is_rounded_as_numpy_does():
+    halves = np.arange(0x7C00, dtype=np.uint16).view(np.float16).astype(np.float32)
+    ties = (halves + np.append(halves[1:], np.float32(65536))) / 2
+    near = [np.nextafter(ties, np.float32(side)) for side in (0, np.inf)]
+    values = np.concatenate([halves, ties, *near, np.array([1e-30, 3e38, np.inf, np.nan], np.float32)])
+    values = np.append(values, -values)
+    x = gf.tensor(values)
+    result = recorded(lambda: x.astype("f16").astype("f32"))[0].numpy()
+    with np.errstate(over="ignore"):
+        np.testing.assert_array_equal(result, values.astype(np.float16))
+    np.testing.assert_array_equal(np.signbit(result), np.signbit(values))
+
+
 def random_program(seed, inputs):
     """Ops on square tensors, which it holds or drops at random. It may write into the inputs."""
     draw = random.Random(seed)

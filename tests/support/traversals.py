@@ -1,5 +1,7 @@
 """Elementwise ops that between them reach their views in every way. Each works on tensors and on NumPy's arrays."""
 
+import gpuffn as gf
+
 
 def _add_into(target, other):
     target += other
@@ -18,3 +20,13 @@ TRAVERSALS = {
     "tiles in a chain": ([(70, 72), (70, 70)], ["f32", "f32"], lambda x, y: _add_into(x[:, :70], y.T * y[::-1].T)),
     "a transposed output": ([(70, 67), (67, 70)], ["f16", "f16"], lambda x, y: _add_into(x.T, y)),
 }
+
+
+def run_every_traversal(device):
+    """For the compilers that only check them, with a chain of halves and its gradient."""
+    for shapes, dtypes, op in TRAVERSALS.values():
+        with gf.CommandRecorder(device):
+            op(*(gf.zeros(shape, dtype, device=device) for shape, dtype in zip(shapes, dtypes, strict=True)))
+    x = gf.zeros(8, "f16", device=device)
+    with gf.CommandRecorder(device):
+        gf.value_and_grad(lambda: (0.5 * x * (1 + gf.tanh(0.8 * (x + 0.04 * x**3)))).sum(), [x])
