@@ -120,4 +120,4 @@ def traversal(formula: Formula, may_tile: bool) -> Traversal | None:
         takes_quads = not is_ragged and "single" not in accesses
     if takes_quads:
         return Traversal(shape, strides, accesses, 4, is_ragged)
-    return Traversal(shape, strides, ("single",) * len(views), 1)
+    return Traversal(shape, strides, tuple("single" for _ in views), 1)

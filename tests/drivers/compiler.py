@@ -82,7 +82,11 @@ def listening():
     with (
         tempfile.TemporaryDirectory() as no_tuning,
         mock.patch.dict(
-            os.environ, RADV_DEBUG="shaderstats,cs,asm,nocache", INTEL_DEBUG="cs", GPUFFN_CACHE_DIR=no_tuning
+            os.environ,
+            RADV_DEBUG="shaderstats,cs,asm,nocache",
+            INTEL_DEBUG="cs",
+            VK_ENABLE_PIPELINE_CACHE="false",  # A shader that differs from another only in names would get no report.
+            GPUFFN_CACHE_DIR=no_tuning,
         ),
         mock.patch.multiple(Kernel, compose=keep_code, _compile=keep_report),
         mock.patch.object(Device, "__init__", connect_with_subgroups),
