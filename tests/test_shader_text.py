@@ -235,7 +235,7 @@ def other_variants():
         ],
         gather.scatter_kernel("f32", "f32"): combinations(adds=BOTH, batched=BOTH, present=[[], ["order"]]),
         gather.scatter_kernel("bf16", "bf16"): combinations(adds=[False], batched=[False]),
-        convolution.DIRECT: [{}],
+        convolution.DIRECT: combinations(pixels=[4, 9]),
         convolution.TILED: [
             Schedule("tiled", 256, 8, tokens, "convert", 16).template | convolution.TILED_TEMPLATE for tokens in (2, 4)
         ],

@@ -28,6 +28,8 @@ _MOST_INDICES = 1 << 21  # of pixels or of taps, for `unflattened` in the shader
 _MOST_TERMS = 1 << 15  # summed by one invocation, under the drivers' loop cap
 _LEAST_DIRECT_TERMS = 64  # worth an invocation of their own
 _TILED_SIZE = 256  # In a smaller workgroup each invocation has more pixels than it has registers for.
+_DIRECT_PIXELS = 9  # They share the work of finding a tap. The gradient of a 3 × 3 filter has just as many.
+_SOLO_DIRECT_PIXELS = 4
 _DIRECT_SIZE = 64
 _BUSY_INVOCATIONS = 1024  # of the direct kernel, for each workgroup that a tiled product needs
 # The instructions for a multiply-add, roughly. They choose between the two kernels.
@@ -125,10 +127,11 @@ def _launch(product: _Product) -> _Launch:
     if tiled_cost <= direct_cost:
         splits = splits_of(schedule.splits)
         return _Launch(TILED, {**schedule.template, **TILED_TEMPLATE}, tiles * splits, splits, tiled_cost)
-    invocations = count * features * groups(pixels, 4)
+    own_pixels = _DIRECT_PIXELS if family_of(device).cooperative else _SOLO_DIRECT_PIXELS
+    invocations = count * features * groups(pixels, own_pixels)
     busy = _BUSY_INVOCATIONS * family_of(device).busy_workgroups
     splits = splits_of(min(taps // _LEAST_DIRECT_TERMS, groups(busy, invocations)))
-    return _Launch(DIRECT, {}, groups(invocations * splits, _DIRECT_SIZE), splits, direct_cost)
+    return _Launch(DIRECT, {"pixels": own_pixels}, groups(invocations * splits, _DIRECT_SIZE), splits, direct_cost)
 
 
 def _axis_to_cut(product: _Product, launch: _Launch) -> int | None:

@@ -39,6 +39,7 @@ SORT = builtin(
     "tensor/sort.wgsl",
     _BINDINGS | dict.fromkeys(["row_starts", "block_starts"], Read("u32", optional=True)),
     _PARAMS | dict.fromkeys(["block", "block_bits", "shift"], "u32"),
+    checked=False,  # Whatever the keys are, a place stays within its block or its row.
 )
 DIGITS = builtin(
     "tensor/digits.wgsl",

@@ -6,28 +6,21 @@ from typing import Any, NamedTuple
 from gpuffn import checks
 from gpuffn.errors import ArgumentError
 from gpuffn.kernels.operands import Operand
-from gpuffn.kernels.reduce import record_dot, record_moments
+from gpuffn.kernels.reduce import Moments, record_dot, record_moments
 from gpuffn.ops.common import float_operand, recorder, summed_to, tensor_op
 from gpuffn.ops.elementwise import compute
 from gpuffn.ops.spatial import f32_operand
 from gpuffn.ops.widening import in_dtype, widened
-from gpuffn.runtime.tape import is_recording, track, untracked
+from gpuffn.runtime.tape import track, untracked
 from gpuffn.runtime.tensor import Tensor, require_tensor
 
 
 class _Normalized(NamedTuple):
     output: Tensor
-    mean: Tensor
-    variance: Tensor
-
-
-def _inverse_deviation(variance: Tensor, eps: float) -> Tensor:
-    return (variance + eps) ** -0.5
+    moments: Moments
 
 
 def _affine(normed: Tensor, scale: Tensor | None, shift: Tensor | None) -> Tensor:
-    if scale is not None and shift is not None and not is_recording():
-        return compute("affine", "a * b + c", [normed, scale, shift])
     scaled = normed if scale is None else normed * scale
     return scaled if shift is None else scaled + shift
 
@@ -38,10 +31,12 @@ def _normalized(x: Tensor, axes: list[int], scale: Tensor | None, shift: Tensor 
     Only the output has a gradient. It is one step of the tape, which then keeps no temporaries.
     """
     count = max(1, math.prod(x.shape[axis] for axis in axes))
-    variance, origin, offset = record_moments(recorder(), recorder().contiguous(x), axes, count)
-    mean = origin + offset
-    factor = compute("inverse_deviation", "inverseSqrt(a + b)", [variance, eps])
-    normed = compute("standardize", "(a - b) * c", [x, mean, factor])
+    variance, origin, offset = moments = record_moments(recorder(), recorder().contiguous(x), axes, count)
+
+    def scaled(values: Tensor) -> Tensor:
+        return compute("standardize", "a * inverseSqrt(b + c)", [values, variance, eps])
+
+    normed = scaled(compute("deviations", "(a - b) - c", [x, origin, offset]))
     output = untracked(lambda: _affine(normed, scale, shift))
 
     def rule(grads: list[Any], wanted: list[bool]) -> list[Tensor | None]:
@@ -54,14 +49,14 @@ def _normalized(x: Tensor, axes: list[int], scale: Tensor | None, shift: Tensor 
             return [None, grad_scale, grad_shift]
         weight = 1.0 if scale is None else scale
         slope, intercept = (
-            summed_to(compute("norm_backward", "a * b / c", [each, weight, float(count)]), factor.shape)
+            summed_to(compute("norm_backward", "a * b / c", [each, weight, float(count)]), variance.shape)
             for each in (products, sums)
         )
         fitted = compute("norm_backward", "a * b + c", [normed, slope, intercept])
-        return [compute("norm_backward", "a * b - c", [grad, weight, fitted]) * factor, grad_scale, grad_shift]
+        return [scaled(compute("norm_backward", "a * b - c", [grad, weight, fitted])), grad_scale, grad_shift]
 
     track([x, scale, shift], [output], rule, [normed, scale])
-    return _Normalized(output, mean, variance)
+    return _Normalized(output, moments)
 
 
 def _channel_operand(input: Operand) -> Tensor:
@@ -137,15 +132,16 @@ def batch_norm(
     scale, shift = _parameters(weight, bias, values)
     if running_mean is not None and running_var is not None and not training:
         mean = _by_channel("running_mean", running_mean, values)
-        factor = _inverse_deviation(_by_channel("running_var", running_var, values), eps)
+        factor = (_by_channel("running_var", running_var, values) + eps) ** -0.5
         return _like(_affine(values - mean, factor if scale is None else factor * scale, shift), x)
 
     count = batch * size
     if count == 1:
         raise ArgumentError(f"input must have more than one value for each channel in training, got shape {x.shape}")
-    output, mean, variance = _normalized(values, [0, 2, 3], scale, shift, eps)
+    output, (variance, origin, offset) = _normalized(values, [0, 2, 3], scale, shift, eps)
     if running_mean is not None and count:
-        unbiased = variance * (count / (count - 1))
-        untracked(lambda: _update("running_mean", running_mean, mean.reshape(channels), momentum))
-        untracked(lambda: _update("running_var", running_var, unbiased.reshape(channels), momentum))
+        untracked(lambda: _update("running_mean", running_mean, (origin + offset).reshape(channels), momentum))
+        untracked(
+            lambda: _update("running_var", running_var, variance.reshape(channels) * (count / (count - 1)), momentum)
+        )
     return _like(output, x)

@@ -36,7 +36,7 @@ fn nothing() -> Total {
 }
 
 fn single(value: f32, row: u32) -> Total {
-    return Total(0.0, value, 0.0, 1.0);
+    return Total(select(nan(), 0.0, is_finite(value)), value, 0.0, 1.0);
 }
 
 // This is Chan's formula.

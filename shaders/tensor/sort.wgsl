@@ -13,7 +13,7 @@ var<workgroup> entries: array<vec2u, ENTRIES>;
 
 // A lane's entries lie eight apart from the next lane's, and this spreads them over the memory's banks.
 fn slot(place: u32) -> u32 {
-    return (place ^ ((place >> 4u) & 7u)) % ENTRIES;
+    return place ^ ((place >> 4u) & 7u);
 }
 
 fn block_count() -> u32 {
@@ -73,14 +73,15 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
         let taken = taken_from_first(first, run, own - first);
         var left = first + taken;
         var right = run + own - taken;
+        // The entry after a run's last is read and never taken. After the very last, that is the first.
         var left_entry = entries[slot(left)];
-        var right_entry = entries[slot(right)];
+        var right_entry = entries[slot(right % ENTRIES)];
     {%- for n in range(8) %}
         let is_left{{ n }} = right >= first + 2u * run || (left < first + run && left_entry.x >= right_entry.x);
         entry{{ n }} = select(right_entry, left_entry, is_left{{ n }});
         left += u32(is_left{{ n }});
         right += u32(!is_left{{ n }});
-        let next{{ n }} = entries[slot(select(right, left, is_left{{ n }}))];
+        let next{{ n }} = entries[slot(select(right, left, is_left{{ n }}) % ENTRIES)];
         left_entry = select(left_entry, next{{ n }}, is_left{{ n }});
         right_entry = select(next{{ n }}, right_entry, is_left{{ n }});
     {%- endfor %}

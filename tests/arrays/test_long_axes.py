@@ -1,4 +1,4 @@
-"""Reductions, scans, sorts and norms at sizes that take several blocks, under the schedules of each kind of adapter."""
+"""Tensor ops at sizes that take several blocks or lanes, under the schedules of each kind of adapter."""
 
 import numpy as np
 import pytest
@@ -43,6 +43,10 @@ def test_reductions(shape, axes, rng):
     rounded = np.round(values)
     np.testing.assert_array_equal(gf.argmax(rounded, axes[-1]), rounded.argmax(axes[-1]))
     assert dispatches(lambda: gf.argmax(x, axes[-1])) <= 2
+
+
+def test_the_variance_with_an_infinity_is_nan():
+    assert np.isnan(gf.var(np.float32([[np.inf, 1], [1, np.inf]]), 1).numpy()).all()
 
 
 def test_a_long_sum_and_a_transposed_one_take_two_dispatches():
@@ -131,3 +135,12 @@ def test_reflected_borders(shape, rng):
 def test_repeated_indices_along_an_inner_axis(rng):
     indices = rng.integers(0, 7, 2100)
     assert_gradients(lambda x: gf.take(x, indices, axis=1), lambda x: x[:, indices], floats(rng, 3, 7, 2))
+
+
+def test_a_depthwise_convolution(rng):
+    assert_gradients(
+        lambda x, weight: gf.conv2d(x, weight, padding=1, groups=3),
+        lambda x, weight: torch.conv2d(x, weight, padding=1, groups=3),
+        floats(rng, 2, 3, 13, 11),
+        floats(rng, 3, 1, 3, 3),
+    )
