@@ -89,10 +89,13 @@ def _record_pass(
     outer, length, inner = next(iter(inputs.values())).shape
     blocks = teams.blocks(length)
     room = room_of(recorder.device)
-    record = functools.partial(_record_pass, recorder, reduction, teams, **params)
+
+    def record(own_inputs: Tensors, own_totals: Tensors, **changes: int) -> None:
+        _record_pass(recorder, reduction, teams, own_inputs, own_totals, **params | changes)
+
     if outer * max(1, length) * inner <= room:
         workgroups, geometry = teams.launch(outer, length, inner)
-        arguments = {"runs": 1, "between": 1, "run_length": length} | geometry | params | inputs
+        arguments: dict[str, Any] = {"runs": 1, "between": 1, "run_length": length} | geometry | params | inputs
         arguments |= {f"total_{name}": tensor for name, tensor in totals.items()}
         template = reduction.template | teams.template
         reduce_kernel(reduction).record(recorder, workgroups, label=reduction.kind, template=template, **arguments)

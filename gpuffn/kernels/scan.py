@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Iterator
-from typing import Any
 
 from gpuffn.kernels.operands import chunks, row_chunks, row_span
 from gpuffn.kernels.teams import TEAM_PARAMS, Teams, room_of, teams_for
@@ -50,7 +49,6 @@ def _record_pass(
     for first_matrix, matrices, first_row, rows in _pieces(recorder.device, teams.block, *input.shape):
         first = (first_matrix * length + (length - first_row - rows if is_reversed else first_row)) * inner
         first_block = (first_matrix * teams.blocks(length) + first_row // teams.block) * inner
-        geometry: dict[str, Any]
         workgroups, geometry = teams.launch(matrices, rows, inner)
         scan_kernel(input.dtype).record(
             recorder,

@@ -73,6 +73,8 @@ def _record_pass(
 ) -> _Runs:
     """Each block of each row becomes one run, of its first k values."""
     rows, length = runs.values.shape
+    if "block" in kernel.params:
+        arguments["block"] = block
     dtype = runs.values.dtype
     kept = min(block, k)
     sorted_length = length // block * kept + min(length % block, kept)
@@ -94,7 +96,6 @@ def _record_pass(
             sorted_length=sorted_length,
             **order_of(dtype, is_reversed=not descending),
             **arguments,
-            **({} if kernel is MERGE else {"block": block}),
         )
     return _Runs(values, indices, kept)
 

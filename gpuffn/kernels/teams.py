@@ -1,6 +1,6 @@
 """The geometry of kernels that walk the middle axis of [outer, length, inner]; see shaders/lib/teams.wgsl."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gpuffn.kernels.families import family_of
 from gpuffn.kernels.operands import groups, power_of_two
@@ -35,7 +35,7 @@ class Teams(NamedTuple):
     def blocks(self, length: int) -> int:
         return max(1, groups(length, self.block))
 
-    def launch(self, outer: int, length: int, inner: int) -> tuple[int, dict[str, int]]:
+    def launch(self, outer: int, length: int, inner: int) -> tuple[int, dict[str, Any]]:
         """The workgroup count, and the values of `TEAM_PARAMS`."""
         count = outer * self.blocks(length) * inner
         values = count, length, inner, self.block, self.blocks(length), self.lanes, self.spread

@@ -136,22 +136,24 @@ var<workgroup> totals: array<Total, SIZE>;
 @compute @workgroup_size(SIZE)
 fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index) local: u32) {
     let place = place_of(workgroup, local);
+    // Mesa 22's OpenGL loses a parameter that is first read in the condition of a loop that some invocations leave early.
+    let lanes = params.lanes;
     var total = nothing();
     var row = place.first + place.lane;
     // Eight loads are in flight together. Adding them in pairs also rounds less.
-    for (; row + 7u * params.lanes < place.end; row += 8u * params.lanes) {
+    for (; row + 7u * lanes < place.end; row += 8u * lanes) {
     {%- for n in range(8) %}
-        let t{{ n }} = total_at(place, row + {{ n }}u * params.lanes);
+        let t{{ n }} = total_at(place, row + {{ n }}u * lanes);
     {%- endfor %}
         let low = combined(combined(t0, t1), combined(t2, t3));
         let high = combined(combined(t4, t5), combined(t6, t7));
         total = combined(total, combined(low, high));
     }
-    for (; row < place.end; row += params.lanes) {
+    for (; row < place.end; row += lanes) {
         total = combined(total, total_at(place, row));
     }
 {%- if teams %}
-    for (var step = params.lanes / 2u; step > 0u; step /= 2u) {
+    for (var step = lanes / 2u; step > 0u; step /= 2u) {
         if place.lane >= step && place.lane < 2u * step {
             totals[local] = total;
         }
