@@ -24,7 +24,7 @@ _PARAMS = dict.fromkeys(
 )
 KERNELS = {
     "sum": builtin("tensor/resample.wgsl", _BINDINGS, _PARAMS),
-    "max": builtin("tensor/resample.wgsl", _BINDINGS | {"winners": Write("u32")}, _PARAMS),
+    "max": builtin("tensor/resample.wgsl", _BINDINGS | {"winners": Write("u32", optional=True)}, _PARAMS),
     "unpool": builtin("tensor/resample.wgsl", _BINDINGS | {"winners": Read("u32")}, _PARAMS),
 }
 

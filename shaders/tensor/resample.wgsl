@@ -22,7 +22,7 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     if params.continues != 0u {
         result = output_load(at);
     {%- if kind == "max" %}
-        winner = winners_load(at);
+        winner = {{ "winners_load(at)" if winners else "0u" }};
     {%- endif %}
     }
     for (var tap = 0u; tap < params.taps; tap++) {
@@ -44,7 +44,7 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
         }
     }
     output_store(at, result);
-{%- if kind == "max" %}
+{%- if kind == "max" and winners %}
     winners_store(at, winner);
 {%- endif %}
 }

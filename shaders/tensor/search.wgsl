@@ -1,4 +1,4 @@
-// A binary search: how many keys of a sorted table come before each query. With no queries, each is its own index.
+// A binary search: how many keys of a sorted table come before each query. With no queries, each is its own index, in u32.
 // A table in several parts takes a dispatch for each, and their counts add up.
 {{- use("lib/order.wgsl") }}
 
@@ -13,7 +13,7 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     var high = params.length;
     while low < high {
         let middle = (low + high) / 2u;
-        let key = key_of(table_load(middle));
+        let key = {{ "key_of(table_load(middle))" if queries else "table_load(middle)" }};
         if key < query || (key == query && params.counts_equal != 0u) {
             low = middle + 1u;
         } else {
