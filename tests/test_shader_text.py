@@ -153,7 +153,6 @@ def test_each_schedule_with_each_dtype_and_each_option(schedule):
 
 
 def recurrent_variants():
-    shares = [persistent.Shares(64, 4, 4, 4), persistent.Shares(70, 3, 6, 3)]
     for kind, is_backward in itertools.product(recurrence.GATES, BOTH):
         cell = recurrence.cell_template(kind, is_backward)
         extras = {"lstm": ["cells", "grad_cells"], "gru": ["cells", "hidden", "grad_recurrent"]}.get(kind, [])
@@ -162,13 +161,14 @@ def recurrent_variants():
         for options in (alone, alone | team, alone | team | {"aligned": False, "present": extras}):
             yield steps.STEP[is_backward], cell | options
         yield steps.AFTER_PRODUCT[is_backward], cell | {"present": extras}
-        for each in shares:
-            yield persistent.PERSISTENT[is_backward], cell | {"present": extras, "shares": each, "size": 64}
+        shape = 70 * cell["gate_count"], 70  # an RNN's fits the registers, and an LSTM's does not
+        shares = persistent.share_out(shape[::-1] if is_backward else shape, 256, 4)
+        yield persistent.PERSISTENT[is_backward], cell | {"present": extras, "shares": shares, "size": 70}
     for weights in [*WEIGHTS, WEIGHTS[0]._replace(quads=True)]:
         team = {"size": 128, "lanes": 16, "units": 1, "aligned": True, "weights": weights}
         yield steps.STEP[False], recurrence.cell_template("tanh", False) | team
     for weights in WEIGHTS[:7:3]:
-        yield persistent.ARRANGE, {"shares": shares[0], "weights": weights}
+        yield persistent.ARRANGE, {"shares": shares, "weights": weights}
 
 
 def other_variants():

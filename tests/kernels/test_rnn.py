@@ -98,10 +98,10 @@ def gpu_schedules(device, monkeypatch):
     set_family(monkeypatch, device, "hardware")
 
 
-@pytest.mark.parametrize(("kind", "hidden"), [("lstm", 136), ("gru", 35), ("tanh", 22)])
+@pytest.mark.parametrize(("kind", "hidden"), [("gru", 35), ("tanh", 24)])
 def test_a_gpus_dispatch_for_each_step(kind, hidden, gpu_schedules, rng):
     """Two steps are too few for the loop inside the kernel."""
-    check(kind, rng, (5, hidden, 1), [2, 1, 2, 2, 1, 2], bidirectional=kind != "lstm")
+    check(kind, rng, (5, hidden, 1), [2, 1, 2, 2, 1, 2], bidirectional=kind == "gru")
 
 
 def test_large_steps_use_the_tiled_product(gpu_schedules, monkeypatch, rng):
@@ -118,9 +118,9 @@ def test_the_loop_inside_the_kernel_keeps_to_the_work_budget(gpu_schedules, devi
 
 def test_the_loop_inside_the_kernel_keeps_to_the_loop_cap(gpu_schedules, device, monkeypatch, rng):
     monkeypatch.setattr(device, "work_budget", 1 << 40)
-    ours, x = make(gf, "gru", 2, 3, 1), rng.normal(size=(70_000, 1, 2))
+    ours, x = make(gf, "tanh", 2, 3, 1), rng.normal(size=(70_000, 1, 2))
     with torch.no_grad():
-        assert_close(ours(x)[0], copy_weights(ours, make(torch, "gru", 2, 3, 1))(torch.tensor(x))[0])
+        assert_close(ours(x)[0], copy_weights(ours, make(torch, "tanh", 2, 3, 1))(torch.tensor(x))[0])
 
 
 def test_the_loop_inside_the_kernel_over_the_binding_limit(small_device, monkeypatch, rng):

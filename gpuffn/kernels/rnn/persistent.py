@@ -50,6 +50,16 @@ class Shares(NamedTuple):
         return 16 * self.slices * (self.row_lanes + self.turns)
 
 
+def share_out(shape: tuple[int, int], invocations: int, kept_turns: int) -> Shares:
+    """Among the fewest invocations that keep the whole matrix, or else among as many as there may be."""
+    rows, columns = shape
+    row_lanes = groups(rows, 4)
+    quads = groups(columns, 4)
+    turns = max(kept_turns, groups(quads, invocations // row_lanes))
+    slices = max(groups(quads, turns), groups(min(shape), row_lanes))  # each hidden unit needs an invocation
+    return Shares(row_lanes, slices, turns, kept_turns)
+
+
 def fitting_shares(device: Device, recurrence: Recurrence) -> Shares | None:
     """None where a dispatch for each step is the better schedule, or the only one."""
     family = family_of(device)
@@ -64,15 +74,9 @@ def fitting_shares(device: Device, recurrence: Recurrence) -> Shares | None:
     if not recurrence.matrices_fit or recurrence.room < 3 * layout.batch:
         return None
 
-    rows, columns = recurrence.matrices[0].shape
-    row_lanes = groups(rows, 4)
-    quads = groups(columns, 4)
-    kept_turns = family.recurrent_weights // 16
-    turns = max(kept_turns, groups(quads, largest // row_lanes))
-    slices = max(groups(quads, turns), groups(recurrence.size, row_lanes))  # each unit needs an invocation
-    shares = Shares(row_lanes, slices, turns, kept_turns)
-    reread = 16 * (turns - kept_turns) * shares.workgroup_size * layout.batch * layout.directions
-    is_quick = turns <= _MOST_TURNS and reread <= _MOST_REREAD
+    shares = share_out(recurrence.matrices[0].shape, largest, family.recurrent_weights // 16)
+    reread = 16 * (shares.turns - shares.kept_turns) * shares.workgroup_size * layout.batch * layout.directions
+    is_quick = shares.turns <= _MOST_TURNS and reread <= _MOST_REREAD
     fits = shares.workgroup_size <= largest and shares.workgroup_bytes <= device.capabilities.workgroup_bytes
     return shares if is_quick and fits and 4 * layout.directions * shares.weights <= device.span_bytes else None
 
