@@ -295,6 +295,10 @@ def other_variants():
         table.setdefault(kernel, []).append({"kind": kind, "present": ["mask"], "half": True})
         if kind != "grad_mask":
             table[kernel].append({"kind": kind, "present": ["spans"]})
+    for kind, kernel in flash_attention.TILED_KERNELS.items():
+        table.setdefault(kernel, []).append({"kind": kind, "lanes": 8, "blocks": 1, "present": ["mask"], "half": True})
+        table[kernel].append({"kind": kind, "lanes": 16, "blocks": 2, "present": ["spans"]})
+    table[flash_attention.MERGE] = [{}]
     return [(kernel, options) for kernel, variants in table.items() for options in variants]
 
 

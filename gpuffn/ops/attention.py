@@ -7,12 +7,12 @@ import numpy as np
 from gpuffn import checks
 from gpuffn.errors import ArgumentError, ArgumentTypeError
 from gpuffn.kernels.flash_attention import (
-    MAX_HEAD_SIZE,
     Attention,
     in_quads,
     record_attention,
     record_attention_backward,
 )
+from gpuffn.kernels.flash_schedules import MAX_HEAD_SIZE
 from gpuffn.kernels.operands import Operand
 from gpuffn.ops.common import broadcast, float_operand, operand, recorder, summed_to, tensor_op
 from gpuffn.ops.elementwise import compute, result_dtype

@@ -3,6 +3,7 @@
 // time, along its depth or along its other side: whichever lie closer together in memory.
 {% import "lib/batches.wgsl" as batches %}
 {{ batches.prelude(["left", "right", "output"]) }}
+{{- use("lib/blocks.wgsl") }}
 
 const OFFSETS = vec4u(0u, 1u, 2u, 3u);
 
@@ -31,10 +32,6 @@ fn {{ name }}_block(fours: mat4x4f) -> mat4x4f {
     return {{ "fours" if reading.along_depth == (name == "left") else "transpose(fours)" }};
 }
 {% endfor %}
-
-fn multiply_add(right: mat4x4f, row: vec4f, sums: vec4f) -> vec4f {
-    return fma(right[3], row.wwww, fma(right[2], row.zzzz, fma(right[1], row.yyyy, fma(right[0], row.xxxx, sums))));
-}
 
 // Where the results of one matrix of the batch start, for one share of a split sum.
 fn results_start(batch: vec3u, split: u32) -> u32 {

@@ -7,53 +7,25 @@ const ROWS = {{ tile.rows }}u;
 const COLUMNS = {{ tile.columns }}u;
 const STEP = {{ tile.step }}u;
 const QUADS = STEP / 4u;
+const LEFT_TILE = Staging(0u, ROWS, QUADS);
+const RIGHT_TILE = Staging(ROWS * QUADS, COLUMNS, QUADS);
 const ROW_LANES = ROWS / {{ 4 * tile.row_blocks }}u;
 const COLUMN_LANES = COLUMNS / {{ 4 * tile.column_blocks }}u;
 const SLICES = WORKGROUP_SIZE / (ROW_LANES * COLUMN_LANES);
 
-// The tile of `left` and then that of `right`. After the last step it holds sums.
+// The two tiles. After the last step it holds sums.
 var<workgroup> stage: array<vec4f, 4u * WORKGROUP_SIZE>;
 
-// Where a tile `width` wide keeps one of the four parts of a block. Neighbours touch different banks, whether they
-// differ in the block or in the quad of the depth.
-fn staged_at(width: u32, quad: u32, block: u32, part: u32) -> u32 {
-    let shift = quad * max(1u, 8u / QUADS) % min(8u, width / 4u);
-    return quad * width + part * (width / 4u) + (block ^ shift);
-}
-
-// The four values that one invocation copies: their place within the tile, and in `stage`.
-struct Copy {
-    side: u32,
-    depth: u32,
-    at: u32,
-}
-
-{% set operands = [("left", "ROWS", "0u", tile.rows, left_reading), ("right", "COLUMNS", "ROWS * QUADS", tile.columns, right_reading)] %}
-{% for name, width, offset, _, reading in operands %}
-// Neighbouring indices are neighbours in memory.
+{% set operands = [("left", "LEFT_TILE", tile.rows, left_reading), ("right", "RIGHT_TILE", tile.columns, right_reading)] %}
+{% for name, staging, _, reading in operands %}
 fn {{ name }}_copy(index: u32) -> Copy {
-{%- if reading.along_depth %}
-    let quad = index % QUADS;
-    let block = index / QUADS % ({{ width }} / 4u);
-    let part = index / QUADS / ({{ width }} / 4u) % 4u;
-    return Copy(4u * block + part, 4u * quad, {{ offset }} + staged_at({{ width }}, quad, block, part));
-{%- else %}
-    let block = index % ({{ width }} / 4u);
-    let depth = index / ({{ width }} / 4u) % STEP;
-    return Copy(4u * block, depth, {{ offset }} + staged_at({{ width }}, depth / 4u, block, depth % 4u));
-{%- endif %}
+    return copy_along_{{ "depth" if reading.along_depth else "side" }}({{ staging }}, index);
 }
 
 fn staged_{{ name }}(quad: u32, block: u32) -> mat4x4f {
-    let at = {{ offset }} + staged_at({{ width }}, quad, block, 0u);
-    let spacing = {{ width }} / 4u;
-    return {{ name }}_block(mat4x4f(stage[at], stage[at + spacing], stage[at + 2u * spacing], stage[at + 3u * spacing]));
+    return {{ name }}_block(mat4x4f({% for part in range(4) %}stage[staged_at({{ staging }}, quad, block, {{ part }}u)], {% endfor %}));
 }
 {% endfor %}
-
-fn add_product(sums: mat4x4f, left: mat4x4f, right: mat4x4f) -> mat4x4f {
-    return mat4x4f({% for row in range(4) %}multiply_add(right, left[{{ row }}], sums[{{ row }}]), {% endfor %});
-}
 
 // One block of each invocation passes through workgroup memory, where the slices are added and rows become contiguous.
 fn store_blocks(sums: mat4x4f, start: u32, corner: vec2u, local: u32) {
@@ -75,7 +47,7 @@ fn store_blocks(sums: mat4x4f, start: u32, corner: vec2u, local: u32) {
 
 {#- Each of an invocation's copies: its name, its operand, and its turn. #}
 {%- set copies = [] %}
-{%- for name, _, _, size, _ in operands %}{% for turn in range((size * tile.step + 1023) // 1024) %}
+{%- for name, _, size, _ in operands %}{% for turn in range((size * tile.step + 1023) // 1024) %}
     {%- set _ = copies.append((name ~ turn, name, turn)) %}
 {%- endfor %}{% endfor %}
 
