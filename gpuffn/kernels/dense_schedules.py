@@ -22,19 +22,17 @@ class Tile(NamedTuple):
     columns: int
     step: int = 4
     """The depth that is multiplied at a time."""
-    row_blocks: int = 1
-    """Of 4 rows each, for one invocation."""
-    column_blocks: int = 1
+    blocks: int = 1
+    """Of 4 × 4 results each, side by side, for one invocation."""
 
     @property
     def slices(self) -> int:
         """The invocations that share each sum of a workgroup's tile."""
-        return WORKGROUP_SIZE * 16 * self.row_blocks * self.column_blocks // (self.rows * self.columns)
+        return WORKGROUP_SIZE * 16 * self.blocks // (self.rows * self.columns)
 
 
 TILES = {
-    Tile(128, 128, 16, 2, 2): 1.1,
-    Tile(64, 128, 16, 1, 2): 1.2,
+    Tile(64, 128, 16, 2): 1.2,
     Tile(64, 64, 32): 1.3,
     Tile(32, 64, 32): 1.45,
     Tile(32, 32, 64): 1.5,
@@ -113,7 +111,7 @@ def dense_schedule(family: Family, sizes: Sizes, along_depth: bool, most_splits:
     schedules = (
         DenseSchedule("tiled", tile, _share(sizes.depth, 1 << power, tile.step))
         for tile in TILES
-        if tile.rows <= family.tile_tokens
+        if tile.columns <= family.tile_tokens
         for power in range(most_splits.bit_length())
     )
     return min(schedules, key=functools.partial(_tiled_cost, family, sizes))

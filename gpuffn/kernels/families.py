@@ -20,6 +20,8 @@ class Family(NamedTuple):
     """The same for a workgroup of the matrix schedule."""
     matrix_head_size: int = 512
     """The largest head whose attention on matrix units fits the registers."""
+    key_gradient_size: int = 128
+    """The largest head whose keys' and values' gradients fit the registers in a tiled schedule."""
     busy_workgroups: int = 128
     """A product is cut finer until it has this many."""
     recurrent_invocations: int = 256
@@ -34,7 +36,9 @@ FAMILIES = {
         vector_tokens=8, integer_tokens=12, tile_tokens=128, busy_workgroups=256, recurrent_invocations=512
     ),
     "amd": Family(byte_unpacking="convert", tile_tokens=128, integer_tokens=12, recurrent_invocations=1024),
-    "intel": Family(byte_unpacking="convert", matrix_tokens=64, matrix_head_size=128, recurrent_weights=48),
+    "intel": Family(
+        byte_unpacking="convert", matrix_tokens=64, matrix_head_size=128, key_gradient_size=32, recurrent_weights=48
+    ),
     "generic": Family(),
 }
 

@@ -75,7 +75,7 @@ def in_quads(recorder: CommandRecorder, x: Tensor) -> Tensor:
 
 
 def _schedule(kind: str, inputs: Attention) -> FlashSchedule:
-    return flash_schedule(inputs.q.device, max(inputs.k.shape[-1], inputs.v.shape[-1]), kind in TILED_KERNELS)
+    return flash_schedule(inputs.q.device, kind, max(inputs.k.shape[-1], inputs.v.shape[-1]))
 
 
 def _with_heads_as_queries(inputs: Attention) -> Attention:

@@ -42,10 +42,12 @@ class FlashSchedule(NamedTuple):
         return 4 * self.lanes * self.blocks * (2 if self.is_tiled else 4)
 
 
-def flash_schedule(device: Device, head_size: int, may_tile: bool) -> FlashSchedule:
+def flash_schedule(device: Device, kind: str, head_size: int) -> FlashSchedule:
     quads = head_size // 4
-    has_tiles = family_of(device).cooperative and device.capabilities.workgroup_bytes >= TILE_BYTES
-    if not (may_tile and has_tiles and head_size <= _MAX_TILED_HEAD_SIZE):
+    family = family_of(device)
+    has_tiles = family.cooperative and device.capabilities.workgroup_bytes >= TILE_BYTES
+    largest = family.key_gradient_size if kind == "grad_keys" else _MAX_TILED_HEAD_SIZE
+    if not has_tiles or head_size > largest or kind == "grad_mask":
         return FlashSchedule(False, max(4, power_of_two(quads)))
     lanes = 8 if quads <= 8 else 16
     return FlashSchedule(True, lanes, groups(quads, lanes))

@@ -9,8 +9,8 @@ const STEP = {{ tile.step }}u;
 const QUADS = STEP / 4u;
 const LEFT_TILE = Staging(0u, ROWS, QUADS);
 const RIGHT_TILE = Staging(ROWS * QUADS, COLUMNS, QUADS);
-const ROW_LANES = ROWS / {{ 4 * tile.row_blocks }}u;
-const COLUMN_LANES = COLUMNS / {{ 4 * tile.column_blocks }}u;
+const ROW_LANES = ROWS / 4u;
+const COLUMN_LANES = COLUMNS / {{ 4 * tile.blocks }}u;
 const SLICES = WORKGROUP_SIZE / (ROW_LANES * COLUMN_LANES);
 
 // The two tiles. After the last step it holds sums.
@@ -26,6 +26,10 @@ fn staged_{{ name }}(quad: u32, block: u32) -> mat4x4f {
     return {{ name }}_block(mat4x4f({% for part in range(4) %}stage[staged_at({{ staging }}, quad, block, {{ part }}u)], {% endfor %}));
 }
 {% endfor %}
+
+fn add_product(sums: mat4x4f, left: mat4x4f, right: mat4x4f) -> mat4x4f {
+    return mat4x4f({% for row in range(4) %}multiply_add(right, left[{{ row }}], sums[{{ row }}]), {% endfor %});
+}
 
 // One block of each invocation passes through workgroup memory, where the slices are added and rows become contiguous.
 fn store_blocks(sums: mat4x4f, start: u32, corner: vec2u, local: u32) {
@@ -65,9 +69,9 @@ fn multiply(batch: vec3u, corner: vec2u, split: u32, local: u32) {
     let {{ copy }} = {{ name }}_copy(local + {{ turn }}u * WORKGROUP_SIZE);
     var {{ copy }}_values = {{ name }}_four({{ name }}_start, {{ name }}_corner + {{ copy }}.side, first + {{ copy }}.depth);
 {%- endfor %}
-{%- for i in range(tile.row_blocks) %}{% for j in range(tile.column_blocks) %}
-    var sums{{ i }}{{ j }} = mat4x4f();
-{%- endfor %}{% endfor %}
+{%- for block in range(tile.blocks) %}
+    var sums{{ block }} = mat4x4f();
+{%- endfor %}
 
     for (var depth = first; depth < end; depth += STEP) {
         workgroupBarrier();
@@ -83,22 +87,17 @@ fn multiply(batch: vec3u, corner: vec2u, split: u32, local: u32) {
         }
         for (var turn = 0u; turn < params.turns; turn++) {
             let quad = turn * SLICES + slice;
-{%- for j in range(tile.column_blocks) %}
-            let columns{{ j }} = staged_right(quad, column_lane + {{ j }}u * COLUMN_LANES);
-{%- endfor %}
-{%- for i in range(tile.row_blocks) %}
-            let rows{{ i }} = staged_left(quad, row_lane + {{ i }}u * ROW_LANES);
-    {%- for j in range(tile.column_blocks) %}
-            sums{{ i }}{{ j }} = add_product(sums{{ i }}{{ j }}, rows{{ i }}, columns{{ j }});
-    {%- endfor %}
+            let rows = staged_left(quad, row_lane);
+{%- for block in range(tile.blocks) %}
+            sums{{ block }} = add_product(sums{{ block }}, rows, staged_right(quad, column_lane + {{ block }}u * COLUMN_LANES));
 {%- endfor %}
         }
     }
 
     let start = results_start(batch, split);
-{%- for i in range(tile.row_blocks) %}{% for j in range(tile.column_blocks) %}
-    store_blocks(sums{{ i }}{{ j }}, start, corner + 4u * vec2u({{ i }}u * ROW_LANES, {{ j }}u * COLUMN_LANES), local);
-{%- endfor %}{% endfor %}
+{%- for block in range(tile.blocks) %}
+    store_blocks(sums{{ block }}, start, corner + vec2u(0u, {{ 4 * block }}u * COLUMN_LANES), local);
+{%- endfor %}
 }
 
 @compute @workgroup_size(WORKGROUP_SIZE)

@@ -5,11 +5,6 @@ fn multiply_add(right: mat4x4f, row: vec4f, sums: vec4f) -> vec4f {
     return fma(right[3], row.wwww, fma(right[2], row.zzzz, fma(right[1], row.yyyy, fma(right[0], row.xxxx, sums))));
 }
 
-// The same for four rows.
-fn add_product(sums: mat4x4f, left: mat4x4f, right: mat4x4f) -> mat4x4f {
-    return mat4x4f({% for row in range(4) %}multiply_add(right, left[{{ row }}], sums[{{ row }}]), {% endfor %});
-}
-
 // A tile is `width` values wide and `quads` quads deep, and starts at `start` in workgroup memory.
 struct Staging {
     start: u32,

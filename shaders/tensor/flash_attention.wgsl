@@ -35,10 +35,6 @@ fn multiply_into_{{ into }}(slot: u32, columns: vec4u) {
 {{ multiply("q", "k", "key_quads", "weights") }}
 {% if kind != "output" %}{{ multiply("grad_output", "v", "value_quads", "grad_scores") }}{% endif %}
 
-fn outer(quad: vec4f, by_row: vec4f) -> mat4x4f {
-    return mat4x4f(quad * by_row.x, quad * by_row.y, quad * by_row.z, quad * by_row.w);
-}
-
 @compute @workgroup_size(WORKGROUP_SIZE)
 fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index) local: u32) {
     let tile_rows = 4u * WORKGROUP_SIZE / params.lanes;
@@ -113,7 +109,7 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
         workgroupBarrier();
         for (var column = max(step, team_sees.x); column < min(step + 4u * params.lanes, team_sees.y); column++) {
             {%- for name, vectors, factors, quads, _ in sums %}
-            {{ name }}0 += outer({{ vectors }}_quad({{ vectors }}_at(vec4u(column)).x / 4u + min(lane, params.{{ quads }} - 1u)), {{ factors }}[slots + column]);
+            {{ name }}0 = add_outer({{ name }}0, {{ vectors }}_quad({{ vectors }}_at(vec4u(column)).x / 4u + min(lane, params.{{ quads }} - 1u)), {{ factors }}[slots + column]);
             {%- endfor %}
             {%- if kind == "output" %}
             total += weights[slots + column];

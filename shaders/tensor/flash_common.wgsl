@@ -66,6 +66,11 @@ fn score(product: vec4f, column: u32) -> vec4f {
     return select(value, vec4f(-infinity()), beyond > vec4i());
 }
 
+// Add a quad, times a weight for each row, to the sums of four rows.
+fn add_outer(sums: mat4x4f, quad: vec4f, by_row: vec4f) -> mat4x4f {
+    return mat4x4f({% for row in range(4) %}fma(quad, vec4f(by_row[{{ row }}]), sums[{{ row }}]), {% endfor %});
+}
+
 fn scaled(sums: mat4x4f, by_row: vec4f) -> mat4x4f {
     return mat4x4f(sums[0] * by_row.x, sums[1] * by_row.y, sums[2] * by_row.z, sums[3] * by_row.w);
 }

@@ -4,7 +4,8 @@
 {% import "tensor/flash_common.wgsl" as common with context %}
 {{ common.prelude() }}
 {{- use("lib/blocks.wgsl") }}
-{% set chunk = lanes // 2 %}
+{#- The gradients of the keys have twice the sums, and so fewer registers for copying. #}
+{% set chunk = 4 if kind == "grad_keys" else lanes // 2 %}
 const WORKGROUP_SIZE = 256u;
 const LANES = {{ lanes }}u;
 const ROWS = 4u * WORKGROUP_SIZE / LANES;
@@ -18,8 +19,8 @@ var<workgroup> stage: array<vec4f, 4u * WORKGROUP_SIZE>;
 // What the lanes of a team tell one another. Each vector has a value for each of the team's rows.
 var<workgroup> exchange: array<vec4f, 4u * WORKGROUP_SIZE>;
 
-fn staged_block(tile: Staging, quad: u32, block: u32) -> mat4x4f {
-    return mat4x4f({% for part in range(4) %}stage[staged_at(tile, quad, block, {{ part }}u)], {% endfor %});
+fn staged_rows(quad: u32, team: u32) -> mat4x4f {
+    return mat4x4f({% for part in range(4) %}stage[staged_at(ROW_TILE, quad, team, {{ part }}u)], {% endfor %});
 }
 
 // What one step of the loop over the columns works on.
@@ -49,8 +50,10 @@ fn {{ name }}(step: Step, local: u32) -> mat4x4f {
         workgroupBarrier();
         if step.seen.x < step.seen.y {
             for (var quad = 0u; quad < min(CHUNK, params.{{ quads }} - first); quad++) {
-                let by_depth = transpose(staged_block(ROW_TILE, quad, local / LANES));
-                products = add_product(products, staged_block(COLUMN_TILE, quad, local % LANES), by_depth);
+                let by_depth = transpose(staged_rows(quad, local / LANES));
+    {%- for part in range(4) %}
+                products[{{ part }}] = multiply_add(by_depth, stage[staged_at(COLUMN_TILE, quad, local % LANES, {{ part }}u)], products[{{ part }}]);
+    {%- endfor %}
             }
         }
     }
@@ -65,15 +68,16 @@ fn bounded_score(product: vec4f, column: u32) -> vec4f {
     return select(vec4f(-infinity()), score(product, min(column, params.columns - 1u)), column < params.columns);
 }
 
-fn team_start(local: u32) -> u32 {
-    return local / LANES * STEP;
+// Where the weights of one of the four columns of a lane of this invocation's team are kept.
+fn weight_at(local: u32, lane: u32, part: u32) -> u32 {
+    return local / LANES * STEP + lane + part * LANES;
 }
 
 // Pass the weights of a lane's four columns to its team.
 fn share_weights(weights: mat4x4f, local: u32) {
     workgroupBarrier();
 {%- for part in range(4) %}
-    exchange[team_start(local) + {{ part }}u * LANES + local % LANES] = weights[{{ part }}];
+    exchange[weight_at(local, local % LANES, {{ part }}u)] = weights[{{ part }}];
 {%- endfor %}
 }
 
@@ -92,9 +96,9 @@ fn add_{{ vectors }}(earlier: mat4x4f, quad: u32, step: Step, local: u32) -> mat
     workgroupBarrier();
     var sums = earlier;
     for (var other = step.seen.x; other < step.seen.y; other++) {
-        let weights = mat4x4f({% for part in range(4) %}exchange[team_start(local) + other + {{ part }}u * LANES], {% endfor %});
-        let vectors = mat4x4f({% for part in range(4) %}stage[other * STEP + local % LANES + {{ part }}u * LANES], {% endfor %});
-        sums = add_product(sums, transpose(weights), vectors);
+    {%- for part in range(4) %}
+        sums = add_outer(sums, stage[other * STEP + local % LANES + {{ part }}u * LANES], exchange[weight_at(local, other, {{ part }}u)]);
+    {%- endfor %}
     }
     return sums;
 }
@@ -167,21 +171,26 @@ fn attend(tile_row: u32, split: u32, splits: u32, local: u32) {
             total += weights[{{ part }}];
     {%- endfor %}
         }
+        share_weights(weights, local);
 {%- else %}
+    {%- for part in range(4) %}
+        let known{{ part }} = statistics_of(own + {{ part }}u);
+        weights[{{ part }}] = decay(bounded_score(weights[{{ part }}], own + {{ part }}u) - known{{ part }}[0]) * known{{ part }}[1];
+    {%- endfor %}
+        // The weights wait in workgroup memory, which leaves their registers to the next product.
+        share_weights(weights, local);
+    {%- for block in range(blocks) if kind == "grad_keys" %}
+        value_sums{{ block }} = add_grad_output(value_sums{{ block }}, lane + {{ block }}u * LANES, step, local);
+    {%- endfor %}
         var grad_scores = grad_products(step, local);
     {%- for part in range(4) %}
-        {
-            let known = statistics_of(own + {{ part }}u);
-            weights[{{ part }}] = decay(bounded_score(weights[{{ part }}], own + {{ part }}u) - known[0]) * known[1];
-            grad_scores[{{ part }}] = weights[{{ part }}] * (grad_scores[{{ part }}] - known[2]) * params.scale;
-        }
+        grad_scores[{{ part }}] -= statistics_of(own + {{ part }}u)[2];
+        grad_scores[{{ part }}] *= exchange[weight_at(local, lane, {{ part }}u)] * params.scale;
     {%- endfor %}
+        share_weights(grad_scores, local);
 {%- endif %}
-{%- for name, vectors, factors, _, _ in common.sums %}
-        share_weights({{ factors }}, local);
-    {%- for block in range(blocks) %}
-        {{ name }}{{ block }} = add_{{ vectors }}({{ name }}{{ block }}, lane + {{ block }}u * LANES, step, local);
-    {%- endfor %}
+{%- for block in range(blocks) %}
+        sums{{ block }} = add_{{ common.sums[0][1] }}(sums{{ block }}, lane + {{ block }}u * LANES, step, local);
 {%- endfor %}
     }
 {% if kind == "output" %}

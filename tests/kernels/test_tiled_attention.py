@@ -1,11 +1,14 @@
 """A GPU's schedule for attention over tensors. At the spec's floor these run the other one."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 import torch
 
 import gpuffn as gf
 from gpuffn.kernels.flash_schedules import FlashSchedule, flash_schedule
+from gpuffn.ops.attention import banded_attention
 from gpuffn.runtime.commands import Dispatch
 from tests.kernels.test_attention_op import check, normals, reference
 from tests.support import assert_close, set_family
@@ -42,6 +45,17 @@ def test_nan_propagates_through_split_keys(which, rng):
     np.testing.assert_array_equal(np.isnan(gf.attention(*arrays[:3], mask=arrays[3]).numpy()), expected)
 
 
+def test_packed_sequences_see_only_themselves(device, rng):
+    ends = [0, 3, 70, 71, 150]
+    spans = np.array([[start, stop] for start, stop in pairwise(ends) for _ in range(start, stop)], np.uint32)
+    arrays = normals(rng, *[(2, 150, 40)] * 3)
+    with gf.CommandRecorder():
+        output = banded_attention(*map(gf.tensor, arrays), 40**-0.5, (-150, 150), spans=gf.tensor(spans))
+    for start, stop in pairwise(ends):
+        expected = reference(*(torch.tensor(each[:, start:stop]).double() for each in arrays))
+        assert_close(output.numpy()[:, start:stop], expected)
+
+
 def test_one_query_fills_the_gpu(device, rng):
     arrays = normals(rng, (8, 1, 72), (2, 4099, 72), (2, 4099, 72))
     with gf.CommandRecorder() as recorder:
@@ -49,4 +63,4 @@ def test_one_query_fills_the_gpu(device, rng):
         grids = [each.grid for each in recorder.commands if isinstance(each, Dispatch)]
     assert_close(output, reference(*(torch.tensor(each).double() for each in arrays)))
     assert len(grids) == 2
-    assert grids[0][0] == 128 or not flash_schedule(device, 72, True).is_tiled
+    assert grids[0][0] == 128 or not flash_schedule(device, "output", 72).is_tiled
