@@ -41,7 +41,17 @@ def main():
             x = linear(*recorder, rmsnorm(*recorder, x, norm), weight)
         return x
 
+    def by_itself(record):
+        def submit(*operands):
+            with gf.CommandRecorder() as recorder:
+                return record(recorder, *operands)
+
+        return submit
+
     def separately():
+        return chain(by_itself(gf.record_rmsnorm), by_itself(gf.record_linear)).numpy()
+
+    def eagerly():
         return chain(gf.run_rmsnorm, gf.run_linear).numpy()
 
     def recorded():
@@ -52,7 +62,7 @@ def main():
     recorder = gf.CommandRecorder()
     result, graph = chain(gf.record_rmsnorm, gf.record_linear, recorder), recorder.capture()
     graph.replay()
-    assert result.numpy().tobytes() == separately().tobytes() == recorded().tobytes()
+    assert result.numpy().tobytes() == separately().tobytes() == recorded().tobytes() == eagerly().tobytes()
 
     submits = {"replay": graph.replay, "bare wgpu-py": bare_calls(device.wgpu, graph)}
     samples = {name: [] for name in submits}
@@ -63,13 +73,15 @@ def main():
             samples[name].append(time.thread_time() - began)
             device.synchronize()
     host = {name: statistics.median(each) for name, each in samples.items()}
-    whole = median_seconds({"300 run_ calls": separately, "one recording": recorded}, 10)
+    whole = median_seconds({"300 submits": separately, "300 run_ calls": eagerly, "one recording": recorded}, 10)
     for name, seconds in host.items():
         report.add(f"host time, {name}", 1e3 * seconds, "ms")
     report.add("host time, replay over bare", host["replay"] / host["bare wgpu-py"], "×", at_most=1.3)
     for name, seconds in whole.items():
         report.add(f"end to end, {name}", 1e3 * seconds, "ms")
-    report.add("one recording's speed-up", np.divide(*whole.values()), "×", at_least=3)
+    report.add(
+        "one recording's speed-up over 300 submits", whole["300 submits"] / whole["one recording"], "×", at_least=3
+    )
 
 
 if __name__ == "__main__":

@@ -6,7 +6,10 @@ from typing import Self
 class DType(str):
     """It is the text of its short name, such as "f32", and also equals its long one, such as "float32"."""
 
-    __slots__ = ("long_name", "stored_as")
+    __slots__ = ("is_float", "itemsize", "long_name", "stored_as")
+    is_float: bool
+    itemsize: int
+    """The bytes that a tensor stores for each element."""
     long_name: str
     stored_as: str
     """The short name of the dtype that a tensor gets when this one is asked for."""
@@ -15,6 +18,8 @@ class DType(str):
         dtype = super().__new__(cls, name)
         dtype.long_name = long_name
         dtype.stored_as = stored_as or name
+        dtype.is_float = "float" in long_name
+        dtype.itemsize = 2 if long_name.endswith("16") else 4
         return dtype
 
     def __eq__(self, other: object) -> bool:

@@ -12,6 +12,7 @@ from hypothesis import HealthCheck, settings
 import gpuffn as gf
 from gpuffn.runtime import device as device_module
 from gpuffn.runtime import kernel
+from gpuffn.runtime.known_calls import KnownCalls
 from gpuffn.runtime.paths import SHADERS
 from tests.support import SPEC_FLOOR, portability, set_family
 
@@ -95,6 +96,14 @@ def gpuffn_never_tests_a_tensors_truth():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(gf.Tensor, "__bool__", checked)
         yield
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_left_of_earlier_tests(device):
+    """Their traces would outlast what they patched, and their waiting ops would count among this test's submits."""
+    device.known_calls = KnownCalls()
+    with device.lock:
+        device.queue.flush()
 
 
 @pytest.fixture(params=["software", "hardware"])

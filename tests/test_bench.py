@@ -8,7 +8,7 @@ import pytest
 from typer.testing import CliRunner
 
 import gpuffn as gf
-from gpuffn.bench import ceilings, products, suite, tune
+from gpuffn.bench import calls, ceilings, products, programs, suite, tune
 from gpuffn.bench.models import Shape
 from gpuffn.cli import app
 from gpuffn.formats.table import FORMATS
@@ -54,7 +54,12 @@ def test_bench(device, monkeypatch):
     shapes = {"tiny": Shape(256, 512, 2, 4, 2, 300, False), "huge": Shape(2**14, 2**16, 1000, 64, 8, 300, True)}
     monkeypatch.setattr(suite, "SHAPES", shapes)
     monkeypatch.setattr(suite, "_cases", lambda device: [("copy", lambda: ceilings.copy(device, 1 << 16))])
+    monkeypatch.setattr(programs, "PROGRAMS", programs.PROGRAMS[:1])
+    monkeypatch.setattr(calls, "_OPS_IN_A_SAMPLE", 3)
+    monkeypatch.setattr(calls, "_STEPS_IN_A_SAMPLE", 1)
     report = json.loads(CliRunner().invoke(app, ["bench", "--json"]).stdout)
+    assert [each["dispatches"] for each in report["programs"]] == [1]
+    assert {calls.BARE, calls.ADDITION} < {each["name"] for each in report["calls"]}
     (kernel,), (tiny, huge) = report["kernels"], report["models"]
     assert kernel["rate"] == pytest.approx(8 * 2**16 / kernel["ms"] / 1e6)
     assert kernel["share"] == pytest.approx(1e9 * kernel["rate"] / report["ceilings"]["read_bytes_per_second"])

@@ -5,7 +5,9 @@ from typing import Annotated, Any
 
 import typer
 
+from gpuffn.bench.calls import measure_calls
 from gpuffn.bench.ceilings import measure_ceilings
+from gpuffn.bench.programs import measure_programs
 from gpuffn.bench.suite import measure_kernels, measure_models
 from gpuffn.cli import common
 
@@ -25,7 +27,7 @@ def bench(
     adapter: common.Adapter = None,
     json: common.Json = False,
 ) -> None:
-    """Measure the adapter's ceilings, each kernel against them, and whole models. Nothing is downloaded."""
+    """Measure the adapter's ceilings, each kernel against them, small programs and calls, and whole models. Nothing is downloaded."""
     device = common.open_device(adapter)
     show = common.report_writer(json)
     ceilings = measure_ceilings(device)
@@ -36,6 +38,14 @@ def bench(
     for row in measure_kernels(device, ceilings):
         report.setdefault("kernels", []).append(row)
         show(f"{row['name']:<44}{row['ms']:>10.3f}{row['rate']:>10.1f} {row['unit']:<7}{row['share']:>11.0%}")
+    show(f"\n{'program':<44}{'ms':>10}{'dispatches':>12}")
+    for row in measure_programs(device, seconds=0.3):
+        report.setdefault("programs", []).append(row)
+        show(f"{row['name']:<44}{row['ms']:>10.3f}{row['dispatches']:>12}")
+    show(f"\n{'call, with no recorder':<44}{'µs':>10}")
+    for name, microseconds in measure_calls(device, seconds=1).items():
+        report.setdefault("calls", []).append({"name": name, "microseconds": microseconds})
+        show(f"{name:<44}{microseconds:>10.1f}")
     show("")
     for row in measure_models(device, ceilings, seconds):
         report.setdefault("models", []).append(row)

@@ -9,12 +9,14 @@ from collections.abc import Callable
 from contextvars import ContextVar, copy_context
 from typing import TypeVar
 
+from gpuffn.runtime.tracing import depends_on
+
 T = TypeVar("T")
 STEP_TOKENS = 512
 """The most tokens in one step of a model."""
 
 
-class Stage(enum.Enum):
+class Stage(enum.IntEnum):
     ANY = enum.auto()
     """Each op takes the fastest schedule that its precision allows."""
     PROMPT = enum.auto()
@@ -25,6 +27,7 @@ class Stage(enum.Enum):
 
 _stage: ContextVar[Stage] = ContextVar("stage", default=Stage.ANY)
 current_stage = _stage.get
+depends_on(_stage)
 
 
 def in_stage(stage: Stage, work: Callable[[], T]) -> T:

@@ -86,6 +86,7 @@ class DropoutKey(Tensor):
 
 
 Weight = Parameter | WeightBuffer
+_CONTAINERS = (list, tuple, dict)
 
 
 def _dotted(prefix: str, name: str) -> str:
@@ -104,7 +105,7 @@ def _values(held: Tensor | WeightBuffer) -> Array:
 
 
 def _members(name: str, value: Any) -> Iterator[tuple[str, object]]:
-    if type(value) in (list, tuple, dict):
+    if type(value) in _CONTAINERS:
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _members(f"{name}.{key}", item)
     else:
@@ -175,7 +176,10 @@ class Module:
 
     def _children(self) -> Iterator[tuple[str, object]]:
         for name, value in vars(self).items():
-            yield from _members(name, value)
+            if type(value) in _CONTAINERS:
+                yield from _members(name, value)
+            else:
+                yield name, value
 
     def named_modules(self, prefix: str = "") -> Iterator[tuple[str, "Module"]]:
         """This module and all below it. One that occurs twice has two names."""

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, cast
 
 import numpy as np
 
@@ -13,7 +13,9 @@ from gpuffn.runtime.closure import note_reads
 from gpuffn.runtime.current import open_recorder
 from gpuffn.runtime.op import device_of, recording
 from gpuffn.runtime.recorder import CommandRecorder
+from gpuffn.runtime.tape import is_recording
 from gpuffn.runtime.tensor import Tensor, require_device, tensor, tensors_device
+from gpuffn.runtime.tracing import are_ready, record_again, record_traced, run_again, signature_of
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -27,14 +29,24 @@ def tensor_op(function: Callable[P, R], overwrites: bool = False) -> Callable[P,
 
     @functools.wraps(function)
     def op(*args: P.args, **kwargs: P.kwargs) -> R:
+        opened = open_recorder()
+        # A step of the tape holds the call's own tensors, so there only the launchers below are traced.
+        signature = None if is_recording() else signature_of(function, opened and opened.device, args, kwargs)
+        if signature and (device := signature.device) and (trace := device.known_calls.traces.get(signature.key)):
+            if opened:
+                return cast(R, record_again(opened, trace, signature))
+            if are_ready(signature):
+                return cast(R, run_again(device, trace, signature))
         operands = (*args, *kwargs.values())
         note_reads(operands)
 
-        def work(_: CommandRecorder) -> R:
+        def as_written() -> R:
             return passing_flags_on(lambda: function(*args, **kwargs), operands, overwrites)
 
-        return recording(None, device_of(operands), function.__name__, work)
+        device = device_of(operands)
+        return recording(None, device, function.__name__, lambda active: record_traced(active, signature, as_written))
 
+    op.is_tensor_op = True  # type: ignore[attr-defined]
     return op
 
 

@@ -6,10 +6,10 @@ from typing import Any, Literal, TypeVar, overload
 
 from gpuffn.errors import ArgumentError, ArgumentTypeError
 from gpuffn.ops.common import recorder
-from gpuffn.ops.creation import ones
 from gpuffn.ops.opaque import require_callable
 from gpuffn.runtime.elementwise import record_elementwise
 from gpuffn.runtime.op import recording
+from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.saved import with_saved_values
 from gpuffn.runtime.tape import Key, Tape, key_of, track, track_without_rule, untracked
 from gpuffn.runtime.tensor import Tensor
@@ -104,9 +104,11 @@ def value_and_grad(fn: Callable[[], Any], tensors: Iterable[Tensor], has_aux: bo
     value = result[0] if has_aux else result
     if not isinstance(value, Tensor) or value.size != 1 or not value.is_float:
         raise ArgumentError(f"fn must return a float tensor of one value, got {value!r:.80}")
-    seeds = [(value, ones(value.shape, device=value.device))]
-    grads = recording(
-        None, value.device, "backward", lambda _: owned(backpropagate(tape, seeds, watched, frees=True), watched)
-    )
+
+    def backward(active: CommandRecorder) -> list[Tensor]:
+        seeds = [(value, record_elementwise(active, "fill", "a", [1.0], active.empty(value.shape)))]
+        return owned(backpropagate(tape, seeds, watched, frees=True), watched)
+
+    grads = recording(None, value.device, "backward", backward)
     track_without_rule("A gradient", [value], grads)
     return result, grads

@@ -1,6 +1,7 @@
 """The views and joins from which other rearrangements are made."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,11 +27,19 @@ from gpuffn.runtime.tape import track
 from gpuffn.runtime.tensor import Tensor
 
 
-def reshape(x: Tensor, shape: int | Sequence[int]) -> Tensor:
+def _checked_sizes(x: Tensor, shape: int | Sequence[int]) -> tuple[int, ...]:
+    """With any -1 worked out."""
+    is_plain = type(shape) is tuple and set(map(type, shape)) == {int} and min(shape) > 0
+    if is_plain and math.prod(shape) == x.size:  # type: ignore[arg-type]
+        return shape  # type: ignore[return-value]
     try:
-        sizes = np.broadcast_to(0, x.shape).reshape(shape).shape
+        return np.broadcast_to(0, x.shape).reshape(shape).shape
     except (TypeError, ValueError) as error:
         raise ArgumentError(f"shape must have the {x.size} elements of {x.shape}, got {shape}") from error
+
+
+def reshape(x: Tensor, shape: int | Sequence[int]) -> Tensor:
+    sizes = _checked_sizes(x, shape)
     if x.is_contiguous:
         output = x.span(0, *sizes)
     else:
@@ -58,7 +67,7 @@ def transpose(x: Tensor, axes: int | Sequence[int] | None = None) -> Tensor:
     order = list(range(x.ndim))[::-1] if axes is None else checked_axes(axes, x.ndim, "axes")
     if len(order) != x.ndim:
         raise ArgumentError(f"axes must be an order of all {x.ndim} axes, as in NumPy, got {axes}")
-    output = x.restrided(tuple(x.shape[axis] for axis in order), tuple(x.strides[axis] for axis in order))
+    output = x.restrided(tuple(map(x.shape.__getitem__, order)), tuple(map(x.strides.__getitem__, order)))
     track([x], [output], lambda grads, _: [transpose(grads[0], np.argsort(order).tolist())])
     return output
 

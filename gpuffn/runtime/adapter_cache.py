@@ -39,6 +39,8 @@ class AdapterCache:
         """`implementation` is the name and the version of what compiles the shaders."""
         self._identity = [info.name, info.driver, sorted(features), implementation]
         self._topics: dict[str, dict[str, object]] = {}
+        self.writes = 0
+        """Each may change the schedules that ops choose."""
 
     def path(self, topic: str) -> Path:
         digest = hashlib.sha256(json.dumps([*self._identity, version()]).encode()).hexdigest()
@@ -55,7 +57,9 @@ class AdapterCache:
 
     def write(self, topic: str, values: Mapping[str, object]) -> Path:
         """Replace a topic. This process keeps the values even if the file cannot be written."""
-        self._topics[topic], path = dict(values), self.path(topic)
+        self._topics[topic] = dict(values)
+        self.writes += 1
+        path = self.path(topic)
         try:
             replace_file(path, json.dumps(values, indent=2).encode())
         except OSError as error:

@@ -1,6 +1,5 @@
 """The kinds of buffer that a kernel declares, and how an operand is bound to each."""
 
-import weakref
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -54,7 +53,7 @@ def tensor_range(name: str, tensor: Tensor, granule: int) -> tuple[Range, int]:
     if size > device.span_bytes + ALIGNMENT:
         raise ArgumentError(f"{name} must fit a binding of {device.span_bytes:,} bytes, got {tensor.nbytes:,}")
     memory = tensor.memory
-    return Range(memory.storage, tensor.start * itemsize - lead, size, weakref.ref(memory)), lead // itemsize
+    return Range(memory.storage, tensor.start * itemsize - lead, size, memory.ref), lead // itemsize
 
 
 @dataclass(frozen=True)
@@ -128,7 +127,7 @@ class Weights:
         stride = format.packed_row_bytes(value.columns) // 16
         start = format.grid_bytes // 16 + value.first * stride
         params = value.rows, value.columns, start, stride, format.packed_blocks(value.columns)
-        whole = Range(storage, 0, storage.nbytes, weakref.ref(value.memory))
+        whole = Range(storage, 0, storage.nbytes, value.memory.ref)
         return Bound(BindingLayout("packed", format.name, format=format), whole, params)
 
 

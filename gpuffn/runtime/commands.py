@@ -4,8 +4,10 @@ import weakref
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from gpuffn.runtime.device import Storage
+from gpuffn.runtime.storage import ALIGNMENT, Storage
 
+PARAMS_BYTES = ALIGNMENT
+"""The size of a parameter slot."""
 Grid = tuple[int, int, int]
 
 
@@ -30,6 +32,10 @@ class Dispatch:
     cost: int
     formula: Any = None
     """What an elementwise dispatch computes, so that it can be fused with its neighbours. It names no buffer."""
+
+    def on(self, ranges: tuple[Range, ...]) -> "Dispatch":
+        """The same dispatch on other memory."""
+        return Dispatch(self.label, self.pipeline, self.layout, ranges, self.params, self.grid, self.cost, self.formula)
 
 
 @dataclass(slots=True)

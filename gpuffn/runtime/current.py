@@ -30,7 +30,7 @@ def remove(recorder: object) -> None:
 
 def open_recorder() -> Any:
     for reference, owner in reversed(_stack.get()):
-        if (recorder := reference()) and recorder.is_open and owner == _owner():
+        if (recorder := reference()) and recorder.status.state == "open" and owner == _owner():
             return recorder
     return None
 

@@ -7,7 +7,6 @@ import os
 import re
 import threading
 import warnings
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -24,26 +23,16 @@ from gpuffn.runtime.capabilities import Capabilities, assumed, detect
 from gpuffn.runtime.completions import Completions, Milestone
 from gpuffn.runtime.guard import Guard
 from gpuffn.runtime.host import free_host_bytes, total_host_bytes
+from gpuffn.runtime.known_calls import KnownCalls
 from gpuffn.runtime.pass_counter import CommandBuffer, Encode, PassCounter
+from gpuffn.runtime.spares import Spares
+from gpuffn.runtime.storage import ALIGNMENT as ALIGNMENT
+from gpuffn.runtime.storage import Ledger, Storage, storage_size
 from gpuffn.runtime.usage import STORAGE_USAGE
-
-ALIGNMENT = 256
-"""Of binding offsets. The spec's floor suits every adapter."""
+from gpuffn.runtime.work_queue import WorkQueue
 
 _USED_FEATURES = frozenset({"subgroup", "timestamp-query"})
 _FLUSH_BYTES = 32 << 20
-
-
-class Storage:
-    """A buffer that counts towards `Device.allocated_bytes` for as long as it is referenced."""
-
-    __slots__ = ("__weakref__", "buffer", "is_exposed", "nbytes")
-
-    def __init__(self, buffer: Any, nbytes: int, ledger: dict[object, int]) -> None:
-        self.buffer, self.nbytes = buffer, nbytes
-        self.is_exposed = False
-        """Whether the user has been given the buffer, and so can read it once its tensor is gone."""
-        ledger[weakref.ref(self, ledger.pop)] = nbytes
 
 
 class Device:
@@ -80,20 +69,32 @@ class Device:
         has_room = is_old_llvmpipe and self.limits["max-storage-buffers-per-shader-stage"] > 8
         self.params_space = "storage" if has_room else "uniform"
         self.lock = threading.RLock()
+        self.wgpu.lock = self.lock
         self.guard = Guard(self.backend)
         self.completions = Completions()
         self.cache: dict[object, Any] = {}
         """Pipelines, layouts and probe results, which last as long as the device."""
-        self._ledger: dict[object, int] = {}
-        self._staged_bytes = self._unchecked_bytes = 0
+        self.known_calls = KnownCalls()
+        self.transfers = 0
+        """Counts the uploads, reads and submits of recordings, which tells whether a call made any."""
+        self._ledger: Ledger = {}
+        self.spares = Spares(self._ledger)
+        self.staged_bytes = 0
+        """Of the uploads that wait for the next submit."""
+        self._unchecked_bytes = 0
+        with self.lock, self.guard:
+            self.queue = self._work_queue()
         self.pass_counter = self._pass_counter()
         self.work_budget = self._work_budget()
         """The most multiply-adds in one submit."""
 
+    def _work_queue(self) -> WorkQueue:
+        return WorkQueue(self)
+
     def _pass_counter(self) -> PassCounter:
         with self.lock, self.guard:
             counter = PassCounter(self.backend)
-            if self.plans_only or counter.probe(self._require_live):
+            if self.plans_only or counter.probe(self.require_live):
                 return counter
         if os.environ.get("GPUFFN_VERIFY") != "0":
             raise DeviceError(f"{self.info.name} cannot be trusted: it accepted a shader and did not run it")
@@ -103,7 +104,7 @@ class Device:
     def _work_budget(self) -> int:
         with self.lock, self.guard:
             return budget.work_budget(
-                self.adapter_cache, lambda: budget.multiply_add_rate(self.backend, self._require_live)
+                self.adapter_cache, lambda: budget.multiply_add_rate(self.backend, self.require_live)
             )
 
     def __repr__(self) -> str:
@@ -116,14 +117,14 @@ class Device:
 
     @property
     def allocated_bytes(self) -> int:
-        """The memory that gpuffn holds on it now."""
+        """The memory that tensors, weights and graphs hold on it now."""
         return sum(self._ledger.copy().values())
 
     @property
     def free_bytes(self) -> int | None:
         """How much more fits, where the memory is the host's. WebGPU does not tell, but other drivers report a failure."""
         if self.info.is_software:
-            return free_host_bytes(self.allocated_bytes)
+            return free_host_bytes(self.allocated_bytes) + self.spares.nbytes
         return total_host_bytes() - self.allocated_bytes if self.info.backend == "Metal" else None
 
     @functools.cached_property
@@ -139,9 +140,22 @@ class Device:
             raise OutOfMemoryError(
                 f"A buffer of {size:,} bytes is over this device's limit of {self.limits['max-buffer-size']:,}"
             )
+        self.spares.make_room(size)
+        try:
+            return self._new_storage(size, usage)
+        except OutOfMemoryError:
+            self.spares.release_all()
+            self.wait(self.milestone(), run_tasks=False)  # A buffer is freed only once the work that uses it is done.
+            return self._new_storage(size, usage)
+
+    def take(self, nbytes: int) -> Storage:
+        """Memory with arbitrary contents."""
+        return self.spares.take(storage_size(nbytes)) or self.allocate(nbytes)
+
+    def _new_storage(self, size: int, usage: int) -> Storage:
         self._unchecked_bytes += size
         if self._unchecked_bytes >= _FLUSH_BYTES:  # a software driver takes any amount, and crashes when it is touched
-            if (free := self.free_bytes) is not None and size > free:
+            if (free := self.free_bytes) is not None and size > free - self.spares.nbytes:
                 raise OutOfMemoryError(
                     f"{size:,} more bytes do not fit on {self.info.name}, which has room for {free:,}"
                 )
@@ -150,24 +164,32 @@ class Device:
             return Storage(self.wgpu.create_buffer(size=size, usage=usage), size, self._ledger)
 
     def upload(self, storage: Storage, offset: int, data: Array) -> None:
-        """Write contiguous bytes, a multiple of 4, ahead of the next submit."""
+        """Write contiguous bytes, a multiple of 4, after all the work so far."""
+        self.transfers += 1
         for start in range(0, len(data), _FLUSH_BYTES):
             piece = data[start : start + _FLUSH_BYTES]
             with self.lock, self.guard:
+                self.queue.flush()
                 self.backend.write(storage.buffer, offset + start, piece)
-                self._staged_bytes += len(piece)
+                self.staged_bytes += len(piece)
                 # wgpu holds a second copy of everything written until a submit has finished with it.
-                if self._staged_bytes >= _FLUSH_BYTES:
+                if self.staged_bytes >= _FLUSH_BYTES:
                     self.submit_commands()
                     self.wait(self.milestone(), run_tasks=False)
 
     def submit(self, command_buffers: Iterable[CommandBuffer], tasks: Iterable[Callable[[], object]] = ()) -> Milestone:
         with self.lock, self.guard:
+            self.transfers += 1
+            self.queue.flush()
             for command_buffer in command_buffers:
-                self._require_live()
-                self.pass_counter.submit(command_buffer, has_uploads=self._staged_bytes > 0)
-                self._staged_bytes = 0
+                self.submit_one(command_buffer)
             return self.completions.add(tasks)
+
+    def submit_one(self, command_buffer: CommandBuffer) -> None:
+        """Call with the lock held, and within the guard."""
+        self.require_live()
+        self.pass_counter.submit(command_buffer, has_uploads=self.staged_bytes > 0)
+        self.staged_bytes = 0
 
     def submit_commands(self, encode: Encode | None = None) -> None:
         """Submit the pending uploads, and then what `encode` adds to an encoder."""
@@ -177,9 +199,10 @@ class Device:
     def milestone(self) -> Milestone:
         """All that has been submitted so far."""
         with self.lock, self.guard:
+            self.queue.flush()
             return self.completions.close(self.backend.fence())
 
-    def _require_live(self) -> None:
+    def require_live(self) -> None:
         with self.lock:
             self.backend.look_for_loss()
             self.guard.require_live()
@@ -195,13 +218,13 @@ class Device:
     def wait(self, milestone: Milestone, run_tasks: bool = True) -> None:
         """Without the lock, so that other threads can submit meanwhile."""
         with self.guard:
-            self.backend.wait(milestone.fence, self._require_live)
+            self.backend.wait(milestone.fence, self.require_live)
         if run_tasks:
             self.completions.reach(milestone)
 
     async def wait_async(self, milestone: Milestone) -> None:
         with self.lock, self.guard:
-            self._require_live()
+            self.require_live()
             promise = self.wgpu.queue.on_submitted_work_done_async()
         # The work may be done already, and the promise would then not yield. This sleep suits both asyncio and trio.
         await importlib.import_module("._async", self.backend.api.__name__).async_sleep(0)
@@ -215,10 +238,6 @@ class Device:
         """The bytes of a buffer for mapping that no unfinished work uses."""
         with self.lock, self.guard:
             return self.backend.read(staging.buffer)
-
-
-def storage_size(nbytes: int) -> int:
-    return max(16, -(-nbytes // 16) * 16)
 
 
 def _checked_limits(info: AdapterInfo, limits: Mapping[str, int]) -> dict[str, int]:

@@ -6,33 +6,28 @@ from typing import Any
 
 import numpy as np
 
-from gpuffn.runtime.commands import Command, Copy, Dispatch, RawDispatch
+from gpuffn.runtime.bind_groups import bind_group_key, make_bind_group
+from gpuffn.runtime.commands import PARAMS_BYTES, Command, Copy, Dispatch, RawDispatch
 from gpuffn.runtime.completions import Milestone
-from gpuffn.runtime.device import ALIGNMENT, Device, Storage
+from gpuffn.runtime.device import Device
 from gpuffn.runtime.memory import Status, clock
-from gpuffn.runtime.pass_counter import CommandBuffer, Encode, PassCounter
+from gpuffn.runtime.parameter_slots import PARAMETER_USAGE, slots_in_a_buffer
+from gpuffn.runtime.pass_counter import CommandBuffer, Encode
 from gpuffn.runtime.passes import ComputePass, Launch
 from gpuffn.runtime.profiling import Timer
-from gpuffn.runtime.usage import Usage
+from gpuffn.runtime.storage import Storage
+from gpuffn.runtime.submits import BufferCopy, Step, cut, encode, in_passes
 from gpuffn.runtime.watch import UsableBuffers, buffers_of
-
-PARAMS_BYTES = ALIGNMENT
-"""The size of a parameter slot."""
-_SLOTS_PER_ARENA = 4096
-# Every dispatch costs something however small it is, so a very long chain is cut too.
-_LEAST_COST = 1 << 20
-# Metal makes two command buffers of each pass, and loses the device at 4,096 that have not been submitted.
-MAX_PASSES = 512
 
 
 def parameter_arenas(device: Device, commands: Iterable[Command]) -> dict[bytes, tuple[Storage, int]]:
     """Upload each distinct set of parameters to a slot that is never rewritten."""
     distinct = list(dict.fromkeys(command.params for command in commands if isinstance(command, Dispatch)))
-    capacity = min(_SLOTS_PER_ARENA, device.limits["max-buffer-size"] // PARAMS_BYTES)
+    capacity = slots_in_a_buffer(device.limits)
     slots: dict[bytes, tuple[Storage, int]] = {}
     for first in range(0, len(distinct), capacity):
         group = distinct[first : first + capacity]
-        arena = device.allocate(len(group) * PARAMS_BYTES, Usage.UNIFORM | Usage.STORAGE | Usage.COPY_DST)
+        arena = device.allocate(len(group) * PARAMS_BYTES, PARAMETER_USAGE)
         device.upload(arena, 0, np.frombuffer(b"".join(params.ljust(PARAMS_BYTES, b"\0") for params in group), "u1"))
         slots |= {params: (arena, index * PARAMS_BYTES) for index, params in enumerate(group)}
     return slots
@@ -45,24 +40,23 @@ class BoundCommands:
         self._device, self._commands = device, commands
         self._slots = parameter_arenas(device, commands)
         self._bind_groups: dict[object, Any] = {}
-        self.submits: list[list[ComputePass | Copy]] = [[]]
-        work = self._untimed_passes = 0
-        for command in commands:
-            cost = max(_LEAST_COST, command.cost if isinstance(command, Dispatch) else 0)
-            if work and (work + cost > device.work_budget or len(self.submits[-1]) == MAX_PASSES):
-                self.submits.append([])
-                work = 0
-            work += cost
-            steps = self.submits[-1]
-            if isinstance(command, Copy):
-                steps.append(command)
-            elif steps and isinstance(steps[-1], ComputePass) and not timer:
-                steps[-1].launches.append(self._launch(command))
-            else:
-                timestamps = timer.timestamps(command.label) if timer else None
-                steps.append(ComputePass(device.backend, self._launch(command), timestamps))
+        self._untimed_passes = 0
+        pieces = cut(commands, device.work_budget, is_timed=timer is not None)
+        self.submits = [self._timed(piece, timer) if timer else self._steps(piece) for piece in pieces]
         if timer:
             self._compile_first()
+
+    def _steps(self, commands: Iterable[Command]) -> list[Step]:
+        bound = [BufferCopy.of(each) if isinstance(each, Copy) else self._launch(each) for each in commands]
+        return in_passes(self._device.backend, bound)
+
+    def _timed(self, commands: Iterable[Command], timer: Timer) -> list[Step]:
+        return [
+            BufferCopy.of(each)
+            if isinstance(each, Copy)
+            else ComputePass(self._device.backend, self._launch(each), timer.timestamps(each.label))
+            for each in commands
+        ]
 
     def _compile_first(self) -> None:
         """Some drivers compile a pipeline at its first dispatch. One of no workgroups keeps that out of a profile."""
@@ -81,13 +75,9 @@ class BoundCommands:
         if isinstance(command, RawDispatch):
             return Launch(command.pipeline, command.bind_group, (), command.grid, command.indirect)
         arena, offset = self._slots[command.params]
-        key = command.layout, arena, tuple([each[:3] for each in command.ranges])
+        key = arena, bind_group_key(command)
         if key not in self._bind_groups:
-            entries = [
-                {"binding": index, "resource": {"buffer": storage.buffer, "offset": start, "size": size}}
-                for index, (storage, start, size) in enumerate([(arena, 0, PARAMS_BYTES), *key[2]])
-            ]
-            self._bind_groups[key] = self._device.wgpu.create_bind_group(layout=command.layout, entries=entries)
+            self._bind_groups[key] = make_bind_group(self._device.wgpu, command.layout, arena.buffer, command.ranges)
         return Launch(command.pipeline, self._bind_groups[key], (offset,), command.grid, None)
 
     @property
@@ -115,25 +105,11 @@ class BoundCommands:
         last = self.submits[-1]
         return (self._command_buffer(steps, then if steps is last else None) for steps in self.submits)
 
-    def _command_buffer(self, steps: Iterable[ComputePass | Copy], then: Encode | None) -> CommandBuffer:
+    def _command_buffer(self, steps: Sequence[Step], then: Encode | None) -> CommandBuffer:
         counter = self._device.pass_counter
         encoder = self._device.wgpu.create_command_encoder()
         passes = encode(encoder, steps, counter)
         return counter.finish(encoder, passes, then)
-
-
-def encode(encoder: Any, steps: Iterable[ComputePass | Copy], counter: PassCounter | None = None) -> int:
-    """Returns the number of passes that add to `counter`."""
-    passes = 0
-    for step in steps:
-        if isinstance(step, Copy):
-            source, target = step.source, step.destination
-            encoder.copy_buffer_to_buffer(
-                source.storage.buffer, source.offset, target.storage.buffer, target.offset, source.size
-            )
-        elif step.encode(encoder, counter):
-            passes += 1
-    return passes
 
 
 class Graph:

@@ -22,10 +22,14 @@ class Guard:
         self._saw_loss = False
         self._message = _LOST
 
+    def lose(self) -> None:
+        """Refuse all further work."""
+        self._saw_loss = True
+
     def lose_for_dropped_work(self) -> NoReturn:
         """Nobody can tell which weights, tensors or cached blocks were left unwritten, so none may be used again."""
         self._message = _DROPPED
-        self._saw_loss = True
+        self.lose()
         raise DeviceError(self._message)
 
     @property
@@ -35,7 +39,11 @@ class Guard:
     def require_live(self) -> None:
         """On wgpu-native a submit to a lost device aborts the process, so the calls just before it must be heard."""
         self._saw_loss |= self._backend.has_heard_loss()
-        if self.is_lost:
+        self.require_not_lost()
+
+    def require_not_lost(self) -> None:
+        """It asks nobody, and goes by what is known already."""
+        if self._saw_loss or self._backend.gpu.is_destroyed:
             raise DeviceError(self._message)
 
     def __enter__(self) -> None:
@@ -43,6 +51,8 @@ class Guard:
         self.require_live()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if error is None and not (self._saw_loss or self._backend.has_heard_loss()):
+            return
         api = self._backend.api
         is_webgpus = isinstance(error, (api.GPUError, RuntimeError)) and not isinstance(error, Error)
         self._saw_loss |= self._backend.has_heard_loss() or (is_webgpus and is_loss(error))

@@ -12,10 +12,9 @@ from gpuffn.errors import ArgumentError, ArgumentTypeError, MissingFileError
 from gpuffn.runtime import raw, shaders
 from gpuffn.runtime.bindings import Binding, BindingLayout, Bound, require_binding
 from gpuffn.runtime.closure import note_write
-from gpuffn.runtime.commands import Dispatch, Grid
+from gpuffn.runtime.commands import PARAMS_BYTES, Dispatch, Grid
 from gpuffn.runtime.device import ALIGNMENT, Device
 from gpuffn.runtime.fusion import fused
-from gpuffn.runtime.graph import PARAMS_BYTES
 from gpuffn.runtime.joining import joined_recorder
 from gpuffn.runtime.op import device_of, require_recorder
 from gpuffn.runtime.paths import SHADERS

@@ -3,10 +3,11 @@
 import bisect
 import itertools
 import weakref
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from gpuffn.errors import StateError
-from gpuffn.runtime.device import Device, Storage, storage_size
+from gpuffn.runtime.device import Device
+from gpuffn.runtime.storage import Storage, storage_size
 
 _NOT_READY = {
     "open": "has not been submitted",
@@ -20,12 +21,14 @@ clock = itertools.count(1)
 class Status:
     """How far a recording has got. Its results share this, so they do not keep the recording alive."""
 
-    __slots__ = ("label", "state", "submitted_at")
+    __slots__ = ("is_over", "label", "state", "submitted_at")
 
     def __init__(self, label: str) -> None:
         self.label = label
         self.state: Literal["open", "captured", "submitted", "aborted", "retired"] = "open"
         self.submitted_at = 0
+        self.is_over = False
+        """It was queued and will never run again, so the storage of a result that is gone may serve any work."""
 
     def require_submitted(self, subject: str) -> None:
         if self.state == "retired":
@@ -34,8 +37,14 @@ class Status:
             raise StateError(f"{subject} is a result of the recording {self.label!r}, which {_NOT_READY[self.state]}")
 
 
+QUEUED = Status("queued")
+"""The origin of memory that got its values with no recording."""
+QUEUED.state = "submitted"
+QUEUED.is_over = True
+
+
 class Pool:
-    """Storage whose tensors are gone. Commands run in order, so a later one may overwrite it."""
+    """The storage of a recording's results that are gone. Its commands run in order, so a later one may overwrite it."""
 
     def __init__(self, device: Device, slack: float = 2.0) -> None:
         self._device, self._slack = device, slack
@@ -50,6 +59,8 @@ class Pool:
 
     def take(self, nbytes: int) -> Storage:
         """The smallest that is large enough, or a new one."""
+        if not (self.returned or self._sizes):
+            return self._device.take(nbytes)
         while self.returned:
             storage = self.returned.pop()
             index = bisect.bisect_left(self._sizes, storage.nbytes)
@@ -62,11 +73,16 @@ class Pool:
             if free := self._by_size.get(self._sizes[index]):
                 return free.pop()
             del self._sizes[index]
-        return self._device.allocate(size)
+        return self._device.take(size)
+
+    def hand_over(self) -> None:
+        """Give all its storage to the device's spares, once its recording is over."""
+        for storage in self.free if self._sizes else self.returned:
+            self._device.spares.put(storage)
 
 
 class Memory:
-    """The storage of a tensor and its views. With the last of them it goes back to its pool, if that still exists."""
+    """The storage of a tensor and its views. With the last of them it goes back to its pool, or else to the spares."""
 
     __slots__ = (
         "__weakref__",
@@ -77,6 +93,7 @@ class Memory:
         "nbytes",
         "origin",
         "overflow",
+        "ref",
         "storage",
         "version",
         "writer",
@@ -86,7 +103,11 @@ class Memory:
     def __init__(
         self, device: Device, storage: Storage, nbytes: int, origin: Status | None = None, pool: Pool | None = None
     ) -> None:
-        self.device, self.storage, self.nbytes = device, storage, nbytes
+        self.device = device
+        self.storage = storage
+        self.nbytes = nbytes
+        self.ref = weakref.ref(self)
+        """What a `Range` of it has as its owner."""
         self.origin = origin
         """The recording that gives it its first values."""
         self.born_in: Status | None = None
@@ -102,14 +123,16 @@ class Memory:
         self._pool = weakref.ref(pool) if pool else None
 
     def __del__(self) -> None:
-        reference = getattr(self, "_pool", None)  # Ctrl-C may have cut `__init__` short
-        if reference and (pool := reference()):
+        try:
+            pool = self._pool and self._pool()
+        except AttributeError:  # Ctrl-C has cut `__init__` short.
+            return
+        if self.storage.is_exposed:
+            return
+        if self.origin and self.origin.is_over:
+            self.device.spares.put(self.storage)
+        elif pool:
             pool.returned.append(self.storage)
-
-    def withhold(self) -> None:
-        """Never reuse this storage: someone outside has its buffer."""
-        self._pool = None
-        self.storage.is_exposed = True
 
     def leased(self) -> Status:
         if self.lease is None:
@@ -126,6 +149,20 @@ class Memory:
         if self.origin and self.origin.state != "submitted":
             return self.origin
         return self.writer if self.writer and self.writer.state == "open" else None
+
+
+class Allocation(NamedTuple):
+    """An entry of a recorder's log. Once the memory is gone, `watch` is added to that log too."""
+
+    owner: weakref.ref[Memory]
+    nbytes: int
+    watch: weakref.ref[Memory]
+
+
+class Restoring(NamedTuple):
+    """An entry of a recorder's log, for a call of `restore_on_replay`."""
+
+    owner: weakref.ref[Memory]
 
 
 class Snapshot:

@@ -3,19 +3,20 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterable
-from typing import Any, Concatenate, ParamSpec, TypeVar, cast
+from typing import Any, ParamSpec, TypeVar, cast
 
 from gpuffn.errors import ArgumentTypeError
 from gpuffn.runtime.current import open_recorder, within
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor, require_device
+from gpuffn.runtime.tracing import Record as Record
+from gpuffn.runtime.tracing import traced
 from gpuffn.runtime.weight import WeightBuffer
 
 P = ParamSpec("P")
 R = TypeVar("R")
 _MAX_LISTED = 8  # a longer list may be an array's values
-Record = Callable[Concatenate[CommandRecorder, P], R]
 
 
 def require_recorder(recorder: object) -> CommandRecorder:
@@ -25,14 +26,15 @@ def require_recorder(recorder: object) -> CommandRecorder:
 
 
 def op(record: Record[P, R]) -> Record[P, R]:
-    """Make `record` all or nothing."""
+    """Make `record` all or nothing, and trace it."""
     signature = inspect.signature(record)
+    launch = traced(record)
 
     @functools.wraps(record)
     def atomic(recorder: CommandRecorder, /, *args: P.args, **kwargs: P.kwargs) -> R:
         with require_recorder(recorder).atomically():
             try:
-                return within(recorder, lambda: record(recorder, *args, **kwargs))
+                return within(recorder, lambda: launch(recorder, *args, **kwargs))
             except TypeError:
                 try:
                     signature.bind(recorder, *args, **kwargs)
@@ -73,7 +75,7 @@ def submitted(device: Device | None, label: str, work: Callable[[CommandRecorder
     recorder = CommandRecorder(device, label)
     try:
         result = within(recorder, lambda: work(recorder))
-        recorder.submit()
+        recorder.submit_soon()
     finally:
         recorder.abort()
     return result

@@ -47,8 +47,9 @@ def _call(name: str, *arguments: object, out: None = None, **options: object) ->
     """NumPy's functions, such as `np.sum`, call the member of their name, and pass `out` and `dtype` along."""
     if out is not None:
         raise ArgumentError("out must be None for a tensor: assign the result instead")
-    given = {key: value for key, value in options.items() if key != "dtype" or value is not None}
-    result: Tensor = getattr(ops, name)(*arguments, **given)
+    if options.get("dtype") is None:
+        options.pop("dtype", None)
+    result: Tensor = getattr(ops, name)(*arguments, **options)
     return result
 
 

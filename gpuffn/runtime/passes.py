@@ -41,7 +41,13 @@ class ComputePass:
         self._timestamps = timestamps
 
     def _handle(self, wgpu_object: Any) -> object:
-        return ctypes.c_void_p.from_param(int(self._backend.bindings.ffi.cast("uintptr_t", wgpu_object._internal)))
+        """It is kept on the object, since a pipeline or a bind group is used again and again."""
+        try:
+            return wgpu_object.c_handle
+        except AttributeError:
+            address = int(self._backend.bindings.ffi.cast("uintptr_t", wgpu_object._internal))
+            wgpu_object.c_handle = ctypes.c_void_p.from_param(address)
+            return wgpu_object.c_handle
 
     @functools.cached_property
     def _arguments(self) -> list[tuple[Any, ...]]:

@@ -6,8 +6,8 @@ from typing import Any
 
 from gpuffn.errors import ArgumentError, ShaderError
 from gpuffn.runtime.backends.common import is_loss
+from gpuffn.runtime.commands import PARAMS_BYTES
 from gpuffn.runtime.device import Device
-from gpuffn.runtime.graph import PARAMS_BYTES
 from gpuffn.runtime.workgroups import check_workgroup, workgroup_width
 
 _OVERRIDE = re.compile(r"^\s*override\s+(\w+)", re.MULTILINE)

@@ -1,13 +1,16 @@
 """A device that only counts, so that an estimate comes from the code that makes the real allocations."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from gpuffn.checks import Array
 from gpuffn.runtime import budget
 from gpuffn.runtime.adapter_info import AdapterInfo
+from gpuffn.runtime.commands import Command
 from gpuffn.runtime.completions import Milestone
-from gpuffn.runtime.device import Device, Storage
+from gpuffn.runtime.device import Device
 from gpuffn.runtime.pass_counter import CommandBuffer
+from gpuffn.runtime.storage import Storage
+from gpuffn.runtime.work_queue import WorkQueue
 
 _TYPICAL_LIMITS = {
     "max-buffer-size": 2**31 - 1,
@@ -15,6 +18,14 @@ _TYPICAL_LIMITS = {
     "max-compute-workgroups-per-dimension": 65535,
     "max-compute-workgroup-storage-size": 32 << 10,
 }
+
+
+class _NoQueue(WorkQueue):
+    def gather(self, commands: Sequence[Command]) -> None:
+        pass
+
+    def send(self, commands: Sequence[Command]) -> int:
+        return 0
 
 
 class PlanningDevice(Device):
@@ -28,6 +39,9 @@ class PlanningDevice(Device):
         if like:
             self.own_capabilities, self.adapter_cache = like.capabilities._replace(subgroups=False), like.adapter_cache
 
+    def _work_queue(self) -> WorkQueue:
+        return _NoQueue(self)
+
     def _work_budget(self) -> int:
         return budget.MOST
 
@@ -36,7 +50,7 @@ class PlanningDevice(Device):
         return None
 
     def upload(self, storage: Storage, offset: int, data: Array) -> None:
-        pass
+        self.transfers += 1
 
     def submit(self, command_buffers: Iterable[CommandBuffer], tasks: Iterable[Callable[[], object]] = ()) -> Milestone:
         return Milestone()

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from gpuffn.runtime.completions import Milestone
-from gpuffn.runtime.device import Device, Storage, storage_size
+from gpuffn.runtime.device import Device
 from gpuffn.runtime.pass_counter import COUNT_BYTES, Encode, Expected
+from gpuffn.runtime.storage import Storage, storage_size
 from gpuffn.runtime.usage import Usage
 from gpuffn.runtime.watch import require_usable
 

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from gpuffn import checks
+from gpuffn.data_types import BY_NAME
 from gpuffn.errors import ArgumentError, ArgumentTypeError, StateError
 from gpuffn.runtime import current, raw
 from gpuffn.runtime.block import Block
@@ -22,11 +23,12 @@ from gpuffn.runtime.commands import Command, Copy, Grid, Range, RawDispatch
 from gpuffn.runtime.completions import Milestone
 from gpuffn.runtime.device import Device, resolve_device
 from gpuffn.runtime.fusion import fused
-from gpuffn.runtime.graph import BoundCommands, Graph, encode
-from gpuffn.runtime.memory import Memory, Pool, Status
+from gpuffn.runtime.graph import BoundCommands, Graph
+from gpuffn.runtime.memory import Allocation, Memory, Pool, Restoring, Status, clock
 from gpuffn.runtime.operators import ops
 from gpuffn.runtime.pass_counter import CommandBuffer
 from gpuffn.runtime.profiling import Timer, format_profile_report
+from gpuffn.runtime.submits import BufferCopy, encode
 from gpuffn.runtime.tensor import DTYPES, Tensor, require_tensor, tensors_device
 from gpuffn.runtime.usage import STORAGE_USAGE, Usage
 from gpuffn.runtime.watch import require_usable, watch_encoder
@@ -70,24 +72,35 @@ class CommandRecorder(Block["CommandRecorder"]):
     operators, layers, draws and optimizers join.
     """
 
+    # Every op by itself makes a recorder, and sets none of these.
+    sized_by_values: str | None = None
+    """An op of this recording whose shape came from a tensor's values, which a graph could not follow."""
+    log: list[object] | None = None
+    """While a call is being traced: each `Allocation` and `Restoring`."""
+    _timer: Timer | None = None
+    _raw: raw.RawEncoder | None = None
+    _has_raw_dispatches = False
+    _submitted: tuple[float, Milestone] | None = None
+    _pass_count = 0
+    _temp_count = 0
+    _depth = 0
+
     def __init__(self, device: Device | None = None, label: str = "command_recorder", *, profile: bool = False) -> None:
         self.status = Status(label)
-        self.device, self.label = resolve_device(device), label
+        self.device = resolve_device(device)
+        self.label = label
         self.pool: Pool | None = Pool(self.device)
         """Where results come from. Recordings that never overlap may share one."""
+        self._own_pool: Pool | None = self.pool
         self.commands: list[Command] = []
-        self.sized_by_values: str | None = None
-        """An op of this recording whose shape came from a tensor's values, which a graph could not follow."""
-        self._timer = Timer(self.device) if profile else None
         self._uses: list[_Use] = []
         self._temporaries: list[object] = []
         self._tasks: list[Callable[[], object]] = []
-        self._raw: raw.RawEncoder | None = None
         self._dispatches: list[DispatchInfo] = []
         self._raw_passes: list[str] = []
         self._restored: dict[Memory, None] = {}
-        self._pass_count = self._temp_count = self._depth = 0
-        self._submitted: tuple[float, Milestone] | None = None
+        if profile:
+            self._timer = Timer(self.device)
 
     @property
     def is_open(self) -> bool:
@@ -110,7 +123,7 @@ class CommandRecorder(Block["CommandRecorder"]):
             self.status.state = "aborted"
 
     def require_open(self) -> None:
-        if not self.is_open:
+        if self.status.state != "open":
             raise StateError(f"The recorder {self.label!r} was already {self.status.state}; a recorder is single use")
 
     # What ops are built from
@@ -122,13 +135,20 @@ class CommandRecorder(Block["CommandRecorder"]):
     def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike = "f32") -> Tensor:
         """A tensor for a result. Its values are arbitrary until a command of this recording writes them."""
         self.require_open()
-        assert self.pool
         sizes, dtype = checks.shape("shape", shape), checks.dtype("dtype", dtype, DTYPES)
-        nbytes = math.prod(sizes) * DTYPES[dtype].itemsize
-        return Tensor(Memory(self.device, self.pool.take(nbytes), nbytes, self.status, self.pool), sizes, dtype)
+        return Tensor(self.allocate(math.prod(sizes) * BY_NAME[dtype].itemsize), sizes, dtype)
+
+    def allocate(self, nbytes: int) -> Memory:
+        assert self.pool
+        memory = Memory(self.device, self.pool.take(nbytes), nbytes, self.status, self.pool)
+        if self.log is not None:
+            self.log.append(Allocation(memory.ref, nbytes, weakref.ref(memory, self.log.append)))
+        return memory
 
     def use(self, name: str, tensor: Tensor | PackedRows, writes: bool) -> None:
-        memory = tensor.memory
+        self.use_memory(name, tensor.memory, writes)
+
+    def use_memory(self, name: str, memory: Memory, writes: bool) -> None:
         memory.version += writes
         if memory.origin is self.status:
             return  # not held, so that its storage can be reused once the caller drops it
@@ -142,7 +162,7 @@ class CommandRecorder(Block["CommandRecorder"]):
     def _range(self, name: str, tensor: Tensor, writes: bool) -> Range:
         self.use(name, tensor, writes)
         memory = tensor.memory
-        return Range(memory.storage, tensor.start * tensor.itemsize, -(-tensor.nbytes // 4) * 4, weakref.ref(memory))
+        return Range(memory.storage, tensor.start * tensor.itemsize, -(-tensor.nbytes // 4) * 4, memory.ref)
 
     # Writes and copies
 
@@ -207,6 +227,8 @@ class CommandRecorder(Block["CommandRecorder"]):
 
         Otherwise `total = gf.zeros(3); total += x` would keep adding to the total of the replay before.
         """
+        if self.log is not None:
+            self.log.append(Restoring(memory.ref))
         if memory.born_in is self.status:
             self._restored[memory] = None
 
@@ -215,7 +237,7 @@ class CommandRecorder(Block["CommandRecorder"]):
             size = memory.storage.nbytes
             own = Range(memory.storage, 0, size)
             first_values = Range(self.device.allocate(size), 0, size)
-            self.device.submit_commands(functools.partial(encode, steps=[Copy(own, first_values)]))
+            self.device.submit_commands(functools.partial(encode, steps=[BufferCopy.of(Copy(own, first_values))]))
             self.commands.insert(0, Copy(first_values, own))
 
     # The user's own wgpu objects
@@ -227,7 +249,7 @@ class CommandRecorder(Block["CommandRecorder"]):
         with self.atomically():
             raw.check_launch(self.device, pipeline, bind_group)
             grid = raw.checked_grid(self.device, workgroups)
-            self.commands.append(RawDispatch(label or "dispatch", pipeline, bind_group, grid))
+            self._add_raw(RawDispatch(label or "dispatch", pipeline, bind_group, grid))
 
     def record_dispatch_indirect(
         self, pipeline: Any, bind_group: Any, indirect_buffer: Any, indirect_offset: int = 0, label: str | None = None
@@ -241,7 +263,11 @@ class CommandRecorder(Block["CommandRecorder"]):
                 indirect_offset = first + checks.integer("indirect_offset", indirect_offset, 0, last)
                 indirect_buffer = indirect_buffer.memory.storage.buffer
             indirect = raw.checked_indirect(self.device, indirect_buffer, indirect_offset)
-            self.commands.append(RawDispatch(label or "dispatch_indirect", pipeline, bind_group, None, indirect))
+            self._add_raw(RawDispatch(label or "dispatch_indirect", pipeline, bind_group, None, indirect))
+
+    def _add_raw(self, dispatch: RawDispatch) -> None:
+        self._has_raw_dispatches = True
+        self.commands.append(dispatch)
 
     def begin_compute_pass(self, label: str | None = None) -> Any:
         """A `GPUComputePassEncoder` at this point of the recording. End it before recording anything else."""
@@ -347,18 +373,52 @@ class CommandRecorder(Block["CommandRecorder"]):
         started = time.perf_counter()
         try:
             with self.device.lock, self.device.guard:
-                bound, encoder = self._bind(), self._raw
-
-                def command_buffers() -> Iterable[CommandBuffer]:
-                    if not encoder:
-                        return bound.command_buffers()
-                    require_usable(encoder.encoder.used_buffers)
-                    first = self.device.pass_counter.finish(encoder.encoder)
-                    return itertools.chain([first], bound.command_buffers())
-
-                self._submitted = started, self._graph(bound).submit(command_buffers)
+                needs_graph = self._raw or self._timer or self._has_raw_dispatches
+                self._submitted = started, self._submit_as_graph() if needs_graph else self._send()
         finally:
             self.abort()
+
+    def submit_soon(self) -> None:
+        """For the recording of one op, which may share a submit with the ops around it. Call `abort` afterwards."""
+        if self._raw or self._has_raw_dispatches or self._tasks or not self.is_open:
+            self.submit()
+            return
+        commands = self._checked_commands()
+        with self.device.lock:
+            self.device.queue.gather(commands)
+            self._mark_queued()
+
+    def _checked_commands(self) -> list[Command]:
+        for use in self._uses:
+            if use.needs:
+                use.needs.require_submitted("An operand")
+        return fused(self.device, self.commands)
+
+    def _send(self) -> Milestone:
+        commands = self._checked_commands()
+        self._dispatches = _dispatches_of(commands)
+        self._pass_count = self.device.queue.send(commands)
+        self._mark_queued()
+        return self.device.completions.add(self._tasks)
+
+    def _mark_queued(self) -> None:
+        self.status.submitted_at = next(clock)
+        self.status.state = "submitted"
+        if self.pool and self.pool is self._own_pool:
+            self.status.is_over = True
+            self.pool.hand_over()
+
+    def _submit_as_graph(self) -> Milestone:
+        bound, encoder = self._bind(), self._raw
+
+        def command_buffers() -> Iterable[CommandBuffer]:
+            if not encoder:
+                return bound.command_buffers()
+            require_usable(encoder.encoder.used_buffers)
+            first = self.device.pass_counter.finish(encoder.encoder)
+            return itertools.chain([first], bound.command_buffers())
+
+        return self._graph(bound).submit(command_buffers)
 
     def submit_and_wait(self) -> None:
         """Submit, and return when the GPU has finished."""
@@ -384,7 +444,7 @@ class CommandRecorder(Block["CommandRecorder"]):
                 use.memory.writer = use.earlier_writer
 
     def _close(self) -> None:
-        self.pool = self._raw = None
+        self.pool = self._own_pool = self._raw = None
         self._restored = {}
         self.commands, self._uses, self._temporaries, self._tasks = [], [], [], []
 

@@ -56,11 +56,13 @@ def with_saved_values(saved: Sequence[Saved], rule: Callable[[], T]) -> T:
     """Record `rule`. It holds the tensors themselves, so their memory stands on the storage of its copy meanwhile."""
     if any(each.copy is None and each.snapshot.is_stale for each in saved):
         raise StateError("A tensor was written after the forward pass, and the gradient needs its earlier values")
-    swaps = [(each.memory, each.memory.storage, each.copy.storage) for each in saved if each.copy]
+    swaps = [(each.memory, each.memory.storage, each.memory.ref, each.copy) for each in saved if each.copy]
     try:
-        for memory, _, earlier in swaps:
-            memory.storage = earlier
+        for memory, _, _, copy in swaps:
+            memory.storage = copy.storage
+            memory.ref = copy.ref
         return rule()
     finally:
-        for memory, own, _ in swaps:
-            memory.storage = own
+        for memory, storage, ref, _ in swaps:
+            memory.storage = storage
+            memory.ref = ref

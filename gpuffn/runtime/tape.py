@@ -16,12 +16,12 @@ from gpuffn.runtime.tensor import Tensor
 T = TypeVar("T")
 Rule = Callable[[list[Any], list[bool]], Sequence[Tensor | None]]
 """From the outputs' gradients, and which inputs want one, to the inputs' gradients, all in f32. None stands for zeros."""
-Key = tuple[Memory, int, tuple[int, ...], tuple[int, ...]]
+Key = tuple[Memory, int, tuple[int, ...], tuple[int, ...] | None]
 
 
 def key_of(tensor: Tensor) -> Key:
     """Two objects for the same elements are one tensor."""
-    return tensor.memory, tensor.start, tensor.shape, tensor.strides
+    return tensor.memory, tensor.start, tensor.shape, tensor.own_strides
 
 
 class Step(NamedTuple):
@@ -44,9 +44,10 @@ class Tape:
 
     def _follow(self, tensors: Iterable[Tensor], viewed: Collection[Memory] = ()) -> None:
         for tensor in tensors:
-            self._tracked.setdefault(tensor.memory, {})[key_of(tensor)] = tensor
+            key = key_of(tensor)
+            self._tracked.setdefault(tensor.memory, {})[key] = tensor
             if tensor.memory not in viewed:
-                self._roots.setdefault(tensor.memory, {})[key_of(tensor)] = tensor
+                self._roots.setdefault(tensor.memory, {})[key] = tensor
 
     def run(self, work: Callable[[], T]) -> T:
         return _under((*_tapes.get(), self), work)
@@ -56,7 +57,7 @@ class Tape:
         for each in step.saved:
             self.saved.setdefault(each.memory, []).append(each)
         viewed = [each.memory for each in step.inputs if each is not None]
-        self._follow((output for output in step.outputs if output.is_float), viewed)
+        self._follow([output for output in step.outputs if output.dtype.is_float], viewed)
 
     def add_write(self, target: Tensor, source: Tensor | None) -> None:
         """From here on the target's whole memory is a new tensor, and every view of it is a view of that one."""
@@ -152,9 +153,13 @@ def is_recording() -> bool:
 
 def track(inputs: Sequence[object], outputs: Sequence[Tensor], rule: Rule, saved: Sequence[object] = ()) -> None:
     """Note a step of the open recording. `saved` has the tensors whose values the rule reads."""
-    note_operands(inputs, outputs)
-    note_operands(saved)
-    for tape in _tapes.get() if any(output.is_float for output in outputs) else ():
+    if is_watched():
+        note_operands(inputs, outputs)
+        note_operands(saved)
+    tapes = _tapes.get()
+    if not (tapes and any(output.dtype.is_float for output in outputs)):
+        return
+    for tape in tapes:
         wanted = [value if isinstance(value, Tensor) and tape.tracks(value) else None for value in inputs]
         if any(each is not None for each in wanted):
             tape.add(Step(wanted, outputs, rule, saved_from(saved)))

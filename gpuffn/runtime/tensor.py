@@ -1,5 +1,6 @@
 """Dense arrays on a device."""
 
+import functools
 import itertools
 import math
 import operator
@@ -14,7 +15,7 @@ from gpuffn.data_types import BY_NAME
 from gpuffn.errors import ArgumentError, ArgumentTypeError, NumericalError
 from gpuffn.runtime.current import open_recorder
 from gpuffn.runtime.device import Device, resolve_device
-from gpuffn.runtime.memory import Memory, clock
+from gpuffn.runtime.memory import QUEUED, Memory, clock
 from gpuffn.runtime.operators import Operators, ops
 from gpuffn.runtime.readback import Readback
 
@@ -40,8 +41,14 @@ def host_dtype(dtype: str) -> np.dtype[Any]:
     return brain_float
 
 
+@functools.lru_cache(1024)
 def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(itertools.accumulate(shape[:0:-1], operator.mul, initial=1))[::-1][: len(shape)]
+
+
+@functools.lru_cache(1024)
+def _are_consecutive(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    return all(size == 1 or a == b for size, a, b in zip(shape, strides, contiguous_strides(shape), strict=True))
 
 
 class Tensor(Operators):
@@ -50,15 +57,18 @@ class Tensor(Operators):
     Slices and transposes are views of the same memory, which is freed with its last reference.
     """
 
-    __slots__ = ("__weakref__", "_strides", "dtype", "memory", "shape", "size", "start")
+    __slots__ = ("__weakref__", "dtype", "memory", "own_strides", "shape", "size", "start")
 
-    def __init__(self, memory: Memory, shape: tuple[int, ...], dtype: str, start: int = 0) -> None:
+    def __init__(
+        self, memory: Memory, shape: tuple[int, ...], dtype: str, start: int = 0, strides: tuple[int, ...] | None = None
+    ) -> None:
         self.memory = memory
         self.shape = shape
-        self.dtype: str = BY_NAME[dtype]
+        self.dtype: Any = BY_NAME[dtype]
         self.start = start
         self.size = math.prod(shape)
-        self._strides: tuple[int, ...] | None = None
+        self.own_strides = strides
+        """None where the elements are consecutive."""
 
     def __repr__(self) -> str:
         return f"Tensor(shape={self.shape}, dtype={self.dtype!r})"
@@ -75,7 +85,7 @@ class Tensor(Operators):
 
     @property
     def itemsize(self) -> int:
-        return DTYPES[self.dtype].itemsize
+        return self.dtype.itemsize
 
     @property
     def nbytes(self) -> int:
@@ -95,38 +105,39 @@ class Tensor(Operators):
     @property
     def buffer(self) -> Any:
         """The `GPUBuffer`, for bind groups of your own. It may be larger than the tensor."""
-        if self.start or self._strides:
+        if self.start or self.own_strides:
             raise ArgumentError(
                 f"A tensor must lie in order at the start of its buffer, got a view from element {self.start}"
             )
-        self.memory.withhold()
+        with self.device.lock:
+            self.device.queue.expose(self.memory.storage)
         return self.memory.storage.buffer
 
     @property
     def is_float(self) -> bool:
-        return self.dtype in FLOATS
+        return self.dtype.is_float
 
     @property
     def is_contiguous(self) -> bool:
-        return self._strides is None
+        return self.own_strides is None
 
     @property
     def strides(self) -> tuple[int, ...]:
         """In elements."""
-        return self._strides or contiguous_strides(self.shape)
+        return self.own_strides or contiguous_strides(self.shape)
 
     def restrided(self, shape: tuple[int, ...], strides: tuple[int, ...], offset: int = 0) -> "Tensor":
         view = Tensor(self.memory, shape, self.dtype, self.start + offset)
         if not view.size:
             view.start = 0
-        elif any(size > 1 and a != b for size, a, b in zip(shape, strides, contiguous_strides(shape), strict=True)):
-            view._strides = strides
+        elif not _are_consecutive(shape, strides):
+            view.own_strides = strides
         return view
 
     def span(self, start: int, *shape: int) -> "Tensor":
         """A view of consecutive elements, which is how kernels bind a part of a tensor."""
         view = Tensor(self.memory, shape, self.dtype, self.start + start)
-        if start < 0 or start + view.size > self.size or self._strides:
+        if start < 0 or start + view.size > self.size or self.own_strides:
             raise ArgumentError(
                 f"a span must lie within {self.size} consecutive elements, got {view.size} from {start}"
             )
@@ -175,7 +186,7 @@ class Tensor(Operators):
 
     def start_read(self) -> Readback:
         self.require_values()
-        if self._strides:
+        if self.own_strides:
             with self._new_recorder() as recorder:
                 packed: Tensor = recorder.contiguous(self)
             return packed.start_read()
@@ -183,7 +194,7 @@ class Tensor(Operators):
         return Readback(self.device, lead + self.nbytes).start(self.memory.storage, 4 * words, lead + self.nbytes)
 
     def from_bytes(self, data: memoryview) -> Array:
-        lead = 0 if self._strides else self.start * self.itemsize % 4
+        lead = 0 if self.own_strides else self.start * self.itemsize % 4
         values = np.frombuffer(data, host_dtype(self.dtype), self.size, lead).reshape(self.shape)
         return values.astype(bool) if self.dtype == "bool" else values
 
@@ -281,9 +292,19 @@ def natural_dtype(values: Array) -> str:
 
 def zeros(shape: int | tuple[int, ...], dtype: DTypeLike | None = None, *, device: Device | None = None) -> Tensor:
     """A tensor of zeros, in f32 by default."""
-    sizes, dtype = checks.shape("shape", shape), checks.dtype("dtype", "f32" if dtype is None else dtype, DTYPES)
-    device, nbytes = resolve_device(device), math.prod(sizes) * DTYPES[dtype].itemsize
-    memory = Memory(device, device.allocate(nbytes), nbytes)
+    return _new_tensor(shape, "f32" if dtype is None else dtype, device, is_zeroed=True)
+
+
+def _new_tensor(shape: int | tuple[int, ...], dtype: DTypeLike, device: Device | None, is_zeroed: bool) -> Tensor:
+    """A tensor whose first values come from the host."""
+    sizes = checks.shape("shape", shape)
+    dtype = checks.dtype("dtype", dtype, DTYPES)
+    device = resolve_device(device)
+    nbytes = math.prod(sizes) * DTYPES[dtype].itemsize
+    if is_zeroed:
+        memory = Memory(device, device.allocate(nbytes), nbytes)
+    else:
+        memory = Memory(device, device.take(nbytes), nbytes, QUEUED)
     if recorder := open_recorder():
         memory.born_in = recorder.status
     return Tensor(memory, sizes, dtype)
@@ -304,7 +325,7 @@ def tensor(array: ArrayLike, dtype: DTypeLike | None = None, *, device: Device |
         copy: Tensor = ops.from_tensors(array, dtype, own)
         return copy
     values = checks.array("array", array)
-    result = zeros(values.shape, natural_dtype(values) if dtype is None else dtype, device=device)
+    result = _new_tensor(values.shape, natural_dtype(values) if dtype is None else dtype, device, is_zeroed=False)
     result.write(values)
     return result
 

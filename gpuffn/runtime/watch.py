@@ -42,6 +42,12 @@ class _Destroyable:
 
 class _Device(_Destroyable):
     process: int
+    lock: Any
+    """That of the `Device`."""
+
+    def destroy(self) -> None:
+        with self.lock:  # A thread may be submitting what was gathered.
+            super().destroy()
 
     def _create_buffer(self, *args: object) -> Any:
         return extended(super()._create_buffer(*args), _Destroyable)  # type: ignore[misc]

@@ -100,8 +100,8 @@ class WeightBuffer:
         self.boundaries = range(0, shape[0], self._part_rows)
         """The first row of each part. A part is a buffer that fits one binding."""
         sizes = [min(self._part_rows, shape[0] - start) * self._row_bytes for start in self.boundaries]
-        self._parts = [Memory(device, device.allocate(format.grid_bytes + size), size) for size in sizes]
-        for part in self._parts:
+        self.parts = [Memory(device, device.allocate(format.grid_bytes + size), size) for size in sizes]
+        for part in self.parts:
             if format.grid:
                 device.upload(part.storage, 0, format.grid.packed())
 
@@ -120,11 +120,11 @@ class WeightBuffer:
 
     def rows(self, start: int, stop: int) -> PackedRows:
         part, first = divmod(start, self._part_rows)
-        return PackedRows(self.device, self.format, self._parts[part], first, stop - start, self.shape[1])
+        return PackedRows(self.device, self.format, self.parts[part], first, stop - start, self.shape[1])
 
     def retire(self) -> None:
         """Make the graphs that use it refuse to run."""
-        for part in self._parts:
+        for part in self.parts:
             part.retire()
 
     def fill(self, read: Callable[[int, int], Array], rows: int, first: int = 0) -> Iterator[int]:

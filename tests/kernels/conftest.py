@@ -4,6 +4,7 @@ import pytest
 from gpuffn.runtime import bindings
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.memory import Pool
+from gpuffn.runtime.spares import Spares
 from gpuffn.runtime.usage import STORAGE_USAGE
 
 POISON = 0x7FC07E00  # NaN as f32, and in both halves as f16
@@ -35,8 +36,12 @@ def poison_and_guards(monkeypatch):
         return bound._replace(size=min(bound.size + GUARD_BYTES, room)), start
 
     monkeypatch.setattr(Device, "allocate", allocate_guarded)
+    monkeypatch.setattr(Device, "take", lambda device, nbytes: allocate_guarded(device, nbytes, poisoned_from=0))
+    monkeypatch.setattr(Spares, "put", lambda spares, storage: None)
     monkeypatch.setattr(Pool, "take", lambda pool, nbytes: allocate_guarded(pool._device, nbytes, poisoned_from=0))
     monkeypatch.setattr(bindings, "tensor_range", range_with_guard)
     yield
+    for device in {each[0] for each in guarded}:
+        device.synchronize()
     for device, buffer, end in guarded:
         assert set(np.frombuffer(device.wgpu.queue.read_buffer(buffer, end), np.uint32)) == {POISON}

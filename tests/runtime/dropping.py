@@ -16,11 +16,14 @@ DROPPED = "The driver dropped some of the work"
 @contextlib.contextmanager
 def expendable(device):
     """A block after which `device` is as good as before, which saves compiling every shader on a new one."""
+    device.synchronize()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(device_module, "_default", device_module._default)
         patch.setattr(device, "guard", Guard(device.backend))
         patch.setattr(device, "pass_counter", PassCounter(device.backend))
         yield patch
+        with device.lock, contextlib.suppress(gf.DeviceError):
+            device.queue.flush()  # What is left belongs to this block's counter.
 
 
 def drop_submit(patch, device, dropped):

@@ -3,7 +3,7 @@
 import pytest
 
 import gpuffn as gf
-from gpuffn.runtime import budget, graph
+from gpuffn.runtime import budget, submits
 from gpuffn.runtime.passes import ComputePass
 
 ADD_ONE = gf.Kernel("@compute @workgroup_size(1) fn main() { x[0] += 1u; }", bindings={"x": gf.Write("u32")})
@@ -46,7 +46,7 @@ def test_the_passes_of_one_submit_are_capped(device, events, monkeypatch):
         for _ in range(2100):
             ADD_ONE.record(recorder, 1, x=x)
             recorder.copy(x, y)
-    assert max(each.count("pass") for each in "".join(events).split("submit")) <= graph.MAX_PASSES < 2048
+    assert max(each.count("pass") for each in "".join(events).split("submit")) <= submits.MAX_PASSES < 2048
     assert y.numpy().tolist() == [2100]
 
 

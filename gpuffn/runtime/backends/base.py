@@ -42,6 +42,10 @@ class Backend(ABC):
         """Copy contiguous bytes into a buffer, ahead of the next submit."""
         self.gpu.queue.write_buffer(buffer, offset, data)
 
+    def was_submitted(self, command_buffer: Any) -> bool:
+        """Whether the driver got it, even if Ctrl-C cut that call short."""
+        return bool(getattr(command_buffer, "receipt", None))
+
     @abstractmethod
     def fence(self) -> Any:
         """Something that stands for all the work that has been submitted so far."""

@@ -1,7 +1,7 @@
 """What wgpu-native and Dawn both need."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from gpuffn.errors import DeviceError
@@ -27,6 +27,21 @@ def opening(api: Any, info: AdapterInfo) -> Iterator[None]:
         # wgpu calls most of a driver's refusals a lost device, which would mislead: there never was one.
         reason = "the driver refused" if is_loss(error) else str(error)
         raise DeviceError(f"No device could be created on {info.name}: {reason}") from error
+
+
+def submit_with_receipt(bindings: Any, function: str, queue: Any, command_buffers: Iterable[Any]) -> Any:
+    """Call the library's `function`, which submits, and return its result. Each command buffer gets a `receipt` of it.
+
+    The call and the receipt are one step in C, so Ctrl-C cannot come between them.
+    """
+    receipt: list[Any] = []
+    handles = []
+    for each in command_buffers:
+        each.receipt = receipt
+        handles.append(each._internal)
+    call = map(getattr(bindings.lib, function), [queue._internal], [len(handles)], [handles])
+    bindings.libf._make_proxy_func(function, receipt.extend)(call)  # The proxy raises WebGPU's errors.
+    return receipt[0]
 
 
 class Signal:

@@ -8,17 +8,17 @@ import os
 import re
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from gpuffn.checks import Array
 from gpuffn.runtime.adapter_info import VENDORS, AdapterInfo, MatrixUnits, describe
 from gpuffn.runtime.backends.base import Backend
-from gpuffn.runtime.backends.common import Signal, opening, take_mapped
+from gpuffn.runtime.backends.common import Signal, opening, submit_with_receipt, take_mapped
 from gpuffn.runtime.backends.dawn_cache import keeping_pipelines
 from gpuffn.runtime.process import require_first_process
-from gpuffn.runtime.watch import watch_device
+from gpuffn.runtime.watch import extended, watch_device
 
 MATRIX_FEATURES = frozenset(
     {"chromium-experimental-subgroup-matrix", "shader-f16", "subgroup", "subgroup-size-control"}
@@ -103,6 +103,11 @@ def _describe(adapter: Any) -> AdapterInfo:
     return dataclasses.replace(info, webgpu=Dawn.name, features=features, matrix_units=matrix_units)
 
 
+class _Queue:
+    def submit(self, command_buffers: Iterable[Any]) -> None:
+        submit_with_receipt(_bindings(), "wgpuQueueSubmit", self, command_buffers)
+
+
 class Dawn(Backend):
     name = "dawn"
 
@@ -120,6 +125,7 @@ class Dawn(Backend):
         with opening(wgpudawn, info), keeping_pipelines(self.bindings, cache):
             adapter = _fresh_adapters()[info.wgpu.position]
             self.gpu = watch_device(adapter.request_device_sync(required_features=wanted, required_limits=limits))
+        extended(self.gpu.queue, _Queue)
         self._instance = self.bindings.get_wgpu_instance()
         self._loss = self.bindings.lib.wgpuDeviceGetLostFuture(self.gpu._internal).id
         self._is_lost = False

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from gpuffn.runtime.adapter_info import AdapterInfo, describe
 from gpuffn.runtime.backends.base import Backend
-from gpuffn.runtime.backends.common import Signal, opening, take_mapped
+from gpuffn.runtime.backends.common import Signal, opening, submit_with_receipt, take_mapped
 from gpuffn.runtime.backends.native_loading import load_bindings
 from gpuffn.runtime.process import require_first_process
 from gpuffn.runtime.watch import extended, watch_device
@@ -45,8 +45,7 @@ class _NumberingQueue:
     """The number of the last submit, the user's own included. They count up from 1."""
 
     def submit(self: Any, command_buffers: Iterable[Any]) -> None:
-        handles = [each._internal for each in command_buffers]
-        self.submits = int(_bindings().libf.wgpuQueueSubmitForIndex(self._internal, len(handles), handles))
+        self.submits = int(submit_with_receipt(_bindings(), "wgpuQueueSubmitForIndex", self, command_buffers))
 
 
 class _Fence(NamedTuple):

@@ -1,0 +1,32 @@
+"""A buffer, and the count of the bytes that tensors hold."""
+
+import itertools
+import weakref
+from typing import Any
+
+ALIGNMENT = 256
+"""Of binding offsets. The spec's floor suits every adapter."""
+
+Ledger = dict[object, int]
+"""The bytes of each storage that is in use."""
+_serials = itertools.count()
+
+
+class Storage:
+    """A buffer that counts towards `Device.allocated_bytes` for as long as it is referenced, unless it is a spare."""
+
+    __slots__ = ("__weakref__", "buffer", "entry", "is_exposed", "nbytes", "serial")
+
+    def __init__(self, buffer: Any, nbytes: int, ledger: Ledger) -> None:
+        self.buffer = buffer
+        self.nbytes = nbytes
+        self.serial = next(_serials)
+        """It names the storage without keeping it alive, and unlike an id it is never used again."""
+        self.is_exposed = False
+        """The user has the buffer, and may read, write or destroy it at any moment."""
+        self.entry = weakref.ref(self, ledger.pop)
+        ledger[self.entry] = nbytes
+
+
+def storage_size(nbytes: int) -> int:
+    return max(16, -(-nbytes // 16) * 16)

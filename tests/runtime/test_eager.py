@@ -1,0 +1,320 @@
+"""Ops by themselves are traced, share submits and reuse buffers. A program must not be able to tell."""
+
+import gc
+import itertools
+import threading
+import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import gpuffn as gf
+from gpuffn.runtime import known_calls, spares, work_queue
+from gpuffn.runtime.device import Device
+from gpuffn.runtime.kernel import Kernel
+from tests.llm.interrupts import Work, interrupt_at
+from tests.runtime.dropping import DROPPED, drop_submit, expendable
+from tests.support import run_python
+
+
+@pytest.fixture
+def waiting(monkeypatch, device):
+    """After the first, ops wait for as long as they are let."""
+    monkeypatch.setattr(work_queue, "GATHER_SECONDS", 30.0)
+    monkeypatch.setattr(work_queue.WorkQueue, "_submit_when_due", lambda queue: None)
+    yield
+    device.synchronize()
+
+
+def noting(monkeypatch, target, name):
+    """Returns a list that grows with each call."""
+    calls = []
+    function = getattr(target, name)
+    monkeypatch.setattr(target, name, lambda *args, **kwargs: calls.append(name) or function(*args, **kwargs))
+    return calls
+
+
+def soon(condition):
+    deadline = time.monotonic() + 30
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return condition()
+
+
+def raw_values(device, buffer, count):
+    return np.frombuffer(device.wgpu.queue.read_buffer(buffer), np.float32)[:count].tolist()
+
+
+def test_a_warm_loop_makes_nothing_and_submits_once(device, waiting, monkeypatch):
+    x = gf.tensor(np.ones(8))
+
+    def loop():
+        y = x
+        for _ in range(20):
+            y = y + x
+        return y
+
+    for _ in range(3):
+        loop()
+    device.synchronize()
+    made = [noting(monkeypatch, device.wgpu, name) for name in ("create_buffer", "create_bind_group")]
+    made += [noting(monkeypatch, device.backend, "write"), noting(monkeypatch, Kernel, "record")]
+    submits = noting(monkeypatch, device.wgpu.queue, "submit")
+    y = loop()
+    assert made == [[]] * 4
+    assert len(submits) == 1
+    assert y.numpy().tolist() == [21] * 8
+
+
+def test_work_starts_without_a_read(device):
+    x = gf.tensor(np.ones(4))
+    y = x
+    for _ in range(9):
+        y = y + x
+    # Unlike `y.buffer`, this does not flush.
+    assert soon(lambda: raw_values(device, y.memory.storage.buffer, 4) == [10] * 4)
+
+
+def test_a_held_buffer_sees_each_op_at_once(device, waiting):
+    x = gf.tensor([1.0])
+    for _ in range(4):
+        x += 1
+    buffer = x.buffer
+    assert raw_values(device, buffer, 1) == [5]
+    for expected in range(6, 10):
+        x += 1
+        assert raw_values(device, buffer, 1) == [expected]
+    doubles = [x * 2 for _ in range(4)]
+    device.wgpu.queue.write_buffer(buffer, 0, np.zeros(1, np.float32))
+    assert [each.item() for each in doubles] == [18] * 4
+    del x
+    assert [gf.tensor([3.0]).item() for _ in range(4)] == [3] * 4
+    assert raw_values(device, buffer, 1) == [0]
+
+
+def test_errors_come_at_the_call_of_a_traced_op(waiting):
+    x = gf.tensor(np.ones(4))
+    dead = gf.tensor(np.ones(4))
+    for _ in range(4):
+        x + dead
+    recorder = gf.CommandRecorder()
+    unsubmitted = recorder.empty(4)
+    with pytest.raises(gf.StateError, match="has not been submitted"):
+        x + unsubmitted
+    dead.buffer.destroy()
+    with pytest.raises(gf.StateError, match="destroyed"):
+        x + dead
+    with pytest.raises(gf.ArgumentError, match="device"):
+        x + gf.tensor(np.ones(4), device=gf.Device())
+    assert (x + x).numpy().tolist() == [2] * 4
+
+
+def test_a_traced_write_makes_a_saved_value_stale():
+    layer = gf.nn.Linear(2, 2)
+    for _ in range(4):
+        x = gf.tensor([[1.0, 2.0]])
+        layer(x)
+        x *= 2
+        with pytest.raises(gf.StateError, match="written after"):
+            layer.backward(np.ones((1, 2)))
+
+
+def test_a_traced_write_is_undone_by_each_replay():
+    x = gf.tensor([1.0])
+    for _ in range(4):
+        with gf.CommandRecorder() as recorder:
+            total = gf.zeros(1)
+            total += x
+            graph = recorder.capture()
+        graph.replay()
+        graph.replay()
+        assert total.item() == 1
+
+
+def test_calls_that_look_alike_are_told_apart():
+    ones = gf.tensor([1, 1])
+    floats = gf.tensor([1.0, 1.0])
+    for _ in range(4):
+        assert [(ones * each).dtype for each in (1, 1.0)] == ["i32", "f32"]
+        assert [np.signbit((floats * each).numpy()[0]) for each in (0.0, -0.0)] == [False, True]
+        assert gf.concat([floats, floats * 2]).numpy().tolist() == [1, 1, 2, 2]
+        assert gf.concat([floats, floats]).numpy().tolist() == [1] * 4
+
+
+def test_an_op_that_reads_values_is_never_traced():
+    for count in range(1, 6):
+        x = gf.tensor(np.arange(8.0))
+        assert x[x < count].shape == (count,)
+        assert gf.repeat(x, gf.tensor([count] * 8)).shape == (8 * count,)
+
+
+def test_an_overflow_is_found_at_every_call():
+    for value in (1, 1, 1, 2**30):
+        total = gf.tensor([value] * 4).sum() + 1
+        if value == 1:
+            assert total.item() == 5
+    with pytest.raises(gf.NumericalError):
+        total.item()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_loops_give_numpys_values(seed, waiting):
+    """Few kinds of call, on memory that is dropped and taken again, with uploads, recordings and graphs between them."""
+    rng = np.random.default_rng(seed)
+    arrays = [rng.integers(-3, 4, (4, 4)).astype(np.float32) for _ in range(5)]
+    tensors = list(map(gf.tensor, arrays))
+    graphs = []
+    makers = [
+        lambda xp, a, b: a - b,
+        lambda xp, a, b: xp.maximum(a, b.T),
+        lambda xp, a, b: xp.concat([a[:2], b[2:]]),
+        lambda xp, a, b: xp.sign(a @ b) - b,
+    ]
+    for _ in range(400):
+        target, left, right = rng.integers(5, size=3)
+        make = makers[rng.integers(len(makers))]
+        action = rng.choice(["new", "in place", "upload", "write", "recorded", "graph", "read"])
+        expected = np.clip(make(np, arrays[left], arrays[right]), -3, 3)
+        if action == "new":
+            tensors[target] = gf.clip(make(gf, tensors[left], tensors[right]), -3, 3)
+        elif action == "in place":
+            tensors[target][...] = gf.clip(make(gf, tensors[left], tensors[right]), -3, 3)
+        elif action == "upload":
+            tensors[target] = gf.tensor(expected)
+        elif action == "write":
+            tensors[target].write(expected)
+        elif action == "recorded":
+            with gf.CommandRecorder():
+                tensors[target] = gf.clip(make(gf, tensors[left], tensors[right]), -3, 3)
+        elif action == "graph":
+            with gf.CommandRecorder() as recorder:
+                make(gf, tensors[left], tensors[right])
+                graphs.append(recorder.capture())
+            graphs[rng.integers(len(graphs))].replay()  # It must write nothing that a tensor has since been given.
+            continue
+        else:
+            np.testing.assert_array_equal(tensors[target].numpy(), arrays[target])
+            continue
+        arrays[target] = expected
+    np.testing.assert_array_equal([each.numpy() for each in tensors], arrays)
+
+
+def test_threads_share_the_spares_and_the_queue():
+    start = threading.Barrier(4)
+
+    def count(step):
+        x = gf.tensor([0.0] * 4)
+        increment = gf.tensor([step] * 4, "f32")
+        start.wait()
+        for _ in range(300):
+            x = x + increment
+            x += increment
+        return x
+
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(count, range(4)))
+    assert [each.numpy()[0] for each in results] == [0, 600, 1200, 1800]
+
+
+@pytest.mark.parametrize("kind", ["read", "op"])
+def test_ctrl_c_anywhere_in_a_flush_runs_earlier_ops_exactly_once(kind, device, waiting):
+    x = gf.tensor([0.0])
+    other = gf.tensor([0.0])
+
+    def add_three():
+        for _ in range(3):
+            x.__iadd__(1)
+
+    def overdue_op():
+        device.queue._due_at = 0.0
+        return other + other
+
+    work = Work(x.start_read if kind == "read" else overdue_op, prepare=add_three)
+    for point in itertools.count(1):
+        error = interrupt_at(point, work)
+        x += 1
+        assert x.item() == 4 * point
+        if error is None:
+            break
+    assert point > 100
+
+
+def test_dropped_gathered_work_is_an_error(device, waiting):
+    x = gf.tensor([1.0])
+    with expendable(device) as patch:
+        y = x + x
+        drop_submit(patch, device, 0)
+        y = y + x
+        with pytest.raises(gf.DeviceError, match=DROPPED):
+            y.item()
+
+
+def test_more_distinct_calls_than_any_table_holds(monkeypatch):
+    monkeypatch.setattr(known_calls, "_MOST_TRACES", 4)
+    monkeypatch.setattr(known_calls, "_MOST_SIGHTINGS", 4)
+    device = gf.Device(limits={"max-buffer-size": 2048})  # It has eight parameter slots.
+    x = gf.tensor([0.0], device=device)
+    for step in range(30):
+        for _ in range(3):
+            x = x + step
+    with gf.CommandRecorder(device):
+        results = [x.sum() + step for step in range(30)]
+    assert [each.item() for each in results] == [3 * 435 + step for step in range(30)]
+    assert len(device.known_calls.traces) <= 4
+
+
+def test_spares_are_not_counted_and_are_soon_released(monkeypatch):
+    monkeypatch.setattr(work_queue, "SWEEP_SECONDS", 0.05)
+    device = gf.Device()
+    x = gf.zeros(1000, device=device)
+    y = x + x
+    buffer = weakref.ref(y.memory.storage.buffer)
+    assert device.allocated_bytes == 8000
+    del y
+    assert device.allocated_bytes == 4000
+    assert soon(lambda: buffer() is None and not device.spares.is_open)
+
+
+def test_spares_do_not_raise_the_peak(monkeypatch):
+    monkeypatch.setattr(spares, "SLACK_BYTES", 10_000)
+    device = gf.Device()
+    x = gf.zeros(2000, device=device)
+    for length in range(1000, 2000, 40):
+        x[:length] + 1
+        assert device.spares.nbytes <= 10_000 + 8000
+
+
+def test_spares_are_given_back_before_an_allocation_fails(monkeypatch):
+    monkeypatch.setattr(work_queue, "SWEEP_SECONDS", 60.0)
+    device = gf.Device()
+    x = gf.zeros(1000, device=device)
+    results = [x + 1 for _ in range(10)]
+    buffers = weakref.WeakSet(each.memory.storage.buffer for each in results)
+    del results
+    new_storage = Device._new_storage
+
+    def cramped(device, size, usage):
+        gc.collect()
+        if size + 4000 * len(buffers) > 50_000:
+            raise gf.OutOfMemoryError("no room")
+        return new_storage(device, size, usage)
+
+    monkeypatch.setattr(Device, "_new_storage", cramped)
+    assert len(buffers) == 10
+    assert gf.zeros(12_000, device=device).nbytes == 48_000
+    with pytest.raises(gf.OutOfMemoryError):
+        gf.zeros(13_000, device=device)
+
+
+def test_a_program_may_end_with_ops_waiting_and_use_the_gpu_as_it_ends():
+    program = """if True:
+        import atexit
+        atexit.register(lambda: print(sum([x] * 9, x).item()))
+        import gpuffn as gf
+        x = gf.tensor([1.0])
+        sum([x] * 500)
+    """
+    done = run_python("-c", program)
+    assert (done.returncode, done.stdout) == (0, "10.0\n"), done.stderr
