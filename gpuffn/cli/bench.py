@@ -27,7 +27,7 @@ def bench(
     adapter: common.Adapter = None,
     json: common.Json = False,
 ) -> None:
-    """Measure the adapter's ceilings, each kernel against them, small programs and calls, and whole models. Nothing is downloaded."""
+    """Measure the adapter's ceilings, kernels, small programs and whole models. Nothing is downloaded."""
     device = common.open_device(adapter)
     show = common.report_writer(json)
     ceilings = measure_ceilings(device)

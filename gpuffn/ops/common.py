@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from gpuffn.runtime.op import device_of, recording
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tape import is_recording
 from gpuffn.runtime.tensor import Tensor, require_device, tensor, tensors_device
-from gpuffn.runtime.tracing import are_ready, record_again, record_traced, run_again, signature_of
+from gpuffn.runtime.tracing import record_noting, signature_of
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -31,12 +31,10 @@ def tensor_op(function: Callable[P, R], overwrites: bool = False) -> Callable[P,
     def op(*args: P.args, **kwargs: P.kwargs) -> R:
         opened = open_recorder()
         # A step of the tape holds the call's own tensors, so there only the launchers below are traced.
-        signature = None if is_recording() else signature_of(function, opened and opened.device, args, kwargs)
-        if signature and (device := signature.device) and (trace := device.known_calls.traces.get(signature.key)):
-            if opened:
-                return cast(R, record_again(opened, trace, signature))
-            if are_ready(signature):
-                return cast(R, run_again(device, trace, signature))
+        signature = None if is_recording() else signature_of(function, opened, args, kwargs)
+        if signature and signature.trace and (opened or signature.is_ready):
+            result: R = signature.trace.record(opened, signature) if opened else signature.trace.run(signature)
+            return result
         operands = (*args, *kwargs.values())
         note_reads(operands)
 
@@ -44,7 +42,7 @@ def tensor_op(function: Callable[P, R], overwrites: bool = False) -> Callable[P,
             return passing_flags_on(lambda: function(*args, **kwargs), operands, overwrites)
 
         device = device_of(operands)
-        return recording(None, device, function.__name__, lambda active: record_traced(active, signature, as_written))
+        return recording(None, device, function.__name__, lambda active: record_noting(active, signature, as_written))
 
     op.is_tensor_op = True  # type: ignore[attr-defined]
     return op

@@ -14,6 +14,7 @@ from gpuffn.runtime.formulas import Operand, Step, View, fewest_axes, interned
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.strides import boxes, collapsed, covering, within
 from gpuffn.runtime.tensor import Tensor, require_device
+from gpuffn.runtime.tracing import traced
 
 Number = int | float
 _NAMES = "abc"
@@ -33,7 +34,7 @@ def _dtype_of(number: Number) -> str:
     return "f32" if isinstance(number, float) else "i32" if number < 2**31 else "u32"
 
 
-def _record_piece(recorder: CommandRecorder, label: str, step: Step, numbers: bytes, tensors: Sequence[Tensor]) -> None:
+def _record_piece(recorder: CommandRecorder, label: str, step: Step, numbers: int, tensors: Sequence[Tensor]) -> None:
     """One dispatch, which writes the last of the tensors."""
     ranges = []
     views = []
@@ -44,13 +45,48 @@ def _record_piece(recorder: CommandRecorder, label: str, step: Step, numbers: by
         views.append(View(tensor.dtype, start + lead, fewest_axes(tensor.shape, tensor.strides)))
     output = tensors[-1]
     stores = ((len(views) - 1, 0),)
-    formula = interned(label, output.size, tuple(views), len(numbers) // 4, (step,), stores, output.owns_its_words)
+    formula = interned(label, output.size, tuple(views), numbers, (step,), stores, output.owns_its_words)
     found = launch(recorder.device, formula)
     assert found
-    params = numbers + found.params
     recorder.commands.append(
-        Dispatch(label, found.pipeline, found.layout, tuple(ranges), params, found.grid, found.cost, formula)
+        Dispatch(label, found.pipeline, found.layout, tuple(ranges), found.params, found.grid, found.cost, formula)
     )
+
+
+@traced
+def _record_without_numbers(
+    recorder: CommandRecorder,
+    label: str,
+    expression: str,
+    output: Tensor,
+    compute_type: str | None,
+    *operands: Tensor | str,
+) -> None:
+    """A number is given by its dtype alone, and is left out of the parameters. So one trace serves all its values."""
+    inputs: dict[str, Tensor] = {}
+    numbers = 0
+    sources = []
+    for name, each in zip(_NAMES, operands, strict=False):
+        if not isinstance(each, Tensor):
+            sources.append(Operand(name, "number", numbers, each, compute_type or each))
+            numbers += 1
+        elif name in _words_of(expression):  # A slope may ignore an operand, which a chain then need not store.
+            sources.append(Operand(name, "view", len(inputs), each.dtype, compute_type or WGSL_TYPES[each.dtype]))
+            inputs[name] = each
+    step = Step(f"bool({expression})" if output.dtype == "bool" else expression, tuple(sources), output.dtype)
+
+    for name, tensor in inputs.items():
+        require_device(name, tensor.device, recorder.device)
+        if tensor.memory.storage is output.memory.storage:
+            raise ArgumentError(f"output is written, so it must not share memory with {name}")
+        recorder.use(name, tensor, False)
+    require_device("output", output.device, recorder.device)
+    recorder.use("output", output, True)
+    whole = collapsed([*inputs.values(), output])
+    pieces = list(boxes(whole, recorder.device.work_budget // ELEMENT_COST))
+    for box in pieces:
+        views = whole if len(pieces) == 1 else [within(view, box) for view in whole]
+        _record_piece(recorder, label, step, numbers, views)
 
 
 def record_elementwise(
@@ -67,30 +103,12 @@ def record_elementwise(
     """
     if not output.size:
         return output
-    inputs: dict[str, Tensor] = {}
-    numbers = b""
-    sources = []
-    for name, each in zip(_NAMES, operands, strict=False):
-        if not isinstance(each, Tensor):
-            dtype = _dtype_of(each)
-            sources.append(Operand(name, "number", len(numbers) // 4, dtype, compute_type or dtype))
-            numbers += _bits(each)
-        elif name in _words_of(expression):  # A slope may ignore an operand, which a chain then need not store.
-            sources.append(Operand(name, "view", len(inputs), each.dtype, compute_type or WGSL_TYPES[each.dtype]))
-            inputs[name] = each
-    step = Step(f"bool({expression})" if output.dtype == "bool" else expression, tuple(sources), output.dtype)
-
+    numbers = b"".join([_bits(each) for each in operands if not isinstance(each, Tensor)])
+    kinds = [each if isinstance(each, Tensor) else _dtype_of(each) for each in operands]
     with recorder.atomically():
-        for name, tensor in inputs.items():
-            require_device(name, tensor.device, recorder.device)
-            if tensor.memory.storage is output.memory.storage:
-                raise ArgumentError(f"output is written, so it must not share memory with {name}")
-            recorder.use(name, tensor, False)
-        require_device("output", output.device, recorder.device)
-        recorder.use("output", output, True)
-        whole = collapsed([*inputs.values(), output])
-        pieces = list(boxes(whole, recorder.device.work_budget // ELEMENT_COST))
-        for box in pieces:
-            views = whole if len(pieces) == 1 else [within(view, box) for view in whole]
-            _record_piece(recorder, label, step, numbers, views)
+        first = len(recorder.commands)
+        _record_without_numbers(recorder, label, expression, output, compute_type, *kinds)
+        for dispatch in recorder.commands[first:] if numbers else ():
+            assert isinstance(dispatch, Dispatch)
+            dispatch.params = numbers + dispatch.params
     return output

@@ -156,6 +156,8 @@ class Allocation(NamedTuple):
 
     owner: weakref.ref[Memory]
     nbytes: int
+    serial: int
+    """That of its storage."""
     watch: weakref.ref[Memory]
 
 

@@ -142,7 +142,8 @@ class CommandRecorder(Block["CommandRecorder"]):
         assert self.pool
         memory = Memory(self.device, self.pool.take(nbytes), nbytes, self.status, self.pool)
         if self.log is not None:
-            self.log.append(Allocation(memory.ref, nbytes, weakref.ref(memory, self.log.append)))
+            watch = weakref.ref(memory, self.log.append)
+            self.log.append(Allocation(memory.ref, nbytes, memory.storage.serial, watch))
         return memory
 
     def use(self, name: str, tensor: Tensor | PackedRows, writes: bool) -> None:

@@ -22,19 +22,28 @@ class NoSignatureError(Exception):
 
 
 class Signature:
-    """Two calls whose `parts` are equal record the same commands, each on its own `memories`."""
+    """Two calls whose keys are equal record the same commands, each on its own `memories`."""
 
-    __slots__ = ("device", "key", "memories", "parts", "tensors")
+    __slots__ = ("device", "is_eager", "key", "memories", "parts", "tensors", "trace")
 
-    def __init__(self, device: Device | None, context: list[object]) -> None:
+    def __init__(self, device: Device | None, is_eager: bool) -> None:
         """With no device, it takes that of the first tensor."""
         self.device = device
-        self.parts = context
+        self.is_eager = is_eager
+        """Whether the call is a whole recording."""
+        self.parts: list[object] = []
         self.key: tuple[object, ...] = ()
-        """The parts, with the settings of the device."""
+        """The parts, with the function and the settings of the device."""
+        self.trace: Any = None
+        """That of an earlier call with the same key."""
         self.tensors: list[Tensor] = []
         self.memories: dict[Memory, int] = {}
         """Each with its number. Operands that share a memory have the same number in `parts`."""
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether no operand waits for a recording."""
+        return not any(map(Memory.awaited, self.memories))
 
     def add(self, values: Iterable[Any]) -> None:
         parts = self.parts

@@ -1,26 +1,34 @@
-"""The commands of one call, with numbers in place of its tensors, so that they can be recorded again on others."""
+"""The commands of one call, with numbers in place of its tensors, so that they can be given again for others."""
 
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from gpuffn.runtime.commands import Command, Copy, Dispatch, Range, RawDispatch
-from gpuffn.runtime.memory import Allocation, Memory, Restoring
+from gpuffn.runtime.memory import QUEUED, Allocation, Memory, Restoring, clock
+from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.signatures import Signature
+from gpuffn.runtime.storage import Storage
 from gpuffn.runtime.tensor import Tensor
 
-Build = Callable[[Sequence[Tensor], Sequence[Any]], Any]
-"""From a call's tensors, and all its memories by their numbers, to its result."""
+Build = Callable[[Sequence[Tensor], Any], Any]
+"""From a call's tensors, and its memories by their numbers, to its result."""
 
 
 class NoTraceError(Exception):
     """The call reached something that is neither an operand nor of its own making."""
 
 
-class _New(NamedTuple):
-    nbytes: int
-    dropped_before: tuple[int, ...]
-    """The memories that were no longer needed by then. Their storage may serve this one."""
+class Call(NamedTuple):
+    """A call that has just been recorded."""
+
+    signature: Signature
+    versions: Sequence[int]
+    """Those of its operands' memories, from before it."""
+    log: Sequence[object]
+    """What the recorder logged during it."""
+    commands: Sequence[Command]
+    result: object
 
 
 class _Place(NamedTuple):
@@ -29,93 +37,64 @@ class _Place(NamedTuple):
     size: int
 
 
-class Trace:
-    """The operands' memories have the first numbers, and those that the call made have the rest, in their order."""
+class _Numbering:
+    """The operands' memories have the first numbers. Those that the call made have the rest, in their order."""
 
-    def __init__(
-        self,
-        signature: Signature,
-        versions: Sequence[int],
-        events: Sequence[object],
-        commands: Sequence[Command],
-        result: object,
-    ) -> None:
-        """`versions` are the operands' from before the call, and `events` is what the recorder logged during it."""
-        operands = list(signature.memories)
-        self._numbers = {id(memory.ref): number for number, memory in enumerate(operands)}
-        self._new: list[_New] = []
-        self.restored: list[int] = []
-        """The operands that were passed to `restore_on_replay`."""
-        self._read_events(events, signature)
-        self._commands = [self._without_storage(command) for command in commands]
-        self._build = self._builder(result, signature.tensors)
-        used = {place.memory for _, places in self._commands for place in places}
-        self.written = [number for number, memory in enumerate(operands) if memory.version != versions[number]]
-        self.uses = [(number, number in self.written) for number in range(len(operands)) if number in used]
-        """Each operand that the commands bind, and whether they write it."""
-        del self._numbers
+    def __init__(self, call: Call) -> None:
+        self.operands = list(call.signature.memories)
+        self.allocations = [each for each in call.log if isinstance(each, Allocation)]
+        owners = [*(each.ref for each in self.operands), *(each.owner for each in self.allocations)]
+        self._numbers = {id(owner): number for number, owner in enumerate(owners)}
+        self.written = [number for number, each in enumerate(self.operands) if each.version != call.versions[number]]
+        self.returned: set[int] = set()
+        """The new memories that the result lies in."""
+        self.build = self._builder(call.result, call.signature.tensors)
+        if any(memory.overflow is not None for owner in owners if (memory := owner())):
+            raise NoTraceError
 
-    def _read_events(self, events: Sequence[object], signature: Signature) -> None:
-        watched: dict[int, int] = {}
-        dropped: list[int] = []
-        for event in events:
-            if isinstance(event, Allocation):
-                number = len(signature.memories) + len(self._new)
-                self._numbers[id(event.owner)] = number
-                watched[id(event.watch)] = number
-                self._new.append(_New(event.nbytes, tuple(dropped)))
-                dropped = []
-                if (memory := event.owner()) and memory.overflow is not None:
-                    raise NoTraceError
-            elif isinstance(event, weakref.ref) and id(event) in watched:
-                dropped.append(watched[id(event)])
-            elif isinstance(event, Restoring) and (number := self._number(event.owner)) < len(signature.memories):
-                self.restored.append(number)
-
-    def _number(self, owner: object) -> int:
+    def number(self, owner: object) -> int:
         if id(owner) not in self._numbers:
             raise NoTraceError
         return self._numbers[id(owner)]
 
-    def _without_storage(self, command: Command) -> tuple[Dispatch | None, list[_Place]]:
+    def without_storage(self, command: Command) -> tuple[Dispatch | None, list[_Place]]:
         """A copy has None in place of a dispatch."""
         if isinstance(command, RawDispatch):
             raise NoTraceError
         ranges = (command.source, command.destination) if isinstance(command, Copy) else command.ranges
-        places = [_Place(self._number(each.owner), each.offset, each.size) for each in ranges]
+        places = [_Place(self.number(each.owner), each.offset, each.size) for each in ranges]
         return None if isinstance(command, Copy) else command.on(()), places
 
-    def _builder(self, result: object, operands: Sequence[Tensor]) -> Build:
+    def _builder(self, result: object, tensors: Sequence[Tensor]) -> Build:
         if result is None:
             return lambda tensors, memories: None
         if isinstance(result, Tensor):
-            return self._tensor_builder(result, operands)
+            return self._tensor_builder(result, tensors)
         if not isinstance(result, tuple | list):
             raise NoTraceError
-        members = [self._builder(each, operands) for each in result]
-        collect = getattr(result, "_make", type(result))  # A named tuple has `_make`.
+        members = [self._builder(each, tensors) for each in result]
+        collect = getattr(type(result), "_make", type(result))  # A named tuple has `_make`.
         return lambda tensors, memories: collect([build(tensors, memories) for build in members])
 
-    def _tensor_builder(self, result: Tensor, operands: Sequence[Tensor]) -> Build:
-        position = next((index for index, operand in enumerate(operands) if operand is result), None)
+    def _tensor_builder(self, result: Tensor, tensors: Sequence[Tensor]) -> Build:
+        position = next((index for index, operand in enumerate(tensors) if operand is result), None)
         if position is not None:
             return lambda tensors, memories: tensors[position]
-        number = self._number(result.memory.ref)
+        number = self.number(result.memory.ref)
+        if number >= len(self.operands):
+            self.returned.add(number)
         layout = result.shape, result.dtype, result.start, result.own_strides
         return lambda tensors, memories: Tensor(memories[number], *layout)
 
-    def instantiate(self, signature: Signature, allocate: Callable[[int], Memory]) -> tuple[list[Command], Any]:
-        """The commands and the result of a call with this signature.
 
-        Memory is taken and dropped in the order of the first call, so the call needs no more of it than that one did.
-        """
-        memories: list[Any] = list(signature.memories)
-        holders = [(memory.storage, memory.ref) for memory in memories]
-        for nbytes, dropped_before in self._new:
-            for number in dropped_before:
-                memories[number] = None
-            memories.append(allocate(nbytes))
-            holders.append((memories[-1].storage, memories[-1].ref))
+class Trace:
+    def __init__(self, call: Call, numbering: _Numbering) -> None:
+        self._commands = [numbering.without_storage(command) for command in call.commands]
+        self._bound = {place.memory for _, places in self._commands for place in places}
+        self._build = numbering.build
+
+    def _commands_on(self, holders: Any) -> list[Command]:
+        """`holders` has the storage and the owner of each memory, by its number."""
         commands: list[Command] = []
         for dispatch, places in self._commands:
             ranges = []
@@ -123,4 +102,84 @@ class Trace:
                 storage, owner = holders[number]
                 ranges.append(Range(storage, offset, size, owner))
             commands.append(dispatch.on(tuple(ranges)) if dispatch else Copy(*ranges))
-        return commands, self._build(signature.tensors, memories)
+        return commands
+
+
+class RecordedTrace(Trace):
+    """Of a call within a recording. Its commands are not fused, since they may yet fuse with those around them."""
+
+    def __init__(self, call: Call) -> None:
+        numbering = _Numbering(call)
+        super().__init__(call, numbering)
+        operands = range(len(numbering.operands))
+        self._uses = [(number, number in numbering.written) for number in operands if number in self._bound]
+        restored = {numbering.number(each.owner) for each in call.log if isinstance(each, Restoring)}
+        self._restored = [number for number in operands if number in restored]
+        self._new: list[tuple[int, list[int]]] = []
+        """The bytes of each memory that it makes, and the memories that it has dropped since the one before."""
+        watched = {id(each.watch): numbering.number(each.owner) for each in numbering.allocations}
+        dropped: list[int] = []
+        for entry in call.log:
+            if isinstance(entry, Allocation):
+                self._new.append((entry.nbytes, dropped))
+                dropped = []
+            elif isinstance(entry, weakref.ref) and id(entry) in watched:
+                dropped.append(watched[id(entry)])
+
+    def record(self, recorder: CommandRecorder, signature: Signature) -> Any:
+        """All or nothing. Memory is taken and dropped as the call itself would, so the recording needs no more of it."""
+        with recorder.atomically():
+            memories: list[Any] = list(signature.memories)
+            for number, writes in self._uses:
+                recorder.use_memory("An operand", memories[number], writes)
+            for number in self._restored:
+                recorder.restore_on_replay(memories[number])
+            holders = [(memory.storage, memory.ref) for memory in memories]
+            for nbytes, dropped in self._new:
+                for number in dropped:
+                    memories[number] = None
+                memories.append(recorder.allocate(nbytes))
+                holders.append((memories[-1].storage, memories[-1].ref))
+            recorder.commands += self._commands_on(holders)
+            return self._build(signature.tensors, memories)
+
+
+class EagerTrace(Trace):
+    """Of a call that was a whole recording. Its commands are fused, and go to the queue with no recorder at all."""
+
+    def __init__(self, call: Call) -> None:
+        numbering = _Numbering(call)
+        super().__init__(call, numbering)
+        self._written = numbering.written
+        # Fusion went by which memories shared a storage, so the same ones must share one again.
+        sharers: dict[int, dict[int, int]] = {}
+        for number, allocation in enumerate(numbering.allocations, len(numbering.operands)):
+            if number in self._bound or number in numbering.returned:
+                sharers.setdefault(allocation.serial, {})[number] = allocation.nbytes
+        self._storages = [(max(sizes.values()), list(sizes.items())) for sizes in sharers.values()]
+        """The bytes of each, and the number and the bytes of each memory that it serves in turn."""
+        self._returned = numbering.returned
+
+    def run(self, signature: Signature) -> Any:
+        device = signature.device
+        assert device
+        memories = dict(enumerate(signature.memories))
+        holders = {number: (memory.storage, None) for number, memory in memories.items()}
+        scratch: list[Storage] = []
+        for most_bytes, served in self._storages:
+            storage = device.take(most_bytes)
+            for number, _ in served:
+                holders[number] = storage, None
+            last, nbytes = served[-1]
+            if last in self._returned:
+                memories[last] = Memory(device, storage, nbytes, QUEUED)
+            else:
+                scratch.append(storage)
+        for number in self._written:
+            memories[number].version += 1
+            memories[number].written_at = next(clock)
+        with device.lock:
+            device.queue.gather(self._commands_on(holders))
+        for storage in scratch:
+            device.spares.put(storage)
+        return self._build(signature.tensors, memories)
