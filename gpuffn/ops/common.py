@@ -22,7 +22,7 @@ R = TypeVar("R")
 
 
 def tensor_op(function: Callable[P, R], overwrites: bool = False) -> Callable[P, R]:
-    """It joins the open recorder, all or nothing. With none open, it is submitted at once.
+    """It joins the open recorder, all or nothing. With none open, it is queued by itself.
 
     With `overwrites`, it assigns to its first operand.
     """

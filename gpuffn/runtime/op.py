@@ -71,7 +71,7 @@ def runner(record: Record[P, R]) -> Callable[P, R]:
 
 
 def submitted(device: Device | None, label: str, work: Callable[[CommandRecorder], R]) -> R:
-    """Record `work` by itself, whatever recorder is open, and submit it."""
+    """Record `work` by itself, whatever recorder is open, and queue it."""
     recorder = CommandRecorder(device, label)
     try:
         result = within(recorder, lambda: work(recorder))
