@@ -149,8 +149,12 @@ class Device:
             return self._new_storage(size, usage)
 
     def take(self, nbytes: int) -> Storage:
-        """Memory with arbitrary contents."""
-        return self.spares.take(storage_size(nbytes)) or self.allocate(nbytes)
+        """Memory whose first `nbytes` are arbitrary. It may become a spare."""
+        if storage := self.spares.take(nbytes):
+            return storage
+        storage = self.allocate(nbytes)
+        storage.filled_bytes = nbytes
+        return storage
 
     def _new_storage(self, size: int, usage: int) -> Storage:
         self._unchecked_bytes += size

@@ -10,7 +10,7 @@ from gpuffn.runtime.backends.common import is_loss
 _LOST = "The device was lost. Its tensors and models are gone; new ones can be made on a new device."
 _DROPPED = (
     "The driver dropped some of the work and reported no error, which Metal does when memory is short. "
-    f"Close other programs, or use a smaller model or context. {_LOST}"
+    "Close other programs, or use a smaller model or context."
 )
 
 
@@ -22,14 +22,15 @@ class Guard:
         self._saw_loss = False
         self._message = _LOST
 
-    def lose(self) -> None:
+    def lose(self, cause: object) -> None:
         """Refuse all further work."""
-        self._saw_loss = True
+        if not self._saw_loss:
+            self._message = f"{cause} {_LOST}"
+            self._saw_loss = True
 
     def lose_for_dropped_work(self) -> NoReturn:
         """Nobody can tell which weights, tensors or cached blocks were left unwritten, so none may be used again."""
-        self._message = _DROPPED
-        self.lose()
+        self.lose(_DROPPED)
         raise DeviceError(self._message)
 
     @property

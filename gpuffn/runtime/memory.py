@@ -71,9 +71,11 @@ class Pool:
         index = bisect.bisect_left(self._sizes, size)
         while index < len(self._sizes) and self._sizes[index] <= size * self._slack:
             if free := self._by_size.get(self._sizes[index]):
-                return free.pop()
+                storage = free.pop()
+                storage.filled_bytes = max(storage.filled_bytes, nbytes)
+                return storage
             del self._sizes[index]
-        return self._device.take(size)
+        return self._device.take(nbytes)
 
     def hand_over(self) -> None:
         """Give all its storage to the device's spares, once its recording is over."""
@@ -109,7 +111,7 @@ class Memory:
         self.ref = weakref.ref(self)
         """What a `Range` of it has as its owner."""
         self.origin = origin
-        """The recording that gives it its first values."""
+        """The recording that gives it its first values. With none, its storage never becomes a spare."""
         self.born_in: Status | None = None
         """The recording that was open when the host gave it its first values."""
         self.writer: Status | None = None

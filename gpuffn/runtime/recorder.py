@@ -76,7 +76,7 @@ class CommandRecorder(Block["CommandRecorder"]):
     sized_by_values: str | None = None
     """An op of this recording whose shape came from a tensor's values, which a graph could not follow."""
     log: list[object] | None = None
-    """While a call is being traced: each `Allocation` and `Restoring`."""
+    """While a call is being traced: each `Allocation`, its watch once that memory is gone, and each `Restoring`."""
     _timer: Timer | None = None
     _raw: raw.RawEncoder | None = None
     _has_raw_dispatches = False
@@ -349,7 +349,8 @@ class CommandRecorder(Block["CommandRecorder"]):
     def _graph(self, bound: BoundCommands, replays: bool = False) -> Graph:
         needs = {use.needs for use in self._uses if use.needs}
         leases = {use.lease for use in self._uses} if replays else set()
-        return Graph(self.device, bound, self.status, needs | leases, self._tasks, (self._uses, self._temporaries))
+        held = self._uses, self._temporaries, self._restored  # Their storage must not serve other tensors.
+        return Graph(self.device, bound, self.status, needs | leases, self._tasks, held)
 
     def capture(self) -> Graph:
         """End the recording without running it."""
@@ -384,10 +385,8 @@ class CommandRecorder(Block["CommandRecorder"]):
         if self._raw or self._has_raw_dispatches or self._tasks or not self.is_open:
             self.submit()
             return
-        commands = self._checked_commands()
-        with self.device.lock:
-            self.device.queue.gather(commands)
-            self._mark_queued()
+        self.device.queue.gather(self._checked_commands())
+        self._mark_queued()
 
     def _checked_commands(self) -> list[Command]:
         for use in self._uses:

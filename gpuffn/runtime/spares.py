@@ -1,8 +1,9 @@
 """The storage of tensors that are gone, kept for a moment for the next results of the same size."""
 
+import contextlib
 import heapq
 
-from gpuffn.runtime.storage import Ledger, Storage
+from gpuffn.runtime.storage import Ledger, Storage, storage_size
 
 SLACK_BYTES = 32 << 20
 """Spares raise a program's peak of memory by no more than this."""
@@ -11,36 +12,36 @@ SLACK_BYTES = 32 << 20
 class Spares:
     """Work runs in order, so a storage whose last use is queued may be given to any later work.
 
-    A finalizer may call `put` at any moment and in any thread. So each change here is one call into C.
+    A finalizer may call `put` at any moment and in any thread. So each change to a heap is one call into C.
     """
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
-        self._by_size: dict[int, list[tuple[int, Storage]]] = {}
-        self._wanted_sizes: set[int] = set()
+        self._heaps: dict[int, list[tuple[int, Storage]]] = {}
+        """By their `filled_bytes`, so that a tensor's padding is zero, as it is in a new buffer."""
         self._debt = 0
-        """The bytes that were allocated while there were spares, less those that were released for them."""
+        """The bytes of new buffers that no release of spares has made up for. A large release leaves it below 0."""
         self.is_open = False
-        """It takes storage only while something will call `release_unwanted`."""
+        """It takes storage only while something will call `sweep`."""
 
     @property
     def nbytes(self) -> int:
-        return sum(size * len(heap) for size, heap in self._by_size.copy().items())
+        return sum(storage_size(filled) * len(heap) for filled, heap in self._heaps.copy().items())
 
     def put(self, storage: Storage) -> None:
-        by_size = self._by_size
+        heaps = self._heaps
         if self.is_open:
             self._ledger[storage.entry] = 0
-            heapq.heappush(by_size.setdefault(storage.nbytes, []), (storage.serial, storage))
+            storage.is_stale = False
+            heapq.heappush(heaps.setdefault(storage.filled_bytes, []), (storage.serial, storage))
 
-    def take(self, size: int) -> Storage | None:
+    def take(self, nbytes: int) -> Storage | None:
         """The oldest, so that each round of a loop gets the same buffers and finds its bind groups made."""
-        self._wanted_sizes.add(size)
         try:
-            _, storage = heapq.heappop(self._by_size[size])
+            _, storage = heapq.heappop(self._heaps[nbytes])
         except LookupError:
             return None
-        self._ledger[storage.entry] = size
+        self._ledger[storage.entry] = storage.nbytes
         return storage
 
     def make_room(self, nbytes: int) -> None:
@@ -48,18 +49,24 @@ class Spares:
         self._debt += nbytes
         if self._debt <= SLACK_BYTES:
             return
-        heaps = self._by_size.copy()
-        for size in sorted(heaps, key=self._wanted_sizes.__contains__):
-            count = min(len(heaps[size]), max(0, -(-self._debt // size)))
+        for filled, heap in self._heaps.copy().items():
+            size = storage_size(filled)
+            count = min(len(heap), max(0, -(-self._debt // size)))
             self._debt -= count * size
-            del heaps[size][len(heaps[size]) - count :]
+            del heap[len(heap) - count :]
         self._debt = min(0, self._debt)
 
-    def release_unwanted(self) -> None:
-        """Release the sizes that nobody has asked for since the last call."""
-        wanted, self._wanted_sizes = self._wanted_sizes, set()
-        self._by_size = {size: heap for size, heap in self._by_size.copy().items() if size in wanted}
+    def sweep(self) -> None:
+        """Release those that have not been used since the last sweep."""
+        heaps, self._heaps = self._heaps, {}
+        for heap in heaps.copy().values():
+            with contextlib.suppress(IndexError):  # Another thread may be taking from it too.
+                while True:
+                    _, storage = heap.pop()
+                    if not storage.is_stale:
+                        self.put(storage)
+                        storage.is_stale = True
 
     def release_all(self) -> None:
-        self._by_size = {}
+        self._heaps = {}
         self._debt = 0

@@ -15,11 +15,15 @@ _serials = itertools.count()
 class Storage:
     """A buffer that counts towards `Device.allocated_bytes` for as long as it is referenced, unless it is a spare."""
 
-    __slots__ = ("__weakref__", "buffer", "entry", "is_exposed", "nbytes", "serial")
+    __slots__ = ("__weakref__", "buffer", "entry", "filled_bytes", "is_exposed", "is_stale", "nbytes", "serial")
 
     def __init__(self, buffer: Any, nbytes: int, ledger: Ledger) -> None:
         self.buffer = buffer
         self.nbytes = nbytes
+        self.filled_bytes = nbytes
+        """The size of the largest tensor that it has served. All that follows is still zero."""
+        self.is_stale = False
+        """It is a spare, and was one already at the last sweep."""
         self.serial = next(_serials)
         """It names the storage without keeping it alive, and unlike an id it is never used again."""
         self.is_exposed = False

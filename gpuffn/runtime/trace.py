@@ -178,8 +178,7 @@ class EagerTrace(Trace):
         for number in self._written:
             memories[number].version += 1
             memories[number].written_at = next(clock)
-        with device.lock:
-            device.queue.gather(self._commands_on(holders))
+        device.queue.gather(self._commands_on(holders))
         for storage in scratch:
             device.spares.put(storage)
         return self._build(signature.tensors, memories)

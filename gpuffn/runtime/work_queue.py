@@ -10,7 +10,7 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from gpuffn.errors import DeviceError, Error
+from gpuffn.errors import DeviceError, Error, OutOfMemoryError
 from gpuffn.runtime import background
 from gpuffn.runtime.bind_groups import BindGroups, Key, bind_group_key, make_bind_group
 from gpuffn.runtime.commands import Command, Copy, Dispatch, Range
@@ -30,7 +30,7 @@ GATHER_SECONDS = 0.002
 _GATHERED_SHARE = 32
 """Work that is this part of a submit's budget keeps the GPU busy for far longer than a submit takes, so it never waits."""
 SWEEP_SECONDS = 1.0
-"""Spares that nobody has asked for in this time are released."""
+"""Spares that nobody has used for this long are released."""
 _NAP_SECONDS = GATHER_SECONDS
 _SUBMITS_BETWEEN_FENCES = 64
 
@@ -38,17 +38,21 @@ _SUBMITS_BETWEEN_FENCES = 64
 class _Batch:
     """What the next submit will hold."""
 
-    __slots__ = ("bound", "command_buffer", "work")
+    __slots__ = ("bound", "command_buffer", "has_exposed", "is_promised", "work")
 
     def __init__(self) -> None:
         self.bound: list[Launch | BufferCopy] = []
         self.work = 0
+        self.has_exposed = False
+        """Whether the user holds any of its buffers."""
+        self.is_promised = False
+        """Whether it has the work of a call that has returned."""
         self.command_buffer: CommandBuffer | None = None
         """It is set once a flush has got as far as the submit."""
 
 
 class WorkQueue:
-    """Call its methods with the device's lock held. The commands are dispatches of declared kernels, and copies."""
+    """The commands are dispatches of declared kernels, and copies. All but `gather` need the device's lock to be held."""
 
     def __init__(self, device: "Device") -> None:
         self._device = device
@@ -57,33 +61,52 @@ class WorkQueue:
         self._bind_groups = BindGroups()
         self._batch = _Batch()
         self._due_at = 0.0
-        self._gathered_submits = 0
+        """Until then, ops wait for others."""
+        self._unfenced_submits = 0
         self._fence: object = None
         self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._has_thread = False
         self._is_in_use = False
         """Whether any work has come since the last sweep."""
 
     def gather(self, commands: Sequence[Command]) -> None:
         """Submit the commands now or within a moment, along with those around them."""
         device = self._device
-        device.transfers += 1
-        require_first_process()
-        device.guard.require_not_lost()
         work = sum(map(cost_of, commands))
-        if work > device.work_budget or len(commands) > self._most_commands:
-            self.send(commands)
-            return
+        with device.lock:
+            require_first_process()
+            device.guard.require_not_lost()
+            if work > device.work_budget or len(commands) > self._most_commands:
+                self.send(commands)
+            else:
+                self._join_batch(commands, work)
+        if self._unfenced_submits >= _SUBMITS_BETWEEN_FENCES:
+            self._keep_pace()
+
+    def _join_batch(self, commands: Sequence[Command], work: int) -> None:
+        device = self._device
+        device.transfers += 1
         batch = self._batch
         is_full = batch.work + work > device.work_budget or len(batch.bound) + len(commands) > self._most_commands
         if is_full or batch.command_buffer:
-            self._flush_gathered()
-        is_first = self._add(commands, work)
-        is_heavy = self._batch.work * _GATHERED_SHARE >= device.work_budget
-        # Spares are open for as long as the thread runs. Without it, nothing may be left waiting.
-        if is_heavy or time.perf_counter() >= self._due_at or not device.spares.is_open:
-            self._flush_gathered()
-        elif is_first:
-            self._wake.put(None)
+            self.flush()
+            self._due_at = time.perf_counter() + GATHER_SECONDS
+        self._prepare_for(commands)
+        batch = self._batch
+        earlier = len(batch.bound)
+        try:
+            self._add(commands)
+            batch.work += work
+            is_heavy = batch.work * _GATHERED_SHARE >= device.work_budget
+            if is_heavy or batch.has_exposed or not self._has_thread or time.perf_counter() >= self._due_at:
+                self.flush()
+                self._due_at = time.perf_counter() + GATHER_SECONDS
+            elif not batch.is_promised:
+                self._wake.put(None)
+                batch.is_promised = True
+        except BaseException:
+            del batch.bound[earlier:]  # The caller hears of a failure, so its commands must not run later.
+            raise
 
     def send(self, commands: Sequence[Command]) -> int:
         """Submit the commands now. Returns the number of compute passes."""
@@ -94,21 +117,28 @@ class WorkQueue:
         try:
             for piece in cut(commands, self._device.work_budget):
                 for first in range(0, len(piece), capacity):
-                    self._add(piece[first : first + capacity], 0)
+                    self._prepare_for(part := piece[first : first + capacity])
+                    self._add(part)
                     passes += self._submit()
         finally:
-            self._batch = _Batch()  # The caller hears of a failure, so the commands must not run later.
+            self._batch = _Batch()  # As above, nothing of a failed call may run later.
         return passes
 
     def flush(self) -> None:
         """Submit all that waits. The GPU may now run dry, so the next op goes at once."""
         self._due_at = 0.0
-        if not self._batch.bound:
+        batch = self._batch
+        if not (batch.bound or batch.command_buffer):
             return
         try:
             self._submit()
-        except DeviceError:
-            self._device.guard.lose()  # The results of these ops have been handed out, and will never be computed.
+        except OutOfMemoryError:
+            self._device.spares.release_all()  # The next flush tries again.
+            raise
+        except DeviceError as error:
+            if batch.is_promised:  # Its results have been handed out, and will never be computed.
+                self._device.guard.lose(error)
+                self._batch = _Batch()
             raise
 
     def expose(self, storage: Storage) -> None:
@@ -119,19 +149,15 @@ class WorkQueue:
 
     # Binding
 
-    def _add(self, commands: Sequence[Any], work: int) -> bool:
-        """All or nothing. Returns whether the commands start a batch."""
+    def _prepare_for(self, commands: Sequence[Command]) -> None:
         if not self._is_in_use:
             self._start_tending()
-        slots = self._slots
-        if len(slots.offsets) + len(commands) > slots.capacity:
+        if len(self._slots.offsets) + len(commands) > self._slots.capacity:
             self.flush()
-            slots.start_again()
-        bound = [self._copy(each) if type(each) is Copy else self._launch(each) for each in commands]
-        batch = self._batch
-        batch.work += work
-        batch.bound += bound
-        return len(batch.bound) == len(bound)
+            self._slots.start_again()
+
+    def _add(self, commands: Sequence[Any]) -> None:
+        self._batch.bound += [self._copy(each) if type(each) is Copy else self._launch(each) for each in commands]
 
     def _launch(self, dispatch: Dispatch) -> Launch:
         key = bind_group_key(dispatch)
@@ -153,11 +179,11 @@ class WorkQueue:
         return BufferCopy.of(copy)
 
     def _check_exposed(self, ranges: Sequence[Range]) -> bool:
-        """Returns whether the user holds any of the buffers. The work is then due at once."""
+        """Returns whether the user holds any of the buffers."""
         buffers = [each.storage.buffer for each in ranges if each.storage.is_exposed]
         if buffers:
             require_usable(buffers)
-            self._due_at = 0.0
+            self._batch.has_exposed = True
         return bool(buffers)
 
     # Submitting
@@ -175,28 +201,24 @@ class WorkQueue:
                 batch.command_buffer = device.pass_counter.finish(encoder, passes)
                 device.submit_one(batch.command_buffer)
         self._batch = _Batch()
+        self._unfenced_submits += 1
         return passes
-
-    def _flush_gathered(self) -> None:
-        self.flush()
-        self._gathered_submits += 1
-        if self._gathered_submits % _SUBMITS_BETWEEN_FENCES == 0:
-            self._keep_pace()
-        self._due_at = time.perf_counter() + GATHER_SECONDS
 
     def _keep_pace(self) -> None:
         """A submit holds memory until it is done, so a loop of ops must not run ever further ahead of the GPU."""
         device = self._device
-        with device.guard:
+        with device.lock, device.guard:
+            self._unfenced_submits = 0
             earlier, self._fence = self._fence, device.backend.fence()
-            if earlier is not None:
+        if earlier is not None:
+            with device.guard:
                 device.backend.wait(earlier, device.require_live)
 
     # The thread
 
     def _start_tending(self) -> None:
-        spares = self._device.spares
-        spares.is_open = spares.is_open or background.start(self._tend)
+        self._has_thread = self._has_thread or background.start(self._tend)
+        self._device.spares.is_open = self._has_thread
         self._is_in_use = True
 
     def _tend(self) -> None:
@@ -212,10 +234,11 @@ class WorkQueue:
             swept_at = time.perf_counter()
             with background.busy, device.lock:
                 if not self._is_in_use:
+                    self._has_thread = False
                     device.spares.is_open = False
                     device.spares.release_all()
                     return
-                device.spares.release_unwanted()
+                device.spares.sweep()
                 self._is_in_use = False
 
     def _submit_when_due(self) -> None:

@@ -241,6 +241,60 @@ def test_ctrl_c_anywhere_in_a_flush_runs_earlier_ops_exactly_once(kind, device, 
     assert point > 100
 
 
+def test_an_interrupted_op_on_a_held_buffer_never_runs_later(device, waiting):
+    x = gf.tensor([0.0])
+    buffer = x.buffer
+    work = Work(lambda: x.__iadd__(1))
+    for point in itertools.count(1, 7):
+        error = interrupt_at(point, work)
+        device.wgpu.queue.write_buffer(buffer, 0, np.zeros(1, np.float32))
+        assert x.item() == 0
+        if error is None:
+            break
+
+
+@pytest.mark.parametrize("kind", [gf.OutOfMemoryError, gf.DeviceError])
+def test_a_submit_that_fails_loses_no_work_silently(kind, device, waiting):
+    def fail(command_buffers):
+        raise kind("No.")
+
+    x = gf.tensor([1.0])
+    with expendable(device) as patch:
+        with patch.context() as failing, pytest.raises(kind):
+            failing.setattr(device.wgpu.queue, "submit", fail)
+            x += 1
+        y = x + x + x
+        with patch.context() as failing, pytest.raises(kind):
+            failing.setattr(device.wgpu.queue, "submit", fail)
+            y.item()
+        if kind is gf.OutOfMemoryError:
+            assert y.item() == 3
+        else:
+            with pytest.raises(gf.DeviceError, match=r"No\. The device was lost"):
+                y.item()
+
+
+def test_a_graph_keeps_what_it_restores():
+    gf.tensor([1.0]) + 1
+    with gf.CommandRecorder() as recorder:
+        restored = gf.tensor([7.0] * 5)
+        restored[0:0] = 1
+        graph = recorder.capture()
+    del restored
+    others = [gf.tensor([0.0] * 5) for _ in range(20)]
+    graph.replay()
+    assert not np.any([each.numpy() for each in others])
+
+
+def test_a_reused_buffer_is_padded_with_zeros(device):
+    for length in (8, 7, 6, 5):
+        x = gf.tensor(np.ones(length))
+        for each in (x, x + x):
+            device.synchronize()
+            assert not any(raw_values(device, each.memory.storage.buffer, 8)[length:])
+        del x, each
+
+
 def test_dropped_gathered_work_is_an_error(device, waiting):
     x = gf.tensor([1.0])
     with expendable(device) as patch:
@@ -275,6 +329,15 @@ def test_spares_are_not_counted_and_are_soon_released(monkeypatch):
     del y
     assert device.allocated_bytes == 4000
     assert soon(lambda: buffer() is None and not device.spares.is_open)
+
+
+def test_a_loop_keeps_only_the_spares_that_it_uses(monkeypatch):
+    monkeypatch.setattr(work_queue, "SWEEP_SECONDS", 0.05)
+    device = gf.Device()
+    x = gf.zeros(1000, device=device)
+    results = [x + x for _ in range(50)]
+    del results
+    assert soon(lambda: (x + x).size and device.spares.nbytes <= 4000)
 
 
 def test_spares_do_not_raise_the_peak(monkeypatch):
