@@ -15,6 +15,7 @@ from gpuffn.runtime.kernel import Kernel, builtin
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.strides import boxes, collapsed, covering, within
 from gpuffn.runtime.tensor import Tensor
+from gpuffn.runtime.tracing import traced
 
 _DEPTH = 1 << 13  # summed by one invocation, well under the drivers' loop cap
 
@@ -53,6 +54,7 @@ def _pieces(views: dict[str, Tensor], most_depth: int, most_work: int) -> Iterat
                 yield {name: within(view, box) for name, view in batch.items()}, box[-1][0] > 0
 
 
+@traced
 def record_batched_matmul(
     recorder: CommandRecorder,
     left: Tensor,

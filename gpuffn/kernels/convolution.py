@@ -17,6 +17,7 @@ from gpuffn.runtime.kernel import Kernel, builtin
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.strides import covering
 from gpuffn.runtime.tensor import Tensor
+from gpuffn.runtime.tracing import traced
 
 _AXES = ("group", "feature", "image", "y", "x", "channel", "i", "j")
 """The first five are the result's, and the sum runs over the others."""
@@ -223,6 +224,7 @@ def _record(recorder: CommandRecorder, label: str, product: _Product) -> None:
         recorder.move(record_reduce(recorder, "sum", shares).span(0, *results.shape), results)
 
 
+@traced
 def record_convolution(
     recorder: CommandRecorder,
     label: str,

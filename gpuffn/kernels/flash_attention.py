@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from gpuffn.runtime.tracing import traced
 from gpuffn.kernels.batches import BATCH_AXES, batches, view_arguments, view_params
 from gpuffn.kernels.flash_schedules import FlashSchedule, flash_schedule, key_splits
 from gpuffn.kernels.operands import chunks, groups, row_chunks, row_span
@@ -97,6 +98,7 @@ def _with_heads_as_queries(inputs: Attention) -> Attention:
     return Attention(by_head(q, q.shape[-1]), seen(k), seen(v), own_mask, scale, (-heads, keys))
 
 
+@traced
 def record_attention(recorder: CommandRecorder, inputs: Attention) -> tuple[Tensor, Tensor]:
     """The output in f32, and each query's largest score and its sum of exponentials below that.
 
@@ -132,6 +134,7 @@ def record_attention(recorder: CommandRecorder, inputs: Attention) -> tuple[Tens
     return output, statistics
 
 
+@traced
 def record_attention_backward(
     recorder: CommandRecorder, kind: str, inputs: Attention, grad_output: Tensor, statistics: Tensor
 ) -> Tensor:

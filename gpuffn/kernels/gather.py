@@ -10,6 +10,7 @@ from gpuffn.runtime.elementwise import WGSL_TYPES
 from gpuffn.runtime.kernel import Kernel, builtin
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor
+from gpuffn.runtime.tracing import traced
 
 NO_ROW = 2**32 - 1
 _SUMMED_ROWS = 1 << 14  # by one invocation, well under the drivers' loop cap
@@ -49,6 +50,7 @@ def _rows(batch: Tensor, count: int, first: int, rows: int, columns: int) -> Ten
     return row_span(batch, first, rows, columns) if count == 1 else batch
 
 
+@traced
 def record_gather(
     recorder: CommandRecorder,
     source: Tensor,
@@ -86,6 +88,7 @@ def record_gather(
     return output
 
 
+@traced
 def record_scatter(
     recorder: CommandRecorder,
     source: Tensor,

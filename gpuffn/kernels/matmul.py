@@ -17,6 +17,7 @@ from gpuffn.kernels.schedules import choose_schedule
 from gpuffn.kernels.stages import Stage, current_stage
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor
+from gpuffn.runtime.tracing import traced
 from gpuffn.runtime.weight import Matrix, PackedRows, Strided
 
 
@@ -113,6 +114,7 @@ def _dense_views(input: Strided, weight: Strided) -> tuple[Tensor, Tensor]:
     return left, weight.tensor.restrided(shape, (0, 0, 0, 0, *weight.strides))
 
 
+@traced
 def record_matmul(
     recorder: CommandRecorder,
     input: Tensor | Strided,

@@ -6,6 +6,7 @@ from gpuffn.runtime.bindings import Read, Write
 from gpuffn.runtime.kernel import builtin
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor
+from gpuffn.runtime.tracing import traced
 
 _OPTIONAL = Read("float", quads=True, optional=True)
 NORMALIZE = builtin(
@@ -21,6 +22,7 @@ NORMALIZE = builtin(
 )
 
 
+@traced
 def record_normalize(
     recorder: CommandRecorder,
     kind: str,

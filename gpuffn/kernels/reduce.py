@@ -16,6 +16,7 @@ from gpuffn.runtime.kernel import Kernel, builtin
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.strides import Box, within
 from gpuffn.runtime.tensor import Tensor
+from gpuffn.runtime.tracing import traced
 
 Fields = tuple[tuple[str, str], ...]
 Tensors = dict[str, Tensor]
@@ -170,6 +171,7 @@ def _record(
         sizes = [*leading, between, blocks, inner] if blocks > 1 else [*leading, between * inner]
 
 
+@traced
 def record_reduce(
     recorder: CommandRecorder, kind: str, input: Tensor, axes: Sequence[int] = (1,), divisor: float = 1.0
 ) -> Tensor:
@@ -183,6 +185,7 @@ def record_reduce(
     return totals["index" if kind.startswith("arg") else "value"]
 
 
+@traced
 def record_moments(
     recorder: CommandRecorder, input: Tensor, axes: Sequence[int], divisor: float, takes_root: bool = False
 ) -> Moments:
@@ -191,6 +194,7 @@ def record_moments(
     return Moments(totals["squares"], totals["origin"], totals["offset"])
 
 
+@traced
 def record_tied_extreme(
     recorder: CommandRecorder, kind: str, input: Tensor, axes: Sequence[int]
 ) -> tuple[Tensor, Tensor]:
@@ -199,6 +203,7 @@ def record_tied_extreme(
     return totals["value"], totals["ties"]
 
 
+@traced
 def record_exponentials(recorder: CommandRecorder, input: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
     """The largest of some floats, and the sum of exp(input − largest)."""
     totals = _record(recorder, Reduction("exponentials", input.dtype), {"input": input}, axes)

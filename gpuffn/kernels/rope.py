@@ -11,6 +11,7 @@ from gpuffn.runtime.kernel import builtin
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.strides import boxes, within
 from gpuffn.runtime.tensor import Tensor, tensor
+from gpuffn.runtime.tracing import traced
 
 MAX_SIZE = 4096
 _WORKGROUP_SIZE = 256
@@ -27,6 +28,7 @@ def turns_table(device: Device, frequencies: Array) -> Tensor:
     return tensor(np.stack([high, rest * 2**32], -1).astype(np.uint32), device=device)
 
 
+@traced
 def record_rope(
     recorder: CommandRecorder,
     x: Tensor,

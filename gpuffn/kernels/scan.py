@@ -10,6 +10,7 @@ from gpuffn.runtime.device import Device
 from gpuffn.runtime.kernel import Kernel, builtin
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor
+from gpuffn.runtime.tracing import traced
 
 _SOLO_BLOCK = 32  # An invocation takes one cache line of values.
 
@@ -65,6 +66,7 @@ def _record_pass(
         )
 
 
+@traced
 def record_scan(
     recorder: CommandRecorder, kind: str, input: Tensor, is_exclusive: bool = False, is_reversed: bool = False
 ) -> Tensor:

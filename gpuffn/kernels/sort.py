@@ -15,6 +15,7 @@ from gpuffn.runtime.elementwise import record_elementwise
 from gpuffn.runtime.kernel import Kernel, builtin
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor
+from gpuffn.runtime.tracing import traced
 
 _WORKGROUP_SIZE = 256
 _SORTED_ENTRIES = 2048  # as in the shader
@@ -118,6 +119,7 @@ def _record_longer_runs(recorder: CommandRecorder, runs: _Runs, k: int, descendi
     return _record_merge(recorder, runs, k, descending)
 
 
+@traced
 def record_top_k(recorder: CommandRecorder, values: Tensor, k: int, descending: bool = True) -> tuple[Tensor, Tensor]:
     """Of [rows, length], with a row that fits a dispatch: the first k values in order, and their indices."""
     runs = _Runs(values)
@@ -182,6 +184,7 @@ def _record_long_sort(
             recorder.move(merged.indices, indices.span(first, 1, count))
 
 
+@traced
 def record_sort(recorder: CommandRecorder, input: Tensor, descending: bool) -> tuple[Tensor, Tensor]:
     """Each row of [rows, length] in order, and the indices that put it so."""
     rows, length = input.shape

@@ -13,6 +13,7 @@ from gpuffn.runtime.kernel import builtin
 from gpuffn.runtime.op import op
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor, as_tensor
+from gpuffn.runtime.tracing import traced
 
 MAX_ELEMENTS = 2**32 - 1
 
@@ -63,6 +64,7 @@ def record_threefry2x32(
     return outputs
 
 
+@traced
 def record_draw(
     recorder: CommandRecorder,
     kind: str,

@@ -15,6 +15,7 @@ from gpuffn.runtime.device import Device
 from gpuffn.runtime.kernel import builtin
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor
+from gpuffn.runtime.tracing import traced
 from gpuffn.runtime.weight import PackedRows, Strided, WeightBuffer
 
 TRANSPOSED = builtin(
@@ -62,6 +63,7 @@ def transposed_schedule(device: Device, tokens: int, weight: WeightBuffer, preci
     return choose_schedule(device, Problem(tokens, columns, rows, (weight.dtype,), False, precision, transposed=True))
 
 
+@traced
 def record_transposed_matmul(
     recorder: CommandRecorder, input: Tensor, weights: Sequence[WeightBuffer], precision: str = "exact"
 ) -> Tensor:

@@ -78,6 +78,7 @@ def _as_one_step(call: Callable[[], R], arguments: Sequence[Tensor]) -> R:
         return state.rewound(lambda: gradients_of(again, inputs, grads, wanted))
 
     # To the tape, a write's new values are one more result. Nothing reads that, so it needs no storage of its own.
+    # It has no origin, so the storage that it borrows does not become a spare with it.
     new_values = [
         Tensor(Memory(each.device, each.memory.storage, each.nbytes), each.shape, each.dtype) for each in written
     ]
