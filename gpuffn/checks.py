@@ -51,6 +51,8 @@ def choice(name: str, value: object, options: Collection[str]) -> str:
 
 
 def shape(name: str, value: object) -> tuple[int, ...]:
+    if type(value) is tuple and {*map(type, value)} <= {int} and min(value, default=0) >= 0:  # Every op has one.
+        return value
     sizes = value if isinstance(value, Iterable) else (value,)
     return tuple([integer(f"each size in {name}", size, 0) for size in sizes])
 

@@ -11,7 +11,6 @@ from gpuffn.runtime.kernel import builtin
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.strides import Box, boxes, covering, within
 from gpuffn.runtime.tensor import Tensor, tensor
-from gpuffn.runtime.tracing import traced
 
 _MOST_TAPS = 1 << 14  # for one invocation, well under the drivers' loop cap
 _TAP_COST = 32  # in multiply-adds
@@ -56,7 +55,6 @@ def _bound(view: Tensor, box: Box) -> Tensor:
     return covering(within(view, box))[0]
 
 
-@traced
 def record_resample(
     recorder: CommandRecorder, kind: str, source: Tensor, taps: Taps, output: Tensor, winners: Tensor | None = None
 ) -> None:

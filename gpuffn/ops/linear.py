@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, cast
 
 from gpuffn import checks
+from gpuffn.data_types import FLOAT32
 from gpuffn.errors import ArgumentError
 from gpuffn.formats import convert
 from gpuffn.kernels import ffn
@@ -26,8 +27,10 @@ from gpuffn.ops.norms import rms_norm
 from gpuffn.ops.shapes import concat
 from gpuffn.ops.widening import f32_or_f16, widened
 from gpuffn.runtime.device import Device
+from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tape import is_recording, track, untracked
 from gpuffn.runtime.tensor import Tensor, require_device, tensors_device
+from gpuffn.runtime.tracing import traced
 from gpuffn.runtime.weight import Matrix, Strided, WeightBuffer, as_matrix
 
 Weight = WeightBuffer | Tensor
@@ -69,13 +72,13 @@ def _matrix(weight: Weight) -> Matrix:
 
 def _floats(name: str, value: Operand, device: Device) -> Tensor:
     """A model's operands are all f32 tensors, and finding the open recorder again for each would slow its prefill."""
-    if isinstance(value, Tensor) and value.dtype == "f32" and value.memory.device is device:
+    if isinstance(value, Tensor) and value.dtype is FLOAT32 and value.memory.device is device:
         return value
     return f32_or_f16(name, value)
 
 
-def _folded(norm: RMSNormLike, columns: int, device: Device) -> Norm:
-    return Norm(as_floats("norm's weight", norm.weight, device, (columns,)), norm.eps)
+def _folded(weight: object, eps: float, columns: int, device: Device) -> Norm:
+    return Norm(as_floats("norm's weight", weight, device, (columns,)), eps)
 
 
 def _checked_precision(device: Device, precision: str) -> str:
@@ -89,6 +92,67 @@ def _input_gradient(grad: Tensor, weights: Sequence[Weight], precision: str) -> 
         return grad @ weights[0]
     packed = cast(Sequence[WeightBuffer], weights)
     return record_transposed_matmul(recorder(), recorder().contiguous(grad), packed, precision)
+
+
+@tensor_op
+def _gradients(
+    grad: Tensor,
+    input: Tensor,
+    weights: Sequence[Weight],
+    bias: Tensor | None,
+    scale: float,
+    precision: str,
+    wanted: Sequence[bool],
+) -> list[Tensor | None]:
+    """Those of `linear`'s input, weight, bias and residual. As one op, they have one trace."""
+    scaled = grad if scale == 1 else grad * scale
+    columns = input.shape[-1]
+    flat = scaled.reshape(input.size // columns, grad.shape[-1])
+    return [
+        _input_gradient(scaled, weights, precision) if wanted[0] else None,
+        flat.T @ input.reshape(len(flat), columns) if wanted[1] else None,
+        None if bias is None or not wanted[2] else scaled if bias.ndim > 1 else flat.sum(0),
+        grad,
+    ]
+
+
+@traced
+def _record_linear(
+    active: CommandRecorder,
+    input: Tensor,
+    weights: Sequence[Weight],
+    norm_weight: Tensor | None,
+    eps: float | None,
+    bias: Tensor | None,
+    activation: str | None,
+    multiplier: Tensor | None,
+    scale: float,
+    softcap: float | None,
+    residual: Tensor | None,
+    precision: str,
+    output_buffer: Tensor | None,
+    label: str,
+) -> Tensor:
+    """`linear` with no gradient."""
+    device = active.device
+    rows, _, columns = as_rows("x", input, device)
+    matrices = list(map(_matrix, weights))
+    for matrix in matrices:
+        require_columns("weight", matrix, rows)
+    width = sum(matrix.shape[0] for matrix in matrices)
+    shape = *input.shape[:-1], width
+    epilogue = Epilogue(
+        bias=None if bias is None else as_floats("bias", bias, device, shape if bias.ndim > 1 else (width,)),
+        activation=None if activation is None else checks.choice("activation", activation, ACTIVATIONS),
+        multiplier=None if multiplier is None else _multiplier(multiplier, shape),
+        alpha=checks.real("scale", scale),
+        limit=None if softcap is None else checks.positive("softcap", softcap),
+        soft_limit=softcap is not None,
+        residual=None if residual is None else as_floats("residual", residual, device, shape),
+    )
+    output = output_tensor(active, output_buffer, shape, "f32")
+    norm = None if eps is None else _folded(norm_weight, eps, columns, device)
+    return record_matmul(active, rows, matrices, output, label=label, norm=norm, epilogue=epilogue, precision=precision)
 
 
 @tensor_op
@@ -121,42 +185,27 @@ def linear(
     shift = None if bias is None else _floats("bias", bias, device)
     factor = None if multiplier is None else _floats("multiplier", multiplier, device)
     addend = None if residual is None else _floats("residual", residual, device)
-    (rows, _, columns), matrices, width = as_rows("x", input, device), list(map(_matrix, weights)), 0
-    for matrix in matrices:
-        require_columns("weight", matrix, rows)
-        width += matrix.shape[0]
-    shape = *input.shape[:-1], width
-    epilogue = Epilogue(
-        bias=None if shift is None else as_floats("bias", shift, device, shape if shift.ndim > 1 else (width,)),
-        activation=None if activation is None else checks.choice("activation", activation, ACTIVATIONS),
-        multiplier=None if factor is None else _multiplier(factor, shape),
-        alpha=checks.real("scale", scale),
-        limit=None if softcap is None else checks.positive("softcap", softcap),
-        soft_limit=softcap is not None,
-        residual=None if addend is None else as_floats("residual", addend, device, shape),
-    )
-    output = record_matmul(
+    output = _record_linear(
         active,
-        rows,
-        matrices,
-        output_tensor(active, output_buffer, shape, "f32"),
-        label=label,
-        norm=None if norm is None else _folded(norm, columns, device),
-        epilogue=epilogue,
-        precision=_checked_precision(device, precision),
+        input,
+        weights,
+        None if norm is None else norm.weight,
+        None if norm is None else norm.eps,
+        shift,
+        activation,
+        factor,
+        scale,
+        softcap,
+        addend,
+        _checked_precision(device, precision),
+        output_buffer,
+        label,
     )
     if not is_recording():
         return output
 
     def rule(grads: list[Any], wanted: list[bool]) -> list[Tensor | None]:
-        scaled = grads[0] if scale == 1 else grads[0] * scale
-        flat = scaled.reshape(input.size // columns, shape[-1])
-        return [
-            _input_gradient(scaled, weights, precision) if wanted[0] else None,
-            flat.T @ input.reshape(len(flat), columns) if wanted[1] else None,
-            None if shift is None or not wanted[2] else scaled if shift.ndim > 1 else flat.sum(0),
-            grads[0],
-        ]
+        return _gradients(grads[0], input, weights, shift, scale, precision, wanted)
 
     def plain() -> Tensor:
         normed = input if norm is None else rms_norm(input, norm.weight, norm.eps)
@@ -214,7 +263,7 @@ def fused_ffn(
     device = (active := recorder()).device
     input, gate, up = _floats("x", x, device), _weight("w_gate", w_gate, device), _weight("w_up", w_up, device)
     rows, _, columns = as_rows("x", input, device)
-    folded = None if norm is None else _folded(norm, columns, device)
+    folded = None if norm is None else _folded(norm.weight, norm.eps, columns, device)
     sizes: Sequence[int | None] = batch_size, hidden_size, intermediate_size
     options = (
         activation,

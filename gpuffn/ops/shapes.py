@@ -29,9 +29,8 @@ from gpuffn.runtime.tensor import Tensor
 
 def _checked_sizes(x: Tensor, shape: int | Sequence[int]) -> tuple[int, ...]:
     """With any -1 worked out."""
-    is_plain = type(shape) is tuple and set(map(type, shape)) == {int} and min(shape) > 0
-    if is_plain and math.prod(shape) == x.size:  # type: ignore[arg-type]
-        return shape  # type: ignore[return-value]
+    if type(shape) is tuple and {*map(type, shape)} == {int} and min(shape) > 0 and math.prod(shape) == x.size:
+        return shape
     try:
         return np.broadcast_to(0, x.shape).reshape(shape).shape
     except (TypeError, ValueError) as error:

@@ -17,7 +17,9 @@ _stack: contextvars.ContextVar[tuple[tuple[weakref.ref[Any], object], ...]] = co
 def _owner() -> object:
     """A new task or thread may start with a copy of the context, and must not take the recorder along with it."""
     asyncio = sys.modules.get("asyncio")
-    return (asyncio and asyncio._get_running_loop() and id(asyncio.current_task()), threading.get_ident())
+    if asyncio and asyncio._get_running_loop():
+        return id(asyncio.current_task()), threading.get_ident()
+    return threading.get_ident()
 
 
 def push(recorder: object) -> None:

@@ -177,6 +177,8 @@ class Snapshot:
 
     @property
     def is_stale(self) -> bool:
-        memory, read_at = self._memory, self._reader.submitted_at
-        writes = [memory.written_at, *(each.submitted_at for each in (memory.origin, memory.writer) if each)]
-        return memory.version != self._version or 0 < read_at < max(writes)
+        memory = self._memory
+        origin = memory.origin or QUEUED
+        writer = memory.writer or QUEUED
+        last_write = max(memory.written_at, origin.submitted_at, writer.submitted_at)
+        return memory.version != self._version or 0 < self._reader.submitted_at < last_write

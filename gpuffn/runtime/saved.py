@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from gpuffn.errors import StateError
 from gpuffn.runtime.current import open_recorder
-from gpuffn.runtime.memory import Memory, Snapshot
+from gpuffn.runtime.memory import Memory, Snapshot, Status
 from gpuffn.runtime.strides import reach
 from gpuffn.runtime.tensor import Tensor
 
@@ -15,10 +15,10 @@ T = TypeVar("T")
 class Saved:
     """The views of one memory that one rule reads."""
 
-    def __init__(self, memory: Memory, views: Sequence[Tensor]) -> None:
+    def __init__(self, memory: Memory, views: Sequence[Tensor], reader: Status) -> None:
         self.memory = memory
         self._views = views
-        self.snapshot = Snapshot(memory, open_recorder().status)
+        self.snapshot = Snapshot(memory, reader)
         self.copy: Memory | None = None
         """The whole memory as it was before a write reached one of the views."""
 
@@ -32,7 +32,10 @@ def saved_from(values: Sequence[object]) -> list[Saved]:
     for value in values:
         if isinstance(value, Tensor):
             by_memory.setdefault(value.memory, []).append(value)
-    return [Saved(memory, views) for memory, views in by_memory.items()]
+    if not by_memory:
+        return []
+    reader = open_recorder().status
+    return [Saved(memory, views, reader) for memory, views in by_memory.items()]
 
 
 def write_keeping(saved: Sequence[Saved], target: Tensor, write: Callable[[], object]) -> None:

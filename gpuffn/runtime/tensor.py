@@ -312,8 +312,10 @@ def _new_tensor(shape: int | tuple[int, ...], dtype: DTypeLike, device: Device |
 
 def tensors_device(value: object) -> Device | None:
     """The device of a tensor, or of the first tensor in nested lists."""
+    if isinstance(value, Tensor):
+        return value.memory.device
     if not isinstance(value, list | tuple):
-        return value.device if isinstance(value, Tensor) else None
+        return None
     if not any(issubclass(kind, Tensor | list | tuple) for kind in set(map(type, value))):
         return None
     return next(filter(None, map(tensors_device, value)), None)
