@@ -19,6 +19,7 @@ from gpuffn.runtime.device import ALIGNMENT, Device
 from gpuffn.runtime.kernel import Kernel, builtin
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor
+from gpuffn.runtime.tracing import traced
 
 TILE = 2048
 _UNIT = ALIGNMENT // 4  # Each copy in a pack starts where a binding can.
@@ -52,6 +53,7 @@ def squares_kernel(slots: int) -> Kernel:
     return builtin("optim/squares.wgsl", bindings, dict.fromkeys(params, "u32"), checked=False)
 
 
+@traced
 def record_clip(recorder: CommandRecorder, grads: Sequence[Tensor], max_norm: float) -> list[Tensor]:
     """The norm, and then the clipped gradients in f32.
 

@@ -12,6 +12,7 @@ from gpuffn.runtime.device import Device
 from gpuffn.runtime.kernel import Kernel, builtin
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor
+from gpuffn.runtime.tracing import traced
 
 STATE_ARRAYS = {"adamw": 2, "rprop": 2, "sgd": 1}
 """For each rule in shaders/optim, how many arrays it keeps for a parameter."""
@@ -46,6 +47,7 @@ def state_shards(device: Device, rule: str, params: Sequence[Tensor]) -> tuple[S
     return shards_for(tuple([param.size for param in params]), STATE_ARRAYS[rule], most_values(device))
 
 
+@traced
 def record_update(
     recorder: CommandRecorder,
     rule: str,
