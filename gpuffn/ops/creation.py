@@ -12,8 +12,11 @@ from gpuffn.ops.common import broadcast_shape, operand, tensor_op
 from gpuffn.ops.elementwise import compute, where
 from gpuffn.ops.shapes import broadcast_to, stack
 from gpuffn.runtime.device import Device
+from gpuffn.runtime.elementwise import record_elementwise
+from gpuffn.runtime.op import submitted
 from gpuffn.runtime.tensor import DTYPES, Tensor, convert, natural_dtype, tensor, tensors_device, zeros
 
+_WORTH_A_DISPATCH = 1 << 14  # values, which would otherwise cross the bus
 Shape = int | tuple[int, ...]
 
 
@@ -67,7 +70,12 @@ def full(shape: Shape, fill_value: Any, dtype: DTypeLike | None = None, *, devic
     value = checks.array("fill_value", fill_value)
     checks.same_shape("fill_value, when it is broadcast,", broadcast_shape(value.shape, sizes), sizes)
     result = zeros(sizes, natural_dtype(value) if dtype is None else dtype, device=device)
-    result.write(np.broadcast_to(convert("fill_value", value, result.dtype), sizes))
+    values = convert("fill_value", value, result.dtype)
+    if values.size == 1 and result.size >= _WORTH_A_DISPATCH:
+        # Not in the open recorder: as with an upload, the values are there at once and no replay gives them again.
+        submitted(result.device, "fill", lambda own: record_elementwise(own, "fill", "a", [values.item()], result))
+    else:
+        result.write(np.broadcast_to(values, sizes))
     return result
 
 

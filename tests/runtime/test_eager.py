@@ -295,6 +295,17 @@ def test_a_reused_buffer_is_padded_with_zeros(device):
         del x, each
 
 
+@pytest.mark.parametrize(
+    ("value", "dtype"), [(-0.0, "f32"), (np.nan, "f16"), (0.1, "bf16"), (True, "bool"), (-5, "i32"), (2**32 - 1, "u32")]
+)
+def test_a_large_fill_uploads_nothing_and_gives_the_same_bits(value, dtype, device, monkeypatch):
+    expected = gf.full(1, value, dtype).numpy()
+    uploads = noting(monkeypatch, device, "upload")
+    with gf.CommandRecorder():
+        assert gf.full(20_001, value, dtype).numpy().tobytes() == expected.tobytes() * 20_001
+    assert not uploads
+
+
 def test_dropped_gathered_work_is_an_error(device, waiting):
     x = gf.tensor([1.0])
     with expendable(device) as patch:
