@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from gpuffn.runtime.tracing import traced
 from gpuffn.kernels.batches import BATCH_AXES, batches, view_arguments, view_params
 from gpuffn.kernels.flash_schedules import FlashSchedule, flash_schedule, key_splits
 from gpuffn.kernels.operands import chunks, groups, row_chunks, row_span
@@ -14,6 +13,7 @@ from gpuffn.runtime.kernel import Kernel, builtin
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.strides import boxes, within
 from gpuffn.runtime.tensor import Tensor
+from gpuffn.runtime.tracing import traced
 
 _AXES = (*BATCH_AXES, "rows", "columns")
 _NO_MASK: dict[str, Any] = {f"mask_{field}": 0 for field in ("first", *_AXES)}
