@@ -8,10 +8,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from gpuffn.runtime.bindings import BindingLayout, Read
-from gpuffn.runtime.commands import Grid
+from gpuffn.runtime.commands import PARAMS_BYTES, Grid
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.formulas import WGSL_TYPES, Formula, Operand, Step
-from gpuffn.runtime.graph import PARAMS_BYTES
 from gpuffn.runtime.kernel import Kernel, builtin
 from gpuffn.runtime.paths import SHADERS
 from gpuffn.runtime.traversal import NARROW, TILE, Traversal, traversal

@@ -64,7 +64,7 @@ class Tensor(Operators):
     ) -> None:
         self.memory = memory
         self.shape = shape
-        self.dtype: Any = BY_NAME[dtype]
+        self.dtype = BY_NAME[dtype]
         self.start = start
         self.size = math.prod(shape)
         self.own_strides = strides

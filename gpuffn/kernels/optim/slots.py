@@ -5,8 +5,8 @@ A workgroup takes a tile, which is some consecutive values of one tensor.
 """
 
 from gpuffn.kernels.operands import groups, power_of_two
+from gpuffn.runtime.commands import PARAMS_BYTES
 from gpuffn.runtime.device import Device
-from gpuffn.runtime.graph import PARAMS_BYTES
 
 _MOST_VALUES = 1 << 25  # It takes less than the smallest work budget.
 _METAL_BINDINGS = 29  # Metal has 31 buffers of all kinds. One holds the parameters, and one the others' sizes.
