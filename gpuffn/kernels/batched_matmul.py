@@ -10,6 +10,7 @@ from gpuffn.kernels.families import family_of
 from gpuffn.kernels.matmul import Epilogue, ending_settings
 from gpuffn.kernels.matmul_kernels import Ending
 from gpuffn.kernels.operands import MAX_COLUMNS, chunks, groups
+from gpuffn.kernels.problem import VECTOR_BATCH
 from gpuffn.runtime.bindings import Read, Write
 from gpuffn.runtime.kernel import Kernel, builtin
 from gpuffn.runtime.recorder import CommandRecorder
@@ -67,7 +68,10 @@ def record_batched_matmul(
     device = recorder.device
     views = _views(left, right, output)
     if suits_dense(left, right) and output.strides[-1] == 1:
-        for piece, resumes in _pieces(views, MAX_COLUMNS * most_splits(device, output.size), device.work_budget):
+        # A thin product loads a value for each few multiply-adds, and takes as long as a wider one.
+        thinnest = min(*views["output"].shape[-3:-1], VECTOR_BATCH)
+        most_work = device.work_budget * thinnest // VECTOR_BATCH
+        for piece, resumes in _pieces(views, MAX_COLUMNS * most_splits(device, output.size), most_work):
             strides = piece["output"].strides
             settings = ending_settings(Epilogue(accumulate=accumulate or resumes), None, strides[3])
             ending = Ending(*settings, {"output": covering(piece["output"])[0]})

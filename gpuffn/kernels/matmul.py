@@ -102,7 +102,7 @@ def token_step(input: Strided, stride: int, width: int, work: int, schedule: Sch
     return max(1, step if step < schedule.group_tokens else step - step % schedule.group_tokens)
 
 
-def _suits_dense(problem: Problem, weights: Sequence[Matrix], schedule: Schedule) -> bool:
+def _prefers_dense(problem: Problem, weights: Sequence[Matrix], schedule: Schedule) -> bool:
     """Whether dense.py has a better schedule than this one, which is made for packed weights."""
     is_plain = not problem.gated and all(isinstance(weight, Strided) for weight in weights)
     return is_plain and schedule.shader in ("vector", "tiled") and problem.stage is not Stage.PROMPT
@@ -140,7 +140,7 @@ def record_matmul(
     problem = problem_of(tokens, weights, gated, precision)
     is_free = schedule is None and variant is None and constants is None
     schedule = schedule or choose_schedule(recorder.device, problem, variant, constants)
-    is_dense = is_free and norm is None and _suits_dense(problem, weights, schedule)
+    is_dense = is_free and norm is None and _prefers_dense(problem, weights, schedule)
     inv_rms = norm.inv_rms if norm else None
     if norm and inv_rms is None and not schedule.sums_squares:
         inv_rms = record_rmsnorm_stats(recorder, matrix.tensor, eps=norm.eps).inv_rms

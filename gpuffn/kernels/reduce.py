@@ -145,9 +145,11 @@ def _record(
     shape = next(iter(inputs.values())).shape
     sizes = _alternating(shape, axes)
     while True:
+        # The last reduced axis has `length`. Before it come a kept axis, `between`, and perhaps another reduced one.
         *leading, between, length, inner = sizes
         params: dict[str, Any] = {"first_row": 0, "divisor": 1.0, "takes_root": 0}
         if leading and not reduction.is_first and 0 < math.prod(sizes) <= room_of(recorder.device):
+            # A later pass has little to read, so it takes that other axis too: `runs` runs of `length` rows.
             *leading, before, runs = leading
             params |= {"runs": runs, "between": between, "run_length": length}
             between *= before
@@ -155,7 +157,7 @@ def _record(
         outer = math.prod(leading) * between
         # Alone, the invocations of both passes walk equally far.
         solo_block = max(_LEAST_SOLO_BLOCK, math.isqrt(length) + 1 if reduction.is_first else length)
-        teams = teams_for(recorder.device, outer, length, inner, min(solo_block, _MOST_SOLO_BLOCK))
+        teams = teams_for(recorder.device, reduction.kind, outer, length, inner, min(solo_block, _MOST_SOLO_BLOCK))
         blocks = teams.blocks(length)
         is_last = blocks == 1 and not leading
         if is_last:

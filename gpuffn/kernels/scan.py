@@ -81,7 +81,7 @@ def record_scan(
         columns = recorder.contiguous(input.restrided((outer, inner, length), (length * inner, 1, inner)))
         scanned = record_scan(recorder, kind, columns.span(0, outer * inner, length, 1), is_exclusive, is_reversed)
         return recorder.contiguous(scanned.restrided(input.shape, (length * inner, 1, length)))
-    teams = teams_for(recorder.device, outer, length, inner, _SOLO_BLOCK)
+    teams = teams_for(recorder.device, kind, outer, length, inner, _SOLO_BLOCK)
     carries = None
     if length > teams.block:
         totals = recorder.empty((outer, teams.blocks(length), inner), input.dtype)

@@ -21,7 +21,7 @@ _WORKGROUP_SIZE = 256
 _SORTED_ENTRIES = 2048  # as in the shader
 _LEAST_SORTED = 8
 SELECT_TEMPLATE = {"capacity": 2040}  # with the shader's other variables, the 16 KiB that every device has
-_MOST_SELECTED = 127
+_MOST_SELECTED = 127  # under half a workgroup, so that each round of selection shortens the row
 _MOST_FOR_A_LANE = 64
 _DIGIT_BITS = 8
 # A radix sort costs as much as four or five merges, and it takes more dispatches.

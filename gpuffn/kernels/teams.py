@@ -47,8 +47,11 @@ def room_of(device: Device) -> int:
     return min(device.span_bytes // 4, device.work_budget // 16)
 
 
-def teams_for(device: Device, outer: int, length: int, inner: int, solo_block: int) -> Teams:
+def teams_for(device: Device, kind: str, outer: int, length: int, inner: int, solo_block: int) -> Teams:
     """A GPU takes a column whole unless that would leave it idle. A lone invocation takes `solo_block` rows."""
+    # A part of a product may overflow where the whole, taken in order, does not. So a short one is taken in order.
+    if kind == "prod" and length <= _SHORT_WALK:
+        return Teams(_SHORT_WALK)
     if not family_of(device).cooperative:
         return Teams(min(solo_block, room_of(device)))
     spread = min(_LINE, power_of_two(inner))

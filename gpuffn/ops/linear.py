@@ -190,7 +190,7 @@ def linear(
         input,
         weights,
         None if norm is None else norm.weight,
-        None if norm is None else norm.eps,
+        None if norm is None else checks.real("eps", norm.eps),
         shift,
         activation,
         factor,

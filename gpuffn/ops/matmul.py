@@ -36,7 +36,7 @@ def matrix_transpose(x: Operand) -> Tensor:
     return x.transpose([*range(x.ndim - 2), x.ndim - 1, x.ndim - 2])
 
 
-def _suits_a_software_adapter(a: Tensor, b: Tensor, dtype: str) -> bool:
+def _has_large_matrices(a: Tensor, b: Tensor, dtype: str) -> bool:
     """Whether each matrix is large enough for a dispatch of its own, with the kernel that a layer's weights have."""
     (rows, depth), columns = a.shape[-2:], b.shape[-1]
     count = math.prod(broadcast_shape(a.shape[:-2], b.shape[:-2]))
@@ -60,7 +60,7 @@ def _product(a: Tensor, b: Tensor, dtype: str) -> Tensor:
     output = recorder().empty((*batch, rows, columns), dtype)
     if not output.size or not depth:
         return record_elementwise(recorder(), "fill", "a", [0], output)
-    if not suits_dense(a, b) and _suits_a_software_adapter(a, b, dtype):
+    if not suits_dense(a, b) and _has_large_matrices(a, b, dtype):
         _record_each_matrix(a, b, output)
         return output
     return record_batched_matmul(

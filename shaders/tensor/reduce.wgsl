@@ -45,7 +45,7 @@ fn combined(a: Total, b: Total) -> Total {
     let share = b.weight / max(weight, 1.0);
     let origin = select(b.origin, a.origin, a.weight > 0.0);
     let change = select(0.0, (b.origin - origin) + (b.offset - a.offset), b.weight > 0.0);
-    let squares = a.squares + b.squares + change * change * share * a.weight;
+    let squares = a.squares + b.squares + (change * share) * (change * a.weight);
     return Total(squares, origin, a.offset + change * share, weight);
 }
 {%- elif kind in ("tied_max", "tied_min") -%}
@@ -140,6 +140,7 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     let lanes = params.lanes;
     var total = nothing();
     var row = place.first + place.lane;
+{%- if kind != "prod" %}
     // Eight loads are in flight together. Adding them in pairs also rounds less.
     for (; row + 7u * lanes < place.end; row += 8u * lanes) {
     {%- for n in range(8) %}
@@ -149,10 +150,12 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
         let high = combined(combined(t4, t5), combined(t6, t7));
         total = combined(total, combined(low, high));
     }
+{%- endif %}
     for (; row < place.end; row += lanes) {
         total = combined(total, total_at(place, row));
     }
 {%- if teams %}
+    // One barrier a step is enough, since each step writes other slots than the one before has read.
     for (var step = lanes / 2u; step > 0u; step /= 2u) {
         if place.lane >= step && place.lane < 2u * step {
             totals[local] = total;

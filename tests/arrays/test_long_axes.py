@@ -144,3 +144,12 @@ def test_a_depthwise_convolution(rng):
         floats(rng, 2, 3, 13, 11),
         floats(rng, 3, 1, 3, 3),
     )
+
+
+def test_no_part_overflows_where_a_short_whole_does_not():
+    x = np.ones(64, np.float32)
+    x[0] = 1e-30
+    x[[8, 9]] = 1e20
+    assert_close(gf.cumulative_prod(gf.tensor(x)), np.cumprod(x))
+    assert_close(gf.prod(gf.tensor(x)), 1e10)
+    assert_close(gf.var(gf.tensor([1e19, -1e19])), 1e38)

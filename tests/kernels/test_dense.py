@@ -1,5 +1,7 @@
 """A GPU's products of plain tensors."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -118,3 +120,19 @@ def test_operands_that_are_larger_than_a_binding(left, right, small_device, rng,
     a, a_values = operand(rng, left, device=small_device)
     b, b_values = operand(rng, right, device=small_device)
     assert_close(a @ b, a_values @ b_values, 1e-4)
+
+
+def test_a_thin_batch_is_cut_by_what_it_costs(device, rng, monkeypatch):
+    monkeypatch.setattr(device, "work_budget", 1 << 16)
+    left, left_values = operand(rng, (64, 1, 1, 16))
+    right, right_values = operand(rng, (1, 64, 16, 1))
+    with gf.CommandRecorder() as recorder:
+        product = left @ right
+        assert max(each.cost for each in recorder.commands) <= device.work_budget
+    assert_close(product, left_values @ right_values)
+
+
+def test_a_norm_with_no_eps_is_refused():
+    norm = SimpleNamespace(weight=gf.ones(4), eps=None)
+    with pytest.raises(gf.ArgumentTypeError, match="eps"):
+        gf.linear(gf.ones(4), gf.eye(4), norm=norm)

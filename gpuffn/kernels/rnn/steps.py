@@ -117,7 +117,8 @@ def record_steps(recorder: CommandRecorder, recurrence: Recurrence) -> None:
     layout = recurrence.layout
     sequences = layout.total // max(1, len(layout.steps) - 1)  # in the mean step
     is_large = sequences >= _LEAST_TILED_SEQUENCES and sequences * rows * columns >= _LEAST_TILED_WORK
-    if not recurrence.matrices_fit or (is_large and family_of(recorder.device).cooperative):
+    fits_a_submit = layout.batch * len(matrices) * rows * columns <= recorder.device.work_budget
+    if not (recurrence.matrices_fit and fits_a_submit) or (is_large and family_of(recorder.device).cooperative):
         _record_product_steps(recorder, recurrence, matrices)
     else:
         _record_fused_steps(recorder, recurrence, matrices)
