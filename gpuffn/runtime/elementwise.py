@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from gpuffn.errors import ArgumentError
 from gpuffn.runtime import bindings
 from gpuffn.runtime.commands import Dispatch
-from gpuffn.runtime.formula_kernel import ELEMENT_COST, launch
+from gpuffn.runtime.formula_kernel import cost_of, launch
 from gpuffn.runtime.formulas import WGSL_TYPES as WGSL_TYPES
 from gpuffn.runtime.formulas import Operand, Step, View, fewest_axes, interned
 from gpuffn.runtime.recorder import CommandRecorder
@@ -19,6 +19,7 @@ from gpuffn.runtime.tracing import traced
 Number = int | float
 _NAMES = "abc"
 _QUAD_BYTES = 16
+_ROOM_FOR_STEPS = 13  # A piece of a large op leaves room in its submit for a chain of this length.
 
 
 @functools.cache
@@ -83,7 +84,7 @@ def _record_without_numbers(
     require_device("output", output.device, recorder.device)
     recorder.use("output", output, True)
     whole = collapsed([*inputs.values(), output])
-    pieces = list(boxes(whole, recorder.device.work_budget // ELEMENT_COST))
+    pieces = list(boxes(whole, recorder.device.work_budget // cost_of(1, _ROOM_FOR_STEPS)))
     for box in pieces:
         views = whole if len(pieces) == 1 else [within(view, box) for view in whole]
         _record_piece(recorder, label, step, numbers, views)

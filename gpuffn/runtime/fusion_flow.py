@@ -1,5 +1,6 @@
 """Which command of a recording reads the result of which."""
 
+import bisect
 from collections import defaultdict
 from dataclasses import dataclass, field
 
@@ -62,21 +63,6 @@ class Node:
         return first
 
 
-def _shared_storages(outline: Outline) -> set[int]:
-    """Those whose owners do not tell which values are meant.
-
-    A range may name no owner. And while a gradient's rule is recorded, a tensor may stand on the storage of its copy.
-    """
-    shared = set()
-    storage_of: dict[int, int] = {}
-    for storage, owner in zip(outline.storages, outline.owners, strict=True):
-        if owner < 0:
-            shared.add(storage)
-        elif storage_of.setdefault(owner, storage) != storage:
-            shared |= {storage, storage_of[owner]}
-    return shared
-
-
 def _set_view(use: Use, view: View) -> None:
     """`view` counts from the start of the range."""
     itemsize = DTYPES[view.dtype].itemsize
@@ -118,7 +104,8 @@ class DataFlow:
         self.nodes: list[Node] = []
         self.uses_by_owner: dict[int, list[Use]] = defaultdict(list)
         self._outline = outline
-        self._shared = _shared_storages(outline)
+        # Where a range names no owner, nothing tells which of a storage's values are meant.
+        self._shared = {storage for storage, owner in zip(outline.storages, outline.owners, strict=True) if owner < 0}
         self._range_count = 0
         # The user's own dispatches may read any buffer.
         self._last_raw = max((at for at, kind in enumerate(outline.kinds) if kind == "raw"), default=-1)
@@ -141,6 +128,21 @@ class DataFlow:
             for use in node.uses:
                 self.uses_by_owner[use.owner].append(use)
             self.nodes.append(node)
+
+    def _first_use_after(self, owner: int, node: Node) -> int:
+        return bisect.bisect_right(self.uses_by_owner[owner], node.position, key=lambda use: use.node.position)
+
+    def uses_between(self, result: Use, last: Node) -> list[Use]:
+        """Those of a result's bytes, from the next command up to `last`."""
+        first = self._first_use_after(result.owner, result.node)
+        end = self._first_use_after(result.owner, last)
+        return [use for use in self.uses_by_owner[result.owner][first:end] if use.overlaps(result)]
+
+    def may_be_used_after(self, result: Use, last: Node) -> bool:
+        """It gives up after a window of uses, so that a long recording takes no more time for each op."""
+        first = self._first_use_after(result.owner, last)
+        later = self.uses_by_owner[result.owner][first : first + WINDOW]
+        return len(later) == WINDOW or any(use.overlaps(result) for use in later)
 
     def _add_use(self, node: Node, writes: bool) -> Use:
         outline = self._outline

@@ -27,6 +27,7 @@ class _Group:
     def __init__(self, flow: DataFlow, last: Node) -> None:
         assert last.formula
         self._flow = flow
+        self._last = last
         self.count = last.formula.count
         self.members = {last: True}
         """From the last to the first, each with whether its result is stored."""
@@ -40,18 +41,15 @@ class _Group:
             self._passed[use.storage].append(use)
 
     def take(self, node: Node) -> bool:
+        """Make an op a member, if it can be put off. Returns whether it could."""
         assert node.formula
         *inputs, result = node.uses
         passed = [use for use in self._passed[result.storage] if use.overlaps(result)]
         if any(use.owner == result.owner for use in passed):
-            return False
-        is_stored = result.is_held
+            return False  # A command that runs before the chain needs the result.
+        is_stored = result.is_held or self._flow.may_be_used_after(result, self._last)
         is_handed_over = False
-        for use in reversed(self._flow.uses_by_owner[result.owner]):
-            if use.node.position <= node.position:
-                break
-            if not use.overlaps(result):
-                continue
+        for use in self._flow.uses_between(result, self._last):
             if use.node not in self.members:
                 is_stored = True
             elif use.producer is node:
@@ -60,9 +58,9 @@ class _Group:
                 return False  # An invocation would need the results of others.
         is_stored = is_stored or not is_handed_over
         if is_stored and passed:
-            return False
+            return False  # Another tensor has the storage by then.
         if node.formula.count != self.count and (is_stored or not node.is_uniform):
-            return False
+            return False  # Of an op of another size, a chain can compute only one value for all.
         for read in inputs:
             if any(use.writes and use.overlaps(read) for use in self._passed[read.storage]):
                 self.overwritten.add(read)
@@ -147,6 +145,7 @@ def _grown(flow: DataFlow, last: Node, taken: set[Node]) -> _Group:
     for node in reversed(flow.nodes[max(first.position, last.position - WINDOW) : last.position]):
         if node.is_raw or len(group.members) == _MOST_STEPS:
             break
+        # An op that a later chain has taken runs after this one, so it is in nobody's way.
         if node not in taken and not (node.first_relative() is first and group.take(node)):
             group.pass_over(node)
     return group

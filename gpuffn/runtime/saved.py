@@ -62,6 +62,7 @@ def with_saved_values(saved: Sequence[Saved], rule: Callable[[], T]) -> T:
     swaps = [(each.memory, each.memory.storage, each.memory.ref, each.copy) for each in saved if each.copy]
     try:
         for memory, _, _, copy in swaps:
+            open_recorder().use_memory("A saved value", copy, writes=False)  # It must last as long as the commands.
             memory.storage = copy.storage
             memory.ref = copy.ref
         return rule()

@@ -1,5 +1,7 @@
 """Chains of elementwise ops. These use the real pool, since its reuse of storage is what a chain must survive."""
 
+import gc
+import itertools
 import random
 
 import numpy as np
@@ -7,7 +9,9 @@ import pytest
 import torch
 
 import gpuffn as gf
+from gpuffn.nn.layer import FeedForward
 from gpuffn.runtime import fusion
+from gpuffn.runtime.fusion_flow import Use
 from tests.support import SPEC_FLOOR
 
 GELUS = {
@@ -93,10 +97,17 @@ def test_the_pieces_of_a_large_tensor_fuse_each_by_itself(small_device):
     np.testing.assert_array_equal(y.numpy(), np.arange(40_000) * 6 + 3)
 
 
-def test_a_chain_stays_within_the_work_budget(device, monkeypatch):
-    x = gf.ones(100)
-    monkeypatch.setattr(device, "work_budget", 64 * 100)
-    assert recorded(lambda: x * 0.0 + 1.0)[1] == ["multiply", "add"]
+@pytest.mark.parametrize("length", [8, 24])
+def test_a_chain_stays_within_the_work_budget(length, device, monkeypatch):
+    monkeypatch.setattr(device, "work_budget", 1 << 16)
+    y = gf.zeros(512)
+    with gf.CommandRecorder() as recorder:
+        for _ in range(length):
+            y = y + 1.0
+        costs = [each.cost for each in fusion.fused(device, recorder.commands)]
+    assert max(costs) <= device.work_budget
+    assert len(costs) == (2 if length == 8 else 4)
+    assert y.numpy().tolist() == [length] * 512
 
 
 def test_a_buffer_that_was_handed_out_gets_its_values(device):
@@ -119,6 +130,43 @@ def test_a_value_that_is_overwritten_is_kept_for_its_gradient():
 
     (_, (grad,)), _ = recorded(lambda: gf.value_and_grad(loss, [x]))
     assert grad.tolist() == [10, 18, 26]
+
+
+def test_a_kept_value_lasts_as_long_as_the_gradients_commands():
+    def square_of_double(x):
+        y = x * 2
+        y *= y
+        return y
+
+    x = gf.tensor([1.0, 2.0])
+    layer = FeedForward(None)
+    layer._apply(x, None, square_of_double)
+    with gf.CommandRecorder() as recorder:
+        grad = layer.backward(gf.ones(2))
+        graph = recorder.capture()
+    del layer
+    gc.collect()
+    others = [x * 1000 for _ in range(20)]
+    graph.replay()
+    assert grad.numpy().tolist() == [8, 16]
+    assert others[-1].numpy().tolist() == [1000, 2000]
+
+
+def test_planning_grows_in_step_with_the_recording(monkeypatch):
+    comparisons = itertools.count()
+    overlaps = Use.overlaps
+    monkeypatch.setattr(Use, "overlaps", lambda *uses: next(comparisons) >= 0 and overlaps(*uses))
+    x = gf.ones(4)
+    counts = []
+    for length in (128, 512):
+        total = gf.zeros(4)
+        before = next(comparisons)
+        with gf.CommandRecorder():
+            for _ in range(length):
+                total += x
+        counts.append(next(comparisons) - before)
+        assert total.numpy().tolist() == [length] * 4
+    assert counts[1] < 5 * counts[0]
 
 
 def test_a_compiler_cannot_simplify_across_ops():
