@@ -309,7 +309,7 @@ def test_every_other_kernel():
     covered = {kernel._source for kernel in [*matmul_kernels.KERNELS.values(), *(kernel for kernel, _ in variants)]}
     entry_points = {path for path in SHADERS.rglob("*.wgsl") if "@compute" in path.read_text(encoding="utf-8")}
     covered.add(SHADERS / "runtime/elementwise.wgsl")  # tests/arrays/test_traversal.py runs its variants
-    no_kernels = {"entry.wgsl", "pace.wgsl", "count_pass.wgsl"}
+    no_kernels = {"add.wgsl", "entry.wgsl", "pace.wgsl", "count_pass.wgsl"}
     assert {path.name for path in entry_points - covered} == no_kernels
 
 

@@ -129,7 +129,8 @@ class Memory:
             pool = self._pool and self._pool()
         except AttributeError:  # Ctrl-C has cut `__init__` short.
             return
-        if self.storage.is_exposed:
+        # In a cycle, the collector frees the buffer too, even if this keeps it. It first clears weak references.
+        if self.storage.is_exposed or self.storage.entry() is None:
             return
         if self.origin and self.origin.is_over:
             self.device.spares.put(self.storage)

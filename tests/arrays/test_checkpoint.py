@@ -95,9 +95,9 @@ def test_it_saves_memory(monkeypatch):
     monkeypatch.setattr(Pool, "take", TAKE)  # The poisoning pool never reuses storage.
     blocks = [gf.nn.Sequential(*(gf.nn.RMSNorm(16) for _ in range(8))) for _ in range(8)]
     x = gf.ones((256, 16))
-    allocate = Device.allocate
+    allocate = Device.take
     sizes = []
-    monkeypatch.setattr(Device, "allocate", lambda *args: sizes.append(args[1]) or allocate(*args))
+    monkeypatch.setattr(Device, "take", lambda *args: sizes.append(args[1]) or allocate(*args))
 
     def activations(wrap):
         sizes.clear()

@@ -6,7 +6,6 @@ import torch
 
 import gpuffn as gf
 from gpuffn.kernels import sort
-from gpuffn.runtime.commands import Dispatch
 from tests.support import assert_close, set_family
 from tests.support.gradients import assert_gradients
 
@@ -17,8 +16,8 @@ REDUCED = [((3, 40_001), (1,)), ((9001, 3), (0,)), ((2, 1100, 37), (1,)), ((3, 2
 
 def dispatches(work):
     with gf.CommandRecorder() as recorder:
-        work()
-        count = sum(isinstance(command, Dispatch) for command in recorder.commands)
+        _held = work()
+        count = recorder.get_stats().op_count
         recorder.abort()
     return count
 

@@ -1,5 +1,6 @@
 """Ops by themselves are traced, share submits and reuse buffers. A program must not be able to tell."""
 
+import contextlib
 import gc
 import itertools
 import threading
@@ -272,6 +273,18 @@ def test_a_submit_that_fails_loses_no_work_silently(kind, device, waiting):
         else:
             with pytest.raises(gf.DeviceError, match=r"No\. The device was lost"):
                 y.item()
+
+
+@pytest.mark.parametrize("scope", [contextlib.nullcontext, gf.CommandRecorder])
+def test_a_buffer_that_the_collector_frees_is_not_reused(scope):
+    x = gf.tensor(np.ones(7))
+    with scope():
+        cycle = [gf.tensor(np.ones(7)), x + x]
+        cycle.append(cycle)
+        del cycle
+        gc.collect()
+        results = [x + x for _ in range(20)]
+    assert all(each.numpy().tolist() == [2] * 7 for each in results)
 
 
 def test_a_graph_keeps_what_it_restores():
