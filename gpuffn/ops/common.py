@@ -1,37 +1,56 @@
 """What every tensor op starts with: a recorder, and its operands as tensors."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
 from gpuffn import checks
+from gpuffn.data_types import FLOAT32
 from gpuffn.errors import ArgumentError, ArgumentTypeError, IndexingError
 from gpuffn.ops.overflow import passing_flags_on
 from gpuffn.runtime.closure import note_reads
 from gpuffn.runtime.current import open_recorder
+from gpuffn.runtime.elementwise import number_bits
 from gpuffn.runtime.op import device_of, recording
 from gpuffn.runtime.recorder import CommandRecorder
+from gpuffn.runtime.signatures import Signature
 from gpuffn.runtime.tape import is_recording
 from gpuffn.runtime.tensor import Tensor, require_device, tensor, tensors_device
 from gpuffn.runtime.tracing import record_noting, signature_of
 
 P = ParamSpec("P")
 R = TypeVar("R")
+_NUMBERS = (int, float)
 
 
-def tensor_op(function: Callable[P, R], overwrites: bool = False) -> Callable[P, R]:
+def _signature_for_any_number(
+    function: object, opened: CommandRecorder | None, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> Signature | None:
+    """Beside an f32 tensor, the value of a number changes nothing but a parameter. So one trace serves a time or a count."""
+    if len(args) == 2:
+        is_first = type(args[0]) in _NUMBERS
+        number, other = args if is_first else args[::-1]
+        if type(number) in _NUMBERS and abs(number) < 2**31 and isinstance(other, Tensor) and other.dtype is FLOAT32:
+            if signature := signature_of((function, is_first, type(number)), opened, (other,), kwargs):
+                signature.number = number_bits(number)
+            return signature
+    return signature_of(function, opened, args, kwargs)
+
+
+def tensor_op(function: Callable[P, R], overwrites: bool = False, is_one_formula: bool = False) -> Callable[P, R]:
     """It joins the open recorder, all or nothing. With none open, it is queued by itself.
 
-    With `overwrites`, it assigns to its first operand.
+    With `overwrites`, it assigns to its first operand. With `is_one_formula`, it records one elementwise op on its operands.
     """
+    sign = _signature_for_any_number if is_one_formula else signature_of
 
     @functools.wraps(function)
     def op(*args: P.args, **kwargs: P.kwargs) -> R:
         opened = open_recorder()
         # A step of the tape holds the call's own tensors, so there only the launchers below are traced.
-        signature = None if is_recording() else signature_of(function, opened, args, kwargs)
+        signature = None if is_recording() else sign(function, opened, args, kwargs)
         if signature and signature.trace and (opened or signature.is_ready):
             result: R = signature.trace.record(opened, signature) if opened else signature.trace.run(signature)
             return result

@@ -132,7 +132,7 @@ def _register(row: Row, function: Callable[..., Tensor], summary: str) -> Callab
     function.__name__ = row.name
     function.__qualname__ = row.name
     function.__doc__ = summary
-    return tensor_op(function)
+    return tensor_op(function, is_one_formula=True)
 
 
 def unary(

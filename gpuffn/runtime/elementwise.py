@@ -27,7 +27,7 @@ def _words_of(expression: str) -> frozenset[str]:
     return frozenset(re.findall(r"\w+", expression))
 
 
-def _bits(number: Number) -> bytes:
+def number_bits(number: Number) -> bytes:
     return struct.pack("<f", number) if isinstance(number, float) else struct.pack("<I", number % 2**32)
 
 
@@ -104,7 +104,7 @@ def record_elementwise(
     """
     if not output.size:
         return output
-    numbers = b"".join([_bits(each) for each in operands if not isinstance(each, Tensor)])
+    numbers = b"".join([number_bits(each) for each in operands if not isinstance(each, Tensor)])
     kinds = [each if isinstance(each, Tensor) else _dtype_of(each) for each in operands]
     with recorder.atomically():
         first = len(recorder.commands)

@@ -24,7 +24,7 @@ class NoSignatureError(Exception):
 class Signature:
     """Two calls whose keys are equal record the same commands, each on its own `memories`."""
 
-    __slots__ = ("device", "is_eager", "key", "memories", "parts", "tensors", "trace")
+    __slots__ = ("device", "is_eager", "key", "memories", "number", "parts", "tensors", "trace")
 
     def __init__(self, device: Device | None, is_eager: bool) -> None:
         """With no device, it takes that of the first tensor."""
@@ -34,6 +34,8 @@ class Signature:
         self.parts: list[object] = []
         self.key: tuple[object, ...] = ()
         """The parts, with the function and the settings of the device."""
+        self.number = b""
+        """The bits of a number that is left out of the key. It is the first parameter of each dispatch."""
         self.trace: Any = None
         """That of an earlier call with the same key."""
         self.tensors: list[Tensor] = []

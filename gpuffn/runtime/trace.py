@@ -93,7 +93,7 @@ class Trace:
         self._bound = {place.memory for _, places in self._commands for place in places}
         self._build = numbering.build
 
-    def _commands_on(self, holders: Any) -> list[Command]:
+    def _commands_on(self, holders: Any, signature: Signature) -> list[Command]:
         """`holders` has the storage and the owner of each memory, by its number."""
         commands: list[Command] = []
         for dispatch, places in self._commands:
@@ -101,7 +101,12 @@ class Trace:
             for number, offset, size in places:
                 storage, owner = holders[number]
                 ranges.append(Range(storage, offset, size, owner))
-            commands.append(dispatch.on(tuple(ranges)) if dispatch else Copy(*ranges))
+            if dispatch is None:
+                commands.append(Copy(*ranges))
+                continue
+            commands.append(own := dispatch.on(tuple(ranges)))
+            if signature.number:
+                own.params = signature.number + own.params[len(signature.number) :]
         return commands
 
 
@@ -140,7 +145,7 @@ class RecordedTrace(Trace):
                     memories[number] = None
                 memories.append(recorder.allocate(nbytes))
                 holders.append((memories[-1].storage, memories[-1].ref))
-            recorder.commands += self._commands_on(holders)
+            recorder.commands += self._commands_on(holders, signature)
             return self._build(signature.tensors, memories)
 
 
@@ -178,7 +183,7 @@ class EagerTrace(Trace):
         for number in self._written:
             memories[number].version += 1
             memories[number].written_at = next(clock)
-        device.queue.gather(self._commands_on(holders))
+        device.queue.gather(self._commands_on(holders, signature))
         for storage in scratch:
             device.spares.put(storage)
         return self._build(signature.tensors, memories)

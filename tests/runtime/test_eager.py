@@ -144,6 +144,24 @@ def test_calls_that_look_alike_are_told_apart():
         assert gf.concat([floats, floats]).numpy().tolist() == [1] * 4
 
 
+@pytest.mark.parametrize("scope", [contextlib.nullcontext, gf.CommandRecorder])
+def test_one_trace_serves_a_number_that_changes(scope, device, rng):
+    values = rng.normal(size=5).astype(np.float32)
+    x = gf.tensor(values)
+    numbers = [*rng.normal(size=6).tolist(), *rng.integers(-9, 9, 6).tolist(), 2**31, 2**40, 1e300, float("nan"), True]
+    with scope():
+        results = [(x - each, each - x, x < each) for each in numbers]
+    with np.errstate(over="ignore"):
+        for each, got in zip(np.array(numbers).astype(np.float32), results, strict=True):
+            np.testing.assert_array_equal([part.numpy() for part in got], [values - each, each - values, values < each])
+    traces = len(device.known_calls.traces)
+    with scope():
+        for step in range(9):
+            x - step / 7
+            x - step / 7
+    assert len(device.known_calls.traces) == traces
+
+
 def test_an_op_that_reads_values_is_never_traced():
     for count in range(1, 6):
         x = gf.tensor(np.arange(8.0))
