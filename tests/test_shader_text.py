@@ -55,6 +55,7 @@ WEIGHTS = [
 ]
 BOTH = False, True
 REDUCTIONS = [("sum", "f16"), ("min", "i32"), ("argmin", "u32"), ("all", "bf16"), ("moments", "f32", False)]
+REDUCTIONS += [("argmax", "f32", True, True)]
 MATRIX_UNITS = [
     MatrixUnits(16, 16, 16, 32),
     MatrixUnits(16, 8, 8, 32),
@@ -187,7 +188,7 @@ def other_variants():
         ("bernoulli", ["words", "operand"]),
         ("uniform", ["floats"]),
     ]
-    draws += [("normal", ["floats"]), ("dropout", ["floats", "operand"]), ("gumbel", ["floats", "operand"])]
+    draws += [("normal", ["floats"]), ("dropout", ["floats", "operand"])]
     table = {
         rmsnorm.RMSNORM: combinations(**rows, present=norms),
         rmsnorm.RMSNORM_BACKWARD: combinations(**rows, block_rows=[4], present=[["weight"], ["centers", "bias_sums"]]),

@@ -46,6 +46,8 @@ class Reduction(NamedTuple):
     """Of the values."""
     is_first: bool = True
     """It reads values, and not the totals of an earlier pass."""
+    is_noisy: bool = False
+    """It adds Gumbel noise to each value, from the Threefry key `stream`."""
 
     @property
     def fields(self) -> Fields:
@@ -76,7 +78,11 @@ def reduce_kernel(reduction: Reduction) -> Kernel:
     else:
         bindings = {"input": Read(reduction.dtype)}
     bindings |= {f"total_{name}": Write(WGSL_TYPES[dtype]) for name, dtype in reduction.fields}
-    return builtin("tensor/reduce.wgsl", bindings, _PARAMS | {"divisor": "f32"})
+    params = _PARAMS | {"divisor": "f32"}
+    if reduction.is_noisy:
+        bindings["stream"] = Read("u32")
+        params["first_draw"] = "u32"
+    return builtin("tensor/reduce.wgsl", bindings, params)
 
 
 def _within(tensors: Tensors, box: Box) -> Tensors:
@@ -98,6 +104,8 @@ def _record_pass(
         workgroups, geometry = teams.launch(outer, length, inner)
         arguments: dict[str, Any] = {"runs": 1, "between": 1, "run_length": length} | geometry | params | inputs
         arguments |= {f"total_{name}": tensor for name, tensor in totals.items()}
+        if reduction.is_noisy:
+            arguments["first_draw"] = inputs["input"].start - arguments.pop("whole_start")
         template = reduction.template | teams.template
         reduce_kernel(reduction).record(recorder, workgroups, label=reduction.kind, template=template, **arguments)
     elif outer > 1:
@@ -140,6 +148,7 @@ def _record(
     axes: Sequence[int],
     divisor: float = 1.0,
     takes_root: bool = False,
+    stream: Tensor | None = None,
 ) -> Tensors:
     """The totals, by field. Each pass takes the last of the axes that are left."""
     shape = next(iter(inputs.values())).shape
@@ -148,6 +157,8 @@ def _record(
         # The last reduced axis has `length`. Before it come a kept axis, `between`, and perhaps another reduced one.
         *leading, between, length, inner = sizes
         params: dict[str, Any] = {"first_row": 0, "divisor": 1.0, "takes_root": 0}
+        if reduction.is_noisy:
+            params |= {"stream": stream, "whole_start": inputs["input"].start}
         if leading and not reduction.is_first and 0 < math.prod(sizes) <= room_of(recorder.device):
             # A later pass has little to read, so it takes that other axis too: `runs` runs of `length` rows.
             *leading, before, runs = leading
@@ -185,6 +196,13 @@ def record_reduce(
         input = Tensor(input.memory, input.shape, "i32", input.start)
     totals = _record(recorder, Reduction(kind, input.dtype), {"input": input}, axes, divisor)
     return totals["index" if kind.startswith("arg") else "value"]
+
+
+@traced
+def record_noisy_argmax(recorder: CommandRecorder, input: Tensor, stream: Tensor) -> Tensor:
+    """Along the last axis, after each value has had Gumbel noise added, which is drawn from its own index."""
+    reduction = Reduction("argmax", input.dtype, is_noisy=True)
+    return _record(recorder, reduction, {"input": input}, [input.ndim - 1], stream=stream)["index"]
 
 
 @traced

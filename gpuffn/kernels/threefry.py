@@ -6,7 +6,7 @@ from gpuffn import checks
 from gpuffn.errors import ArgumentError
 from gpuffn.kernels.flat import record_flat
 from gpuffn.kernels.operands import MAX_CLASSES, Operand, as_rows
-from gpuffn.kernels.reduce import record_reduce
+from gpuffn.kernels.reduce import record_noisy_argmax
 from gpuffn.runtime.bindings import Read, Write
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.kernel import builtin
@@ -92,5 +92,5 @@ def record_dropout(recorder: CommandRecorder, input: Tensor, key: Tensor, layer:
 def record_categorical(recorder: CommandRecorder, key: Operand, logits: Operand) -> Tensor:
     """A draw from the softmax of each row: the index of the largest logit plus Gumbel noise."""
     logits, _, _ = as_rows("logits", logits, recorder.device, MAX_CLASSES)
-    noisy = record_draw(recorder, "gumbel", key, logits.shape, operand=logits)
-    return record_reduce(recorder, "argmax", noisy, [logits.ndim - 1]).span(0, *logits.shape[:-1])
+    stream = as_key(key, recorder.device)
+    return record_noisy_argmax(recorder, logits, stream).span(0, *checked_shape(logits.shape)[:-1])

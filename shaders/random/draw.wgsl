@@ -38,8 +38,6 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     words_store(i, u32(uniform_from(bits) < {{ "operand_load(i)" if operand else "params.a" }}));
 {%- elif kind == "uniform" %}
     floats_store(i, max(params.a, uniform_from(bits) * params.b + params.a));
-{%- elif kind == "gumbel" %}
-    floats_store(i, operand_load(i) + gumbel_from(bits));
 {%- else %}
     floats_store(i, normal_from(bits));
 {%- endif %}

@@ -3,6 +3,7 @@
 {% import "lib/teams.wgsl" as layout %}
 {{ layout.prelude(teams, size) }}
 {{- use("lib/math.wgsl") }}
+{%- if "stream" in bindings %}{{ use("lib/threefry.wgsl") }}{% endif %}
 
 struct Total {
 {%- for name, type in fields %}
@@ -119,6 +120,9 @@ fn total_at(place: Place, row: u32) -> Total {
     let at = (place.outer * params.length + row) * params.inner + place.column;
     {%- if kind == "dot" %}
     return Total(input_load(at) * other_load(at), input_load(at));
+    {%- elif "stream" in bindings %}
+    let bits = random_bits(vec2u(stream_load(0u), stream_load(1u)), params.first_draw + at);
+    return single(input_load(at) + gumbel_from(bits), params.first_row + row);
     {%- else %}
     return single(input_load(at), params.first_row + row);
     {%- endif %}
