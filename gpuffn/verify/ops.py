@@ -61,6 +61,10 @@ OPS = {
     ),
     "reductions": Expression(lambda x: x.max(0) + x.sum(0), lambda x: x.max(0) + x.sum(0), [(301, 5)]),
     "matrix product": Expression(lambda x, y: x @ y, lambda x, y: x @ y, [(2, 19, 37), (2, 37, 21)]),
+    "thin product": Expression(lambda x, y: x @ y, lambda x, y: x @ y, [(2, 20_001), (20_001, 3)]),
+    "long reductions": Expression(lambda x: x.var(1) * x.sum(1), lambda x: x.var(1) * x.sum(1), [(2, 40_001)]),
+    "running sum": Expression(lambda x: x.cumsum(1), lambda x: x.cumsum(1), [(3, 2501)]),
+    "sort": Expression(sorting.sort, np.sort, [(3, 301)]),
     "rows by index": Expression(lambda x: indexing.embedding(_ROWS, x), lambda x: x[_ROWS], [(5, 67)]),
     "top-k": Expression(lambda x: sorting.topk(x, 5).values, lambda x: -np.sort(-x)[:, :5], [(3, 301)]),
     "softmax": Expression(norms.softmax, references.softmax, [(3, 577)]),
@@ -74,6 +78,11 @@ OPS = {
         lambda q, k, v, mask: attention(q, k, v, causal=True, mask=mask),
         _attention,
         [(2, 19, 12), (1, 37, 12), (1, 37, 8), (19, 37)],
+    ),
+    "attention, one query": Expression(
+        attention,
+        lambda q, k, v: _attention(q, k, v, np.zeros((1, k.shape[-2]))),
+        [(2, 1, 12), (2, 1031, 12), (2, 1031, 8)],
     ),
     "packed attention": Expression(
         _packed_attention,
