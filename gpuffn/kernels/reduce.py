@@ -168,7 +168,8 @@ def _record(
         outer = math.prod(leading) * between
         # Alone, the invocations of both passes walk equally far.
         solo_block = max(_LEAST_SOLO_BLOCK, math.isqrt(length) + 1 if reduction.is_first else length)
-        teams = teams_for(recorder.device, reduction.kind, outer, length, inner, min(solo_block, _MOST_SOLO_BLOCK))
+        kind = "noisy" if reduction.is_noisy else reduction.kind
+        teams = teams_for(recorder.device, kind, outer, length, inner, min(solo_block, _MOST_SOLO_BLOCK))
         blocks = teams.blocks(length)
         is_last = blocks == 1 and not leading
         if is_last:

@@ -58,7 +58,8 @@ def teams_for(device: Device, kind: str, outer: int, length: int, inner: int, so
     lanes = min(_COOPERATIVE_SIZE // spread, power_of_two(length // 8))
     walk = max(1, groups(length, lanes))
     blocks = groups(walk, _LONG_WALK)
-    if walk > _SHORT_WALK:
+    # Drawing noise for a value takes far longer than loading it, so those values are spread over more workgroups.
+    if walk > (_LEAST_WALK if kind == "noisy" else _SHORT_WALK):
         workgroups = max(1, groups(outer * inner * lanes, _COOPERATIVE_SIZE))
         blocks = max(blocks, min(walk // _LEAST_WALK, groups(_BUSY_WORKGROUPS, workgroups)))
     block = lanes * 8 * groups(walk, 8 * blocks)

@@ -6,7 +6,6 @@ import random
 
 import numpy as np
 import pytest
-import torch
 
 import gpuffn as gf
 from gpuffn.nn.layer import FeedForward
@@ -36,18 +35,19 @@ def floor_device():
 def test_a_gelu_is_one_dispatch_and_its_gradient_another(form, size, floor_device, rng):
     values = rng.standard_normal(size, np.float32)
     x = gf.tensor(values, device=floor_device)
-    exact = torch.tensor(values, dtype=torch.float64, requires_grad=True)
-    expected = GELUS[form](exact, torch.tanh)
-    expected.sum().backward()
+    # A tiny imaginary step gives the slope to float64's precision. PyTorch is not installed under Wine.
+    stepped = GELUS[form](values.astype(np.float64) + 1e-20j, np.tanh)
+    expected = stepped.real
+    slopes = stepped.imag / 1e-20
 
     y, labels = recorded(lambda: GELUS[form](x, gf.tanh), floor_device)
     assert len(labels) == 1
     assert "tanh" in labels[0]
-    np.testing.assert_allclose(y.numpy(), expected.detach(), atol=1e-6)
+    np.testing.assert_allclose(y.numpy(), expected, atol=1e-6)
 
     (_, (grad,)), labels = recorded(lambda: gf.value_and_grad(lambda: GELUS[form](x, gf.tanh).sum(), [x]), floor_device)
     assert len(labels) == len(recorded(x.sum, floor_device)[1]) + 2
-    np.testing.assert_allclose(grad.numpy(), exact.grad, atol=2e-6)
+    np.testing.assert_allclose(grad.numpy(), slopes, atol=2e-6)
 
 
 @pytest.mark.parametrize("dtype", ["f32", "f16"])
