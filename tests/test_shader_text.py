@@ -11,6 +11,7 @@ from gpuffn.kernels import (
     attention,
     batched_matmul,
     convolution,
+    convolution_schedules,
     delta_net,
     dense,
     embedding,
@@ -236,9 +237,11 @@ def other_variants():
         ],
         gather.scatter_kernel("f32", "f32"): combinations(adds=BOTH, batched=BOTH, present=[[], ["order"]]),
         gather.scatter_kernel("bf16", "bf16"): combinations(adds=[False], batched=[False]),
-        convolution.DIRECT: combinations(pixels=[4, 9]),
-        convolution.TILED: [
-            Schedule("tiled", 256, 8, tokens, "convert", 16).template | convolution.TILED_TEMPLATE for tokens in (2, 4)
+        convolution.KERNELS["direct"]: combinations(pixels=[4, 9]),
+        convolution.KERNELS["narrow"]: combinations(features=convolution_schedules.NARROW_FEATURES),
+        convolution.KERNELS["tiled"]: [
+            Schedule("tiled", 256, 8, tokens, "convert", 16).template | convolution_schedules.TILED_TEMPLATE
+            for tokens in (2, 4)
         ],
         **{kernel: [{"kind": kind}] for kind, kernel in resample.KERNELS.items()},
         rope.ROPE: combinations(**floats),

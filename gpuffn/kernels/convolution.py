@@ -1,19 +1,15 @@
 """The one product behind a convolution and both of its gradients. It reads each window where it lies in the image."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from gpuffn.formats.format import RUN
 from gpuffn.kernels.batches import view_arguments, view_params
-from gpuffn.kernels.families import family_of
-from gpuffn.kernels.operands import groups
-from gpuffn.kernels.problem import Problem
+from gpuffn.kernels.convolution_schedules import MOST_TERMS, Launch, Sizes, choose_launch
 from gpuffn.kernels.reduce import record_reduce
-from gpuffn.kernels.schedules import choose_schedule
 from gpuffn.runtime.bindings import Read, Write
 from gpuffn.runtime.elementwise import record_elementwise
-from gpuffn.runtime.kernel import Kernel, builtin
+from gpuffn.runtime.kernel import builtin
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.strides import covering
 from gpuffn.runtime.tensor import Tensor
@@ -26,16 +22,6 @@ _FEATURES = range(1, 2)
 _PIXELS = range(2, 5)
 _TAPS = range(5, 8)
 _MOST_INDICES = 1 << 21  # of pixels or of taps, for `unflattened` in the shader
-_MOST_TERMS = 1 << 15  # summed by one invocation, under the drivers' loop cap
-_LEAST_DIRECT_TERMS = 64  # worth an invocation of their own
-_TILED_SIZE = 256  # In a smaller workgroup each invocation has more pixels than it has registers for.
-_DIRECT_PIXELS = 9  # They share the work of finding a tap. The gradient of a 3 × 3 filter has just as many.
-_SOLO_DIRECT_PIXELS = 4
-_DIRECT_SIZE = 64
-_BUSY_INVOCATIONS = 1024  # of the direct kernel, for each workgroup that a tiled product needs
-# The instructions for a multiply-add, roughly. They choose between the two kernels.
-_TILED_COST = 2
-_DIRECT_COST = 24
 
 _BINDINGS = {"windows": Read(), "filters": Read(), "bias": Read(), "output": Write()}
 # No operand has every axis, and there is no room for strides that are always 0.
@@ -43,13 +29,16 @@ _ABSENT = {"windows": _AXES[1:2], "filters": _AXES[2:5], "bias": _AXES[2:], "out
 _UNUSED = {f"{name}_{axis}" for name, axes in _ABSENT.items() for axis in axes}
 _PARAMS = (
     {name: kind for name, kind in view_params(list(_BINDINGS), _AXES).items() if name not in _UNUSED}
-    | dict.fromkeys(["pixels", "columns", "splits", "output_split", "has_bias", "taps_are_adjacent"], "u32")
+    | dict.fromkeys(
+        ["pixels", "columns", "splits", "team_bits", "output_split", "has_bias", "taps_are_adjacent"], "u32"
+    )
     | dict.fromkeys(["height", "width", "top", "left", "y_step", "x_step", "i_step", "j_step"], "u32")
     | dict.fromkeys(["y_inverse", "x_inverse", "i_inverse", "j_inverse"], "f32")
 )
-TILED = builtin("convolution/tiled.wgsl", _BINDINGS, _PARAMS, checked=False)
-DIRECT = builtin("convolution/direct.wgsl", _BINDINGS, _PARAMS, checked=False)
-TILED_TEMPLATE = {"products": (("windows",),), "gated": False}
+KERNELS = {
+    shader: builtin(f"convolution/{shader}.wgsl", _BINDINGS, _PARAMS, checked=False)
+    for shader in ("tiled", "narrow", "direct")
+}
 
 
 class Slide(NamedTuple):
@@ -103,46 +92,14 @@ class _Product(NamedTuple):
         return self.output.restrided(self.output.shape[:5], self.output.strides[:5])
 
 
-class _Launch(NamedTuple):
-    kernel: Kernel
-    template: Mapping[str, object]
-    workgroups: int
-    splits: int
-    cost: int
-
-
-def _launch(product: _Product) -> _Launch:
-    """The cheaper kernel, with its sums split until they fill the GPU."""
-    device = product.images.device
-    count, features, pixels, taps = map(product.count, (_GROUPS, _FEATURES, _PIXELS, _TAPS))
-    most_splits = max(1, device.span_bytes // 4 // product.results.size)
-
-    def splits_of(wanted: int) -> int:
-        return min(most_splits, max(wanted, groups(taps, _MOST_TERMS)))
-
-    problem = Problem(features, count * pixels, taps, ("f32",), gated=False)
-    schedule = choose_schedule(device, problem, "tiled", {"WORKGROUP_SIZE": _TILED_SIZE})
-    tiles = count * groups(features, schedule.group_tokens) * groups(pixels, schedule.group_rows)
-    tiled_cost = _TILED_COST * tiles * schedule.group_tokens * schedule.group_rows * RUN * groups(taps, RUN)
-    direct_cost = _DIRECT_COST * product.output.size
-    if tiled_cost <= direct_cost:
-        splits = splits_of(schedule.splits)
-        return _Launch(TILED, {**schedule.template, **TILED_TEMPLATE}, tiles * splits, splits, tiled_cost)
-    own_pixels = _DIRECT_PIXELS if family_of(device).cooperative else _SOLO_DIRECT_PIXELS
-    invocations = count * features * groups(pixels, own_pixels)
-    busy = _BUSY_INVOCATIONS * family_of(device).busy_workgroups
-    splits = splits_of(min(taps // _LEAST_DIRECT_TERMS, groups(busy, invocations)))
-    return _Launch(DIRECT, {"pixels": own_pixels}, groups(invocations * splits, _DIRECT_SIZE), splits, direct_cost)
-
-
-def _axis_to_cut(product: _Product, launch: _Launch) -> int | None:
+def _axis_to_cut(product: _Product, launch: Launch) -> int | None:
     """None if the product fits one dispatch."""
     device = product.images.device
     for view in (product.windows, product.filters, product.output, product.bias):
         if view is not None and covering(view)[0].nbytes > device.span_bytes:
             reaches = [(size - 1) * abs(stride) for size, stride in zip(view.shape, view.strides, strict=True)]
             return reaches.index(max(reaches))
-    if product.count(_TAPS) > min(_MOST_INDICES, launch.splits * _MOST_TERMS):
+    if product.count(_TAPS) > min(_MOST_INDICES, launch.splits * MOST_TERMS):
         axes = _TAPS
     elif product.count(_PIXELS) > _MOST_INDICES:
         axes = _PIXELS
@@ -192,8 +149,9 @@ def _arguments(product: _Product) -> dict[str, Any]:
     }
 
 
-def _record(recorder: CommandRecorder, label: str, product: _Product) -> None:
-    launch = _launch(product)
+def _record(recorder: CommandRecorder, label: str, product: _Product) -> Tensor:
+    """Returns the results. They are in the product's output, unless a split sum has left them in a new tensor."""
+    launch = choose_launch(product.images.device, Sizes(*map(product.count, (_GROUPS, _FEATURES, _PIXELS, _TAPS))))
     results = product.results
     if (axis := _axis_to_cut(product, launch)) is not None:
         size = product.output.shape[axis]
@@ -201,27 +159,59 @@ def _record(recorder: CommandRecorder, label: str, product: _Product) -> None:
         if axis in _TAPS:
             halves = [half.writing_to(recorder.empty(results.shape)) for half in halves]
         for half in halves:
-            _record(recorder, label, half)
+            recorder.move(_record(recorder, label, half), half.results)
         if axis in _TAPS:
             record_elementwise(recorder, f"{label}_reduce", "a + b", [half.results for half in halves], results)
-        return
+        return results
 
     shares = recorder.empty((1, launch.splits, results.size)) if launch.splits > 1 else None
     arguments = _arguments(product if shares is None else product.writing_to(shares.span(0, *results.shape)))
     if shares is not None:
         arguments["output"] = shares
-    launch.kernel.record(
+    KERNELS[launch.shader].record(
         recorder,
         launch.workgroups,
         label=label,
         template=launch.template,
         cost=launch.cost,
         splits=launch.splits,
+        team_bits=launch.team_bits,
         output_split=results.size,
         **arguments,
     )
-    if shares is not None:
-        recorder.move(record_reduce(recorder, "sum", shares).span(0, *results.shape), results)
+    return results if shares is None else record_reduce(recorder, "sum", shares).span(0, *results.shape)
+
+
+def _convolved(
+    recorder: CommandRecorder,
+    label: str,
+    images: Tensor,
+    filters: Tensor,
+    output: Tensor,
+    slides: Sequence[Slide],
+    bias: Tensor | None,
+) -> Tensor:
+    if not output.size:
+        return output
+    if not filters.size or not images.size:
+        start = 0.0 if bias is None else bias.restrided(output.shape, (*bias.strides, 0, 0, 0))
+        record_elementwise(recorder, "fill", "a", [start], output)
+        return output
+    rows, columns = slides
+    shape = (*output.shape, *filters.shape[2:])
+    group, channel, image, down, across = images.strides
+    result_strides = (group, 0, image, rows.stride * down, columns.stride * across)
+    tap_strides = (channel, rows.dilation * down, columns.dilation * across)
+    product = _Product(
+        windows=images.restrided(shape, result_strides + tap_strides, rows.origin * down + columns.origin * across),
+        filters=filters.restrided(shape, (*filters.strides[:2], 0, 0, 0, *filters.strides[2:])),
+        bias=None if bias is None else bias.restrided(shape, (*bias.strides, 0, 0, 0, 0, 0, 0)),
+        output=output.restrided(shape, (*output.strides, 0, 0, 0)),
+        images=images,
+        rows=rows,
+        columns=columns,
+    )
+    return _record(recorder, label, product)
 
 
 @traced
@@ -239,24 +229,17 @@ def record_convolution(
     `images` is [groups, channels, images, height, width], `filters` is [groups, features, channels, i, j], `output` is
     [groups, features, images, y, x], and `bias` is [groups, features].
     """
-    if not output.size:
-        return
-    if not filters.size or not images.size:
-        start = 0.0 if bias is None else bias.restrided(output.shape, (*bias.strides, 0, 0, 0))
-        record_elementwise(recorder, "fill", "a", [start], output)
-        return
-    rows, columns = slides
-    shape = (*output.shape, *filters.shape[2:])
-    group, channel, image, down, across = images.strides
-    result_strides = (group, 0, image, rows.stride * down, columns.stride * across)
-    tap_strides = (channel, rows.dilation * down, columns.dilation * across)
-    product = _Product(
-        windows=images.restrided(shape, result_strides + tap_strides, rows.origin * down + columns.origin * across),
-        filters=filters.restrided(shape, (*filters.strides[:2], 0, 0, 0, *filters.strides[2:])),
-        bias=None if bias is None else bias.restrided(shape, (*bias.strides, 0, 0, 0, 0, 0, 0)),
-        output=output.restrided(shape, (*output.strides, 0, 0, 0)),
-        images=images,
-        rows=rows,
-        columns=columns,
-    )
-    _record(recorder, label, product)
+    recorder.move(_convolved(recorder, label, images, filters, output, slides, bias), output)
+
+
+@traced
+def record_new_convolution(
+    recorder: CommandRecorder,
+    label: str,
+    images: Tensor,
+    filters: Tensor,
+    shape: Sequence[int],
+    slides: Sequence[Slide],
+) -> Tensor:
+    """The same into a new tensor of that shape, which saves a copy where the sums are split."""
+    return _convolved(recorder, label, images, filters, recorder.empty(shape), slides, None)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from gpuffn import checks
 from gpuffn.errors import ArgumentError
-from gpuffn.kernels.convolution import Slide, record_convolution
+from gpuffn.kernels.convolution import Slide, record_convolution, record_new_convolution
 from gpuffn.kernels.operands import Operand
 from gpuffn.ops.common import recorder, tensor_op
 from gpuffn.ops.spatial import Sizes, f32_operand, spatial_operand, spatial_sizes, window_count
@@ -33,6 +33,11 @@ def _grouped_features(x: Tensor, groups: int) -> Tensor:
 def _exchanged(x: Tensor) -> Tensor:
     """With the two axes after the groups in each other's place."""
     return x.transpose(0, 2, 1, 3, 4)
+
+
+def _with_axis(x: Tensor, axis: int) -> Tensor:
+    """With a new axis of size 1. The gradient of a reshape needs no copy, and that of an index would."""
+    return x.reshape(*x.shape[:axis], 1, *x.shape[axis:])
 
 
 class _Phase(NamedTuple):
@@ -71,16 +76,15 @@ def _input_gradient(grad: Tensor, x: Tensor, weight: Tensor, slides: Sequence[Sl
 
 def _weight_gradient(grad: Tensor, x: Tensor, weight: Tensor, slides: Sequence[Slide], groups: int) -> Tensor:
     """The output's gradient is the filter, and the sum runs over the batch. Stride and dilation change places."""
-    result = recorder().empty(weight.shape)
-    record_convolution(
+    result = record_new_convolution(
         recorder(),
         "conv_grad_weight",
         _exchanged(_grouped(x, groups)),
         _grouped(grad, groups),
-        _grouped_features(result, groups),
+        _grouped_features(weight, groups).shape,
         [Slide(dilation, stride, origin) for stride, dilation, origin in slides],
     )
-    return result
+    return result.span(0, *weight.shape)
 
 
 def _convolved(
@@ -163,10 +167,10 @@ def convolution(
 
     images = widened(x)
     if x.ndim == rank + 1:
-        images = images[None]
+        images = _with_axis(images, 0)
     if rank == 1:  # A signal is an image of one row.
-        images = images[:, :, None]
-        filters = filters[:, :, None]
+        images = _with_axis(images, 2)
+        filters = _with_axis(filters, 2)
         slides = [Slide(1, 1, 0), *slides]
         sizes = [1, *sizes]
     return in_dtype(_convolved(images, filters, offsets, slides, sizes, groups).reshape(shape), x.dtype)

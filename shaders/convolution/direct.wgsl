@@ -27,7 +27,7 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     }
 {%- for p in range(pixels) %}
     if first + {{ p }}u * step < params.pixels {
-        store_result(group, feature, pixel{{ p }}, split, sum{{ p }});
+        output_store(output_at(feature, pixel{{ p }}, split), with_bias(group, feature, split, sum{{ p }}));
     }
 {%- endfor %}
 }

@@ -52,27 +52,20 @@ struct Tile {
 }
 
 fn split_share(tile: Tile, count: u32) -> vec2u {
-    return count * (tile.split + vec2u(0u, 1u)) / params.splits;
+    return share_of(tile.split, count);
 }
 
 fn store(tile: Tile, token: u32, row: u32, sums: vec2f) {
     if row < tile.end_row {
-        store_result(tile.group, token, pixel_at(tile.group, row), tile.split, sums.x);
+        output_store(output_at(token, pixel_at(tile.group, row), tile.split), with_bias(tile.group, token, tile.split, sums.x));
     }
 }
 
 @compute @workgroup_size(WORKGROUP_SIZE)
 fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index) local: u32) {
-    // Neighbouring workgroups share pixels, so that the images are read from memory once.
-    let token_tiles = (params.feature + TOKENS - 1u) / TOKENS;
-    let row_tiles = (params.pixels + ROWS - 1u) / ROWS;
-    let index = group_index(workgroup);
-    let token = index % token_tiles * TOKENS;
-    let row = index / token_tiles % row_tiles * ROWS;
-    let product = index / token_tiles / row_tiles;
-    let group = product / params.splits;
-    if group < params.group {
-        matmul_0(Tile(group, token, row, params.feature, params.pixels, product % params.splits), local);
+    let part = part_at(group_index(workgroup), TOKENS, ROWS);
+    if part.group < params.group {
+        matmul_0(Tile(part.group, part.feature, part.pixel, params.feature, params.pixels, part.split), local);
     }
 }
 

@@ -10,6 +10,29 @@ struct Place {
     point: vec2u,
 }
 
+// A workgroup's part of the product, with the first of its features and of its pixels.
+struct Part {
+    group: u32,
+    feature: u32,
+    pixel: u32,
+    split: u32,
+}
+
+// Neighbouring workgroups share pixels, so that the images are read from memory once.
+fn part_at(index: u32, features: u32, pixels: u32) -> Part {
+    let feature_tiles = (params.feature + features - 1u) / features;
+    let pixel_tiles = (params.pixels + pixels - 1u) / pixels;
+    let feature = index % feature_tiles * features;
+    let pixel = index / feature_tiles % pixel_tiles * pixels;
+    let product = index / feature_tiles / pixel_tiles;
+    return Part(product / params.splits, feature, pixel, product % params.splits);
+}
+
+// The first and the end of a split's runs, out of `count`.
+fn share_of(split: u32, count: u32) -> vec2u {
+    return count * (split + vec2u(0u, 1u)) / params.splits;
+}
+
 // An index as three coordinates. A GPU is slow at dividing integers, and in floats this is exact up to 2²¹.
 fn unflattened(index: u32, sizes: vec2u, inverses: vec2f) -> vec3u {
     let whole = f32(index);
@@ -52,11 +75,16 @@ fn filter_value(first: u32, tap: Place) -> f32 {
     return select(0.0, filters_load(first + select(0u, tap.other, is_tap)), is_tap);
 }
 
-// Each share of a split sum has an output of its own, and the first has the bias.
-fn store_result(group: u32, feature: u32, pixel: Place, split: u32, sum: f32) {
+// Only the first share of a split sum has the bias.
+fn with_bias(group: u32, feature: u32, split: u32, sum: f32) -> f32 {
     var result = sum;
     if params.has_bias != 0u && split == 0u {
         result += bias_load(params.bias_first + group * params.bias_group + feature * params.bias_feature);
     }
-    output_store(pixel.other + feature * params.output_feature + split * params.output_split, result);
+    return result;
+}
+
+// Each share has an output of its own.
+fn output_at(feature: u32, pixel: Place, split: u32) -> u32 {
+    return pixel.other + feature * params.output_feature + split * params.output_split;
 }

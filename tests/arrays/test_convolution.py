@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 
 import gpuffn as gf
-from gpuffn.kernels import convolution
+from gpuffn.kernels import convolution, convolution_schedules
 from tests.support import assert_close
 from tests.support.gradients import assert_gradients
 
@@ -31,10 +31,10 @@ CASES = {
 }
 
 
-@pytest.fixture(params=["tiled", "direct"])
+@pytest.fixture(params=["tiled", "narrow", "direct"])
 def kernel(request, monkeypatch):
     """Every product goes to one kernel, whatever its size."""
-    monkeypatch.setattr(convolution, f"_{request.param.upper()}_COST", 1e-6)
+    monkeypatch.setattr(convolution, "choose_launch", getattr(convolution_schedules, f"{request.param}_launch"))
 
 
 def pair(weight_shape, **options):
@@ -51,7 +51,33 @@ def test_values_and_gradients(input_shape, weight_shape, options, kernel, rng):
     assert_gradients(*pair(weight_shape, **options), *operands(rng, input_shape, weight_shape))
 
 
-def test_views_and_a_replay(rng):
+@pytest.mark.parametrize("kernel", ["narrow"], indirect=True)
+@pytest.mark.parametrize("team_bits", convolution_schedules._TEAM_BITS)
+def test_teams_of_every_size(team_bits, kernel, monkeypatch, rng):
+    monkeypatch.setattr(convolution_schedules, "_TEAM_BITS", [team_bits])
+    shapes = (5, 22, 13, 11), (58, 11, 3, 3)
+    assert_gradients(*pair(shapes[1], padding=1, groups=2), *operands(rng, *shapes))
+
+
+@pytest.mark.parametrize("shapes", [((8, 6, 20, 20), (7, 6, 3, 3)), ((8, 6, 400), (7, 6, 3))])
+def test_a_small_layer_copies_nothing(shapes, schedules):
+    tensors = [gf.zeros(shape) for shape in shapes]
+    convolve = pair(shapes[1])[0]
+    for _ in range(3):  # The last comes from a trace.
+        with gf.CommandRecorder() as recorder:
+            gf.value_and_grad(lambda: convolve(*tensors).sum(), tensors)
+            labels = [command.label for command in recorder.commands]
+        assert [label for label in labels if label.startswith("co")] == ["conv", "conv_grad_input", "conv_grad_weight"]
+
+
+def test_a_strided_signal_is_read_where_it_lies():
+    x, weight = gf.zeros((9, 4, 2)).T, gf.zeros((3, 4, 6))[..., ::2]
+    with gf.CommandRecorder() as recorder:
+        gf.conv1d(x, weight)
+        assert recorder.get_stats().op_label_counts == {"conv": 1}
+
+
+def test_views_and_a_replay(schedules, rng):
     shapes = (2, 9, 8, 6), (3, 2, 3, 35), (70,)
     x, weight, bias = (gf.zeros(shape) for shape in shapes)
     with gf.CommandRecorder() as recorder:
@@ -67,10 +93,12 @@ def test_views_and_a_replay(rng):
         assert_close(y, functional.conv2d(*(torch.tensor(view.copy()) for view in views), padding=2))
 
 
-@pytest.mark.parametrize("limit", ["span_bytes", "work_budget", "_MOST_INDICES", "_MOST_TERMS"])
-def test_it_is_cut_to_fit(limit, device, monkeypatch, rng):
-    value = {"span_bytes": 2048, "work_budget": 1 << 18, "_MOST_INDICES": 40, "_MOST_TERMS": 32}[limit]
-    monkeypatch.setattr(convolution if limit.startswith("_") else device, limit, value)
+@pytest.mark.parametrize("limit", ["span_bytes", "work_budget", "_MOST_INDICES", "MOST_TERMS"])
+def test_it_is_cut_to_fit(limit, schedules, device, monkeypatch, rng):
+    value = {"span_bytes": 2048, "work_budget": 1 << 18, "_MOST_INDICES": 40, "MOST_TERMS": 32}[limit]
+    for owner in (device, convolution, convolution_schedules):
+        if hasattr(owner, limit):
+            monkeypatch.setattr(owner, limit, value)
     shapes = (2, 6, 21, 19), (10, 3, 5, 4)
     assert_gradients(*pair(shapes[1], stride=(1, 2), padding=(6, 1), groups=2), *operands(rng, *shapes))
 

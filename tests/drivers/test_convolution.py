@@ -14,6 +14,8 @@ LAYERS = {
     "ResNet's middle": ((32, 128, 28, 28), (128, 128, 3, 3), {"padding": 1}),
     "ResNet's last": ((8, 512, 7, 7), (512, 512, 3, 3), {"padding": 1}),
     "few channels": ((32, 32, 56, 56), (32, 32, 3, 3), {"padding": 1}),
+    "CIFAR's first": ((64, 3, 32, 32), (16, 3, 3, 3), {"padding": 1}),
+    "LeNet's second": ((64, 6, 14, 14), (16, 6, 5, 5), {}),
     "depthwise": ((32, 144, 56, 56), (144, 1, 3, 3), {"padding": 1, "groups": 144}),
 }
 
@@ -48,6 +50,13 @@ def test_finding_the_windows_adds_little_to_the_product(device, compiled):
         outer = max(loops_of(report.text).values(), key=lambda loop: loop.multiply_adds)
         instructions = outer.vector_instructions + 7 * inner.vector_instructions
         assert instructions / (8 * inner.multiply_adds) <= 1.6
+
+
+@pytest.mark.only_on("navi21")
+def test_few_channels_leave_no_tile_half_empty(device, compiled):
+    for command in products(device, "few channels"):
+        (loop,) = compiled_for(command, compiled).report.main_loops
+        assert loop.vector_instructions / loop.multiply_adds <= 1.7
 
 
 def test_pooling_and_interpolation(device, compiled):
