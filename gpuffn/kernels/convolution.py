@@ -238,7 +238,7 @@ def record_new_convolution(
     label: str,
     images: Tensor,
     filters: Tensor,
-    shape: Sequence[int],
+    shape: tuple[int, ...],
     slides: Sequence[Slide],
 ) -> Tensor:
     """The same into a new tensor of that shape, which saves a copy where the sums are split."""

@@ -21,7 +21,7 @@ _DIRECT_SIZE = 64
 _DIRECT_COST = 24  # of a multiply-add
 _DIRECT_PIXELS = 9  # They share the work of finding a tap. The gradient of a 3 × 3 filter has just as many.
 _SOLO_DIRECT_PIXELS = 4
-_LEAST_DIRECT_TERMS = 16  # worth an invocation of their own
+_LEAST_DIRECT_TERMS = 32  # worth an invocation of their own
 _LEAST_SOLO_DIRECT_TERMS = 64
 _BUSY_INVOCATIONS = 1024  # of the direct kernel, for each workgroup that a tiled product needs
 

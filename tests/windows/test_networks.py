@@ -3,6 +3,7 @@
 import pytest
 
 import gpuffn as gf
+from gpuffn.kernels import convolution, convolution_schedules
 from tests.windows.test_fxc import compiling, device, watched  # noqa: F401 (fixtures)
 
 pytestmark = pytest.mark.windows
@@ -20,3 +21,10 @@ def test_a_convolutional_network(device, compiling):  # noqa: F811
     x = gf.zeros((2, 8, 19, 19), device=device)
     with compiling(), gf.CommandRecorder(device):
         gf.value_and_grad(lambda: model(x).sum(), [x, *model.parameters()])
+
+
+@pytest.mark.parametrize(("kernel", "features"), [("narrow", 3), ("tiled", 64)])
+def test_the_other_convolutions(kernel, features, device, compiling, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(convolution, "choose_launch", getattr(convolution_schedules, f"{kernel}_launch"))
+    with compiling(), gf.CommandRecorder(device):
+        gf.conv2d(gf.zeros((2, 5, 9, 9), device=device), gf.zeros((features, 5, 3, 3), device=device))
