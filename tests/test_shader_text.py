@@ -322,6 +322,7 @@ def test_every_other_kernel():
     [
         ("var sum: f32;", "no initializer"),
         ("let y = tanh(1.0);", "bare tanh"),
+        ("for (var j = 1u; j <= i; j++) {}", "up to and including"),
         ("var v = vec4f(); v[i] = 1.0;", "run-time index"),
         ("var m = mat4x4f(); m[0][i] += 1.0;", "run-time index"),
         ("quads[quads[0].x][i] = 1u;", "run-time index"),

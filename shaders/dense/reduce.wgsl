@@ -13,7 +13,7 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     var sum = 0.0;
     var split = 0u;
     // A thin product has hundreds of shares, so several loads are in flight at once.
-    for (; split + 8u <= params.splits; split += 8u) {
+    for (; split + 7u < params.splits; split += 8u) {
 {%- for turn in range(8) %}
         sum += partials_load(index + (split + {{ turn }}u) * count);
 {%- endfor %}

@@ -94,8 +94,8 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     workgroupBarrier();
     multiply(kept, unit.direction, local);
 
-    for (var done = 1u; done <= count; done++) {
-        let upcoming = step_after(done, count);
+    for (var done = 0u; done < count; done++) {
+        let upcoming = step_after(done + 1u, count);
         workgroupBarrier();
         if local < SIZE {
             let values = finish(step, unit, inputs, unit_products(local));

@@ -35,7 +35,7 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
         store(slice, 0u, vec2u(largest, bitcast<u32>(sum)));
     }
 
-    for (var place = 1u; place <= params.top; place++) {
+    for (var place = 1u; place < params.top + 1u; place++) {
         let best = best_of(own, local);
         if local == 0u {
             store(slice, place, best);

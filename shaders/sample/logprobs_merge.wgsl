@@ -30,7 +30,7 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     }
 
     var own_place = 1u;
-    for (var place = 1u; place <= params.top; place++) {
+    for (var place = 1u; place < params.top + 1u; place++) {
         let offered = select(NO_CANDIDATE, summary(row, local, own_place), has_slice);
         let best = best_of(offered, local);
         if local == 0u {

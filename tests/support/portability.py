@@ -25,6 +25,8 @@ def text_faults(code):
     faults = [f"no initializer: {each}" for each in re.findall(r"\bvar\s+\w+[^=;]*;", code)]
     outside = re.sub(r"fn safe_tanh\(.*?\n}", "", code, flags=re.DOTALL)
     faults += [f"a bare tanh: {each}" for each in re.findall(r"\btanh\(.*", outside)]
+    # Mesa 26 may try to count such a loop's iterations as it compiles, all four billion of them.
+    faults += [f"a loop up to and including: {each}" for each in re.findall(r"\bfor \([^;]*;([^;]*<=[^;]*);", code)]
     nesting = {name: kind.count("array") for name, kind in re.findall(r"var<[^>]*>\s*(\w+)\s*:([^;]*);", code)}
     index = r"\[(?:[^\[\]]|\[[^\[\]]*\])*\]"
     for name, path in re.findall(rf"\b(\w+)((?:{index}|\.\w+)+)\s*(?:[-+*/%&|^]|<<|>>)?=(?!=)", code):
