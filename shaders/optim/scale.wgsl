@@ -1,7 +1,7 @@
 // Scales gradients as torch.nn.utils.clip_grad_norm_ does, a workgroup for each tile. With no input it works in place.
 {{- use("lib/math.wgsl") }}
 
-override WORKGROUP_SIZE: u32;
+override WORKGROUP_SIZE: u32 = 256u;
 const TILE = 2048u;
 
 @compute @workgroup_size(WORKGROUP_SIZE)

@@ -2,7 +2,7 @@
 // With `copies`, it also copies the gradients side by side, each from a multiple of UNIT.
 {{- use("lib/reduce.wgsl") }}
 
-override WORKGROUP_SIZE: u32;
+override WORKGROUP_SIZE: u32 = 256u;
 override LANES: u32 = WORKGROUP_SIZE;
 const TILE = 2048u;
 const UNIT = 64u;

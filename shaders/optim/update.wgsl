@@ -3,7 +3,7 @@
 // The loop indexes arrays directly: through the accessors a software adapter would load their starts in every turn.
 {{- use("optim/" ~ rule ~ ".wgsl") }}
 
-override WORKGROUP_SIZE: u32;
+override WORKGROUP_SIZE: u32 = 256u;
 const SETTINGS = 8u;
 const COLUMNS = 6u;
 

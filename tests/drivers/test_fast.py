@@ -10,6 +10,7 @@ from gpuffn.kernels.kv_cache import Heads
 from gpuffn.kernels.matrix_choice import decide_on_matrix_units
 from gpuffn.kernels.problem import Problem
 from gpuffn.kernels.stages import Stage
+from gpuffn.runtime.known_calls import KnownCalls
 from gpuffn.verify import steps
 from gpuffn.verify.uses import ExpertsUse
 from tests.drivers import llama_8b
@@ -33,11 +34,12 @@ def instructions_for(tokens, full, shorter):
     return np.ceil(tokens / TILE) * (full.vector_instructions - TILE * each) + tokens * each
 
 
-def at_two_tile_sizes(monkeypatch, reports):
+def at_two_tile_sizes(device, monkeypatch, reports):
     """The dearest loop of each report, with the usual tile and with one of four tokens fewer."""
     found = []
     for size in (TILE, TILE - 4):
         monkeypatch.setitem(FAMILIES, "amd", FAMILIES["amd"]._replace(integer_tokens=size))
+        monkeypatch.setattr(device, "known_calls", KnownCalls())  # A trace would not follow that change.
         found.append([max(each.main_loops, key=lambda loop: loop.vector_instructions) for each in reports()])
     return list(zip(*found, strict=True))
 
@@ -62,7 +64,7 @@ def test_a_prompt_in_bytes(name, device, compiled):
 @pytest.mark.parametrize("name", llama_8b.QUANTIZED)
 def test_8_to_31_sequences_with_their_padding(name, device, compiled, monkeypatch):
     options = {"stage": Stage.ANSWER, "precision": "fast"}
-    (loops,) = at_two_tile_sizes(monkeypatch, lambda: [own_report(device, compiled, name, 8, **options)])
+    (loops,) = at_two_tile_sizes(device, monkeypatch, lambda: [own_report(device, compiled, name, 8, **options)])
     each = [instructions_for(padded(count, Stage.ANSWER), *loops) / (count * LANE_WEIGHTS) for count in range(8, 32)]
     print(f"{name}: {min(each):.2f} to {max(each):.2f}")
     assert max(each) <= 1.0
@@ -77,7 +79,7 @@ def test_128_experts_on_a_prompt_with_their_padding(device, compiled, monkeypatc
         assert_within_bounds(compiled[before:])
         return [each.report for each in compiled[before:] if each.shader == "matmul/vector_integers.wgsl"]
 
-    products, rng = at_two_tile_sizes(monkeypatch, reports), np.random.default_rng(0)
+    products, rng = at_two_tile_sizes(device, monkeypatch, reports), np.random.default_rng(0)
     assert len(products) == 2
     for tokens in (128, 192, 256):
         shares = np.bincount(np.concatenate([rng.permutation(128)[:8] for _ in range(tokens)]))
