@@ -21,9 +21,9 @@ demo: .venv/.base driver
 test: .venv/.test driver llama.cpp
 	$(PYTEST)
 
-# Models of over 1 GB, and the slowest tests.
+# Models of over 1 GB, and slow tests. With PARTS, as in CI, it leaves out the few that take minutes each.
 test-large: .venv/.test driver llama.cpp
-	$(PYTEST) -m large --durations 8
+	$(PYTEST) -m 'large $(if $(PARTS),and not slowest)' --durations 8
 
 # The kernel tests on Mesa's software adapters. `make test` has lavapipe's usual subgroup size, 8.
 # Mesa's shader cache does not tell the sizes apart, so each has its own.
@@ -31,8 +31,8 @@ test-portability: .venv/.test driver
 	@sh scripts/drivers.sh opengl
 	LP_NATIVE_VECTOR_WIDTH=128 MESA_SHADER_CACHE_DIR=$(CURDIR)/.cache/shaders-4 $(SUBGROUP_TESTS) --subgroup-size 4 $(call part,1)
 	LP_NATIVE_VECTOR_WIDTH=512 MESA_SHADER_CACHE_DIR=$(CURDIR)/.cache/shaders-16 $(SUBGROUP_TESTS) --subgroup-size 16 $(call part,2)
-	GPUFFN_ADAPTER=opengl $(KERNEL_TESTS) tests/runtime $(call part,3)
-	$(KERNEL_TESTS) --floor $(call part,1)
+	GPUFFN_ADAPTER=opengl $(KERNEL_TESTS) --floor $(call part,3)
+	GPUFFN_ADAPTER=opengl $(PYTEST) tests/runtime $(call part,3)
 
 # Mesa 26's software adapter has matrix units, so it is opened through Dawn.
 test-mesa26: .venv/.test .cache/mesa26 llama.cpp

@@ -64,6 +64,7 @@ def test_the_training_demo_learns(tmp_path):
 
 
 @pytest.mark.large
+@pytest.mark.slowest
 def test_the_facts_are_learned_and_told(tmp_path):
     done = run_python("demos/teach_facts.py", path := llama_cpp.smollm2_gguf(), tmp_path, timeout=900)
     assert done.stdout.endswith("After: Its capital is Quillby.\n"), done.stdout + done.stderr

@@ -47,6 +47,7 @@ def test_llama_cpp_gives_the_same_text_from_the_file_that_we_wrote():
         assert model.generate(prompt, max_tokens=10).text == llama_cpp.greedy_text(path, prompt, 10)
 
 
+@pytest.mark.slowest
 def test_it_calls_a_tool_and_answers_from_the_result():
     messages = [{"role": "user", "content": "What is the weather in Oslo?"}]
     with serving(GRANITE) as server:

@@ -46,6 +46,7 @@ def test_ctrl_c_at_seeded_points(name, count, tiny):
 
 
 @pytest.mark.large
+@pytest.mark.slowest
 def test_3000_interrupts_of_every_kind_of_work(tiny, embedder_folder):
     assert_survives(tiny("llama")[0], 3000, embedder_folder, timeout=1800)
 
