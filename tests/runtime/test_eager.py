@@ -57,9 +57,10 @@ def test_a_warm_loop_makes_nothing_and_submits_once(device, waiting, monkeypatch
             y = y + x
         return y
 
+    monkeypatch.setattr(spares.Spares, "sweep", lambda spares: None)  # It goes by the clock.
     for _ in range(3):
         loop()
-    device.synchronize()
+        device.synchronize()
     made = [noting(monkeypatch, device.wgpu, name) for name in ("create_buffer", "create_bind_group")]
     made += [noting(monkeypatch, device.backend, "write"), noting(monkeypatch, Kernel, "record")]
     submits = noting(monkeypatch, device.wgpu.queue, "submit")
