@@ -67,9 +67,14 @@ def chunks(count: int, step: int) -> Iterator[tuple[int, int]]:
         yield first, min(step, count - first)
 
 
+def room_of(device: Device) -> int:
+    """The 4-byte values that fit a binding and a submit."""
+    return min(device.span_bytes // 4, device.work_budget // 16)
+
+
 def row_chunks(device: Device, rows: int, columns: int = 1) -> Iterator[tuple[int, int]]:
     """Pieces of a matrix of 4-byte values that each fit a binding and a submit."""
-    return chunks(rows, max(1, min(device.span_bytes // 4, device.work_budget // 16) // columns))
+    return chunks(rows, max(1, room_of(device) // columns))
 
 
 def row_span(tensor: MaybeTensor, first: int, count: int, columns: int = 1) -> MaybeTensor:

@@ -8,8 +8,8 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from gpuffn.kernels.operands import chunks
-from gpuffn.kernels.teams import TEAM_PARAMS, Teams, room_of, teams_for
+from gpuffn.kernels.operands import chunks, room_of
+from gpuffn.kernels.teams import TEAM_PARAMS, Teams, teams_for
 from gpuffn.runtime.bindings import Read, Write
 from gpuffn.runtime.elementwise import WGSL_TYPES
 from gpuffn.runtime.kernel import Kernel, builtin

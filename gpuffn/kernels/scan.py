@@ -3,8 +3,8 @@
 import functools
 from collections.abc import Iterator
 
-from gpuffn.kernels.operands import chunks, row_chunks, row_span
-from gpuffn.kernels.teams import TEAM_PARAMS, Teams, room_of, teams_for
+from gpuffn.kernels.operands import chunks, room_of, row_chunks, row_span
+from gpuffn.kernels.teams import TEAM_PARAMS, Teams, teams_for
 from gpuffn.runtime.bindings import Read, Write
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.kernel import Kernel, builtin

@@ -7,9 +7,8 @@ It gives very long rows to a radix sort, whose passes do not grow in number with
 from typing import Any, NamedTuple
 
 from gpuffn.kernels.families import family_of
-from gpuffn.kernels.operands import chunks, groups, power_of_two, row_chunks, row_span
+from gpuffn.kernels.operands import chunks, groups, power_of_two, room_of, row_chunks, row_span
 from gpuffn.kernels.scan import record_scan
-from gpuffn.kernels.teams import room_of
 from gpuffn.runtime.bindings import Read, Write
 from gpuffn.runtime.elementwise import record_elementwise
 from gpuffn.runtime.kernel import Kernel, builtin

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from gpuffn.kernels.families import family_of
-from gpuffn.kernels.operands import groups, power_of_two
+from gpuffn.kernels.operands import groups, power_of_two, room_of
 from gpuffn.runtime.device import Device
 
 TEAM_PARAMS = ("count", "length", "inner", "block", "blocks", "lanes", "spread")
@@ -40,11 +40,6 @@ class Teams(NamedTuple):
         count = outer * self.blocks(length) * inner
         values = count, length, inner, self.block, self.blocks(length), self.lanes, self.spread
         return groups(count, self.size // self.lanes), dict(zip(TEAM_PARAMS, values, strict=True))
-
-
-def room_of(device: Device) -> int:
-    """The values that one dispatch may read."""
-    return min(device.span_bytes // 4, device.work_budget // 16)
 
 
 def teams_for(device: Device, kind: str, outer: int, length: int, inner: int, solo_block: int) -> Teams:
