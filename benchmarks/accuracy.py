@@ -15,8 +15,8 @@ import transformers
 
 import gpuffn as gf
 from benchmarks.report import Report
-from gpuffn.engine.batch import run_all
 from gpuffn.engine.request import AllLogits
+from gpuffn.llm.batch import run_all
 from tests.llm.test_smollm2 import mean_kl
 from tests.support import llama_cpp
 

@@ -9,7 +9,7 @@ from benchmarks.report import Report
 from benchmarks.smollm2 import fresh_prompt, vulkan
 from gpuffn.io.checkpoint import concatenated
 from gpuffn.io.files import Folder
-from gpuffn.io.gguf import GGUFCheckpoint
+from gpuffn.io.gguf.checkpoint import GGUFCheckpoint
 from tests.support import GRANITE, llama_cpp
 
 PROMPT, DECODE, ROUNDS = 64, 16, 7

@@ -13,8 +13,8 @@ import gpuffn as gf
 from benchmarks.experts import decode
 from benchmarks.report import Report
 from gpuffn.bench.models import SHAPES, RandomLlama
-from gpuffn.engine.plan import Plan
 from gpuffn.io.lora import LoRA
+from gpuffn.llm.plan import Plan
 from gpuffn.training.adapters import starting_pairs
 from gpuffn.training.plan import TrainingPlan
 from gpuffn.training.settings import Settings

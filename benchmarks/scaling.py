@@ -11,9 +11,9 @@ import httpx2
 
 import gpuffn as gf
 from benchmarks.report import Report
-from gpuffn.engine.loading import make_plan
-from gpuffn.engine.prompts import Prompts
 from gpuffn.engine.request import Output
+from gpuffn.llm.loading import make_plan
+from gpuffn.llm.prompts import Prompts
 from gpuffn.training.examples import ExampleReader
 from tests.support import MINILM, SMOLLM2, run_python
 from tests.support.server import serving

@@ -204,10 +204,10 @@ from gpuffn.savings import FusedFFNSavings, calculate_fused_ffn_savings
 
 if _typing.TYPE_CHECKING:
     from gpuffn.engine.completion import Completion
-    from gpuffn.engine.encoder import Encoder
-    from gpuffn.engine.loading import estimate_memory, load, load_tokenizer
-    from gpuffn.engine.model import Model
-    from gpuffn.engine.plan import MemoryEstimate
+    from gpuffn.llm.encoder import Encoder
+    from gpuffn.llm.loading import estimate_memory, load, load_tokenizer
+    from gpuffn.llm.model import Model
+    from gpuffn.llm.plan import MemoryEstimate
     from gpuffn.text.tokenizer import Tokenizer
     from gpuffn.text.tools import ToolCall
     from gpuffn.training.finetune import finetune
@@ -215,12 +215,12 @@ if _typing.TYPE_CHECKING:
 # These are imported when they are first used, since a program on arrays needs none of them.
 _LANGUAGE_MODELS = {
     "Completion": "engine.completion",
-    "Encoder": "engine.encoder",
-    "estimate_memory": "engine.loading",
-    "load": "engine.loading",
-    "load_tokenizer": "engine.loading",
-    "Model": "engine.model",
-    "MemoryEstimate": "engine.plan",
+    "Encoder": "llm.encoder",
+    "estimate_memory": "llm.loading",
+    "load": "llm.loading",
+    "load_tokenizer": "llm.loading",
+    "Model": "llm.model",
+    "MemoryEstimate": "llm.plan",
     "Tokenizer": "text.tokenizer",
     "ToolCall": "text.tools",
     "finetune": "training.finetune",

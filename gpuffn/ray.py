@@ -9,10 +9,10 @@ import numpy as np
 
 from gpuffn.checks import Array
 from gpuffn.engine.completion import Completion
-from gpuffn.engine.loading import LoadOptions, load_for
 from gpuffn.engine.options import Options
 from gpuffn.errors import ArgumentError, DeviceError
 from gpuffn.io.source import Source
+from gpuffn.llm.loading import LoadOptions, load_for
 from gpuffn.runtime.adapter_info import AdapterInfo
 from gpuffn.runtime.adapters import adapters
 from gpuffn.runtime.device import Device

@@ -9,7 +9,6 @@ import numpy as np
 
 from gpuffn.bench import products
 from gpuffn.bench.models import SHAPES, RandomLlama
-from gpuffn.engine.plan import BasePlan, Plan
 from gpuffn.engine.step_inputs import padded
 from gpuffn.errors import Error
 from gpuffn.formats.table import FORMATS
@@ -19,6 +18,7 @@ from gpuffn.kernels.linear import record_linear
 from gpuffn.kernels.problem import Problem
 from gpuffn.kernels.schedules import default_recipe, make_schedule
 from gpuffn.kernels.stages import STEP_TOKENS, Stage
+from gpuffn.llm.plan import BasePlan, Plan
 from gpuffn.runtime.capabilities import Assuming
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.probes import subgroup_size

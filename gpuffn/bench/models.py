@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpuffn.checks import Array
-from gpuffn.engine.model import Model
 from gpuffn.errors import MissingFileError
 from gpuffn.formats import convert
 from gpuffn.formats.table import FORMATS
 from gpuffn.io.checkpoint import Checkpoint, StoredTensor
 from gpuffn.io.settings import Settings
 from gpuffn.kernels.fast_schedules import PRECISE_TOKENS
+from gpuffn.llm.model import Model
 from gpuffn.text.tokenizer import Tokenizer
 from gpuffn.verify import references
 from gpuffn.verify.case import require_close

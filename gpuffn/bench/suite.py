@@ -8,11 +8,11 @@ from gpuffn.bench import products
 from gpuffn.bench.ceilings import Ceilings
 from gpuffn.bench.models import SHAPES, RandomLlama, check_model, time_model
 from gpuffn.bench.timing import seconds_each
-from gpuffn.engine.loading import load
-from gpuffn.engine.model import Model
 from gpuffn.errors import OutOfMemoryError
 from gpuffn.formats.table import FORMATS
 from gpuffn.kernels.kv_cache import Heads
+from gpuffn.llm.loading import load
+from gpuffn.llm.model import Model
 from gpuffn.runtime.device import Device
 from gpuffn.verify import kernels, steps
 from gpuffn.verify.case import Case

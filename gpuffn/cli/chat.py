@@ -7,10 +7,10 @@ from typing import Any
 
 from gpuffn.cli import common
 from gpuffn.cli.reading import message_reader
-from gpuffn.engine.loading import LoadOptions
-from gpuffn.engine.model import Model
-from gpuffn.engine.stream import Stream
 from gpuffn.errors import ArgumentError
+from gpuffn.llm.loading import LoadOptions
+from gpuffn.llm.model import Model
+from gpuffn.llm.stream import Stream
 
 _HELP = """\
 /reset   Start over

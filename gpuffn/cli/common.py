@@ -10,12 +10,12 @@ import typer
 from rich import filesize
 
 from gpuffn.engine.completion import Completion
-from gpuffn.engine.loading import LoadOptions, load_for
-from gpuffn.engine.model import Model
-from gpuffn.engine.prompts import Prompts
-from gpuffn.engine.stream import Stream
 from gpuffn.errors import ArgumentError
 from gpuffn.io.checkpoint import Checkpoint
+from gpuffn.llm.loading import LoadOptions, load_for
+from gpuffn.llm.model import Model
+from gpuffn.llm.prompts import Prompts
+from gpuffn.llm.stream import Stream
 from gpuffn.runtime.device import Device, default_device
 from gpuffn.text.templates import start_template_worker
 

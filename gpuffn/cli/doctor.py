@@ -8,7 +8,7 @@ import typer
 
 from gpuffn.bench.diagnosis import diagnose
 from gpuffn.cli import common
-from gpuffn.engine.loading import make_plan
+from gpuffn.llm.loading import make_plan
 from gpuffn.runtime.adapter_info import AdapterInfo
 from gpuffn.runtime.adapters import adapters
 from gpuffn.runtime.device import Device

@@ -9,11 +9,11 @@ from typing import Annotated, Any
 import typer
 
 from gpuffn.cli import common
-from gpuffn.engine.loading import LoadOptions
-from gpuffn.engine.model import Model
-from gpuffn.engine.prompts import Prompts
 from gpuffn.errors import FileError
 from gpuffn.io.atomic import made_folder
+from gpuffn.llm.loading import LoadOptions
+from gpuffn.llm.model import Model
+from gpuffn.llm.prompts import Prompts
 from gpuffn.progress import standard_error
 from gpuffn.training.job import STOP_SIGNALS, Job, Keeping, UnsavedError
 from gpuffn.training.preview import preview

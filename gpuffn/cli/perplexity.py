@@ -7,9 +7,9 @@ import typer
 
 from gpuffn.cli import common
 from gpuffn.cli.reading import file_text
-from gpuffn.engine import perplexity as scoring
-from gpuffn.engine.loading import LoadOptions
-from gpuffn.engine.prompts import Prompts
+from gpuffn.llm import perplexity as scoring
+from gpuffn.llm.loading import LoadOptions
+from gpuffn.llm.prompts import Prompts
 
 
 def perplexity(

@@ -7,9 +7,9 @@ import typer
 
 from gpuffn.cli import common
 from gpuffn.cli.reading import piped_text
-from gpuffn.engine.loading import LoadOptions
 from gpuffn.engine.options import Options
 from gpuffn.errors import ArgumentError
+from gpuffn.llm.loading import LoadOptions
 
 
 def run(

@@ -7,12 +7,12 @@ from typing import Annotated
 import typer
 
 from gpuffn.cli import common
-from gpuffn.engine.batch import Budget
-from gpuffn.engine.encoder import Encoder, require_task
-from gpuffn.engine.loading import LoadOptions, load_encoder
-from gpuffn.engine.model import Model
 from gpuffn.errors import ArgumentError, UnsupportedError
 from gpuffn.io.source import open_checkpoint
+from gpuffn.llm.batch import Budget
+from gpuffn.llm.encoder import Encoder, require_task
+from gpuffn.llm.loading import LoadOptions, load_encoder
+from gpuffn.llm.model import Model
 from gpuffn.models import generates
 
 

@@ -6,7 +6,7 @@ import typer
 
 from gpuffn import checks
 from gpuffn.cli import common
-from gpuffn.engine.loading import LoadOptions
+from gpuffn.llm.loading import LoadOptions
 
 
 def wgsl(

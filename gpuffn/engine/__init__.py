@@ -1,1 +1,1 @@
-"""Language models: checkpoints, architectures, text and generation."""
+"""Runs sequences through a decoder: the scheduler, the cache's blocks, the runner and the sampler."""

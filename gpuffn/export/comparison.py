@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from gpuffn.engine.encoder_plan import EncoderPlan
-from gpuffn.engine.plan import BasePlan, Plan
 from gpuffn.errors import UnsupportedError
 from gpuffn.export.vocabulary import PROBE
+from gpuffn.llm.encoder_plan import EncoderPlan
+from gpuffn.llm.plan import BasePlan, Plan
 from gpuffn.models.bert import Bert
 from gpuffn.models.decoder import Decoder
 from gpuffn.models.rope import RopeConfig

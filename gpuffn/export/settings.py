@@ -7,8 +7,8 @@ import numpy as np
 
 from gpuffn.checks import Array
 from gpuffn.io.checkpoint import Checkpoint
-from gpuffn.io.gguf_names import GRANITE_SETTINGS
-from gpuffn.io.gguf_pooling import POOLING_TYPES, RANK
+from gpuffn.io.gguf.names import GRANITE_SETTINGS
+from gpuffn.io.gguf.pooling import POOLING_TYPES, RANK
 from gpuffn.io.settings import Settings
 from gpuffn.kernels.kv_cache import Heads
 from gpuffn.models.attention import DotProductAttention

@@ -12,7 +12,7 @@ from gpuffn.errors import UnsupportedError
 from gpuffn.export.settings import Keys
 from gpuffn.export.token_types import token_types
 from gpuffn.io.checkpoint import Checkpoint
-from gpuffn.io.gguf_tokenizer import FAMILIES, IGNORE_MERGES_KEY, TEMPLATE_KEYS, byte_level
+from gpuffn.io.gguf.tokenizer import FAMILIES, IGNORE_MERGES_KEY, TEMPLATE_KEYS, byte_level
 from gpuffn.text.tokenizer import Tokenizer
 
 PROBE = (

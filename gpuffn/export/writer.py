@@ -11,8 +11,6 @@ import gguf
 import numpy as np
 
 from gpuffn.checks import Array
-from gpuffn.engine.loading import make_plan
-from gpuffn.engine.plan import BasePlan
 from gpuffn.errors import ArgumentError, FileError, UnsupportedError
 from gpuffn.export import settings
 from gpuffn.export.caveats import llama_cpp_caveats
@@ -26,11 +24,13 @@ from gpuffn.io.atomic import replacing
 from gpuffn.io.checkpoint import StoredTensor
 from gpuffn.io.destinations import require_no_model_file
 from gpuffn.io.files import Folder
-from gpuffn.io.gguf import SAMPLING, GGUFCheckpoint
-from gpuffn.io.gguf_multimodal import MULTIMODAL_KEY
-from gpuffn.io.gguf_names import PERMUTED, gguf_name
-from gpuffn.io.gguf_pooling import own_keys
+from gpuffn.io.gguf.checkpoint import SAMPLING, GGUFCheckpoint
+from gpuffn.io.gguf.multimodal import MULTIMODAL_KEY
+from gpuffn.io.gguf.names import PERMUTED, gguf_name
+from gpuffn.io.gguf.pooling import own_keys
 from gpuffn.io.source import Source
+from gpuffn.llm.loading import make_plan
+from gpuffn.llm.plan import BasePlan
 from gpuffn.models.bert import Bert
 from gpuffn.progress import progress_bar
 

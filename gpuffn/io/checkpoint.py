@@ -17,8 +17,8 @@ from gpuffn.errors import FileError, UnsupportedError
 from gpuffn.formats import convert
 from gpuffn.formats.format import Format
 from gpuffn.formats.table import FORMATS
-from gpuffn.io import hf_tokenizer
 from gpuffn.io.files import DownloadError, Folder
+from gpuffn.io.hf import tokenizer as hf_tokenizer
 from gpuffn.io.pooling import Pooling
 from gpuffn.io.settings import Settings
 from gpuffn.text.tokenizer import Tokenizer

@@ -3,12 +3,12 @@
 from pathlib import Path
 
 from gpuffn.errors import ArgumentError, FileError
-from gpuffn.io import peft
 from gpuffn.io.checkpoint import Checkpoint
 from gpuffn.io.files import Folder
-from gpuffn.io.gguf import SHARD
-from gpuffn.io.gguf_header import read_header
-from gpuffn.io.safetensors import WEIGHT_FILES
+from gpuffn.io.gguf.checkpoint import SHARD
+from gpuffn.io.gguf.header import read_header
+from gpuffn.io.hf import peft
+from gpuffn.io.hf.checkpoint import WEIGHT_FILES
 
 
 def _is_gguf_model(folder: Folder, name: str) -> bool:

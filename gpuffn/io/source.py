@@ -8,15 +8,15 @@ from pathlib import Path, PurePosixPath
 from typing import TypeVar
 
 from gpuffn.errors import ArgumentError, ArgumentTypeError, Error, FileError, MissingFileError, UnsupportedError
-from gpuffn.io import peft
 from gpuffn.io.checkpoint import Checkpoint
 from gpuffn.io.files import Folder
-from gpuffn.io.gguf import SHARD, GGUFCheckpoint
-from gpuffn.io.gguf_lora import read_gguf_lora
+from gpuffn.io.gguf.checkpoint import SHARD, GGUFCheckpoint
+from gpuffn.io.gguf.lora import read_gguf_lora
 from gpuffn.io.given_template import read_template, require_rendering
-from gpuffn.io.hub_address import MAIN, HubAddress, hub_address
+from gpuffn.io.hf import peft
+from gpuffn.io.hf.checkpoint import WEIGHT_FILES, SafetensorsCheckpoint, unquantized_name
+from gpuffn.io.hf.hub_address import MAIN, HubAddress, hub_address
 from gpuffn.io.lora import LoRA
-from gpuffn.io.safetensors import WEIGHT_FILES, SafetensorsCheckpoint, unquantized_name
 
 T = TypeVar("T")
 Source = str | os.PathLike[str]
@@ -69,7 +69,7 @@ def _from_folder(folder: Folder, tag: str | None = None) -> Checkpoint:
 
 def _from_hub(address: HubAddress, read: Callable[[Folder, str, str | None], T]) -> list[T]:
     """From the latest commit or, with no network, from each in the Hub cache."""
-    from gpuffn.io import hub  # its libraries are slow to import
+    from gpuffn.io.hf import hub  # its libraries are slow to import
 
     try:
         repository = hub.latest(address.repo_id, address.revision)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpuffn.errors import FileError
-from gpuffn.io.gguf_names import MAX_LAYERS
+from gpuffn.io.gguf.names import MAX_LAYERS
 from gpuffn.io.settings import Settings
 from gpuffn.kernels.kv_cache import MAX_HEAD_SIZE, Heads
 

@@ -21,7 +21,7 @@ from gpuffn.nn.module import Module, Parameter
 from gpuffn.ops.common import recorder
 from gpuffn.ops.linear import ACTIVATIONS, fused_ffn, linear
 from gpuffn.ops.norms import rms_norm
-from gpuffn.runtime.tape import is_recording
+from gpuffn.runtime.tape import is_taping
 from gpuffn.runtime.tensor import Tensor
 from gpuffn.runtime.weight import WeightBuffer
 from gpuffn.verify.proof import proven
@@ -58,7 +58,7 @@ class RMSNorm(Module):
     def __call__(self, x: Tensor, *, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
         """(norm(x) + residual) · scale, in one dispatch."""
         with proven(x.device, NormUse(x.shape[-1], residual is not None)):
-            if not is_recording():
+            if not is_taping():
                 return record_rmsnorm(recorder(), x, self.weight, self.eps, residual=residual, output_scale=scale)
             y = rms_norm(x, self.weight, self.eps)  # a gradient needs the plain ops
         y = y if residual is None else y + residual
@@ -129,7 +129,7 @@ class Linear(Module):
         residual: Tensor | None = None,
         output_buffer: Tensor | None = None,
     ) -> Tensor:
-        if norm and is_recording():  # fused, its gradient would take the product once more
+        if norm and is_taping():  # fused, its gradient would take the product once more
             x, norm = norm(x), None
         bias = self.adapter(x, norm, self.bias) if self.adapter else self.bias
         use = _matmul_use(
@@ -162,7 +162,7 @@ def gated(x: Tensor, gate_proj: Linear, up_proj: Linear, *, norm: RMSNorm, activ
     """activation(gate_proj(norm(x))) · up_proj(norm(x)), by `gf.fused_ffn`. Neither projection has a bias."""
     if gate_proj.is_trained:
         normed = norm(x)
-        if not is_recording():  # fused, the gradient would take both products once more
+        if not is_taping():  # fused, the gradient would take both products once more
             return up_proj(normed, multiplier=gate_proj(normed, activation=activation))
         return ACTIVATIONS[activation](gate_proj(normed)) * up_proj(normed)
     (gate,), (up,), precision = gate_proj.parts, up_proj.parts, gate_proj.precision

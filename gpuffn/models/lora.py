@@ -9,7 +9,7 @@ from typing import Any, cast
 import numpy as np
 
 from gpuffn.errors import FileError, UnsupportedError
-from gpuffn.io.gguf_names import PERMUTED
+from gpuffn.io.gguf.names import PERMUTED
 from gpuffn.io.lora import LoRA, Pair
 from gpuffn.kernels.lora import Factors, record_lora
 from gpuffn.kernels.matmul import Norm

@@ -23,7 +23,7 @@ from gpuffn.ops.norms import layer_norm, rms_norm
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.op import device_of, recording
 from gpuffn.runtime.recorder import CommandRecorder
-from gpuffn.runtime.tape import is_recording
+from gpuffn.runtime.tape import is_taping
 from gpuffn.runtime.tensor import Tensor, tensor
 
 
@@ -178,7 +178,7 @@ class Embedding(Layer):
 
     def _forward(self, ids: Operand) -> Tensor:
         rows = embedding(ids, self.weight)
-        if self.padding_idx is None or not is_recording():
+        if self.padding_idx is None or not is_taping():
             return rows
         return where((operand("ids", ids) == self.padding_idx)[..., None], rows.detach(), rows)
 

@@ -12,7 +12,7 @@ from gpuffn.ops.opaque import distinct, require_callable, tensors_in, unshared
 from gpuffn.runtime.closure import Closure
 from gpuffn.runtime.memory import Memory
 from gpuffn.runtime.op import device_of, recording
-from gpuffn.runtime.tape import is_recording, track, track_without_rule, track_write, untracked
+from gpuffn.runtime.tape import is_taping, track, track_without_rule, track_write, untracked
 from gpuffn.runtime.tensor import Tensor, zeros
 
 P = ParamSpec("P")
@@ -108,7 +108,7 @@ def checkpoint(fn: Callable[P, R]) -> Callable[P, R]:
             return contextvars.copy_context().run(marked)
 
         arguments = list(tensors_in((args, kwargs)))
-        if not is_recording():
+        if not is_taping():
             return call()
         return recording(None, device_of(arguments), "checkpoint", lambda _: _as_one_step(call, arguments))
 

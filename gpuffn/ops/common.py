@@ -16,7 +16,7 @@ from gpuffn.runtime.elementwise import number_bits
 from gpuffn.runtime.op import device_of, recording
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.signatures import Signature
-from gpuffn.runtime.tape import is_recording
+from gpuffn.runtime.tape import is_taping
 from gpuffn.runtime.tensor import Tensor, require_device, tensor, tensors_device
 from gpuffn.runtime.tracing import record_noting, signature_of
 
@@ -50,7 +50,7 @@ def tensor_op(function: Callable[P, R], overwrites: bool = False, is_one_formula
     def op(*args: P.args, **kwargs: P.kwargs) -> R:
         opened = open_recorder()
         # A step of the tape holds the call's own tensors, so there only the launchers below are traced.
-        signature = None if is_recording() else sign(function, opened, args, kwargs)
+        signature = None if is_taping() else sign(function, opened, args, kwargs)
         if signature and signature.trace and (opened or signature.is_ready):
             result: R = signature.trace.record(opened, signature) if opened else signature.trace.run(signature)
             return result

@@ -15,7 +15,7 @@ from gpuffn.runtime.current import open_recorder
 from gpuffn.runtime.elementwise import record_elementwise
 from gpuffn.runtime.joining import joining
 from gpuffn.runtime.op import recording
-from gpuffn.runtime.tape import is_recording, key_of, track, track_without_rule, track_write, untracked
+from gpuffn.runtime.tape import is_taping, key_of, track, track_without_rule, track_write, untracked
 from gpuffn.runtime.tensor import Tensor
 
 P = ParamSpec("P")
@@ -53,7 +53,7 @@ class CustomFunction(Generic[P, R]):
         def body() -> R:
             return joining(lambda: self._fn(*args, **kwargs))
 
-        if self._vjp is None or not is_recording():
+        if self._vjp is None or not is_taping():
             return body()
         closure = Closure()
         result = untracked(lambda: closure.run(body))

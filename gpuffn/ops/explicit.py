@@ -17,7 +17,7 @@ from gpuffn.ops.opaque import tensors_in
 from gpuffn.runtime.current import within
 from gpuffn.runtime.op import Record, runner
 from gpuffn.runtime.recorder import CommandRecorder
-from gpuffn.runtime.tape import is_recording, track_without_rule, untracked
+from gpuffn.runtime.tape import is_taping, track_without_rule, untracked
 from gpuffn.runtime.tensor import Tensor
 
 P = ParamSpec("P")
@@ -31,7 +31,7 @@ def _public(
 
     @functools.wraps(record)
     def tracked(recorder: CommandRecorder, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        if not is_recording():
+        if not is_taping():
             return record(recorder, *args, **kwargs)
         result = untracked(lambda: record(recorder, *args, **kwargs))
         outputs = list(tensors_in(result))

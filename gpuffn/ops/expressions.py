@@ -12,7 +12,7 @@ from gpuffn.errors import ArgumentError, ArgumentTypeError
 from gpuffn.kernels.operands import Operand
 from gpuffn.ops.common import broadcast, broadcast_shape, operand, recorder, summed_to, tensor_op
 from gpuffn.runtime.elementwise import Number, record_elementwise
-from gpuffn.runtime.tape import is_recording, track
+from gpuffn.runtime.tape import is_taping, track
 from gpuffn.runtime.tensor import FLOATS, Tensor, host_dtype
 
 Value = Tensor | Number
@@ -96,7 +96,7 @@ def _apply(row: Row, values: Sequence[Value]) -> Tensor:
         values = [each if isinstance(each, Tensor) else _rounded(each, dtype) for each in values]
     expression = row.floats if isinstance(row.floats, str) else row.floats[dtype]
     output = compute(row.name, expression, values, output_dtype)
-    if is_recording() and not row.is_test:
+    if is_taping() and not row.is_test:
         track(values, [output], functools.partial(_gradients, row, values), _read_by_slopes(row, values))
     return output
 

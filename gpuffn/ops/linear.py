@@ -28,7 +28,7 @@ from gpuffn.ops.shapes import concat
 from gpuffn.ops.widening import f32_or_f16, widened
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.recorder import CommandRecorder
-from gpuffn.runtime.tape import is_recording, track, untracked
+from gpuffn.runtime.tape import is_taping, track, untracked
 from gpuffn.runtime.tensor import Tensor, require_device, tensors_device
 from gpuffn.runtime.tracing import traced
 from gpuffn.runtime.weight import Matrix, Strided, WeightBuffer, as_matrix
@@ -201,7 +201,7 @@ def linear(
         output_buffer,
         label,
     )
-    if not is_recording():
+    if not is_taping():
         return output
 
     def rule(grads: list[Any], wanted: list[bool]) -> list[Tensor | None]:
@@ -275,7 +275,7 @@ def fused_ffn(
         _checked_precision(device, precision),
     )
     output = ffn.record_gated(active, rows, folded, _matrix(gate), _matrix(up), sizes, *options)
-    if not is_recording():
+    if not is_taping():
         return output
 
     def plain() -> Tensor:

@@ -17,7 +17,7 @@ from gpuffn.ops.elementwise import compute, result_dtype
 from gpuffn.ops.overflow import checked_for_overflow
 from gpuffn.ops.rows import along, in_memory_order
 from gpuffn.runtime.operators import Axes
-from gpuffn.runtime.tape import is_recording, track
+from gpuffn.runtime.tape import is_taping, track
 from gpuffn.runtime.tensor import FLOATS, Tensor
 
 
@@ -131,7 +131,7 @@ def _extreme(kind: str, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
     axes = _axes(x, axis)
     if not builtins.all(x.shape[each] for each in axes):
         raise ArgumentError(f"{kind} needs values along its axes, got shape {x.shape}")
-    if not (x.is_float and is_recording()):
+    if not (x.is_float and is_taping()):
         return _finished(reduced(kind, x, axes), axes, keepdims, x.dtype)
     extreme, ties = in_memory_order(x, axes, lambda values, own: record_tied_extreme(recorder(), kind, values, own))
 

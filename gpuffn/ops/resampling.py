@@ -7,7 +7,7 @@ from typing import Any
 from gpuffn.kernels.resample import Taps, record_resample
 from gpuffn.ops.common import recorder
 from gpuffn.ops.widening import in_dtype, widened
-from gpuffn.runtime.tape import is_recording, track
+from gpuffn.runtime.tape import is_taping, track
 from gpuffn.runtime.tensor import Tensor
 
 
@@ -19,7 +19,7 @@ def _along(kind: str, x: Tensor, axis: int, taps: Taps) -> Tensor:
         return recorder().contiguous(values).span(0, outer, values.shape[axis], inner)
 
     output = recorder().empty((*x.shape[:axis], len(taps.rows), *x.shape[axis + 1 :]))
-    winners = folded(recorder().empty(output.shape, "u32")) if kind == "max" and is_recording() else None
+    winners = folded(recorder().empty(output.shape, "u32")) if kind == "max" and is_taping() else None
     record_resample(recorder(), kind, folded(x), taps, folded(output), winners)
 
     def rule(grads: list[Any], _: list[bool]) -> list[Tensor]:

@@ -16,7 +16,7 @@ from gpuffn.ops.elementwise import compute, where
 from gpuffn.ops.indexing import gather, is_basic, is_integer, row_indices, view
 from gpuffn.ops.searching import nonzero
 from gpuffn.ops.shapes import transpose
-from gpuffn.runtime.tape import is_recording, track
+from gpuffn.runtime.tape import is_taping, track
 from gpuffn.runtime.tensor import Tensor, tensors_device
 
 
@@ -168,7 +168,7 @@ def _scatter(table: Tensor, arrays: list[Any], place: int, value: object) -> Ten
     gathered_shape = rows.shape + shape[1:]
     values = fitted(value_for(table, value), tuple(gathered_shape[axis] for axis in order))
     values = transpose(values, np.argsort(order).tolist())
-    if is_recording() or not table.is_contiguous:
+    if is_taping() or not table.is_contiguous:
         return assign(table, _with_rows_replaced(table.reshape(shape), rows, values).reshape(table.shape))
     prepare_write(table)
     values = values.detach() if values.memory is table.memory else recorder().contiguous(values)

@@ -146,7 +146,7 @@ def untracked(work: Callable[[], T]) -> T:
     return _under((), work) if _tapes.get() else work()
 
 
-def is_recording() -> bool:
+def is_taping() -> bool:
     """Whether anything takes note of the steps."""
     return bool(_tapes.get()) or is_watched()
 

@@ -11,12 +11,12 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 
-from gpuffn.engine.encoder import Encoder
 from gpuffn.engine.generation import Generation
-from gpuffn.engine.loaded import Loaded
-from gpuffn.engine.model import Model
 from gpuffn.engine.request import Scoring
 from gpuffn.errors import ArgumentError, Error
+from gpuffn.llm.encoder import Encoder
+from gpuffn.llm.loaded import Loaded
+from gpuffn.llm.model import Model
 from gpuffn.serve.access import Access, read_body
 from gpuffn.serve.completion_requests import ChatRequest, CompletionRequest
 from gpuffn.serve.completions import ChoicesReply, scorings_for

@@ -12,11 +12,11 @@ from pydantic import Field
 from starlette.concurrency import run_in_threadpool
 
 from gpuffn.checks import Array
-from gpuffn.engine.encoder import Encoder
-from gpuffn.engine.encoder_plan import STEP_TEXTS, STEP_TOKENS
 from gpuffn.engine.packing import packs
-from gpuffn.engine.texts import Text
 from gpuffn.errors import ArgumentError, too_long
+from gpuffn.llm.encoder import Encoder
+from gpuffn.llm.encoder_plan import STEP_TEXTS, STEP_TOKENS
+from gpuffn.llm.texts import Text
 from gpuffn.serve.protocol import Body, Items, RequestError
 
 MAX_TEXTS, BODY_BYTES = 2048, 16 << 20

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from gpuffn.io.checkpoint import Checkpoint
-from gpuffn.io.gguf import GGUFCheckpoint
+from gpuffn.io.gguf.checkpoint import GGUFCheckpoint
 
 _MEANINGLESS = re.compile(
     r"(sha256[-:])?[0-9a-f]{32,}|(ggml-)?model([-.].*)?|config\.json|snapshots|blobs|", re.IGNORECASE

@@ -5,11 +5,11 @@ import contextlib
 import threading
 from collections.abc import AsyncIterator, Iterator, Sequence
 
-from gpuffn.engine.batch import Budget
 from gpuffn.engine.engine import Engine
 from gpuffn.engine.generation import Generation
 from gpuffn.engine.request import Request, Scoring
 from gpuffn.errors import Error
+from gpuffn.llm.batch import Budget
 from gpuffn.runtime.device import Device
 from gpuffn.serve.log import LOG
 from gpuffn.serve.protocol import RequestError

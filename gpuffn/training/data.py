@@ -8,8 +8,8 @@ import numpy as np
 
 from gpuffn.checks import Array
 from gpuffn.engine.packing import packs
-from gpuffn.engine.prompts import Prompts
 from gpuffn.errors import ArgumentError
+from gpuffn.llm.prompts import Prompts
 from gpuffn.training.files import Examples
 from gpuffn.training.reading import read_examples
 from gpuffn.training.settings import Settings

@@ -1,8 +1,8 @@
 """From a row to its tokens, and which of those the loss covers."""
 
 from gpuffn import checks
-from gpuffn.engine.prompts import Prompts
 from gpuffn.errors import ArgumentError, UnsupportedError, too_long
+from gpuffn.llm.prompts import Prompts
 from gpuffn.text.history import reads_key
 from gpuffn.text.messages import checked_messages
 from gpuffn.training.rows import Conversation, Paragraph, Row, Text

@@ -4,10 +4,10 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from gpuffn.engine.encoder import Encoder
-from gpuffn.engine.model import Model
-from gpuffn.engine.prompts import Prompts
 from gpuffn.errors import ArgumentTypeError, UnsupportedError
+from gpuffn.llm.encoder import Encoder
+from gpuffn.llm.model import Model
+from gpuffn.llm.prompts import Prompts
 from gpuffn.training.files import Examples
 from gpuffn.training.job import Job, Keeping
 from gpuffn.training.losses import Losses

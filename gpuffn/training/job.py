@@ -16,12 +16,12 @@ import numpy as np
 
 from gpuffn import checks
 from gpuffn.engine.isolation import isolated
-from gpuffn.engine.model import Model
-from gpuffn.engine.prompts import Prompts
 from gpuffn.errors import ArgumentError, FileError, NumericalError, UnsupportedError
-from gpuffn.io import peft
 from gpuffn.io.destinations import require_no_model
+from gpuffn.io.hf import peft
 from gpuffn.io.lora import LoRA
+from gpuffn.llm.model import Model
+from gpuffn.llm.prompts import Prompts
 from gpuffn.progress import standard_error
 from gpuffn.training import checkpoints, output
 from gpuffn.training.adapters import starting_pairs

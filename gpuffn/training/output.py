@@ -7,8 +7,8 @@ from pathlib import Path
 import filelock
 
 from gpuffn.errors import ArgumentError, StateError
-from gpuffn.io import peft
 from gpuffn.io.atomic import made_folder
+from gpuffn.io.hf import peft
 from gpuffn.training import checkpoints
 
 _LOCK = ".finetune.lock"

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from gpuffn.engine.isolation import isolated
-from gpuffn.engine.plan import Plan
 from gpuffn.errors import OutOfMemoryError
 from gpuffn.io.lora import Pair
+from gpuffn.llm.plan import Plan
 from gpuffn.runtime.device import Device
 from gpuffn.training.settings import Settings
 from gpuffn.training.trainer import Trainer

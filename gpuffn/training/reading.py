@@ -5,8 +5,8 @@ import warnings
 from collections.abc import Sized
 from typing import NamedTuple
 
-from gpuffn.engine.prompts import Prompts
 from gpuffn.errors import ArgumentError, Error, too_long
+from gpuffn.llm.prompts import Prompts
 from gpuffn.progress import progress_bar
 from gpuffn.training.examples import ExampleReader
 from gpuffn.training.files import Examples, named_rows

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuffn.checks import Array
-from gpuffn.engine.prompts import Prompts
 from gpuffn.errors import ArgumentError, Error, UnsupportedError
+from gpuffn.llm.prompts import Prompts
 from gpuffn.text.fitting import Variables
 from gpuffn.text.history import in_turns
 from gpuffn.text.messages import Message, Messages

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import gpuffn as gf
-from gpuffn.engine.chats import Chat
 from gpuffn.engine.schema import Constraint
+from gpuffn.llm.chats import Chat
 from gpuffn.text.calls import written_calls
 from gpuffn.text.forms import CALLS, GENERIC, XML
 from gpuffn.text.schemas import Judge

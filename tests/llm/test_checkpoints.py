@@ -10,7 +10,7 @@ import transformers
 from safetensors.numpy import load_file, save_file
 
 import gpuffn as gf
-from gpuffn.io import generation_keys
+from gpuffn.io.hf import generation_keys
 from gpuffn.runtime.weight import WeightBuffer
 from tests.support import assert_close
 from tests.support.gguf_writer import write_gguf

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import gpuffn as gf
-from gpuffn.io.gguf_header import read_header
+from gpuffn.io.gguf.header import read_header
 from tests.support import assert_close, llama_cpp
 from tests.support.gguf_writer import write_gguf
 from tests.support.tiny_models import oracle_logits, tiny_model

@@ -15,7 +15,7 @@ import transformers
 from safetensors.numpy import load_file, save_file
 
 import gpuffn as gf
-from gpuffn.engine.prompts import Prompts
+from gpuffn.llm.prompts import Prompts
 from gpuffn.training.examples import ExampleReader
 from gpuffn.training.trainer import Trainer
 from tests.support import ROOT, assert_close, run_cli

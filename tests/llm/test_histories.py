@@ -10,7 +10,7 @@ from unittest.mock import Mock
 import pytest
 
 import gpuffn as gf
-from gpuffn.engine.chats import Chat
+from gpuffn.llm.chats import Chat
 from gpuffn.text import chat as chat_module
 from gpuffn.text.history import in_turns
 from gpuffn.text.messages import checked_messages

@@ -8,7 +8,7 @@ from transformers.utils.chat_parsing import parse_response
 from transformers.utils.chat_template_utils import render_jinja_template
 
 import gpuffn as gf
-from gpuffn.engine.chats import Chat
+from gpuffn.llm.chats import Chat
 from gpuffn.text.arguments import typed
 from gpuffn.text.schemas import Judge
 from tests.support import tools as t

@@ -15,8 +15,8 @@ import pyarrow.parquet
 import pytest
 
 import gpuffn as gf
-from gpuffn.engine.loading import make_plan
-from gpuffn.engine.prompts import Prompts
+from gpuffn.llm.loading import make_plan
+from gpuffn.llm.prompts import Prompts
 from gpuffn.training.data import Data
 from gpuffn.training.files import named_rows
 from gpuffn.training.settings import Settings

@@ -9,7 +9,7 @@ import wgpu
 
 import gpuffn as gf
 from gpuffn.bench.diagnosis import diagnose
-from gpuffn.engine.plan import Plan
+from gpuffn.llm.plan import Plan
 from gpuffn.runtime import adapters
 from gpuffn.runtime import device as device_module
 from gpuffn.runtime.kernel import Kernel

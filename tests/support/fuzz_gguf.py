@@ -17,9 +17,9 @@ from pathlib import Path
 import psutil
 
 import gpuffn as gf
-from gpuffn.engine.generation_config import read_generation_config
-from gpuffn.engine.plan import Plan
-from gpuffn.io.gguf_header import read_header
+from gpuffn.io.gguf.header import read_header
+from gpuffn.llm.generation_config import read_generation_config
+from gpuffn.llm.plan import Plan
 
 EDGES = [
     0,

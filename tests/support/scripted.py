@@ -8,7 +8,7 @@ import json
 import re
 
 import gpuffn.cli
-from gpuffn.engine.model import Model
+from gpuffn.llm.model import Model
 
 
 def _call(name, **arguments):

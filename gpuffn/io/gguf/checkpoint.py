@@ -5,15 +5,16 @@ import re
 from pathlib import Path
 
 from gpuffn.errors import FileError, UnsupportedError
-from gpuffn.io import gguf_multimodal, gguf_names
 from gpuffn.io.checkpoint import Checkpoint, StoredTensor, TensorEntry, stored_tensor
 from gpuffn.io.experts import with_stacked_experts
 from gpuffn.io.files import Folder
-from gpuffn.io.gguf_header import Header, read_header
-from gpuffn.io.gguf_pooling import read_pooling
-from gpuffn.io.gguf_repairs import OTHER_MODELS, repaired
-from gpuffn.io.gguf_tensors import as_in_transformers
-from gpuffn.io.gguf_tokenizer import build_tokenizer, named_end_tokens
+from gpuffn.io.gguf import multimodal as gguf_multimodal
+from gpuffn.io.gguf import names as gguf_names
+from gpuffn.io.gguf.header import Header, read_header
+from gpuffn.io.gguf.pooling import read_pooling
+from gpuffn.io.gguf.repairs import OTHER_MODELS, repaired
+from gpuffn.io.gguf.tensors import as_in_transformers
+from gpuffn.io.gguf.tokenizer import build_tokenizer, named_end_tokens
 from gpuffn.io.pooling import Pooling
 from gpuffn.io.settings import Settings
 from gpuffn.text.tokenizer import Tokenizer

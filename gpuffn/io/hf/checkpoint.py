@@ -8,11 +8,11 @@ from gpuffn.errors import FileError, UnsupportedError
 from gpuffn.io.checkpoint import LAYOUT_SETTINGS, Checkpoint, StoredTensor, TensorEntry, stored_tensor
 from gpuffn.io.experts import with_stacked_experts
 from gpuffn.io.files import Folder
-from gpuffn.io.generation_keys import FOLLOWED, REFUSED, REFUSED_IN_SAMPLING
-from gpuffn.io.hf_pooling import ENCODERS, dense_files, read_pooling
-from gpuffn.io.hf_tokenizer import build_tokenizer
+from gpuffn.io.hf.generation_keys import FOLLOWED, REFUSED, REFUSED_IN_SAMPLING
+from gpuffn.io.hf.header import read_header
+from gpuffn.io.hf.pooling import ENCODERS, dense_files, read_pooling
+from gpuffn.io.hf.tokenizer import build_tokenizer
 from gpuffn.io.pooling import Pooling
-from gpuffn.io.safetensors_header import read_header
 from gpuffn.io.settings import Settings
 from gpuffn.text.tokenizer import Tokenizer
 

@@ -8,14 +8,14 @@ from numpy.typing import ArrayLike
 from gpuffn import checks
 from gpuffn.engine import options as option_checks
 from gpuffn.engine.blocks import common_prefix
-from gpuffn.engine.chats import Chat
 from gpuffn.engine.generation import Generation
-from gpuffn.engine.generation_config import read_generation_config
 from gpuffn.engine.penalties import Penalties
-from gpuffn.engine.plan import Plan
 from gpuffn.engine.request import Scoring
 from gpuffn.engine.schema import Constraint, json_schema
 from gpuffn.errors import ArgumentError, MissingFileError, UnsupportedError, too_long
+from gpuffn.llm.chats import Chat
+from gpuffn.llm.generation_config import read_generation_config
+from gpuffn.llm.plan import Plan
 from gpuffn.text.grammar import Grammar
 from gpuffn.text.messages import Messages
 from gpuffn.text.stops import StoppingParser

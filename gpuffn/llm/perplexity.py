@@ -3,8 +3,8 @@
 import math
 from typing import NamedTuple
 
-from gpuffn.engine.model import Model
 from gpuffn.errors import ArgumentError
+from gpuffn.llm.model import Model
 from gpuffn.progress import progress_bar
 from gpuffn.text.tokenizer import Tokenizer
 

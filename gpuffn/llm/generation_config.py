@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from gpuffn.errors import UnsupportedError
-from gpuffn.io.generation_keys import REFUSED, REFUSED_IN_SAMPLING
+from gpuffn.io.hf.generation_keys import REFUSED, REFUSED_IN_SAMPLING
 from gpuffn.io.settings import Settings
 from gpuffn.kernels.sampling import Sampling
 

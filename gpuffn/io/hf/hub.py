@@ -16,7 +16,7 @@ from huggingface_hub.file_download import repo_folder_name
 
 from gpuffn.errors import FileError
 from gpuffn.io.files import DownloadError, Folder
-from gpuffn.io.hub_address import MAIN
+from gpuffn.io.hf.hub_address import MAIN
 
 FAILURES = httpx2.HTTPError, OSError, errors.HFValidationError
 

@@ -5,15 +5,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from gpuffn.engine.encoder import Encoder, cannot_generate
-from gpuffn.engine.encoder_plan import STEP_TOKENS, EncoderPlan
-from gpuffn.engine.model import Model, no_pooling
-from gpuffn.engine.plan import USUAL_CONTEXT, BasePlan, MemoryEstimate, Plan
-from gpuffn.engine.prompts import Prompts
 from gpuffn.errors import ArgumentError, UnsupportedError
 from gpuffn.io.checkpoint import Checkpoint
-from gpuffn.io.lora_copies import require_unchanged_copies
+from gpuffn.io.hf.lora_copies import require_unchanged_copies
 from gpuffn.io.source import Source, open_checkpoint
+from gpuffn.llm.encoder import Encoder, cannot_generate
+from gpuffn.llm.encoder_plan import STEP_TOKENS, EncoderPlan
+from gpuffn.llm.model import Model, no_pooling
+from gpuffn.llm.plan import USUAL_CONTEXT, BasePlan, MemoryEstimate, Plan
+from gpuffn.llm.prompts import Prompts
 from gpuffn.models import generates
 from gpuffn.models.cache import RECURRENT
 from gpuffn.runtime.device import Device

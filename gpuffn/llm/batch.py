@@ -8,10 +8,10 @@ from gpuffn import checks
 from gpuffn.engine.engine import Engine
 from gpuffn.engine.generation import Generation
 from gpuffn.engine.limits import DEFAULT_CACHE_BUDGET, Limits
-from gpuffn.engine.plan import USUAL_CONTEXT
 from gpuffn.engine.request import Request
 from gpuffn.engine.runner import Runner
 from gpuffn.errors import ArgumentError
+from gpuffn.llm.plan import USUAL_CONTEXT
 from gpuffn.progress import progress_bar
 from gpuffn.runtime.block import Block
 

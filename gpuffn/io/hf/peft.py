@@ -16,8 +16,8 @@ from gpuffn.errors import ArgumentError, FileError, UnsupportedError
 from gpuffn.io.atomic import made_folder, replacing
 from gpuffn.io.checkpoint import Checkpoint, StoredTensor, stored_tensor
 from gpuffn.io.files import Folder
+from gpuffn.io.hf.header import read_header
 from gpuffn.io.lora import LoRA, Pair, read_factors
-from gpuffn.io.safetensors_header import read_header
 from gpuffn.io.settings import Settings
 from gpuffn.text.fields import SECONDS, compiled
 

@@ -3,8 +3,8 @@
 from gpuffn.errors import FileError, UnsupportedError
 from gpuffn.io.checkpoint import StoredTensor, stored_tensor
 from gpuffn.io.files import Folder
-from gpuffn.io.gguf_header import read_header
-from gpuffn.io.gguf_names import MAX_LAYERS, tensor_name
+from gpuffn.io.gguf.header import read_header
+from gpuffn.io.gguf.names import MAX_LAYERS, tensor_name
 from gpuffn.io.lora import LoRA, Pair, read_factors
 from gpuffn.io.settings import Settings
 

@@ -11,23 +11,23 @@ from numpy.typing import ArrayLike
 
 from gpuffn import checks
 from gpuffn.checks import Array
-from gpuffn.engine.batch import Budget, detached, limited, run_all
 from gpuffn.engine.completion import Completion
 from gpuffn.engine.drafts import ModelDrafts, PromptDrafts, Speculation
 from gpuffn.engine.engine import CLOSED, Engine
 from gpuffn.engine.generation import Generation
 from gpuffn.engine.limits import Limits
-from gpuffn.engine.loaded import Loaded
 from gpuffn.engine.options import Options, takes_options
-from gpuffn.engine.plan import Plan
-from gpuffn.engine.prompts import Prompt, Prompts
 from gpuffn.engine.request import AllLogits
 from gpuffn.engine.runner import Runner
-from gpuffn.engine.stream import Stream
 from gpuffn.errors import ArgumentError, ArgumentTypeError, Error, StateError, UnsupportedError
 from gpuffn.io.destinations import require_no_model
+from gpuffn.io.hf.peft import require_no_other_lora, write_peft
 from gpuffn.io.lora import LoRA
-from gpuffn.io.peft import require_no_other_lora, write_peft
+from gpuffn.llm.batch import Budget, detached, limited, run_all
+from gpuffn.llm.loaded import Loaded
+from gpuffn.llm.plan import Plan
+from gpuffn.llm.prompts import Prompt, Prompts
+from gpuffn.llm.stream import Stream
 from gpuffn.models import build_decoder
 from gpuffn.models.decoder import Decoder
 from gpuffn.models.lora import with_lora

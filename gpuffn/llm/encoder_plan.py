@@ -7,11 +7,11 @@ import numpy as np
 from gpuffn import checks
 from gpuffn.engine.graphs import Graphs
 from gpuffn.engine.packing import PackedInputs
-from gpuffn.engine.plan import BasePlan, MemoryEstimate
 from gpuffn.engine.profile import Profiler
-from gpuffn.engine.texts import Text
 from gpuffn.io.loader import Loader
 from gpuffn.kernels.stages import Stage, in_stage
+from gpuffn.llm.plan import BasePlan, MemoryEstimate
+from gpuffn.llm.texts import Text
 from gpuffn.models import build_pooled
 from gpuffn.models.pooled import Pooled
 from gpuffn.ops.common import recorder

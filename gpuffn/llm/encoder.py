@@ -8,18 +8,18 @@ import numpy as np
 
 from gpuffn import checks
 from gpuffn.checks import Array
-from gpuffn.engine.encoder_plan import STEP_TEXTS, STEP_TOKENS, EncoderPlan, EncoderStep
 from gpuffn.engine.engine import CLOSED
 from gpuffn.engine.graphs import Graphs, captured
 from gpuffn.engine.isolation import isolated
-from gpuffn.engine.loaded import Loaded
 from gpuffn.engine.packing import packs
 from gpuffn.engine.step_inputs import padded
-from gpuffn.engine.texts import Text, Texts, text_list
 from gpuffn.errors import NumericalError, StateError, UnsupportedError
 from gpuffn.io.checkpoint import Checkpoint
 from gpuffn.io.pooling import Pooling
 from gpuffn.kernels.operands import power_of_two
+from gpuffn.llm.encoder_plan import STEP_TEXTS, STEP_TOKENS, EncoderPlan, EncoderStep
+from gpuffn.llm.loaded import Loaded
+from gpuffn.llm.texts import Text, Texts, text_list
 from gpuffn.models import build_pooled
 from gpuffn.models.bert import Bert
 from gpuffn.progress import progress_bar

@@ -5,7 +5,7 @@ from typing import Any
 
 from gpuffn.errors import FileError, MissingFileError
 from gpuffn.io.files import Folder
-from gpuffn.io.gguf_tokenizer import turn_ends
+from gpuffn.io.gguf.tokenizer import turn_ends
 from gpuffn.io.settings import Settings
 from gpuffn.text.chat import Templates
 from gpuffn.text.tokenizer import Closing, Tokenizer

@@ -1,0 +1,1 @@
+"""A loaded model as users see it: `load`, `Model`, `Encoder`, prompts and the memory plan."""
