@@ -11,9 +11,9 @@ from gpuffn.errors import MissingFileError
 from gpuffn.formats import convert
 from gpuffn.formats.table import FORMATS
 from gpuffn.io.checkpoint import Checkpoint, StoredTensor
-from gpuffn.io.settings import Settings
 from gpuffn.kernels.fast_schedules import PRECISE_TOKENS
 from gpuffn.llm.model import Model
+from gpuffn.settings import Settings
 from gpuffn.text.tokenizer import Tokenizer
 from gpuffn.verify import references
 from gpuffn.verify.case import require_close

@@ -9,7 +9,6 @@ from gpuffn.checks import Array
 from gpuffn.io.checkpoint import Checkpoint
 from gpuffn.io.gguf.names import GRANITE_SETTINGS
 from gpuffn.io.gguf.pooling import POOLING_TYPES, RANK
-from gpuffn.io.settings import Settings
 from gpuffn.kernels.kv_cache import Heads
 from gpuffn.models.attention import DotProductAttention
 from gpuffn.models.bert import Bert
@@ -19,6 +18,7 @@ from gpuffn.models.gemma4 import Gemma4Config
 from gpuffn.models.granite import GraniteConfig
 from gpuffn.models.qwen3_5 import Qwen35Config
 from gpuffn.models.rope import RopeConfig
+from gpuffn.settings import Settings
 
 Keys = dict[str, Any]
 _ARCHITECTURES = {

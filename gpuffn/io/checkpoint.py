@@ -20,7 +20,7 @@ from gpuffn.formats.table import FORMATS
 from gpuffn.io.files import DownloadError, Folder
 from gpuffn.io.hf import tokenizer as hf_tokenizer
 from gpuffn.io.pooling import Pooling
-from gpuffn.io.settings import Settings
+from gpuffn.settings import Settings
 from gpuffn.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import BinaryIO
 
 from gpuffn.errors import Error, FileError, MissingFileError
-from gpuffn.io.settings import Settings
+from gpuffn.settings import Settings
 
 _LFS_POINTER = b"version https://git-lfs"
 _MAX_TEXT_BYTES = 256 << 20

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from gpuffn.errors import UnsupportedError
 from gpuffn.io.hf.generation_keys import REFUSED, REFUSED_IN_SAMPLING
-from gpuffn.io.settings import Settings
 from gpuffn.kernels.sampling import Sampling
+from gpuffn.settings import Settings
 
 
 @dataclass(frozen=True)

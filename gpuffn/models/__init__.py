@@ -6,13 +6,13 @@ from typing import Any
 from gpuffn.errors import UnsupportedError
 from gpuffn.io.checkpoint import Checkpoint
 from gpuffn.io.loader import Loader
-from gpuffn.io.settings import Settings
 from gpuffn.models import bert, gemma3, gemma4, gpt_oss, granite, llama, mistral, phi3, qwen, qwen3_5, smollm3
 from gpuffn.models.config import DecoderConfig
 from gpuffn.models.decoder import Decoder
 from gpuffn.models.layers import Rows
 from gpuffn.models.lora import linears
 from gpuffn.models.pooled import Pooled
+from gpuffn.settings import Settings
 
 DECODERS: dict[str, tuple[Callable[[Settings], DecoderConfig], Callable[[Any, Loader], Decoder]]] = {
     "llama": (llama.llama_config, llama.Llama),

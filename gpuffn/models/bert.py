@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from gpuffn.errors import FileError
 from gpuffn.io.loader import Loader
-from gpuffn.io.settings import Settings
 from gpuffn.kernels.kv_cache import MAX_HEAD_SIZE, Heads
 from gpuffn.models.batch import Batch, Packing
 from gpuffn.models.config import layer_count
@@ -13,6 +12,7 @@ from gpuffn.models.packed_attention import packed_attention
 from gpuffn.nn.module import Module, Parameter
 from gpuffn.ops.norms import layer_norm
 from gpuffn.runtime.tensor import Tensor
+from gpuffn.settings import Settings
 from gpuffn.verify.proof import proven
 from gpuffn.verify.uses import OpUse
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from gpuffn.errors import FileError
 from gpuffn.io.gguf.names import MAX_LAYERS
-from gpuffn.io.settings import Settings
 from gpuffn.kernels.kv_cache import MAX_HEAD_SIZE, Heads
+from gpuffn.settings import Settings
 
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu", "gelu_new": "gelu"}
 

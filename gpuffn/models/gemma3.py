@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from gpuffn.io.loader import Loader
-from gpuffn.io.settings import Settings
 from gpuffn.kernels.kv_cache import Heads
 from gpuffn.models.batch import Batch
 from gpuffn.models.cache import Cache
@@ -16,6 +15,7 @@ from gpuffn.models.qwen import Qwen3Attention
 from gpuffn.models.rope import Rope, RopeConfig, read_rope, rope_settings
 from gpuffn.nn.module import Module
 from gpuffn.runtime.tensor import Tensor
+from gpuffn.settings import Settings
 
 # A multimodal checkpoint's config leaves out whatever has its default value.
 DEFAULTS = {"hidden_size": 2304, "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}

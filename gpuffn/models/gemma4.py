@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from gpuffn.errors import FileError
 from gpuffn.io.loader import Loader
-from gpuffn.io.settings import Settings
 from gpuffn.kernels.kv_cache import Heads
 from gpuffn.models.attention import DotProductAttention, QKNorm
 from gpuffn.models.batch import Batch
@@ -19,6 +18,7 @@ from gpuffn.models.layers import Embedding, Linear, RMSNorm
 from gpuffn.models.llama import Attention
 from gpuffn.models.rope import Rope
 from gpuffn.runtime.tensor import Tensor
+from gpuffn.settings import Settings
 
 _ROPES = {"full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25}}
 

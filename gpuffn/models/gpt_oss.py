@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from gpuffn.io.loader import Loader
-from gpuffn.io.settings import Settings
 from gpuffn.kernels.kv_cache import Heads
 from gpuffn.models.attention import DotProductAttention
 from gpuffn.models.config import DecoderConfig, every, layer_count, layer_types, read_experts
@@ -11,6 +10,7 @@ from gpuffn.models.experts import Experts
 from gpuffn.models.llama import Attention, Llama, LlamaConfig, llama_config
 from gpuffn.models.rope import Rope
 from gpuffn.nn.module import Parameter
+from gpuffn.settings import Settings
 
 _DEFAULTS = {"head_dim": 64, "num_key_value_heads": 8, "sliding_window": 128, "rms_norm_eps": 1e-5}
 _DEFAULTS |= {"max_position_embeddings": 131072, "rope_theta": 150000}

@@ -4,13 +4,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from gpuffn.io.loader import Loader
-from gpuffn.io.settings import Settings
 from gpuffn.models.batch import Batch
 from gpuffn.models.cache import Cache
 from gpuffn.models.config import read_experts
 from gpuffn.models.experts import mlp_or_experts
 from gpuffn.models.llama import DecoderLayer, Llama, LlamaConfig, llama_config
 from gpuffn.runtime.tensor import Tensor
+from gpuffn.settings import Settings
 
 
 @dataclass(frozen=True)

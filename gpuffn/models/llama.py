@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpuffn.io.loader import Loader
-from gpuffn.io.settings import Settings
 from gpuffn.kernels.kv_cache import Heads
 from gpuffn.models.attention import DotProductAttention
 from gpuffn.models.batch import Batch
@@ -20,6 +19,7 @@ from gpuffn.models.layers import Linear, RMSNorm, gated
 from gpuffn.models.rope import Rope, RopeConfig, read_rope
 from gpuffn.nn.module import Module
 from gpuffn.runtime.tensor import Tensor
+from gpuffn.settings import Settings
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from gpuffn.io.settings import Settings
 from gpuffn.models.config import read_experts
 from gpuffn.models.experts import Experts
 from gpuffn.models.llama import Llama, LlamaConfig, llama_config
+from gpuffn.settings import Settings
 
 
 def mistral_config(settings: Settings) -> LlamaConfig:

@@ -1,13 +1,13 @@
 """Phi-3: Llama with Q, K and V in one matrix, gate and up in another, and LongRoPE."""
 
 from gpuffn.io.loader import Loader
-from gpuffn.io.settings import Settings
 from gpuffn.kernels.kv_cache import Heads
 from gpuffn.models.attention import DotProductAttention
 from gpuffn.models.config import DecoderConfig, common_fields, layer_count, read_heads
 from gpuffn.models.layers import Linear
 from gpuffn.models.llama import MLP, Attention, Llama, LlamaConfig
 from gpuffn.models.rope import Rope, read_rope, rope_settings
+from gpuffn.settings import Settings
 
 
 def phi3_config(settings: Settings) -> LlamaConfig:

@@ -3,13 +3,13 @@
 from dataclasses import replace
 
 from gpuffn.io.loader import Loader
-from gpuffn.io.settings import Settings
 from gpuffn.kernels.kv_cache import Heads
 from gpuffn.models.attention import DotProductAttention, QKNorm
 from gpuffn.models.config import DecoderConfig, common_fields, layer_count, layer_types, read_experts, read_heads
 from gpuffn.models.experts import mlp_or_experts
 from gpuffn.models.llama import Attention, Llama, LlamaConfig
 from gpuffn.models.rope import Rope, read_rope
+from gpuffn.settings import Settings
 
 
 def qwen2_config(settings: Settings) -> LlamaConfig:

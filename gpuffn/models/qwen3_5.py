@@ -6,7 +6,6 @@ import numpy as np
 
 from gpuffn.errors import UnsupportedError
 from gpuffn.io.loader import Loader
-from gpuffn.io.settings import Settings
 from gpuffn.kernels.delta_net import DeltaRule, record_delta_net
 from gpuffn.kernels.kv_cache import Heads
 from gpuffn.kernels.positions import Positions
@@ -23,6 +22,7 @@ from gpuffn.nn.module import Module, Parameter
 from gpuffn.ops.common import recorder
 from gpuffn.runtime.tape import track_without_rule
 from gpuffn.runtime.tensor import Tensor
+from gpuffn.settings import Settings
 from gpuffn.verify.proof import proven
 from gpuffn.verify.uses import DeltaNetUse
 

@@ -9,12 +9,12 @@ import numpy as np
 from gpuffn.checks import Array
 from gpuffn.errors import FileError, UnsupportedError
 from gpuffn.io.loader import Loader
-from gpuffn.io.settings import Settings
 from gpuffn.kernels.rope import turns_table
 from gpuffn.kernels.rotation import Angles, QueryGrowth
 from gpuffn.models.cache import CacheSpec, Group
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.tensor import Tensor
+from gpuffn.settings import Settings
 
 _SETTINGS = {
     *("rope_type", "type", "rope_theta", "factor", "partial_rotary_factor", "rotary_size", "original", "longest"),

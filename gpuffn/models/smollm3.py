@@ -3,10 +3,10 @@
 from dataclasses import dataclass, replace
 
 from gpuffn.io.loader import Loader
-from gpuffn.io.settings import Settings
 from gpuffn.models.config import layer_count, layer_types
 from gpuffn.models.llama import Llama, LlamaConfig, llama_config
 from gpuffn.models.rope import Rope
+from gpuffn.settings import Settings
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from gpuffn.io.files import Folder
 from gpuffn.io.gguf.header import read_header
 from gpuffn.io.gguf.names import MAX_LAYERS, tensor_name
 from gpuffn.io.lora import LoRA, Pair, read_factors
-from gpuffn.io.settings import Settings
+from gpuffn.settings import Settings
 
 
 def read_gguf_lora(folder: Folder, file: str) -> LoRA:

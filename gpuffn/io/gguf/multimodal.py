@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from gpuffn.io.settings import Settings
+from gpuffn.settings import Settings
 
 MULTIMODAL_KEY = "gpuffn.multimodal"
 _GEMMA3_LAYERS = (34, 48, 62)  # The smaller models have image tokens too, but no vision tower.

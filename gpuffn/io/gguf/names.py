@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import Any
 
 from gpuffn.errors import UnsupportedError
-from gpuffn.io.settings import Settings
+from gpuffn.settings import Settings
 
 MAX_LAYERS = 1024
 

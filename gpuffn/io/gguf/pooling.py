@@ -5,7 +5,7 @@ from typing import Any
 
 from gpuffn.errors import UnsupportedError
 from gpuffn.io.pooling import Pooling
-from gpuffn.io.settings import Settings
+from gpuffn.settings import Settings
 
 POOLING_TYPES = {1: "mean", 2: "cls", 3: "lasttoken"}
 RANK = 4

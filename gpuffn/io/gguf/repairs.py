@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
-from gpuffn.io.settings import Settings
+from gpuffn.settings import Settings
 
 OTHER_MODELS = ("v.", "a.", "mm.", "mtp.", "model.vision_tower.")
 """The prefixes of the vision, audio and drafting tensors that Ollama keeps in the text model's file."""

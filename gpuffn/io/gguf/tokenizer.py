@@ -3,7 +3,7 @@
 from typing import Any
 
 from gpuffn.errors import FileError, MissingFileError, UnsupportedError
-from gpuffn.io.settings import Settings
+from gpuffn.settings import Settings
 from gpuffn.text.chat import Templates
 from gpuffn.text.tokenizer import Closing, Tokenizer
 

@@ -13,7 +13,7 @@ from gpuffn.io.hf.header import read_header
 from gpuffn.io.hf.pooling import ENCODERS, dense_files, read_pooling
 from gpuffn.io.hf.tokenizer import build_tokenizer
 from gpuffn.io.pooling import Pooling
-from gpuffn.io.settings import Settings
+from gpuffn.settings import Settings
 from gpuffn.text.tokenizer import Tokenizer
 
 WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json")

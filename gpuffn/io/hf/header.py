@@ -9,7 +9,7 @@ from gpuffn.errors import FileError
 from gpuffn.formats.table import FORMATS
 from gpuffn.io.checkpoint import TensorEntry
 from gpuffn.io.files import refuse_pointer
-from gpuffn.io.settings import Settings
+from gpuffn.settings import Settings
 
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 

@@ -18,7 +18,7 @@ from gpuffn.io.checkpoint import Checkpoint, StoredTensor, stored_tensor
 from gpuffn.io.files import Folder
 from gpuffn.io.hf.header import read_header
 from gpuffn.io.lora import LoRA, Pair, read_factors
-from gpuffn.io.settings import Settings
+from gpuffn.settings import Settings
 from gpuffn.text.fields import SECONDS, compiled
 
 CONFIG = "adapter_config.json"

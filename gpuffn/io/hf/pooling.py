@@ -5,7 +5,7 @@ from dataclasses import replace
 from gpuffn.errors import FileError, UnsupportedError
 from gpuffn.io.files import Folder
 from gpuffn.io.pooling import MODES, Pooling
-from gpuffn.io.settings import Settings
+from gpuffn.settings import Settings
 
 ENCODERS = ("bert", "xlm-roberta")
 _OLD_MODE_KEYS = ("cls_token", "max_tokens", "mean_tokens", "mean_sqrt_len_tokens", "weightedmean_tokens", "lasttoken")

@@ -6,7 +6,7 @@ from typing import Any
 from gpuffn.errors import FileError, MissingFileError
 from gpuffn.io.files import Folder
 from gpuffn.io.gguf.tokenizer import turn_ends
-from gpuffn.io.settings import Settings
+from gpuffn.settings import Settings
 from gpuffn.text.chat import Templates
 from gpuffn.text.tokenizer import Closing, Tokenizer
 
