@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, settings
 
 import gpuffn as gf
 from gpuffn.runtime import device as device_module
-from gpuffn.runtime import kernel
+from gpuffn.runtime.declaration import KernelDeclaration
 from gpuffn.runtime.known_calls import KnownCalls
 from gpuffn.runtime.paths import SHADERS
 from tests.support import SPEC_FLOOR, portability, set_family
@@ -71,7 +71,7 @@ def device(request):
 @pytest.fixture(scope="session", autouse=True)
 def every_shader_is_portable(request):
     """Whatever any test compiles of gpuffn's own shaders also goes through Tint and the text rules."""
-    compose = kernel.Kernel.compose
+    compose = KernelDeclaration.compose
 
     def checked(self, *arguments):
         code = compose(self, *arguments)
@@ -80,7 +80,7 @@ def every_shader_is_portable(request):
         return code
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(kernel.Kernel, "compose", checked)
+        patch.setattr(KernelDeclaration, "compose", checked)
         yield
 
 

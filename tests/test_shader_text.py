@@ -45,7 +45,7 @@ from gpuffn.kernels.problem import Schedule
 from gpuffn.kernels.rnn import persistent, recurrence, steps
 from gpuffn.runtime import probes, repacking
 from gpuffn.runtime.adapter_info import MatrixUnits
-from gpuffn.runtime.bindings import BindingLayout
+from gpuffn.runtime.binding_layout import BindingLayout
 from gpuffn.runtime.paths import SHADERS
 from tests.support import portability
 
@@ -93,6 +93,8 @@ def combinations(**axes):
 
 def variant(kernel, present=(), half=False, quads=True, weights=WEIGHTS[0], **template):
     """Its layouts and its template variables."""
+    if kernel is repacking.REPACK:
+        return repacking.REPACK_LAYOUTS, template
     layouts = {}
     for name, binding in kernel.bindings.items():
         if binding.optional and name not in present:

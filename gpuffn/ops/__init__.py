@@ -11,7 +11,7 @@ from gpuffn.ops import (
     selection,
     shapes,
 )
-from gpuffn.runtime import tape
+from gpuffn.runtime import tape, view_transfers
 from gpuffn.runtime.operators import ops as _operators
 
 for _module, _names in [
@@ -20,6 +20,7 @@ for _module, _names in [
     (elementwise, "bitwise_and bitwise_or bitwise_xor bitwise_invert bitwise_left_shift bitwise_right_shift"),
     (shapes, "reshape transpose"),
     (tape, "track_upload"),
+    (view_transfers, "write_view gather_view"),
     (selection, "index set_items"),
     (assignment, "assign update"),
     (creation, "asarray from_tensors"),

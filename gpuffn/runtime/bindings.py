@@ -5,55 +5,18 @@ from typing import ClassVar, NamedTuple
 
 from gpuffn import checks
 from gpuffn.errors import ArgumentError, ArgumentTypeError
-from gpuffn.formats.format import RUN, Format
+from gpuffn.runtime import binding_layout
+from gpuffn.runtime.binding_layout import BindingLayout
 from gpuffn.runtime.commands import Range
-from gpuffn.runtime.device import ALIGNMENT
-from gpuffn.runtime.recorder import CommandRecorder
-from gpuffn.runtime.tensor import DTYPES, FLOATS, Tensor, as_tensor, require_device, require_tensor
+from gpuffn.runtime.recording import Recording
+from gpuffn.runtime.tensor import DTYPES, FLOATS, as_tensor, require_device, require_tensor
 from gpuffn.runtime.weight import PackedRows, Strided, as_matrix
-
-
-class BindingLayout(NamedTuple):
-    """All that a shader's text depends on for one binding. Templates see it under the binding's name."""
-
-    kind: str
-    dtype: str
-    writes: bool = False
-    quads: bool = False
-    format: Format | None = None
-    atomic: bool = False
-
-    @property
-    def params(self) -> tuple[str, ...]:
-        return _PARAMS[self.kind]
-
-    @property
-    def scale_size(self) -> int:
-        return self.format.scale_size if self.format else RUN
-
-
-_PARAMS = {
-    "tensor": ("start",),
-    "packed": ("rows", "columns", "start", "stride", "blocks"),
-    "strided": ("rows", "columns", "start", "stride", "column_stride"),
-}
 
 
 class Bound(NamedTuple):
     layout: BindingLayout
     range: Range
     params: tuple[int, ...]
-
-
-def tensor_range(name: str, tensor: Tensor, granule: int) -> tuple[Range, int]:
-    """The aligned range of the buffer that holds `tensor`, and the index of its first element in that range."""
-    itemsize, device = tensor.itemsize, tensor.device
-    lead = tensor.start * itemsize % ALIGNMENT
-    size = max(granule, -(-(lead + tensor.size * itemsize) // granule) * granule)
-    if size > device.span_bytes + ALIGNMENT:
-        raise ArgumentError(f"{name} must fit a binding of {device.span_bytes:,} bytes, got {tensor.nbytes:,}")
-    memory = tensor.memory
-    return Range(memory.storage, tensor.start * itemsize - lead, size, memory.ref), lead // itemsize
 
 
 @dataclass(frozen=True)
@@ -71,12 +34,12 @@ class Read:
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", checks.dtype("dtype", self.dtype, [*DTYPES, "float"]))
 
-    def bind(self, name: str, value: object, recorder: CommandRecorder) -> Bound:
+    def bind(self, name: str, value: object, recorder: Recording) -> Bound:
         dtypes = {"float": FLOATS, "u32": ("u32", "bool")}.get(self.dtype, (self.dtype,))
         tensor = (require_tensor if self.writes else as_tensor)(name, value, recorder.device, *dtypes)
         # One value of a vec4 cannot be written safely, so a ragged result is bound as scalars.
         quads = self.quads and tensor.start % 4 == 0 and not (self.writes and (tensor.shape or (1,))[-1] % 4)
-        bound, start = tensor_range(name, tensor, 16 if quads else 4)
+        bound, start = binding_layout.tensor_range(name, tensor, 16 if quads else 4)
         recorder.use(name, tensor, self.writes)
         stored = "u32" if tensor.dtype == "bool" else tensor.dtype
         return Bound(BindingLayout("tensor", stored, self.writes, quads), bound, (start,))
@@ -99,7 +62,7 @@ class Write(Read):
         if self.atomic and self.quads:
             raise ArgumentError("an atomic binding cannot have quads")
 
-    def bind(self, name: str, value: object, recorder: CommandRecorder) -> Bound:
+    def bind(self, name: str, value: object, recorder: Recording) -> Bound:
         bound = super().bind(name, value, recorder)
         return bound._replace(layout=bound.layout._replace(atomic=True)) if self.atomic else bound
 
@@ -110,14 +73,14 @@ class Weights:
 
     optional: bool = False
 
-    def bind(self, name: str, value: object, recorder: CommandRecorder) -> Bound:
+    def bind(self, name: str, value: object, recorder: Recording) -> Bound:
         if not isinstance(value, PackedRows | Strided):
             matrix = as_matrix(name, value, recorder.device)
             if len(matrix.boundaries) > 1:
                 raise ArgumentError(f"{name} must fit one binding, got a weight in {len(matrix.boundaries)} parts")
             value = matrix.rows(0, matrix.shape[0])
         if isinstance(value, Strided):
-            bound, start = tensor_range(name, value.tensor, 4)
+            bound, start = binding_layout.tensor_range(name, value.tensor, 4)
             recorder.use(name, value.tensor, False)
             layout = BindingLayout("strided", value.tensor.dtype, quads=value.in_quads)
             return Bound(layout, bound, (*value.shape, start, *value.strides))

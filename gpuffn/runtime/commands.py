@@ -8,6 +8,8 @@ from gpuffn.runtime.storage import ALIGNMENT, Storage
 
 PARAMS_BYTES = ALIGNMENT
 """The size of a parameter slot."""
+BYTE_COST = 8
+"""Moving a byte takes a GPU at least as long as this many multiply-adds."""
 Grid = tuple[int, int, int]
 
 

@@ -94,7 +94,7 @@ class Device:
     def _pass_counter(self) -> PassCounter:
         with self.lock, self.guard:
             counter = PassCounter(self.backend)
-            if self.plans_only or counter.probe(self.require_live):
+            if counter.probe(self.require_live):
                 return counter
         if os.environ.get("GPUFFN_VERIFY") != "0":
             raise DeviceError(f"{self.info.name} cannot be trusted: it accepted a shader and did not run it")

@@ -6,12 +6,12 @@ import struct
 from collections.abc import Sequence
 
 from gpuffn.errors import ArgumentError
-from gpuffn.runtime import bindings
+from gpuffn.runtime import binding_layout
 from gpuffn.runtime.commands import Dispatch
 from gpuffn.runtime.formula_kernel import cost_of, launch
 from gpuffn.runtime.formulas import WGSL_TYPES as WGSL_TYPES
 from gpuffn.runtime.formulas import Operand, Step, View, fewest_axes, interned
-from gpuffn.runtime.recorder import CommandRecorder
+from gpuffn.runtime.recording import Recording
 from gpuffn.runtime.strides import boxes, collapsed, covering, within
 from gpuffn.runtime.tensor import Tensor, require_device
 from gpuffn.runtime.tracing import traced
@@ -35,13 +35,13 @@ def _dtype_of(number: Number) -> str:
     return "f32" if isinstance(number, float) else "i32" if number < 2**31 else "u32"
 
 
-def _record_piece(recorder: CommandRecorder, label: str, step: Step, numbers: int, tensors: Sequence[Tensor]) -> None:
+def _record_piece(recorder: Recording, label: str, step: Step, numbers: int, tensors: Sequence[Tensor]) -> None:
     """One dispatch, which writes the last of the tensors."""
     ranges = []
     views = []
     for tensor in tensors:
         cover, lead = covering(tensor)
-        bound, start = bindings.tensor_range(label, cover, _QUAD_BYTES)
+        bound, start = binding_layout.tensor_range(label, cover, _QUAD_BYTES)
         ranges.append(bound)
         views.append(View(tensor.dtype, start + lead, fewest_axes(tensor.shape, tensor.strides)))
     output = tensors[-1]
@@ -56,7 +56,7 @@ def _record_piece(recorder: CommandRecorder, label: str, step: Step, numbers: in
 
 @traced
 def _record_without_numbers(
-    recorder: CommandRecorder,
+    recorder: Recording,
     label: str,
     expression: str,
     output: Tensor,
@@ -91,7 +91,7 @@ def _record_without_numbers(
 
 
 def record_elementwise(
-    recorder: CommandRecorder,
+    recorder: Recording,
     label: str,
     expression: str,
     operands: Sequence[Tensor | Number],

@@ -7,11 +7,11 @@ import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from gpuffn.runtime.bindings import BindingLayout, Read
+from gpuffn.runtime.binding_layout import BindingLayout
 from gpuffn.runtime.commands import PARAMS_BYTES, Grid
+from gpuffn.runtime.declaration import KernelDeclaration, builtin_declaration
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.formulas import WGSL_TYPES, Formula, Operand, Step
-from gpuffn.runtime.kernel import Kernel, builtin
 from gpuffn.runtime.paths import SHADERS
 from gpuffn.runtime.traversal import NARROW, TILE, Traversal, traversal
 
@@ -35,13 +35,13 @@ class Launch(NamedTuple):
 
 
 @functools.cache
-def _kernel(views: int, numbers: int, rank: int) -> Kernel:
+def _kernel(views: int, numbers: int, rank: int) -> KernelDeclaration:
     names = [f"view{index}" for index in range(views)]
     params = [f"number{index}" for index in range(numbers)]
     params += ["zero", "count", "rows", "columns"]
     params += [f"size{axis}" for axis in range(1, rank)]
     params += [f"{name}_stride{axis}" for name in names for axis in range(rank)]
-    return builtin("runtime/elementwise.wgsl", dict.fromkeys(names, Read()), dict.fromkeys(params, "u32"))
+    return builtin_declaration("runtime/elementwise.wgsl", names, params)
 
 
 @functools.cache
@@ -107,7 +107,9 @@ def _arithmetic(
     }
 
 
-def _variant(formula: Formula, order: Traversal) -> tuple[Kernel, tuple[BindingLayout, ...], dict[str, object]]:
+def _variant(
+    formula: Formula, order: Traversal
+) -> tuple[KernelDeclaration, tuple[BindingLayout, ...], dict[str, object]]:
     """A formula's kernel, with the layouts of its bindings and its template's variables.
 
     Values of 32 bits are bound as words, since a result may take the place of an input of another dtype.

@@ -2,50 +2,13 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
-from gpuffn.runtime.commands import Command, Copy, Dispatch, Grid, Range
+from gpuffn.runtime.commands import Command, Copy, Dispatch, Range
 from gpuffn.runtime.device import Device
-from gpuffn.runtime.formulas import Formula
+from gpuffn.runtime.fusion_outline import Chain, Outline, Plan
 
 _MOST_REMEMBERED = 1 << 15  # commands, in all the outlines of a device together
-
-
-class Outline(NamedTuple):
-    """All that fusion depends on. From `storages` on, each field has an entry for each range of each command."""
-
-    work_budget: int
-    family: str
-    kinds: tuple[Formula | Literal["copy", "raw"] | int, ...]
-    """For each command. That of any other kernel is its number of ranges."""
-    storages: tuple[int, ...]
-    """The position of the first range with the same storage."""
-    owners: tuple[int, ...]
-    """The position of the first range with the same owner, or -1 for none."""
-    offsets: tuple[int, ...]
-    sizes: tuple[int, ...]
-    held: tuple[bool, ...]
-    """Whether anything outside the recording can still see the values."""
-
-
-class Chain(NamedTuple):
-    """The dispatch that stands for several commands."""
-
-    label: str
-    pipeline: Any
-    layout: Any
-    ranges: tuple[tuple[int, int, int], ...]
-    """For each binding, the position of a range with its storage, and then its offset and size."""
-    numbers: tuple[tuple[int, int], ...]
-    """Each command that has numbers, and their length in bytes."""
-    params: bytes
-    """Those that follow the numbers."""
-    grid: Grid
-    cost: int
-
-
-Plan = list[int | Chain]
-"""The new commands. An integer is the position of one that stays as it is."""
 
 
 class _Plans:
@@ -93,7 +56,7 @@ def _plan(device: Device, outline: Outline) -> Plan:
     plans = device.cache.get(_Plans) or device.cache.setdefault(_Plans, _Plans())
     plan: Plan | None = plans.by_outline.get(outline)
     if plan is None:
-        from gpuffn.runtime.fusion_plan import planned  # which compiles kernels, and those import the recorder
+        from gpuffn.runtime.fusion_plan import planned  # A program that fuses nothing is spared this import.
 
         plan = planned(device, outline)
         plans.add(outline, plan)

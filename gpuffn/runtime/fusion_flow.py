@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from gpuffn.runtime.formulas import WGSL_TYPES, Formula, Operand, Step, View, fewest_axes
-from gpuffn.runtime.fusion import Outline
+from gpuffn.runtime.fusion_outline import Outline
 from gpuffn.runtime.storage import ALIGNMENT, storage_size
 from gpuffn.runtime.tensor import DTYPES
 

@@ -5,20 +5,14 @@ from collections import defaultdict
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.formula_kernel import cost_of, launch
 from gpuffn.runtime.formulas import Formula, Operand, Step, View, fewest_axes
-from gpuffn.runtime.fusion import Chain, Outline, Plan
 from gpuffn.runtime.fusion_flow import WINDOW, DataFlow, Node, Use
+from gpuffn.runtime.fusion_outline import Chain, Outline, Plan
+from gpuffn.runtime.pipelines import free_bindings
 from gpuffn.runtime.tensor import DTYPES
 from gpuffn.runtime.traversal import NARROW
 
 _MOST_STEPS = 32  # A longer shader saves little more, and is slow to compile.
-_FLOOR_BINDINGS = 8
 _MOST_BINDINGS = 16
-
-
-def _most_bindings(device: Device) -> int:
-    limit: int = device.limits.get("max-storage-buffers-per-shader-stage", _FLOOR_BINDINGS)
-    # Above the spec's floor, the parameters may take one.
-    return limit if limit <= _FLOOR_BINDINGS else min(limit - 1, _MOST_BINDINGS)
 
 
 class _Group:
@@ -127,8 +121,10 @@ def _chain(device: Device, group: _Group, nodes: list[Node]) -> Chain | None:
             number_count += node.formula.numbers
         labels.append(node.formula.label)
 
+    if len(bindings.views) > min(free_bindings(device), _MOST_BINDINGS):
+        return None
     # A buffer that is written cannot be bound again. An input may share it only by having the very same places.
-    if len(bindings.views) > _most_bindings(device) or not all(map(bindings.is_alone_in_its_storage, stores)):
+    if not all(map(bindings.is_alone_in_its_storage, stores)):
         return None
     label = "+".join(dict.fromkeys(filter(None, labels))) or "copy"
     formula = Formula(label, group.count, tuple(bindings.views), number_count, tuple(steps), tuple(stores.items()))

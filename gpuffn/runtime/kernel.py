@@ -1,53 +1,39 @@
 """A kernel is declared once. Its WGSL declarations, bind group layout and parameter bytes all follow from that."""
 
-import functools
 import os
-import struct
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from gpuffn import checks
-from gpuffn.errors import ArgumentError, ArgumentTypeError, MissingFileError
-from gpuffn.runtime import raw, shaders
-from gpuffn.runtime.bindings import Binding, BindingLayout, Bound, require_binding
+from gpuffn.errors import ArgumentError, ArgumentTypeError
+from gpuffn.runtime.bindings import Binding, Bound, require_binding
 from gpuffn.runtime.closure import note_write
-from gpuffn.runtime.commands import PARAMS_BYTES, Dispatch, Grid
+from gpuffn.runtime.commands import BYTE_COST, Dispatch
+from gpuffn.runtime.declaration import KernelDeclaration, Program
 from gpuffn.runtime.device import ALIGNMENT, Device
 from gpuffn.runtime.fusion import fused
 from gpuffn.runtime.joining import joined_recorder
 from gpuffn.runtime.op import device_of, require_recorder
 from gpuffn.runtime.paths import SHADERS
-from gpuffn.runtime.pipelines import compile_pipeline
 from gpuffn.runtime.recorder import CommandRecorder
+from gpuffn.runtime.tape import track_without_rule
 from gpuffn.runtime.tensor import Tensor, require_tensor
 
-_BYTE_COST = 8  # moving a byte takes a GPU at least as long as this many multiply-adds
 _RESERVED = {"label", "constants", "template", "cost", "device", "params", "use", "bindings"}
 
 
 class _Scalar(NamedTuple):
-    code: str
-    """For `struct`."""
     python_type: type
     low: Any
     high: Any
 
 
 _SCALARS = {
-    "u32": _Scalar("I", int, 0, 2**32 - 1),
-    "i32": _Scalar("i", int, -(2**31), 2**31 - 1),
-    "f32": _Scalar("f", float, -checks.F32_MAX, checks.F32_MAX),
+    "u32": _Scalar(int, 0, 2**32 - 1),
+    "i32": _Scalar(int, -(2**31), 2**31 - 1),
+    "f32": _Scalar(float, -checks.F32_MAX, checks.F32_MAX),
 }
-
-
-class _Program(NamedTuple):
-    pipeline: Any
-    layout: Any
-    packer: struct.Struct
-    kernel: str
-    wgsl: str
-    constants: Mapping[str, float]
 
 
 class Shader(NamedTuple):
@@ -66,32 +52,19 @@ class Shader(NamedTuple):
 
 
 class _Rehearsal(CommandRecorder):
-    """For binding tensors to learn their layouts, which must not count as reading or writing them."""
+    """A recorder that binds tensors only to learn their layouts, which must not count as reading or writing them."""
 
     def use(self, name: str, tensor: object, writes: bool) -> None:
         pass
 
 
-def _variant(name: str, values: Mapping[str, object] | None) -> object:
-    """1, 1.0 and True are equal, and are different text in a shader."""
-    if not values:
-        return None
-    try:
-        hash(items := tuple(values.items()))
-    except TypeError as error:
-        raise ArgumentTypeError(f"{name} must have values that cannot change, such as tuples: {error}") from None
-    return items, repr(items)
-
-
-class Kernel:
+class Kernel(KernelDeclaration):
     """A WGSL compute shader with named bindings and typed parameters.
 
     `source` is WGSL text, or the path of a file. The shader declares no binding: each name in `bindings` is in scope,
     and each of `params` is a member of `params`. With `fold_grid`, the count of workgroups may be any integer, and
     `group_index(workgroup_id)` numbers them, with a few extra that the shader must ignore.
     """
-
-    _checked, _is_builtin = True, False
 
     def __init__(
         self,
@@ -105,11 +78,12 @@ class Kernel:
         if not isinstance(source, str | os.PathLike):
             raise ArgumentTypeError(f"source must be WGSL text or a path, got {type(source).__name__}")
         is_text = isinstance(source, str) and ("\n" in source or not source.endswith(".wgsl"))
-        self._source: str | Path = str(source) if is_text else Path(source).absolute()
-        self.name = name or (self._source.stem if isinstance(self._source, Path) else "kernel")
+        text_or_path: str | Path = str(source) if is_text else Path(source).absolute()
+        default_name = text_or_path.stem if isinstance(text_or_path, Path) else "kernel"
         self.bindings = {key: require_binding(key, binding) for key, binding in bindings.items()}
-        self.params = {key: checks.choice(f"params[{key!r}]", kind, _SCALARS) for key, kind in (params or {}).items()}
-        self.fold_grid = fold_grid
+        types = {key: checks.choice(f"params[{key!r}]", kind, _SCALARS) for key, kind in (params or {}).items()}
+        super().__init__(name or default_name, text_or_path, self.bindings, types, fold_grid)
+
         names = [*self.bindings, *self.params]
         self._names = frozenset(names)
         for key in names:
@@ -117,15 +91,6 @@ class Kernel:
                 raise ArgumentError(
                     f"bindings and params must have distinct names other than {sorted(_RESERVED)}, got {key!r}"
                 )
-
-    @functools.cached_property
-    def source(self) -> str:
-        if not isinstance(self._source, Path):
-            return str(self._source)
-        try:
-            return self._source.read_text(encoding="utf-8-sig")
-        except (OSError, UnicodeError) as error:
-            raise MissingFileError(f"Cannot read the shader {self._source}: {error}") from error
 
     def record(
         self,
@@ -149,7 +114,8 @@ class Kernel:
             grid = self.grid(device, workgroups)
             copies = {} if self._is_builtin else self._copies_of_views(recorder, arguments)
             bound = self._bind(recorder, arguments | copies)
-            layouts = tuple(map({name: each.layout for name, each in bound.items()}.get, self.bindings))
+            layout_by_name = {name: each.layout for name, each in bound.items()}
+            layouts = tuple(map(layout_by_name.get, self.bindings))
             program = self.program(device, layouts, constants, template)
             values = [self._param(name, arguments) for name in self.params]
             for each in bound.values():
@@ -157,23 +123,28 @@ class Kernel:
             params = program.packer.pack(*values, grid[0])
             if all(grid):
                 ranges = tuple([each.range for each in bound.values()])
-                cost = cost or _BYTE_COST * sum(each.size for each in ranges)
+                cost = cost or BYTE_COST * sum(each.size for each in ranges)
                 dispatch = Dispatch(label or self.name, program.pipeline, program.layout, ranges, params, grid, cost)
                 recorder.commands.append(dispatch)
-            for name, copy in copies.items():
-                if bound[name].layout.writes:
-                    recorder.move(copy, arguments[name])
             if not self._is_builtin:
-                from gpuffn.runtime.tape import track_without_rule  # which records kernels itself
+                for name, copy in copies.items():
+                    if bound[name].layout.writes:
+                        recorder.move(copy, arguments[name])
+                self._note_writes(recorder, bound, arguments)
 
-                written = [arguments[name] for name, each in bound.items() if each.layout.writes]
-                for name, each in bound.items():
-                    # Such a kernel may add to what it finds, so a replay must not start from the sums of the last.
-                    if each.layout.atomic or (each.layout.writes and joined_recorder()):
-                        recorder.restore_on_replay(arguments[name].memory)
-                for tensor in written:
-                    note_write(tensor, None)
-                track_without_rule(f"The kernel {self.name}", list(arguments.values()), written)
+    def _note_writes(self, recorder: CommandRecorder, bound: Mapping[str, Bound], arguments: Mapping[str, Any]) -> None:
+        """Tell the recorder and the tape what a user's kernel writes. For gpuffn's own kernels, their ops do that."""
+        written = []
+        for name, each in bound.items():
+            if not each.layout.writes:
+                continue
+            tensor = arguments[name]
+            # Such a kernel may add to what it finds, so a replay must not start from the sums of the last.
+            if each.layout.atomic or joined_recorder():
+                recorder.restore_on_replay(tensor.memory)
+            note_write(tensor, None)
+            written.append(tensor)
+        track_without_rule(f"The kernel {self.name}", list(arguments.values()), written)
 
     def run(self, workgroups: int | Sequence[int], /, *, device: Device | None = None, **arguments: Any) -> None:
         """Record one dispatch, submit it, and return without waiting. In a custom function it joins the open recorder."""
@@ -193,7 +164,8 @@ class Kernel:
         """
         given = {name: value for name, value in arguments.items() if name not in ("label", "constants", "cost")}
         with _Rehearsal(device or device_of(given.values()), self.name) as recorder:
-            bound = self._bind(recorder, given | ({} if self._is_builtin else self._copies_of_views(recorder, given)))
+            copies = {} if self._is_builtin else self._copies_of_views(recorder, given)
+            bound = self._bind(recorder, given | copies)
             recorder.abort()
         layouts = {name: bound[name].layout if name in bound else None for name in self.bindings}
         return self.compose(layouts, template or {}, recorder.device.params_space)
@@ -203,34 +175,15 @@ class Kernel:
         """The shaders of the kernels that an open recorder has yet to encode, gpuffn's own too. Each is listed once."""
         require_recorder(recorder).require_open()
         commands = fused(recorder.device, recorder.commands)
-        programs = {
-            id(each.pipeline): each for each in list(recorder.device.cache.values()) if isinstance(each, _Program)
-        }
-        dispatches = (each for each in commands if isinstance(each, Dispatch))
-        used = {(each.label, id(each.pipeline)): programs[id(each.pipeline)] for each in dispatches}
-        return [Shader(label, each.kernel, each.wgsl, each.constants) for (label, _), each in used.items()]
-
-    def program(
-        self,
-        device: Device,
-        layouts: tuple[BindingLayout | None, ...],
-        constants: Mapping[str, float] | None,
-        template: Mapping[str, object] | None,
-    ) -> _Program:
-        key = self, layouts, _variant("constants", constants), _variant("template", template)
-        program: _Program | None = device.cache.get(key)
-        if program is None:
-            named = dict(zip(self.bindings, layouts, strict=True))
-            program = device.cache[key] = self._compile(device, named, constants or {}, template or {})
-        return program
-
-    def grid(self, device: Device, workgroups: int | Sequence[int]) -> Grid:
-        if not self.fold_grid:
-            return raw.checked_grid(device, workgroups)
-        limit = device.limits["max-compute-workgroups-per-dimension"]
-        count = checks.integer("workgroups", workgroups, 0, limit * limit)
-        height = max(1, -(-count // limit))
-        return -(-count // height), height, 1
+        cached = list(recorder.device.cache.values())
+        programs = {id(each.pipeline): each for each in cached if isinstance(each, Program)}
+        used: dict[tuple[str, int], Shader] = {}
+        for command in commands:
+            if isinstance(command, Dispatch):
+                program = programs[id(command.pipeline)]
+                shader = Shader(command.label, program.kernel, program.wgsl, program.constants)
+                used[command.label, id(command.pipeline)] = shader
+        return list(used.values())
 
     def _copies_of_views(self, recorder: CommandRecorder, arguments: Mapping[str, object]) -> dict[str, Tensor]:
         """A shader may index a binding directly, and a binding can start only at a multiple of 256 bytes."""
@@ -248,7 +201,8 @@ class Kernel:
             raise ArgumentTypeError(f"{self.name} takes {[*self.bindings, *self.params]}, got {unknown}")
         bound = {}
         for name, binding in self.bindings.items():
-            if (value := arguments.get(name)) is not None:
+            value = arguments.get(name)
+            if value is not None:
                 bound[name] = binding.bind(name, value, recorder)
             elif not binding.optional:
                 raise ArgumentTypeError(f"{self.name} needs the binding {name}, got none")
@@ -260,46 +214,12 @@ class Kernel:
         return bound
 
     def _param(self, name: str, arguments: Mapping[str, Any]) -> Any:
-        value: Any
-        value, kind = arguments.get(name), self.params[name]
-        _, expected, low, high = _SCALARS[kind]
+        value: Any = arguments.get(name)
+        kind = self.params[name]
+        expected, low, high = _SCALARS[kind]
         if type(value) is expected and low <= value <= high:  # the checks would take a tenth of an op's host time
             return value
         return checks.real(name, value) if kind == "f32" else checks.integer(name, value, low, high)
-
-    def _all_params(self, layouts: Mapping[str, BindingLayout | None]) -> list[tuple[str, str]]:
-        generated = [f"{name}_{field}" for name, layout in layouts.items() if layout for field in layout.params]
-        return [*self.params.items(), *((name, "u32") for name in [*generated, "grid_width"])]
-
-    def compose(
-        self, layouts: Mapping[str, BindingLayout | None], template: Mapping[str, object], params_space: str = "uniform"
-    ) -> str:
-        """The whole WGSL of one variant."""
-        params = self._all_params(layouts)
-        names = [name for name, _ in params]
-        if len(set(names)) < len(names) or 4 * len(names) > PARAMS_BYTES:
-            raise ArgumentError(
-                f"params must be at most {PARAMS_BYTES // 4} distinct names with the generated ones, got {names}"
-            )
-        source = self._source if self._is_builtin else self.source
-        return shaders.compose(self.name, source, layouts, dict(params), template, params_space)
-
-    def _compile(
-        self,
-        device: Device,
-        layouts: Mapping[str, BindingLayout | None],
-        constants: Mapping[str, float],
-        template: Mapping[str, object],
-    ) -> _Program:
-        for name, value in constants.items():
-            checks.real(f"constants[{name!r}]", int(value) if isinstance(value, bool) else value)
-        packer = struct.Struct("<" + "".join(_SCALARS[kind].code for _, kind in self._all_params(layouts)))
-        if device.plans_only:
-            return _Program(None, None, packer, self.name, "", {})
-        writes = [layout.writes for layout in layouts.values() if layout]
-        code = self.compose(layouts, template, device.params_space)
-        pipeline, layout = compile_pipeline(device, self.name, self.source, code, writes, constants, self._checked)
-        return _Program(pipeline, layout, packer, self.name, code, dict(constants))
 
 
 def builtin(
@@ -311,5 +231,6 @@ def builtin(
     never come from a user's data may go without wgpu's bounds checks and loop counters.
     """
     kernel = Kernel(SHADERS / file, bindings=bindings, params=params, fold_grid=True)
-    kernel._checked, kernel._is_builtin = checked, True
+    kernel._checked = checked
+    kernel._is_builtin = True
     return kernel

@@ -3,19 +3,19 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterable
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 from gpuffn.errors import ArgumentTypeError
 from gpuffn.runtime.current import open_recorder, within
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor, require_device
-from gpuffn.runtime.tracing import Record as Record
 from gpuffn.runtime.tracing import traced
 from gpuffn.runtime.weight import WeightBuffer
 
 P = ParamSpec("P")
 R = TypeVar("R")
+Record = Callable[Concatenate[CommandRecorder, P], R]
 _MAX_LISTED = 8  # a longer list may be an array's values
 
 

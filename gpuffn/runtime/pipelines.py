@@ -10,9 +10,18 @@ from gpuffn.runtime.commands import PARAMS_BYTES
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.workgroups import check_workgroup, workgroup_width
 
+_METAL_BINDINGS = 29  # Metal has 31 buffers of all kinds. One holds the parameters, and one the others' sizes.
 _OVERRIDE = re.compile(r"^\s*override\s+(\w+)", re.MULTILINE)
 _LOCATION = re.compile(r"\S*:(\d+):(\d+)(?=$| error| warning| note)", re.MULTILINE)
 _GUTTER = re.compile(r"^ *\d+(?= │)", re.MULTILINE)
+
+
+def free_bindings(device: Device) -> int:
+    """How many tensors a kernel can bind."""
+    limit = device.limits.get("max-storage-buffers-per-shader-stage", 8)
+    if device.info.backend == "Metal":
+        return min(limit, _METAL_BINDINGS)
+    return limit - 1 if device.params_space == "storage" else limit
 
 
 def _layouts(device: Device, writes: tuple[bool, ...]) -> tuple[Any, Any]:

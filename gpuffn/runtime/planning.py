@@ -8,7 +8,7 @@ from gpuffn.runtime.adapter_info import AdapterInfo
 from gpuffn.runtime.commands import Command
 from gpuffn.runtime.completions import Milestone
 from gpuffn.runtime.device import Device
-from gpuffn.runtime.pass_counter import CommandBuffer
+from gpuffn.runtime.pass_counter import CommandBuffer, PassCounter
 from gpuffn.runtime.storage import Storage
 from gpuffn.runtime.work_queue import WorkQueue
 
@@ -29,18 +29,32 @@ class _NoQueue(WorkQueue):
 
 
 class PlanningDevice(Device):
-    """Has the limits of `like`, or those of a typical GPU. It needs no adapter."""
+    """A device with the limits of `like`, or those of a typical GPU. It needs no adapter."""
 
     plans_only = True
 
     def __init__(self, like: Device | None = None) -> None:
         limits = like.limits if like else _TYPICAL_LIMITS
-        super().__init__(AdapterInfo("plan", "none", "discrete", "", limits, frozenset(), None, webgpu="none"))
+        info = AdapterInfo(
+            name="plan",
+            backend="none",
+            kind="discrete",
+            driver="",
+            limits=limits,
+            features=frozenset(),
+            wgpu=None,
+            webgpu="none",
+        )
+        super().__init__(info)
         if like:
-            self.own_capabilities, self.adapter_cache = like.capabilities._replace(subgroups=False), like.adapter_cache
+            self.own_capabilities = like.capabilities._replace(subgroups=False)
+            self.adapter_cache = like.adapter_cache
 
     def _work_queue(self) -> WorkQueue:
         return _NoQueue(self)
+
+    def _pass_counter(self) -> PassCounter:
+        return PassCounter(self.backend)
 
     def _work_budget(self) -> int:
         return budget.MOST

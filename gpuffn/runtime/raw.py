@@ -1,7 +1,6 @@
 """Checks of the wgpu objects and grids that users hand to a recorder."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,12 +11,8 @@ from gpuffn.runtime.commands import Grid
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.usage import Usage
 
-
-@dataclass
-class RawEncoder:
-    encoder: Any
-    shared: bool = False
-    """The user holds it, and may add to it at any moment."""
+GRID_BYTES = 12
+"""An indirect dispatch reads three u32."""
 
 
 def require_own(name: str, value: Any, kind: str, device: Device) -> None:
@@ -45,7 +40,7 @@ def checked_indirect(device: Device, buffer: Any, offset: int) -> tuple[Any, int
     require_own("indirect_buffer", buffer, "GPUBuffer", device)
     if not buffer.usage & Usage.INDIRECT:
         raise ArgumentError(f"indirect_buffer must have the usage INDIRECT, got the usage {buffer.usage}")
-    if checks.integer("indirect_offset", offset, 0, buffer.size - 12) % 4:
+    if checks.integer("indirect_offset", offset, 0, buffer.size - GRID_BYTES) % 4:
         raise ArgumentError(f"indirect_offset must be a multiple of 4, got {offset}")
     return buffer, offset
 

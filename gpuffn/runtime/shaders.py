@@ -11,7 +11,7 @@ from jinja2.bccache import Bucket
 
 from gpuffn.errors import ShaderError
 from gpuffn.runtime.adapter_cache import cache_folder, replace_file
-from gpuffn.runtime.bindings import BindingLayout
+from gpuffn.runtime.binding_layout import BindingLayout
 from gpuffn.runtime.paths import SHADERS
 
 

@@ -166,16 +166,10 @@ class Tensor(Operators):
             self.device.upload(self.memory.storage, self.start * self.itemsize, self.bytes_for(array))
             ops.track_upload(self)
         else:
-            with self._new_recorder() as recorder:
-                recorder.write(self, array)
+            ops.write_view(self, array)
         self.memory.written_at = next(clock)
         if self.memory.overflow is not None and self.nbytes == self.memory.nbytes:
             self.memory.overflow.write(0)
-
-    def _new_recorder(self) -> Any:
-        from gpuffn.runtime.recorder import CommandRecorder  # which imports this module
-
-        return CommandRecorder(self.device, "view")
 
     def bytes_for(self, array: ArrayLike) -> Array:
         """`array` as this tensor would store it, padded to whole words."""
@@ -187,8 +181,7 @@ class Tensor(Operators):
     def start_read(self) -> Readback:
         self.require_values()
         if self.own_strides:
-            with self._new_recorder() as recorder:
-                packed: Tensor = recorder.contiguous(self)
+            packed: Tensor = ops.gather_view(self)
             return packed.start_read()
         words, lead = divmod(self.start * self.itemsize, 4)
         return Readback(self.device, lead + self.nbytes).start(self.memory.storage, 4 * words, lead + self.nbytes)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from gpuffn.runtime.commands import Command, Copy, Dispatch, Range, RawDispatch
 from gpuffn.runtime.memory import QUEUED, Allocation, Memory, Restoring, clock
-from gpuffn.runtime.recorder import CommandRecorder
+from gpuffn.runtime.recording import Recording
 from gpuffn.runtime.signatures import Signature
 from gpuffn.runtime.storage import Storage
 from gpuffn.runtime.tensor import Tensor
@@ -131,7 +131,7 @@ class RecordedTrace(Trace):
             elif isinstance(entry, weakref.ref) and id(entry) in watched:
                 dropped.append(watched[id(entry)])
 
-    def record(self, recorder: CommandRecorder, signature: Signature) -> Any:
+    def record(self, recorder: Recording, signature: Signature) -> Any:
         """All or nothing. Memory is taken and dropped as the call itself would, so the recording needs no more of it."""
         with recorder.atomically():
             memories: list[Any] = list(signature.memories)

@@ -13,13 +13,12 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.fusion import fused
-from gpuffn.runtime.recorder import CommandRecorder
+from gpuffn.runtime.recording import Recorder, Recording
 from gpuffn.runtime.signatures import NoSignatureError, Signature
 from gpuffn.runtime.trace import Call, EagerTrace, NoTraceError, RecordedTrace
 
 P = ParamSpec("P")
 R = TypeVar("R")
-Record = Callable[Concatenate[CommandRecorder, P], R]
 
 _MOST_COMMANDS = 256  # in one trace
 _settings: list[ContextVar[Any]] = []
@@ -31,7 +30,7 @@ def depends_on(setting: ContextVar[Any]) -> None:
 
 
 def signature_of(
-    function: object, recorder: CommandRecorder | None, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    function: object, recorder: Recording | None, args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> Signature | None:
     """For a call within `recorder`, or with none for an eager one. Returns None if it cannot be traced."""
     signature = Signature(recorder.device if recorder else None, is_eager=recorder is None)
@@ -50,7 +49,7 @@ def signature_of(
     return signature
 
 
-def record_noting(recorder: CommandRecorder, signature: Signature | None, work: Callable[[], R]) -> R:
+def record_noting(recorder: Recording, signature: Signature | None, work: Callable[[], R]) -> R:
     """Record a call as it is written. If it has come before, leave a trace of it."""
     device = recorder.device
     if signature is None or signature.trace or not device.known_calls.should_trace(signature.key):
@@ -84,11 +83,11 @@ def _trace_of(device: Device, call: Call) -> RecordedTrace | EagerTrace | None:
     return None
 
 
-def traced(record: Record[P, R]) -> Record[P, R]:
+def traced(record: Callable[Concatenate[Recorder, P], R]) -> Callable[Concatenate[Recorder, P], R]:
     """For a launcher. It tells the tape nothing, so its trace also serves while gradients are being taken."""
 
     @functools.wraps(record)
-    def launch(recorder: CommandRecorder, /, *args: P.args, **kwargs: P.kwargs) -> R:
+    def launch(recorder: Recorder, /, *args: P.args, **kwargs: P.kwargs) -> R:
         signature = signature_of(record, recorder, args, kwargs)
         if signature and signature.trace:
             result: R = signature.trace.record(recorder, signature)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from numpy.typing import ArrayLike
 
@@ -13,21 +12,12 @@ from gpuffn.formats.format import Format
 from gpuffn.formats.table import get_format
 from gpuffn.runtime.device import Device, resolve_device
 from gpuffn.runtime.memory import Memory
+from gpuffn.runtime.packed_rows import PackedRows as PackedRows
+from gpuffn.runtime.repacking import Repacker
 from gpuffn.runtime.tensor import Tensor, as_tensor, require_device
 
 LEAST_DEVICE_BYTES = 256 << 10
 _SLICE_BYTES = 4 << 20  # Dawn makes a new staging buffer for each write that is larger
-
-
-class PackedRows(NamedTuple):
-    """Consecutive rows of a weight, within one binding."""
-
-    device: Device
-    format: Format
-    memory: Memory
-    first: int
-    rows: int
-    columns: int
 
 
 @dataclass(frozen=True)
@@ -131,8 +121,6 @@ class WeightBuffer:
         """Upload `rows` rows from row `first`, and yield the count of each slice. `read` gives them as ggml's bytes."""
         columns = self.shape[1]
         if repacks_on_device(self.device, rows * self._row_bytes):
-            from gpuffn.runtime.repacking import Repacker  # kernels import this module
-
             upload = Repacker().upload
             slices = convert.map_slices(read, rows, self._row_bytes, min(_SLICE_BYTES, self.device.span_bytes // 2))
         else:

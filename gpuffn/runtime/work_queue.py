@@ -6,24 +6,25 @@ first. Work on a buffer that the user holds never waits. What is left when the o
 
 import contextlib
 import queue
+import threading
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from gpuffn.errors import DeviceError, Error, OutOfMemoryError
 from gpuffn.runtime import background
+from gpuffn.runtime.backends.base import Backend
 from gpuffn.runtime.bind_groups import BindGroups, Key, bind_group_key, make_bind_group
 from gpuffn.runtime.commands import Command, Copy, Dispatch, Range
+from gpuffn.runtime.guard import Guard
 from gpuffn.runtime.parameter_slots import ParameterSlots, slots_in_a_buffer
-from gpuffn.runtime.pass_counter import CommandBuffer
+from gpuffn.runtime.pass_counter import CommandBuffer, PassCounter
 from gpuffn.runtime.passes import Launch
 from gpuffn.runtime.process import require_first_process
+from gpuffn.runtime.spares import Spares
 from gpuffn.runtime.storage import Storage
 from gpuffn.runtime.submits import MAX_PASSES, BufferCopy, cost_of, cut, encode, in_passes
 from gpuffn.runtime.watch import require_usable
-
-if TYPE_CHECKING:
-    from gpuffn.runtime.device import Device
 
 GATHER_SECONDS = 0.002
 """An op is submitted at once, unless another was within this time."""
@@ -33,6 +34,24 @@ SWEEP_SECONDS = 1.0
 """Spares that nobody has used for this long are released."""
 _NAP_SECONDS = GATHER_SECONDS
 _SUBMITS_BETWEEN_FENCES = 64
+
+
+class QueueOwner(Protocol):
+    """What a queue uses of its device."""
+
+    backend: Backend
+    limits: dict[str, int]
+    lock: threading.RLock
+    guard: Guard
+    pass_counter: PassCounter
+    spares: Spares
+    work_budget: int
+    transfers: int
+    staged_bytes: int
+
+    def submit_one(self, command_buffer: CommandBuffer) -> None: ...
+
+    def require_live(self) -> None: ...
 
 
 class _Batch:
@@ -54,7 +73,7 @@ class _Batch:
 class WorkQueue:
     """The commands are dispatches of declared kernels, and copies. All but `gather` need the device's lock to be held."""
 
-    def __init__(self, device: "Device") -> None:
+    def __init__(self, device: QueueOwner) -> None:
         self._device = device
         self._slots = ParameterSlots(device.backend, slots_in_a_buffer(device.limits))
         self._most_commands = min(MAX_PASSES, self._slots.capacity)
@@ -169,7 +188,7 @@ class WorkQueue:
         """One of an exposed buffer is not kept, so that each use of it comes through here."""
         is_exposed = self._check_exposed(dispatch.ranges)
         with self._device.guard:
-            group = make_bind_group(self._device.wgpu, dispatch.layout, self._slots.buffer, dispatch.ranges)
+            group = make_bind_group(self._device.backend.gpu, dispatch.layout, self._slots.buffer, dispatch.ranges)
         if not is_exposed:
             self._bind_groups.add(key, group, dispatch.ranges)
         return group
@@ -196,7 +215,7 @@ class WorkQueue:
         if not (batch.command_buffer and device.backend.was_submitted(batch.command_buffer.wgpu)):
             with device.guard:
                 device.staged_bytes += self._slots.upload()
-                encoder = device.wgpu.create_command_encoder()
+                encoder = device.backend.gpu.create_command_encoder()
                 passes = encode(encoder, in_passes(device.backend, batch.bound), device.pass_counter)
                 batch.command_buffer = device.pass_counter.finish(encoder, passes)
                 device.submit_one(batch.command_buffer)

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
 
+from gpuffn.runtime.declaration import KernelDeclaration
 from gpuffn.runtime.device import Device
-from gpuffn.runtime.kernel import Kernel
 from gpuffn.runtime.paths import SHADERS
+from gpuffn.runtime.planning import PlanningDevice
 from tests.drivers.reports import AmdReport, IntelReport
 
 GPU = os.environ.get("MOCK_GPU")
@@ -48,14 +49,16 @@ def listening():
     """Gives a list that grows by a `Compiled` for each pipeline. The drivers read their settings once, so enter first."""
     assert GPU, "run this under scripts/mock-gpu"
     compiled, composed = [], []
-    compile, compose, connect = Kernel._compile, Kernel.compose, Device.__init__
+    compile = KernelDeclaration._compile
+    compose = KernelDeclaration.compose
+    connect = Device.__init__
 
     def keep_code(*arguments, **options):
         composed.append(compose(*arguments, **options))
         return composed[-1]
 
     def keep_report(kernel, device, layouts, *arguments, **options):
-        if device.plans_only:
+        if isinstance(device, PlanningDevice):
             return compile(kernel, device, layouts, *arguments, **options)
         with tempfile.TemporaryFile("w+") as log:
             with _standard_error_to(log):
@@ -88,7 +91,7 @@ def listening():
             VK_ENABLE_PIPELINE_CACHE="false",  # A shader that differs from another only in names would get no report.
             GPUFFN_CACHE_DIR=no_tuning,
         ),
-        mock.patch.multiple(Kernel, compose=keep_code, _compile=keep_report),
+        mock.patch.multiple(KernelDeclaration, compose=keep_code, _compile=keep_report),
         mock.patch.object(Device, "__init__", connect_with_subgroups),
     ):
         yield compiled

@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 
-from gpuffn.runtime import bindings
+from gpuffn.runtime import binding_layout
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.memory import Pool
+from gpuffn.runtime.planning import PlanningDevice
 from gpuffn.runtime.spares import Spares
 from gpuffn.runtime.usage import STORAGE_USAGE
 
@@ -17,10 +18,12 @@ def poison_and_guards(monkeypatch):
 
     Drivers return 0 for a read past a binding and drop such a write, and either would hide a missing guard.
     """
-    allocate, tensor_range, guarded = Device.allocate, bindings.tensor_range, []
+    allocate = Device.allocate
+    tensor_range = binding_layout.tensor_range
+    guarded = []
 
     def allocate_guarded(device, nbytes, usage=STORAGE_USAGE, poisoned_from=None):
-        if usage != STORAGE_USAGE or device.plans_only:
+        if usage != STORAGE_USAGE or isinstance(device, PlanningDevice):
             return allocate(device, nbytes, usage)
         storage, end = allocate(device, nbytes + GUARD_BYTES), -(-nbytes // 4) * 4
         start = end if poisoned_from is None else poisoned_from
@@ -39,7 +42,7 @@ def poison_and_guards(monkeypatch):
     monkeypatch.setattr(Device, "take", lambda device, nbytes: allocate_guarded(device, nbytes, poisoned_from=0))
     monkeypatch.setattr(Spares, "put", lambda spares, storage: None)
     monkeypatch.setattr(Pool, "take", lambda pool, nbytes: allocate_guarded(pool._device, nbytes, poisoned_from=0))
-    monkeypatch.setattr(bindings, "tensor_range", range_with_guard)
+    monkeypatch.setattr(binding_layout, "tensor_range", range_with_guard)
     yield
     for device in {each[0] for each in guarded}:
         device.synchronize()

@@ -253,7 +253,7 @@ def test_a_bad_option_is_named(option, model):
 
 
 def test_what_does_not_fit_is_refused_before_it_starts(model, monkeypatch):
-    monkeypatch.setattr(gf.Device, "free_bytes", property(lambda device: None if device.plans_only else 1000))
+    monkeypatch.setattr(gf.Device, "free_bytes", property(lambda device: 1000))
     with pytest.raises(gf.OutOfMemoryError, match="Training needs an estimated"):
         gf.finetune(model, EXAMPLES, steps=1)
 

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 import gpuffn as gf
 from gpuffn.cli import app
-from gpuffn.runtime import kernel
+from gpuffn.runtime import declaration
 from tests.support import assert_close, run_cli
 from tests.support.tiny_models import edit_json
 
@@ -96,8 +96,8 @@ def test_a_profile_needs_timestamps(tiny, small_device):
 @pytest.fixture
 def compiled(monkeypatch):
     """The text of each pipeline that is made."""
-    texts, compile = [], kernel.compile_pipeline
-    monkeypatch.setattr(kernel, "compile_pipeline", lambda *given: texts.append(given[3]) or compile(*given))
+    texts, compile = [], declaration.compile_pipeline
+    monkeypatch.setattr(declaration, "compile_pipeline", lambda *given: texts.append(given[3]) or compile(*given))
     return texts
 
 

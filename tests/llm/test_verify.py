@@ -12,7 +12,7 @@ from gpuffn.bench.diagnosis import diagnose
 from gpuffn.llm.plan import Plan
 from gpuffn.runtime import adapters
 from gpuffn.runtime import device as device_module
-from gpuffn.runtime.kernel import Kernel
+from gpuffn.runtime.declaration import KernelDeclaration
 from gpuffn.verify import proof, uses
 from tests.llm.test_architectures import IDS, decoded_logits, oracle_logits
 from tests.support import ROOT, assert_close, run_python, set_family
@@ -37,7 +37,7 @@ def plant(monkeypatch):
     """plant(old, new) changes the composed text of every shader that is compiled from then on, on some adapters."""
 
     def change(old, new, where=lambda device: True):
-        compile = Kernel._compile
+        compile = KernelDeclaration._compile
 
         def planted(kernel, device, *arguments):
             with pytest.MonkeyPatch.context() as patch:
@@ -46,7 +46,7 @@ def plant(monkeypatch):
                     patch.setattr(kernel, "compose", lambda *given: compose(*given).replace(old, new))
                 return compile(kernel, device, *arguments)
 
-        monkeypatch.setattr(Kernel, "_compile", planted)
+        monkeypatch.setattr(KernelDeclaration, "_compile", planted)
 
     return change
 
@@ -55,7 +55,7 @@ NOTHING_IS_STORED = "output_store(at, value);", "output_store(at, 0.0);"
 
 
 def pipelines(device):
-    return {key for key in device.cache if isinstance(key, tuple) and isinstance(key[0], Kernel)}
+    return {key for key in device.cache if isinstance(key, tuple) and isinstance(key[0], KernelDeclaration)}
 
 
 def exercise(model):

@@ -11,8 +11,9 @@ from gpuffn.formats.table import FORMATS, get_format
 from gpuffn.kernels.matmul import Epilogue, Norm, record_matmul
 from gpuffn.kernels.schedules import VARIANTS
 from gpuffn.kernels.transposed import record_transposed_matmul
-from gpuffn.runtime.kernel import Kernel
+from gpuffn.runtime.declaration import KernelDeclaration
 from gpuffn.runtime.passes import ComputePass
+from gpuffn.runtime.planning import PlanningDevice
 from gpuffn.runtime.weight import WeightBuffer
 from tests import test_shader_text as shader_text
 from tests.support import llama_cpp, run_cli, set_family
@@ -37,7 +38,8 @@ def device():
 @pytest.fixture
 def watched(monkeypatch):
     """What FXC accepted and refused, even where the caller gets by without a shader."""
-    compile, seen = Kernel._compile, types.SimpleNamespace(accepted=[], refused=[])
+    compile = KernelDeclaration._compile
+    seen = types.SimpleNamespace(accepted=[], refused=[])
 
     def watch(kernel, device, *arguments, **options):
         try:
@@ -45,11 +47,11 @@ def watched(monkeypatch):
         except gf.Error as error:
             seen.refused.append(f"{kernel._source}, with {arguments[1:]}: {str(error)[:1500]}")
             raise
-        if not device.plans_only:
+        if not isinstance(device, PlanningDevice):
             seen.accepted.append(kernel)
         return program
 
-    monkeypatch.setattr(Kernel, "_compile", watch)
+    monkeypatch.setattr(KernelDeclaration, "_compile", watch)
     monkeypatch.setattr(ComputePass, "encode", lambda *_: None)  # Wine would take minutes over computing nothing
     return seen
 

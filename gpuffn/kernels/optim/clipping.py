@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from gpuffn.kernels.operands import chunks, groups
 from gpuffn.kernels.optim.slots import (
     aligned,
-    free_bindings,
     most_slots,
     most_values,
     slots_for,
@@ -17,6 +16,7 @@ from gpuffn.kernels.optim.slots import (
 from gpuffn.runtime.bindings import Binding, Read, Write
 from gpuffn.runtime.device import ALIGNMENT, Device
 from gpuffn.runtime.kernel import Kernel, builtin
+from gpuffn.runtime.pipelines import free_bindings
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor
 from gpuffn.runtime.tracing import traced

@@ -9,15 +9,6 @@ from gpuffn.runtime.commands import PARAMS_BYTES
 from gpuffn.runtime.device import Device
 
 _MOST_VALUES = 1 << 25  # It takes less than the smallest work budget.
-_METAL_BINDINGS = 29  # Metal has 31 buffers of all kinds. One holds the parameters, and one the others' sizes.
-
-
-def free_bindings(device: Device) -> int:
-    """How many tensors a kernel can bind."""
-    limit = device.limits.get("max-storage-buffers-per-shader-stage", 8)
-    if device.info.backend == "Metal":
-        return min(limit, _METAL_BINDINGS)
-    return limit - 1 if device.params_space == "storage" else limit
 
 
 def most_slots(bindings: int, other_params: int) -> int:

@@ -5,11 +5,12 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from gpuffn.kernels.optim.slots import free_bindings, most_slots, most_values, slots_for, workgroup_constants
+from gpuffn.kernels.optim.slots import most_slots, most_values, slots_for, workgroup_constants
 from gpuffn.kernels.optim.state import Piece, Shard, shards_for
 from gpuffn.runtime.bindings import Binding, Read, Write
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.kernel import Kernel, builtin
+from gpuffn.runtime.pipelines import free_bindings
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor
 from gpuffn.runtime.tracing import traced

@@ -6,10 +6,18 @@ Both have wgpu-py's Python API, so the runtime makes buffers, bind groups and en
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from gpuffn.checks import Array
 from gpuffn.runtime.adapter_info import AdapterInfo
+
+
+class Compiled(NamedTuple):
+    """A compute pipeline, with its bind group layout and the text that it was compiled from."""
+
+    pipeline: Any
+    layout: Any
+    wgsl: str
 
 
 class Backend(ABC):
@@ -37,6 +45,10 @@ class Backend(ABC):
 
         `width` is the size of its workgroup if that has one axis, and otherwise 1.
         """
+
+    def build_pipeline(self, build: Callable[[], Compiled]) -> Compiled:
+        """Get a kernel's pipeline. `build` composes and compiles its text, which is slow, so it is called only if needed."""
+        return build()
 
     def write(self, buffer: Any, offset: int, data: Array) -> None:
         """Copy contiguous bytes into a buffer, ahead of the next submit."""

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from gpuffn.runtime.adapter_info import AdapterInfo
-from gpuffn.runtime.backends.base import Backend
+from gpuffn.runtime.backends.base import Backend, Compiled
 
 
 class _Nothing:
@@ -40,6 +40,9 @@ class Counting(Backend):
 
     def compile(self, label: str, code: str, checked: bool, width: int) -> Any:
         return self.gpu
+
+    def build_pipeline(self, build: Callable[[], Compiled]) -> Compiled:
+        return Compiled(pipeline=None, layout=None, wgsl="")
 
     def fence(self) -> None:
         pass
