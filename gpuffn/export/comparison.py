@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from gpuffn.errors import UnsupportedError
-from gpuffn.export.vocabulary import PROBE
 from gpuffn.llm.encoder_plan import EncoderPlan
 from gpuffn.llm.plan import BasePlan, Plan
 from gpuffn.models.bert import Bert
 from gpuffn.models.decoder import Decoder
 from gpuffn.models.rope import RopeConfig
+from gpuffn.text.vocabularies.byte_level import PROBE
 
 # How the tensors are laid out, and what the header may shorten.
 _MAY_DIFFER = {"origin", "norm_offset", "linear_tiled_heads", "tie_word_embeddings", "max_position_embeddings"}

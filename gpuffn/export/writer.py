@@ -16,7 +16,6 @@ from gpuffn.export import settings
 from gpuffn.export.caveats import llama_cpp_caveats
 from gpuffn.export.comparison import body_of, require_same_model
 from gpuffn.export.tensors import as_in_gguf, from_values
-from gpuffn.export.vocabulary import vocabulary_keys
 from gpuffn.formats.convert import map_slices
 from gpuffn.formats.format import Format
 from gpuffn.formats.table import FORMATS
@@ -33,6 +32,7 @@ from gpuffn.llm.loading import make_plan
 from gpuffn.llm.plan import BasePlan
 from gpuffn.models.bert import Bert
 from gpuffn.progress import progress_bar
+from gpuffn.text.vocabularies.writing import vocabulary_keys
 
 Tensors = dict[str, tuple[StoredTensor, Format]]
 _TYPES = gguf.GGUFValueType

@@ -14,10 +14,10 @@ from gpuffn.io.gguf.header import Header, read_header
 from gpuffn.io.gguf.pooling import read_pooling
 from gpuffn.io.gguf.repairs import OTHER_MODELS, repaired
 from gpuffn.io.gguf.tensors import as_in_transformers
-from gpuffn.io.gguf.tokenizer import build_tokenizer, named_end_tokens
 from gpuffn.io.pooling import Pooling
 from gpuffn.settings import Settings
 from gpuffn.text.tokenizer import Tokenizer
+from gpuffn.text.vocabularies.reading import build_tokenizer, named_end_tokens
 
 SHARD = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})\.gguf", re.DOTALL)
 SAMPLING = {

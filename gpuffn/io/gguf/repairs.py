@@ -21,7 +21,6 @@ _OLLAMAS_GEMMA3_KEYS = {
     *("gemma3.mm.tokens_per_image", "gemma3.rope.global.freq_base", "gemma3.rope.local.freq_base"),
     *("tokenizer.ggml.add_padding_token", "tokenizer.ggml.add_unknown_token"),
 }
-_LLAMA3_END_OF_TURN = 128009
 
 
 def _gemma3(metadata: Settings, tensors: Collection[str]) -> dict[str, Any]:
@@ -48,20 +47,8 @@ def repaired(metadata: Settings, tensors: Collection[str]) -> Settings:
             values.setdefault(f"{architecture}.{usual}", values.pop(f"{architecture}.{theirs}"))
     if architecture == "gemma3":
         values |= _gemma3(metadata, tensors)
-    if architecture == "gemma4" and values.get("tokenizer.ggml.model") == "llama" and "tokenizer.ggml.merges" in values:
-        values["tokenizer.ggml.model"] = "gemma4"
     if architecture.startswith("qwen35") and isinstance(
         values.get(key := f"{architecture}.attention.head_count_kv"), list
     ):
         values[key] = max(metadata.items(key, int), default=0)  # the recurrent layers have 0
-    if "gemma4" in (values.get("tokenizer.ggml.model"), values.get("tokenizer.ggml.pre")):
-        values["tokenizer.ggml.add_bos_token"] = True
-    if architecture in ("gemma3", "gemma-embedding", "gemma4"):
-        values["tokenizer.ggml.add_space_prefix"] = False
-    if values.get("tokenizer.ggml.pre") in (None, "", "default"):
-        tokens = values.get("tokenizer.ggml.tokens")
-        if architecture == "mistral3":
-            values["tokenizer.ggml.pre"] = "tekken"
-        elif isinstance(tokens, list) and tokens[_LLAMA3_END_OF_TURN:][:1] == ["<|eot_id|>"]:
-            values["tokenizer.ggml.pre"] = "llama-bpe"
     return Settings(metadata.origin, values)
