@@ -15,7 +15,7 @@ from gpuffn.kernels import (
     delta_net,
     dense,
     embedding,
-    experts,
+    experts_routing,
     flash_attention,
     gate,
     gather,
@@ -212,8 +212,8 @@ def other_variants():
             {"add": True, "missing": None, "batched": False},
             {"add": False, "missing": "nan()", "batched": True},
         ],
-        experts.ROUTE: combinations(experts=[32], size=[128], present=[[], ["scales"]]),
-        experts.MIX: combinations(present=[[], ["places", "shared_output", "shared_gate", "residual"]]),
+        experts_routing.ROUTE: combinations(experts=[32], size=[128], present=[[], ["scales"]]),
+        experts_routing.MIX: combinations(present=[[], ["places", "shared_output", "shared_gate", "residual"]]),
         pooling.POOL: combinations(mode=["max", "weightedmean", "lasttoken"]),
         attention.COMBINE: combinations(present=[[], ["sinks"]]),
         sort.MERGE: combinations(present=[[], ["indices"]]),
@@ -260,7 +260,7 @@ def other_variants():
         threefry.DRAW: [{"kind": kind, "present": present} for kind, present in draws],
     }
     plain = [
-        experts.GROUP,
+        experts_routing.GROUP,
         sort.DIGITS,
         losses.SQUARED_ERROR,
         clipping.NORM,

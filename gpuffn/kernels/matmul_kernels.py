@@ -1,10 +1,10 @@
 """The dispatches of one matrix product whose operands all fit their bindings."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from gpuffn.formats.format import RUN
-from gpuffn.kernels.operands import groups
+from gpuffn.kernels.operands import chunks, groups
 from gpuffn.kernels.problem import VECTOR_BATCH, Schedule
 from gpuffn.runtime.bindings import Read, Weights, Write
 from gpuffn.runtime.kernel import builtin
@@ -98,6 +98,12 @@ class Routes(NamedTuple):
     @property
     def arguments(self) -> dict[str, Any]:
         return {"routes": self.tiles} | dict(zip(_ROUTE_PARAMS, (len(self.tiles), *self[1:]), strict=True))
+
+    def within_budget(self, tile_work: int) -> Iterator["Routes"]:
+        """The same routes, in pieces whose multiply-adds each fit a submit."""
+        step = max(1, self.tiles.device.work_budget // tile_work)
+        for first, count in chunks(len(self.tiles), step):
+            yield self._replace(tiles=self.tiles.span(4 * first, count, 4))
 
 
 def rounded_words(schedule: Schedule, columns: int) -> int:

@@ -4,19 +4,13 @@ import numpy as np
 
 from gpuffn.errors import FileError, UnsupportedError
 from gpuffn.io.loader import Loader
-from gpuffn.kernels.experts import MAX_EXPERTS, choose_layout, record_experts, record_routing
-from gpuffn.kernels.matmul import Epilogue, Norm
-from gpuffn.kernels.problem import Problem
-from gpuffn.kernels.stages import current_stage
+from gpuffn.kernels.experts import MAX_EXPERTS
 from gpuffn.models.config import DecoderConfig
 from gpuffn.models.layers import Linear, RMSNorm
 from gpuffn.models.llama import MLP
 from gpuffn.nn.module import Module, Parameter
-from gpuffn.ops.common import recorder
-from gpuffn.runtime.tape import track_without_rule
+from gpuffn.ops.experts import ExpertWeights, mixture_of_experts
 from gpuffn.runtime.tensor import Tensor
-from gpuffn.verify.proof import proven
-from gpuffn.verify.uses import ExpertsUse
 
 
 class Experts(Module):
@@ -42,9 +36,7 @@ class Experts(Module):
             self.down_bias = Parameter(weights.values("down_proj.bias", count, hidden), device=weights.device)
         if weights.has("down_proj.scale"):
             self.scales = Parameter(weights.values("down_proj.scale", count), device=weights.device)
-        alpha, limit = self.config.clamped_swiglu or (1.0, None)
-        self.activation = activation = "clamped_swiglu" if limit else config.hidden_act
-        self._gating = Epilogue(self.gate_up_bias, activation, gated=True, alpha=alpha, limit=limit)
+        self.activation = config.hidden_act
 
     def __call__(
         self,
@@ -57,25 +49,21 @@ class Experts(Module):
         shared: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:
         """`shared` is the output of an expert that every token uses, and its weight for each token."""
-        logits, (count, width, hidden) = self.router(x, norm=router_norm or norm), self.stacks[0].shape
-        problem = Problem(len(x), width, hidden, self.dtypes, True, self.precision, current_stage())
-        options = (each is not None for each in (self.down_bias, self.scales, shared, residual))
-        with proven(x.device, ExpertsUse(problem, count, self.config.chosen, self.activation, *options)):
-            output = record_experts(
-                recorder(),
-                x,
-                record_routing(recorder(), logits, self.config.chosen, self.config.renormalize, self.scales),
-                self.stacks,
-                choose_layout(x.device, problem, count, self.config.chosen),
-                norm=Norm(norm.weight, norm.eps),
-                gating=self._gating,
-                down_bias=self.down_bias,
-                shared=shared,
-                scale=scale,
-                residual=residual,
-            )
-        track_without_rule("A mixture of experts", [x, logits, residual], [output])
-        return output
+        gate, up, down = self.stacks
+        return mixture_of_experts(
+            x,
+            self.router(x, norm=router_norm or norm),
+            ExpertWeights(gate, up, down, self.gate_up_bias, self.down_bias, self.scales),
+            chosen=self.config.chosen,
+            renormalize=self.config.renormalize,
+            norm=norm,
+            activation=self.activation,
+            clamped_swiglu=self.config.clamped_swiglu,
+            shared=shared,
+            scale=scale,
+            residual=residual,
+            precision=self.precision,
+        )
 
 
 def mlp_or_experts(config: DecoderConfig, weights: Loader) -> MLP | Experts:

@@ -6,7 +6,7 @@ import numpy as np
 
 from gpuffn.formats.format import RUN
 from gpuffn.kernels.attention_schedules import NARROW_CONTEXT, SHORT_CONTEXT
-from gpuffn.kernels.experts import Layout, choose_layout
+from gpuffn.kernels.experts_forward import choose_layout
 from gpuffn.kernels.kv_cache import Heads
 from gpuffn.kernels.matmul import Epilogue, Norm, record_matmul
 from gpuffn.kernels.operands import power_of_two
@@ -173,30 +173,36 @@ class ExpertsUse(Use):
     count: int
     chosen: int
     activation: str
+    norm: bool = True
     biases: bool = False
+    down_biases: bool = False
     scales: bool = False
     shared: bool = False
     residual: bool = False
 
     @property
     def _options(self) -> dict[str, bool]:
-        return {name: getattr(self, name) for name in ("biases", "scales", "shared", "residual")}
+        return {name: getattr(self, name) for name in ("norm", "biases", "down_biases", "scales", "shared", "residual")}
 
-    def _layout(self, device: Device) -> Layout:
-        return choose_layout(device, self.problem, self.count, self.chosen)
+    @property
+    def _design(self) -> experts.Design:
+        hidden, width = (min(size, 9 * RUN + size % RUN) for size in (self.problem.columns, self.problem.rows))
+        return experts.Design(self.problem.dtypes, hidden, width, self.count, self.activation, **self._options)
+
+    @property
+    def _summary(self) -> str:
+        problem = self.problem
+        options = _named(**self._options, ragged=problem.columns % RUN, ragged_down=problem.rows % RUN)
+        return f"up to {power_of_two(self.count)} experts of {', '.join([*problem.dtypes, self.activation, *options])}"
 
     def describe(self, device: Device) -> str:
-        problem, layout = self.problem, self._layout(device)
-        options = _named(**self._options, ragged=problem.columns % RUN, ragged_down=problem.rows % RUN)
-        words = ", ".join([*problem.dtypes, self.activation, *options])
-        return f"up to {power_of_two(self.count)} experts of {words}: {layout.gate_up}; {layout.down}"
+        layout = choose_layout(device, self.problem, self.count, self.chosen)
+        return f"{self._summary}: {layout.gate_up}; {layout.down}"
 
     def check(self, device: Device) -> Case:
-        problem, layout = self.problem, self._layout(device)
-        hidden, width = (min(size, 9 * RUN + size % RUN) for size in (problem.columns, problem.rows))
+        layout = choose_layout(device, self.problem, self.count, self.chosen)
         tolerance = max(tolerance_of(layout.gate_up), tolerance_of(layout.down))
-        sizes = hidden, width, self.count
-        return experts.experts(device, layout, problem.dtypes, *sizes, self.activation, tolerance, **self._options)
+        return experts.forward(device, self._design, layout, tolerance)
 
 
 @dataclass(frozen=True)

@@ -101,11 +101,12 @@ def test_delta_net_of_real_sizes(size, device, compiled):
 def test_experts_of_real_sizes(width, hidden, count, chosen, dtypes, device, compiled):
     before, activation = len(compiled), "clamped_swiglu" if "mxfp4" in dtypes else "silu"
     decide_on_matrix_units(device)
+    biases = dict.fromkeys(["biases", "down_biases"], "mxfp4" in dtypes)
     exact = [(tokens, "exact", Stage.ANY) for tokens in (1, 32, 512)]
     for tokens, precision, stage in [*exact, *((512, "fast", stage) for stage in Stage)]:
         problem = Problem(tokens, width, hidden, dtypes, True, precision, stage)
         with pytest.raises(gf.DeviceError, match="wrong result"):  # nothing is computed here
-            ExpertsUse(problem, count, chosen, activation, biases="mxfp4" in dtypes, residual=True).check(device)
+            ExpertsUse(problem, count, chosen, activation, residual=True, **biases).check(device)
     assert_within_bounds(compiled[before:])
 
 

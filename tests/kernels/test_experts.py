@@ -3,10 +3,13 @@ import pytest
 
 import gpuffn as gf
 from gpuffn.formats.table import FORMATS
-from gpuffn.kernels.experts import Stack, choose_layout, record_experts, record_routing
+from gpuffn.kernels.experts import Stack
+from gpuffn.kernels.experts_forward import Mixture, choose_layout, record_experts
+from gpuffn.kernels.experts_routing import record_routing
 from gpuffn.kernels.matmul import Epilogue, Norm
 from gpuffn.kernels.problem import Problem
 from gpuffn.kernels.stages import Stage
+from gpuffn.ops.experts import ExpertWeights, mixture_of_experts, stacks_of, values_of
 from tests.support import assert_close, oracles, set_family
 
 
@@ -44,9 +47,9 @@ def assert_mixture(
     )
     layout = choose_layout(device, Problem(tokens, width, hidden, dtypes, True, **arithmetic), count, chosen)
     with gf.CommandRecorder(device) as recorder:
-        routing = record_routing(recorder, logits, chosen, renormalize=False)
-        options = {"norm": Norm(weight, 1e-6), "gating": Epilogue(biases, "silu", gated=True), "down_bias": down_bias}
-        output = record_experts(recorder, x, routing, stacks, layout, **options, residual=x)
+        gating = Epilogue(biases, "silu", gated=True)
+        mixture = Mixture(*stacks, chosen, gating, renormalize=False, norm=Norm(weight, 1e-6), down_bias=down_bias)
+        output = record_experts(recorder, x, logits, mixture, layout, residual=x)
     assert_close(output, expected, tolerance)
     return stacks, layout
 
@@ -88,3 +91,49 @@ def test_ties_go_to_the_lower_expert_and_nan_spreads_to_its_token_alone(schedule
     assert routing.choices.numpy()[:, 0].tolist() == [0, 1, 2, 299, 130, 0, 7, 0, 1]
     assert_close(routing.weights.numpy()[:2], [[1 / 3] * 3, np.exp([2, 1, 0]) / np.exp([2, 1, 0]).sum()])
     assert np.isnan(routing.weights.numpy()[2]).all()
+
+
+def random_weights(rng, device, count, width, hidden, dtypes=("q8_0", "f16")):
+    gate, up = stacks_of(rng.normal(size=(2, count, width, hidden)) / hidden**0.5, dtypes[0], device)
+    (down,) = stacks_of([rng.normal(size=(count, hidden, width)) / width**0.5], dtypes[1], device)
+    return ExpertWeights(gate, up, down)
+
+
+def test_values_come_back_from_stacks_of_several_buffers(rng, small_device):
+    arrays = rng.normal(size=(2, 5, 67, 191)).astype(np.float16)
+    for stack, array in zip(stacks_of(arrays, "f16", small_device), arrays, strict=True):
+        assert len(stack.buffers) > 1
+        assert np.array_equal(values_of(stack), array)
+
+
+def test_the_op_cuts_up_tokens_that_are_past_a_binding(rng, small_device):
+    weights = random_weights(rng, small_device, 5, 35, 70)
+    tokens = small_device.span_bytes // (4 * 70) + 3
+    x = rng.normal(size=(tokens, 70))
+    logits = rng.normal(size=(tokens, 5))
+    gate, up, down = (values_of(stack) for stack in weights[:3])
+    expected = np.zeros_like(x)
+    for token, expert in enumerate(logits.argmax(1)):
+        expected[token] = down[expert] @ (oracles.silu(gate[expert] @ x[token]) * (up[expert] @ x[token]))
+    assert_close(mixture_of_experts(gf.tensor(x, device=small_device), logits, weights, chosen=1), expected)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"x": np.zeros((2, 9))}, r"x must have shape \[tokens, 32\]"),
+        ({"logits": np.zeros((2, 4))}, "logits must have shape"),
+        ({"chosen": 4}, "chosen must be"),
+        ({"activation": "relu"}, "activation must be"),
+        ({"clamped_swiglu": 7.0}, "must be a pair"),
+        ({"clamped_swiglu": (1.7, 0)}, "limit must be"),
+        ({"shared": (np.zeros((2, 32)), np.zeros(3))}, "shared's gate must have shape"),
+        ({"residual": np.zeros(32)}, "residual must have shape"),
+        ({"norm": 1e-6}, "norm must be an RMSNorm"),
+        ({"weights": ()}, "weights must be ExpertWeights"),
+    ],
+)
+def test_bad_operands_are_named(change, words, rng, device):
+    good = {"x": np.zeros((2, 32)), "logits": np.zeros((2, 3)), "weights": random_weights(rng, device, 3, 8, 32)}
+    with pytest.raises((gf.ArgumentError, gf.ArgumentTypeError), match=words):
+        mixture_of_experts(**good | {"chosen": 2} | change)
