@@ -7,7 +7,7 @@ from gpuffn.bench import products
 from gpuffn.bench.ceilings import measure_ceilings
 from gpuffn.bench.timing import seconds_each
 from gpuffn.formats.table import FORMATS
-from gpuffn.verify.uses import TOLERANCES
+from gpuffn.verify.products import TOLERANCES
 
 
 def peers(report, product, hidden, intermediate, first):

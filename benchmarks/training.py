@@ -9,9 +9,9 @@ import torch
 
 import gpuffn as gf
 from benchmarks.report import Report
-from gpuffn.bench import ceilings
+from gpuffn.bench import ceilings, layers
 from gpuffn.bench.timing import median_seconds, seconds_each
-from gpuffn.verify import kernels
+from gpuffn.verify import kernels, norms
 from gpuffn.verify.case import Case, require_close
 
 ROWS, COLUMNS = 4096, 4096
@@ -21,8 +21,8 @@ def bandwidth(report, device):
     count = ROWS * COLUMNS
     cases = {"copy": ceilings.copy(device, count), "Rprop": kernels.rprop(device, count)}
     cases |= {
-        "RMSNorm": kernels.rmsnorm(device, ROWS, COLUMNS),
-        "RMSNorm backward": kernels.rmsnorm_backward(device, ROWS, COLUMNS),
+        "RMSNorm": norms.rmsnorm(device, ROWS, COLUMNS),
+        "RMSNorm backward": norms.rmsnorm_backward(device, ROWS, COLUMNS),
     }
     rates = {name: cases[name].nbytes / seconds / 1e9 for name, seconds in seconds_each(cases, 3).items()}
     for name, rate in rates.items():
@@ -35,7 +35,7 @@ def threefry(report, device):
     count, key = ROWS * COLUMNS, jax.random.PRNGKey(1701)
     bits = jax.jit(lambda key: jax.random.bits(key, (count,)))
     theirs = Case(lambda: bits(key).block_until_ready(), 0)
-    cases = {"gpuffn": kernels.random_bits(device, count), f"JAX on the {jax.default_backend()}": theirs}
+    cases = {"gpuffn": layers.random_bits(device, count), f"JAX on the {jax.default_backend()}": theirs}
     for name, seconds in seconds_each(cases, 2).items():
         report.add(f"Threefry, {name}", count / seconds / 1e6, "M words/s")
 

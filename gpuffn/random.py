@@ -7,41 +7,32 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from gpuffn import checks
 from gpuffn.checks import Array
 from gpuffn.errors import ArgumentError, ArgumentTypeError
 from gpuffn.kernels.operands import Operand, as_floats
-from gpuffn.kernels.threefry import checked_shape, record_categorical, record_draw, record_threefry2x32
+from gpuffn.kernels.threefry import (
+    checked_shape,
+    derive_on_host,
+    key_words,
+    record_categorical,
+    record_draw,
+    record_threefry2x32,
+)
 from gpuffn.ops.shapes import stack
 from gpuffn.runtime.closure import note_operands
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.op import device_of, recording
 from gpuffn.runtime.recorder import CommandRecorder
-from gpuffn.runtime.tensor import Tensor, convert, tensor, tensors_device
+from gpuffn.runtime.tensor import Tensor, tensor, tensors_device
 
 Shape = int | Sequence[int]
-_ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 
 
 def key(seed: int) -> Array:
     """The key of a 64-bit seed: its high word, then its low word."""
-    return np.array(divmod(checks.integer("seed", seed, -(2**63), 2**64 - 1) % 2**64, 2**32), np.uint32)
-
-
-def _derive(key: ArrayLike, counters: Array) -> Array:
-    """Threefry of (0, counter) on the host, since keys are made one or two at a time and are wanted there."""
-    words = convert("key", key, "u32")
-    checks.same_shape("key", words.shape, (2,))
-    schedule = [*words, words[0] ^ words[1] ^ np.uint32(0x1BD11BDA)]
-    first, second = np.full_like(counters, schedule[0]), counters + schedule[1]
-    for group in range(1, 6):
-        for rotation in _ROTATIONS[(group - 1) % 2]:
-            first = first + second
-            second = (second << rotation | second >> (32 - rotation)) ^ first
-        first, second = first + schedule[group % 3], second + schedule[(group + 1) % 3] + np.uint32(group)
-    return np.stack([first, second], axis=-1)
+    return key_words(checks.integer("seed", seed, -(2**63), 2**64 - 1))
 
 
 def _derive_on_device(key: Operand, counters: Array | Tensor) -> Tensor:
@@ -63,7 +54,7 @@ def split(key: Operand, num: Shape = 2) -> Any:
     """Independent keys, of shape [num, 2]."""
     sizes = checked_shape(num)
     counters = np.arange(np.prod(sizes, dtype=np.int64), dtype=np.uint32)
-    derive = _derive_on_device if tensors_device(key) else _derive
+    derive = _derive_on_device if tensors_device(key) else derive_on_host
     return derive(key, counters).reshape(*sizes, 2)
 
 
@@ -74,7 +65,7 @@ def fold_in(key: Operand, data: int | Tensor) -> Any:
             raise ArgumentTypeError(f"data must be one integer, got {data}")
         return _derive_on_device(key, data).reshape(2)
     counter = np.array([checks.integer("data", data, -(2**31), 2**32 - 1) % 2**32], np.uint32)
-    derive = _derive_on_device if tensors_device(key) else _derive
+    derive = _derive_on_device if tensors_device(key) else derive_on_host
     return derive(key, counter).reshape(2)
 
 

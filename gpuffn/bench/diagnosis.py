@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuffn.bench import products
+from gpuffn.bench import layers, products, tensor_ops
 from gpuffn.bench.models import SHAPES, RandomLlama
 from gpuffn.engine.step_inputs import padded
 from gpuffn.errors import Error
@@ -24,9 +24,19 @@ from gpuffn.runtime.device import Device
 from gpuffn.runtime.probes import subgroup_size
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.weight import LEAST_DEVICE_BYTES, repacks_on_device, weight_from_blocks
-from gpuffn.verify import kernels, lora, ops, steps
+from gpuffn.verify import kernels, lora, norms, steps
 from gpuffn.verify.case import Case, checked
-from gpuffn.verify.uses import AttentionUse, ExpertsUse, LogitsUse, MatmulUse, PoolingUse, RepackUse, Use, tolerance_of
+from gpuffn.verify.uses import (
+    AttentionUse,
+    EmbeddingUse,
+    ExpertsUse,
+    LogitsUse,
+    MatmulUse,
+    PoolingUse,
+    RepackUse,
+    Use,
+    tolerance_of,
+)
 
 
 class Finding(NamedTuple):
@@ -74,7 +84,7 @@ def _llama_uses(device: Device) -> Iterator[Use]:
 
 def _cases(device: Device) -> Iterator[tuple[str, Callable[[], Case]]]:
     for dtype in FORMATS:
-        yield f"decoder {dtype}", partial(kernels.embedding, device, dtype)
+        yield f"decoder {dtype}", partial(EmbeddingUse(dtype).check, device)
         if repacks_on_device(device, LEAST_DEVICE_BYTES):
             yield f"repacking {dtype}", partial(RepackUse(dtype).check, device)
     yield "subnormal f16 scales", partial(_subnormal_scale, device)
@@ -92,8 +102,8 @@ def _cases(device: Device) -> Iterator[tuple[str, Callable[[], Case]]]:
             )
             yield f"fused FFN, {name} activations", partial(use.check, device)
     by_kind = {
-        "RMSNorm": partial(kernels.rmsnorm, device, 9, 577),
-        "RMSNorm backward": partial(kernels.rmsnorm_backward, device, 70, 64),
+        "RMSNorm": partial(norms.rmsnorm, device, 9, 577),
+        "RMSNorm backward": partial(norms.rmsnorm_backward, device, 70, 64),
         "sampling": partial(steps.sampling, device, 5003),
         "losses": partial(kernels.losses, device),
         "attention, decode": partial(steps.attention, device, Heads(4, 2, 8, 8**-0.5), 600, 1),
@@ -106,23 +116,23 @@ def _cases(device: Device) -> Iterator[tuple[str, Callable[[], Case]]]:
         "experts, prefill": partial(_experts(128).check, device),
         "a LoRA": partial(lora.low_rank, device, True, True),
         "a LoRA's gradients": partial(lora.projection, device),
-        "gradients through packed weights": partial(lora.gradients, device, "q4_k"),
-        "GRU and its gradients": partial(kernels.recurrent, device, "GRU"),
+        "gradients through packed weights": partial(layers.lora_gradients, device, "q4_k"),
+        "GRU and its gradients": partial(layers.recurrent, device, "GRU"),
     }
     for name, build in by_kind.items():
         for software in (False, True):
             yield f"{name}, {'software' if software else 'hardware'} schedule", partial(_under, device, software, build)
     for kind in ("RNN", "LSTM"):
-        yield f"{kind} and its gradients", partial(kernels.recurrent, device, kind)
-    yield "FFN layer and its gradients", partial(kernels.ffn_layer, device)
+        yield f"{kind} and its gradients", partial(layers.recurrent, device, kind)
+    yield "FFN layer and its gradients", partial(layers.ffn_layer, device)
     yield "penalties, masks and log-probabilities", partial(steps.logits, device)
     yield "pooling", partial(PoolingUse(MODES).check, device)
     yield "Rprop", partial(kernels.rprop, device, 1031)
-    yield "Threefry", partial(kernels.random_bits, device, 1031)
-    yield "random draws", partial(kernels.random_draws, device)
-    for name in ops.OPS:
-        yield f"tensor ops: {name}", partial(ops.with_gradients, device, name)
-    yield "AdamW", partial(ops.adamw, device)
+    yield "Threefry", partial(layers.random_bits, device, 1031)
+    yield "random draws", partial(layers.random_draws, device)
+    for name in tensor_ops.OPS:
+        yield f"tensor ops: {name}", partial(tensor_ops.with_gradients, device, name)
+    yield "AdamW", partial(tensor_ops.adamw, device)
     yield from _use_cases(device, _llama_uses(device)).items()
 
 

@@ -1,6 +1,6 @@
 """The fused FFN: gate, up, activation and product in one dispatch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from gpuffn import checks
@@ -12,43 +12,62 @@ from gpuffn.kernels.operands import Operand, WeightOperand, as_floats, as_rows, 
 from gpuffn.runtime.op import op
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor, as_tensor
-from gpuffn.runtime.weight import Matrix, Strided, as_matrix
+from gpuffn.runtime.weight import Matrix, Strided, WeightBuffer, as_matrix
 
 ACTIVATIONS = ("silu", "gelu")
 
 
-def record_gated(
-    recorder: CommandRecorder,
-    input: Tensor,
-    norm: Norm | None,
-    gate: Matrix,
-    up: Matrix,
-    sizes: Sequence[int | None],
-    activation: str,
-    alpha: float,
-    swiglu_limit: float | None,
-    output_buffer: Tensor | None,
-    pipeline_constants: Mapping[str, int] | None,
-    variant: str | None,
-    precision: str = "exact",
-) -> Tensor:
+class Sizes(NamedTuple):
+    """What the caller expects of the operands' shapes. None stands for any size."""
+
+    batch_size: int | None = None
+    hidden_size: int | None = None
+    intermediate_size: int | None = None
+
+
+def gating(activation: str, alpha: float, swiglu_limit: float | None, bias: Tensor | None = None) -> Epilogue:
+    """The fused FFN's options, checked."""
     checks.choice("activation", activation, ACTIVATIONS)
     if swiglu_limit is not None:
         swiglu_limit = checks.positive("swiglu_limit", swiglu_limit)
         if activation != "silu":
             raise ArgumentError(f"swiglu_limit needs the activation 'silu', got {activation!r}")
-    epilogue = Epilogue(activation=activation, gated=True, alpha=checks.real("alpha", alpha), limit=swiglu_limit)
+    return Epilogue(bias, activation, gated=True, alpha=checks.real("alpha", alpha), limit=swiglu_limit)
 
+
+def output_shape(input: Tensor, gate: Matrix | Tensor, up: Matrix | Tensor, sizes: Sizes) -> tuple[int, ...]:
+    """Raises unless the operands fit one another and `sizes`."""
     require_columns("w_gate", gate, input)
     checks.same_shape("w_up", up.shape, gate.shape)
     intermediate, hidden = gate.shape
-    actual = {"batch_size": input.size // hidden, "hidden_size": hidden, "intermediate_size": intermediate}
-    for (name, size), given in zip(actual.items(), sizes, strict=True):
+    actual = Sizes(input.size // hidden, hidden, intermediate)
+    for name, size, given in zip(Sizes._fields, actual, sizes, strict=True):
         if given is not None and checks.integer(name, given, 0) != size:
             raise ArgumentError(f"{name} must be {size}, as the operands' shapes have it, got {given}")
+    return *input.shape[:-1], intermediate
 
-    dtype = "f16" if input.dtype == gate.dtype == up.dtype == "f16" else "f32"
-    output = output_tensor(recorder, output_buffer, (*input.shape[:-1], intermediate), dtype)
+
+def output_dtype(input: Tensor, gate: Matrix | Tensor, up: Matrix | Tensor) -> str:
+    """It is f16 where the input is, and both weights are packed so."""
+    are_packed = isinstance(gate, WeightBuffer) and isinstance(up, WeightBuffer)
+    return "f16" if are_packed and input.dtype == gate.dtype == up.dtype == "f16" else "f32"
+
+
+def record_gated(
+    recorder: CommandRecorder,
+    input: Tensor,
+    gate: Matrix,
+    up: Matrix,
+    epilogue: Epilogue,
+    *,
+    sizes: Sizes,
+    norm: Norm | None = None,
+    output_buffer: Tensor | None = None,
+    pipeline_constants: Mapping[str, int] | None = None,
+    variant: str | None = None,
+    precision: str = "exact",
+) -> Tensor:
+    output = output_tensor(recorder, output_buffer, output_shape(input, gate, up, sizes), output_dtype(input, gate, up))
     if output.memory is input.memory:
         raise ArgumentError("output_buffer must not share memory with input, which is still read as it is written")
     return record_matmul(
@@ -88,9 +107,19 @@ def record_fused_ffn(
     weights are. `variant` names a schedule, and `pipeline_constants` sets its WGSL overrides.
     """
     input, _, _ = as_rows("input", input, recorder.device)
-    options = activation, alpha, swiglu_limit, output_buffer, pipeline_constants, variant
     gate, up = as_matrix("w_gate", w_gate, recorder.device), as_matrix("w_up", w_up, recorder.device)
-    return record_gated(recorder, input, None, gate, up, (batch_size, hidden_size, intermediate_size), *options)
+    return record_gated(
+        recorder,
+        input,
+        gate,
+        up,
+        gating(activation, alpha, swiglu_limit),
+        sizes=Sizes(batch_size, hidden_size, intermediate_size),
+        norm=None,
+        output_buffer=output_buffer,
+        pipeline_constants=pipeline_constants,
+        variant=variant,
+    )
 
 
 @op
@@ -120,9 +149,19 @@ def record_fused_ffn_from_rmsnorm_stats(
         raise ArgumentError(f"inv_rms must have one value for each of the {rows} rows, got shape {inv_rms.shape}")
     weight = as_floats("norm_weight", norm_weight, recorder.device, (columns,))
     norm = Norm(weight, offset=rmsnorm_weight_offset, inv_rms=inv_rms)
-    options = activation, alpha, swiglu_limit, output_buffer, pipeline_constants, variant
     gate, up = as_matrix("w_gate", w_gate, recorder.device), as_matrix("w_up", w_up, recorder.device)
-    return record_gated(recorder, input, norm, gate, up, (batch_size, hidden_size, intermediate_size), *options)
+    return record_gated(
+        recorder,
+        input,
+        gate,
+        up,
+        gating(activation, alpha, swiglu_limit),
+        sizes=Sizes(batch_size, hidden_size, intermediate_size),
+        norm=norm,
+        output_buffer=output_buffer,
+        pipeline_constants=pipeline_constants,
+        variant=variant,
+    )
 
 
 class FFNGrads(NamedTuple):

@@ -51,7 +51,7 @@ class Epilogue:
     """Add what the output already holds."""
 
 
-def require_columns(name: str, weight: Matrix, input: Tensor) -> None:
+def require_columns(name: str, weight: Matrix | Tensor, input: Tensor) -> None:
     if weight.shape[1] != input.shape[-1]:
         raise ArgumentError(
             f"{name} must have shape [out, {input.shape[-1]}] for an input of shape {input.shape}, got {weight.shape}"
@@ -102,10 +102,9 @@ def token_step(input: Strided, stride: int, width: int, work: int, schedule: Sch
     return max(1, step if step < schedule.group_tokens else step - step % schedule.group_tokens)
 
 
-def _prefers_dense(problem: Problem, weights: Sequence[Matrix], schedule: Schedule) -> bool:
-    """Whether dense.py has a better schedule than this one, which is made for packed weights."""
-    is_plain = not problem.gated and all(isinstance(weight, Strided) for weight in weights)
-    return is_plain and schedule.shader in ("vector", "tiled") and problem.stage is not Stage.PROMPT
+def prefers_dense(problem: Problem, schedule: Schedule) -> bool:
+    """Whether dense.py has a better schedule for plain weights than this one, which is made for packed ones."""
+    return not problem.gated and schedule.shader in ("vector", "tiled") and problem.stage is not Stage.PROMPT
 
 
 def _dense_views(input: Strided, weight: Strided) -> tuple[Tensor, Tensor]:
@@ -140,7 +139,8 @@ def record_matmul(
     problem = problem_of(tokens, weights, gated, precision)
     is_free = schedule is None and variant is None and constants is None
     schedule = schedule or choose_schedule(recorder.device, problem, variant, constants)
-    is_dense = is_free and norm is None and _prefers_dense(problem, weights, schedule)
+    is_plain = all(isinstance(weight, Strided) for weight in weights)
+    is_dense = is_free and is_plain and norm is None and prefers_dense(problem, schedule)
     inv_rms = norm.inv_rms if norm else None
     if norm and inv_rms is None and not schedule.sums_squares:
         inv_rms = record_rmsnorm_stats(recorder, matrix.tensor, eps=norm.eps).inv_rms

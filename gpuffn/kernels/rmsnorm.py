@@ -17,6 +17,7 @@ from gpuffn.kernels.operands import (
 from gpuffn.kernels.reduce import record_column_sum, record_two_column_sums
 from gpuffn.kernels.rows import row_launch
 from gpuffn.runtime.bindings import Read, Write
+from gpuffn.runtime.device import Device
 from gpuffn.runtime.kernel import builtin
 from gpuffn.runtime.op import op
 from gpuffn.runtime.recorder import CommandRecorder
@@ -142,6 +143,11 @@ def record_rmsnorm(
     return output
 
 
+def backward_lanes(device: Device, columns: int) -> int:
+    """The invocations that share a row in the backward pass."""
+    return min(256, max(32, power_of_two(columns // 4))) if family_of(device).cooperative else 8
+
+
 def _record_backward(
     recorder: CommandRecorder,
     grad_output: Tensor,
@@ -154,7 +160,7 @@ def _record_backward(
     """The input's gradient, and rows that add up to the weight's. With `centers`, also those for the bias."""
     device = recorder.device
     columns = input.shape[-1]
-    size = min(256, max(32, power_of_two(columns // 4))) if family_of(device).cooperative else 8
+    size = backward_lanes(device, columns)
     block_rows = _BACKWARD_ROWS if centers is None else _CENTERED_BACKWARD_ROWS
     pieces = list(row_chunks(device, input.size // columns, columns))
     grad_input = recorder.empty(input.shape)

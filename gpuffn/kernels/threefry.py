@@ -2,7 +2,11 @@
 
 import math
 
+import numpy as np
+from numpy.typing import ArrayLike
+
 from gpuffn import checks
+from gpuffn.checks import Array
 from gpuffn.errors import ArgumentError
 from gpuffn.kernels.flat import record_flat
 from gpuffn.kernels.operands import MAX_CLASSES, Operand, as_rows
@@ -12,11 +16,12 @@ from gpuffn.runtime.device import Device
 from gpuffn.runtime.kernel import builtin
 from gpuffn.runtime.op import op
 from gpuffn.runtime.recorder import CommandRecorder
-from gpuffn.runtime.tensor import Tensor, as_tensor
+from gpuffn.runtime.tensor import Tensor, as_tensor, convert
 from gpuffn.runtime.tracing import traced
 
 MAX_ELEMENTS = 2**32 - 1
 
+_ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 _WORDS = Read("u32")
 THREEFRY = builtin(
     "random/threefry.wgsl",
@@ -33,6 +38,24 @@ DRAW = builtin(
     },
     {"count": "u32", "first": "u32", "layer": "u32", "a": "f32", "b": "f32"},
 )
+
+
+def key_words(seed: int) -> Array:
+    return np.array(divmod(seed % 2**64, 2**32), np.uint32)
+
+
+def derive_on_host(key: ArrayLike, counters: Array) -> Array:
+    """Threefry of (0, counter) on the host, since keys are made one or two at a time and are wanted there."""
+    words = convert("key", key, "u32")
+    checks.same_shape("key", words.shape, (2,))
+    schedule = [*words, words[0] ^ words[1] ^ np.uint32(0x1BD11BDA)]
+    first, second = np.full_like(counters, schedule[0]), counters + schedule[1]
+    for group in range(1, 6):
+        for rotation in _ROTATIONS[(group - 1) % 2]:
+            first = first + second
+            second = (second << rotation | second >> (32 - rotation)) ^ first
+        first, second = first + schedule[group % 3], second + schedule[(group + 1) % 3] + np.uint32(group)
+    return np.stack([first, second], axis=-1)
 
 
 def as_key(key: object, device: Device) -> Tensor:

@@ -20,6 +20,11 @@ from gpuffn.ops.shapes import concat
 from gpuffn.runtime.elementwise import record_elementwise
 from gpuffn.runtime.tape import track, untracked
 from gpuffn.runtime.tensor import Tensor, tensors_device
+from gpuffn.verify.attention import FlashAttentionUse
+from gpuffn.verify.proof import proving
+
+_record_forward = proving(record_attention, lambda inputs: FlashAttentionUse.of("output", inputs))
+_record_backward = proving(record_attention_backward, lambda kind, inputs, *_: FlashAttentionUse.of(kind, inputs))
 
 
 def _leading_shapes(q: Tensor, k: Tensor, v: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -139,7 +144,7 @@ def banded_attention(
         band,
         spans,
     )
-    wide, statistics = record_attention(recorder(), inputs)
+    wide, statistics = _record_forward(recorder(), inputs)
     output = untracked(lambda: wide[..., :value_size].reshape(shape))
     if output.dtype != dtype or not output.is_contiguous:
         output = compute("astype", "a", [output], dtype)
@@ -150,7 +155,7 @@ def banded_attention(
         known = concat([statistics, (grad * wide).sum(-1, keepdims=True)], -1)
 
         def backward(kind: str) -> Tensor:
-            return record_attention_backward(recorder(), kind, inputs, grad, known)
+            return _record_backward(recorder(), kind, inputs, grad, known)
 
         def ungrouped(full: Tensor) -> Tensor:
             return full.reshape(*leading, *full.shape[-2:])

@@ -16,6 +16,14 @@ from gpuffn.runtime.elementwise import record_elementwise
 from gpuffn.runtime.tape import track, view_rule
 from gpuffn.runtime.tensor import Tensor, contiguous_strides, require_device, tensor, tensors_device
 from gpuffn.runtime.weight import WeightBuffer
+from gpuffn.verify.indexing import SCATTER, EmbeddingUse, GatherUse
+from gpuffn.verify.proof import proving
+
+_record_gather = proving(record_gather, GatherUse())
+_record_scatter = proving(record_scatter, SCATTER)
+_record_embedding = proving(
+    record_embedding, lambda table, ids, scale, drawn: EmbeddingUse(table.dtype, drawn is not None)
+)
 
 
 def is_integer(item: object) -> bool:
@@ -79,13 +87,13 @@ def scattered(
     """The gradient of a table of `shape`, from that of the rows which were taken along one of its axes."""
     total = record_elementwise(recorder(), "fill", "a", [0.0], recorder().empty(shape))
     source = recorder().contiguous(grad)
-    return record_scatter(recorder(), source, indices, total, True, math.prod(shape[:axis]), are_distinct)
+    return _record_scatter(recorder(), source, indices, total, True, math.prod(shape[:axis]), are_distinct)
 
 
 def gather(table: Tensor, indices: Tensor, missing: str = "0", axis: int = 0) -> Tensor:
     output = recorder().empty((*table.shape[:axis], *indices.shape, *table.shape[axis + 1 :]), table.dtype)
     matrices = math.prod(table.shape[:axis])
-    record_gather(recorder(), recorder().contiguous(table), indices, output, missing=missing, matrices=matrices)
+    _record_gather(recorder(), recorder().contiguous(table), indices, output, missing=missing, matrices=matrices)
     track([table], [output], lambda grads, _: [scattered(grads[0], indices, table.shape, axis)], [indices])
     return output
 
@@ -93,22 +101,32 @@ def gather(table: Tensor, indices: Tensor, missing: str = "0", axis: int = 0) ->
 def permute(rows: Tensor, indices: Tensor, inverse: Tensor) -> Tensor:
     """A gather that takes no row twice, so that its gradient is a gather too. `NO_ROW` gives zeros."""
     output = recorder().empty((indices.size, *rows.shape[1:]), rows.dtype)
-    record_gather(recorder(), recorder().contiguous(rows), indices, output)
+    _record_gather(recorder(), recorder().contiguous(rows), indices, output)
     track([rows], [output], lambda grads, _: [permute(grads[0], inverse, indices)])
     return output
 
 
+def token_rows(ids: Tensor, table: WeightBuffer, scale: float = 1.0, drawn: Tensor | None = None) -> Tensor:
+    """table[ids] · scale as a matrix, within an open recorder. With `drawn`, an id of `DRAWN + i` stands for `drawn[i]`."""
+    return _record_embedding(recorder(), table, ids, scale, drawn)
+
+
 @tensor_op
-def embedding(ids: Operand, table: WeightOperand) -> Tensor:
-    """The rows of a matrix, which may be packed. An id out of range is an error in an array, and NaN in a tensor."""
+def embedding(ids: Operand, table: WeightOperand, *, scale: float = 1.0) -> Tensor:
+    """The rows of a matrix, which may be packed, times `scale`.
+
+    An id out of range is an error in an array, and NaN in a tensor.
+    """
+    scale = checks.real("scale", scale)
     if isinstance(table, WeightBuffer):
         require_device("table", table.device, recorder().device)
         indices = row_indices("ids", ids, table.shape[0], False)
-        return record_embedding(recorder(), table, indices).span(0, *indices.shape, table.shape[1])
+        return token_rows(indices, table, scale).span(0, *indices.shape, table.shape[1])
     rows = operand("table", table)
     if rows.ndim != 2 or not math.prod(rows.shape):
         raise ArgumentError(f"table must be a matrix that is not empty, got shape {rows.shape}")
-    return gather(rows, row_indices("ids", ids, len(rows), False), "nan()" if rows.is_float else "0")
+    taken = gather(rows, row_indices("ids", ids, len(rows), False), "nan()" if rows.is_float else "0")
+    return taken if scale == 1 else taken * scale
 
 
 def unpacked(weight: WeightBuffer | Tensor, rows: range | None = None) -> Tensor:

@@ -1,30 +1,34 @@
 """Products with weights, which may be packed, and all that can be fused into them."""
 
+import contextlib
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, cast
 
 from gpuffn import checks
 from gpuffn.data_types import FLOAT32
-from gpuffn.errors import ArgumentError
+from gpuffn.errors import ArgumentError, ArgumentTypeError
 from gpuffn.formats import convert
+from gpuffn.formats.format import RUN
 from gpuffn.kernels import ffn
-from gpuffn.kernels.matmul import Epilogue, Norm, record_matmul, require_columns
+from gpuffn.kernels.matmul import Epilogue, Norm, problem_of, record_matmul, require_columns
 from gpuffn.kernels.matrix_choice import decide_on_matrix_units
 from gpuffn.kernels.operands import (
     Operand,
     WeightOperand,
     as_floats,
     as_rows,
+    optional_floats,
     output_tensor,
 )
 from gpuffn.kernels.problem import PRECISIONS
 from gpuffn.kernels.transposed import record_transposed_matmul
 from gpuffn.ops import elementwise
+from gpuffn.ops.checkpoint import is_checkpointed
 from gpuffn.ops.common import operand, recorder, tensor_op
-from gpuffn.ops.gradients import track_as
+from gpuffn.ops.gradients import is_tracked, track_as
 from gpuffn.ops.matmul import strided
 from gpuffn.ops.norms import rms_norm
-from gpuffn.ops.shapes import concat
 from gpuffn.ops.widening import f32_or_f16, widened
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.recorder import CommandRecorder
@@ -32,6 +36,8 @@ from gpuffn.runtime.tape import is_taping, track, untracked
 from gpuffn.runtime.tensor import Tensor, require_device, tensors_device
 from gpuffn.runtime.tracing import traced
 from gpuffn.runtime.weight import Matrix, Strided, WeightBuffer, as_matrix
+from gpuffn.verify.products import MatmulUse, TransposedUse
+from gpuffn.verify.proof import proven
 
 Weight = WeightBuffer | Tensor
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -81,6 +87,40 @@ def _folded(weight: object, eps: float, columns: int, device: Device) -> Norm:
     return Norm(as_floats("norm's weight", weight, device, (columns,)), eps)
 
 
+def _norm_operands(norm: RMSNormLike | None) -> tuple[Tensor | None, float | None]:
+    """Its weight and its eps."""
+    if norm is None:
+        return None, None
+    if hasattr(norm, "bias") or not (hasattr(norm, "weight") and hasattr(norm, "eps")):
+        raise ArgumentTypeError(
+            f"norm must be an nn.RMSNorm, got {type(norm).__name__}. Apply any other norm to x before the call."
+        )
+    return norm.weight, checks.real("eps", norm.eps)
+
+
+def _use(tokens: int, matrices: Sequence[Matrix], norm: Norm | None, epilogue: Epilogue, precision: str) -> MatmulUse:
+    return MatmulUse(
+        problem_of(tokens, matrices, epilogue.gated, precision),
+        norm=norm is not None,
+        bias=epilogue.bias is not None,
+        activation=epilogue.activation,
+        multiplier=epilogue.multiplier is not None,
+        soft_limit=epilogue.soft_limit,
+        residual=epilogue.residual is not None,
+        plain=isinstance(matrices[0], Strided),
+    )
+
+
+def _stored(result: Tensor, output_buffer: Tensor | None) -> Tensor:
+    """The result of an op that fell apart, in `output_buffer` if there is one."""
+    if output_buffer is None:
+        return result
+    output = output_tensor(recorder(), output_buffer, result.shape, result.dtype)
+    recorder().move(result, output)
+    track([result], [output], lambda grads, _: grads)
+    return output
+
+
 def _checked_precision(device: Device, precision: str) -> str:
     if checks.choice("precision", precision, PRECISIONS) == "fast":
         decide_on_matrix_units(device)
@@ -91,7 +131,9 @@ def _input_gradient(grad: Tensor, weights: Sequence[Weight], precision: str) -> 
     if isinstance(weights[0], Tensor):
         return grad @ weights[0]
     packed = cast(Sequence[WeightBuffer], weights)
-    return record_transposed_matmul(recorder(), recorder().contiguous(grad), packed, precision)
+    use = TransposedUse(tuple(each.dtype for each in packed), precision, ragged=packed[0].shape[1] % RUN > 0)
+    with proven(grad.device, use):
+        return record_transposed_matmul(recorder(), recorder().contiguous(grad), packed, precision)
 
 
 @tensor_op
@@ -135,7 +177,7 @@ def _record_linear(
 ) -> Tensor:
     """`linear` with no gradient."""
     device = active.device
-    rows, _, columns = as_rows("x", input, device)
+    rows, tokens, columns = as_rows("x", input, device)
     matrices = list(map(_matrix, weights))
     for matrix in matrices:
         require_columns("weight", matrix, rows)
@@ -152,7 +194,10 @@ def _record_linear(
     )
     output = output_tensor(active, output_buffer, shape, "f32")
     norm = None if eps is None else _folded(norm_weight, eps, columns, device)
-    return record_matmul(active, rows, matrices, output, label=label, norm=norm, epilogue=epilogue, precision=precision)
+    with proven(device, _use(tokens, matrices, norm, epilogue, precision)):
+        return record_matmul(
+            active, rows, matrices, output, label=label, norm=norm, epilogue=epilogue, precision=precision
+        )
 
 
 @tensor_op
@@ -178,19 +223,35 @@ def linear(
     goes through `activation` ("silu", "gelu" in the tanh form, "gelu_erf" or "sigmoid"), is multiplied by `multiplier`
     and by `scale`, is bounded by softcap · tanh(y / softcap), and has `residual` added. `label` names it in a profile.
     """
-    device = (active := recorder()).device
+    active = recorder()
+    device = active.device
     are_several = isinstance(weight, tuple) and set(map(type, weight)) == {WeightBuffer}
     given: Any = weight if are_several else [weight]
-    input, weights = _floats("x", x, device), [_weight("weight", each, device) for each in given]
+    input = _floats("x", x, device)
+    weights = [_weight("weight", each, device) for each in given]
     shift = None if bias is None else _floats("bias", bias, device)
     factor = None if multiplier is None else _floats("multiplier", multiplier, device)
     addend = None if residual is None else _floats("residual", residual, device)
+    norm_weight, eps = (None, None) if norm is None else _norm_operands(norm)
+    is_taped = is_taping()
+
+    # The gradient of a norm needs the normed input, and that of a nonlinear ending needs the product. Fused, neither is kept.
+    has_nonlinear_ending = activation is not None or factor is not None or softcap is not None
+    operands = [input, weights[0], shift, addend, factor, norm_weight]
+    if is_taped and (norm is not None or has_nonlinear_ending) and is_tracked(operands):
+        normed = _normed(input, norm_weight, eps)
+        own_weight: Any = tuple(weights) if are_several else weights[0]
+        product = functools.partial(linear, normed, own_weight, shift, precision=precision, label=label)
+        if not has_nonlinear_ending:
+            return product(scale=scale, residual=addend, output_buffer=output_buffer)
+        return _stored(_ended(product(), activation, factor, scale, softcap, addend), output_buffer)
+
     output = _record_linear(
         active,
         input,
         weights,
-        None if norm is None else norm.weight,
-        None if norm is None else checks.real("eps", norm.eps),
+        norm_weight,
+        eps,
         shift,
         activation,
         factor,
@@ -201,26 +262,45 @@ def linear(
         output_buffer,
         label,
     )
-    if not is_taping():
-        return output
+    if is_taped:
 
-    def rule(grads: list[Any], wanted: list[bool]) -> list[Tensor | None]:
-        return _gradients(grads[0], input, weights, shift, scale, precision, wanted)
+        def rule(grads: list[Any], wanted: list[bool]) -> list[Tensor | None]:
+            return _gradients(grads[0], input, weights, shift, scale, precision, wanted)
 
-    def plain() -> Tensor:
-        normed = input if norm is None else rms_norm(input, norm.weight, norm.eps)
-        y = concat([linear(normed, each) for each in weights], -1) if are_several else linear(normed, weights[0])
-        y = y if shift is None else y + shift
-        y = y if activation is None else ACTIVATIONS[activation](y)
-        y = (y if factor is None else y * factor) * scale
-        y = y if softcap is None else softcap * elementwise.tanh(y / softcap)
-        return y if addend is None else y + addend
-
-    if all(each is None for each in (norm, activation, factor, softcap)):
-        track([input, weights[0], shift, addend], [output], rule, [input, weights[0]])
-    else:
-        track_as(plain, [input, *weights, shift, factor, addend, norm and norm.weight], [output])
+        track([input, weights[0], shift, addend], [output], rule, [input, weights[0], factor, norm_weight])
     return output
+
+
+def _normed(input: Tensor, weight: Tensor | None, eps: float | None) -> Tensor:
+    """A product's norm, if it has one, as an op of its own."""
+    if weight is None or eps is None:
+        return input
+    checks.same_shape("norm's weight", weight.shape, input.shape[-1:])
+    return rms_norm(input, weight, eps)
+
+
+def _ended(
+    y: Tensor,
+    activation: str | None,
+    multiplier: Tensor | None,
+    scale: float,
+    softcap: float | None,
+    residual: Tensor | None,
+) -> Tensor:
+    """What `linear` does to its product, in plain ops."""
+    if activation is not None:
+        y = ACTIVATIONS[checks.choice("activation", activation, ACTIVATIONS)](y)
+    if multiplier is not None:
+        checks.same_shape("multiplier", multiplier.shape, y.shape)
+        y = y * multiplier
+    if checks.real("scale", scale) != 1:
+        y = y * scale
+    if softcap is not None:
+        y = checks.positive("softcap", softcap) * elementwise.tanh(y / softcap)
+    if residual is not None:
+        checks.same_shape("residual", residual.shape, y.shape)
+        y = y + residual
+    return y
 
 
 def _multiplier(values: Tensor, shape: tuple[int, ...]) -> Strided:
@@ -238,6 +318,34 @@ def _multiplier(values: Tensor, shape: tuple[int, ...]) -> Strided:
     return strided(untracked(lambda: widened(values)).reshape(values.size // shape[-1], shape[-1]))
 
 
+@traced
+def _record_fused_ffn(
+    active: CommandRecorder,
+    /,
+    input: Tensor,
+    weights: Sequence[Weight],
+    norm_weight: Tensor | None,
+    eps: float | None,
+    bias: Tensor | None,
+    *,
+    activation: str,
+    alpha: float,
+    swiglu_limit: float | None,
+    precision: str,
+    **options: Any,
+) -> Tensor:
+    """`fused_ffn` with no gradient. `options` are those of `record_gated`."""
+    device = active.device
+    rows, tokens, columns = as_rows("x", input, device)
+    norm = None if eps is None else _folded(norm_weight, eps, columns, device)
+    gate, up = map(_matrix, weights)
+    shape = ffn.output_shape(rows, gate, up, options["sizes"])
+    epilogue = ffn.gating(activation, alpha, swiglu_limit, optional_floats("bias", bias, device, (*shape, 2)))
+    is_named = options["variant"] is not None or options["pipeline_constants"] is not None
+    with contextlib.nullcontext() if is_named else proven(device, _use(tokens, [gate, up], norm, epilogue, precision)):
+        return ffn.record_gated(active, rows, gate, up, epilogue, norm=norm, precision=precision, **options)
+
+
 @tensor_op
 def fused_ffn(
     x: Operand,
@@ -246,6 +354,7 @@ def fused_ffn(
     *,
     activation: str = "silu",
     norm: RMSNormLike | None = None,
+    bias: Operand | None = None,
     alpha: float = 1.0,
     swiglu_limit: float | None = None,
     precision: str = "exact",
@@ -258,31 +367,48 @@ def fused_ffn(
 ) -> Tensor:
     """act(x · w_gateᵀ) · (x · w_upᵀ) in one dispatch, with `norm`, an `nn.RMSNorm`, applied to x in that dispatch too.
 
-    The other options are those of `run_fused_ffn`.
+    `bias` is [..., out, 2]: for each token, what is added to the gate's sum and to the up projection's. The other options
+    are those of `run_fused_ffn`.
     """
-    device = (active := recorder()).device
-    input, gate, up = _floats("x", x, device), _weight("w_gate", w_gate, device), _weight("w_up", w_up, device)
-    rows, _, columns = as_rows("x", input, device)
-    folded = None if norm is None else _folded(norm.weight, norm.eps, columns, device)
-    sizes: Sequence[int | None] = batch_size, hidden_size, intermediate_size
-    options = (
-        activation,
-        alpha,
-        swiglu_limit,
-        output_buffer,
-        pipeline_constants,
-        variant,
-        _checked_precision(device, precision),
-    )
-    output = ffn.record_gated(active, rows, folded, _matrix(gate), _matrix(up), sizes, *options)
-    if not is_taping():
-        return output
+    active = recorder()
+    device = active.device
+    input = _floats("x", x, device)
+    gate = _weight("w_gate", w_gate, device)
+    up = _weight("w_up", w_up, device)
+    biases = None if bias is None else _floats("bias", bias, device)
+    norm_weight, eps = (None, None) if norm is None else _norm_operands(norm)
+    sizes = ffn.Sizes(batch_size, hidden_size, intermediate_size)
+    operands = [input, gate, up, biases, norm_weight]
+    is_taped = is_taping()
 
-    def plain() -> Tensor:
-        normed = input if norm is None else rms_norm(input, norm.weight, norm.eps)
-        y = ACTIVATIONS[activation](linear(normed, gate)) * linear(normed, up)
-        y = y if alpha == 1 else y * alpha
+    def in_plain_ops(precision: str = "exact") -> Tensor:
+        normed = _normed(input, norm_weight, eps)
+        gates = linear(normed, gate, None if biases is None else biases[..., 0], precision=precision, label="gate")
+        ups = linear(normed, up, None if biases is None else biases[..., 1], precision=precision, label="up")
+        y = _ended(gates, activation, ups, alpha, softcap=None, residual=None)
         return y if swiglu_limit is None else elementwise.clip(y, -swiglu_limit, swiglu_limit)
 
-    track_as(plain, [input, gate, up, norm and norm.weight], [output])
+    # A checkpoint is taped only in its backward pass, which needs both products. Its first call has checked the options.
+    if is_taped and is_checkpointed() and is_tracked(operands):
+        y = in_plain_ops(precision)
+        return _stored(y.astype("f16") if ffn.output_dtype(input, gate, up) == "f16" else y, output_buffer)
+
+    output = _record_fused_ffn(
+        active,
+        input,
+        [gate, up],
+        norm_weight,
+        eps,
+        biases,
+        activation=activation,
+        alpha=alpha,
+        swiglu_limit=swiglu_limit,
+        precision=_checked_precision(device, precision),
+        sizes=sizes,
+        output_buffer=output_buffer,
+        pipeline_constants=pipeline_constants,
+        variant=variant,
+    )
+    if is_taped:
+        track_as(in_plain_ops, operands, [output])
     return output

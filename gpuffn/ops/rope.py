@@ -11,6 +11,10 @@ from gpuffn.kernels.rope import MAX_SIZE, record_rope, turns_table
 from gpuffn.ops.common import broadcast, float_operand, operand, recorder, tensor_op
 from gpuffn.runtime.tape import track
 from gpuffn.runtime.tensor import Tensor, convert, tensor, tensors_device
+from gpuffn.verify.attention import ROPE
+from gpuffn.verify.proof import proving
+
+_record_rope = proving(record_rope, ROPE)
 
 
 def _positions(given: object, shape: tuple[int, ...]) -> Tensor:
@@ -50,10 +54,10 @@ def rope(x: Operand, positions: Operand, *, base: float = 10000.0, interleaved: 
 
 def rotated(input: Tensor, places: Tensor, frequencies: Tensor, interleaved: bool) -> Tensor:
     """`rope` in the terms of its kernel, within an open recorder."""
-    output = record_rope(recorder(), input, places, frequencies, interleaved)
+    output = _record_rope(recorder(), input, places, frequencies, interleaved)
 
     def rule(grads: list[Any], _: list[bool]) -> list[Tensor]:
-        return [record_rope(recorder(), grads[0], places, frequencies, interleaved, inverse=True)]
+        return [_record_rope(recorder(), grads[0], places, frequencies, interleaved, inverse=True)]
 
     track([input], [output], rule, [places])
     return output

@@ -1,21 +1,28 @@
-"""A model runs no shader on an adapter before that shader has given a known answer there."""
+"""An op runs no shader on an adapter before that shader has given a known answer there."""
 
 import contextlib
+import contextvars
 import functools
 import hashlib
 import os
 import warnings
 from collections.abc import Callable, Iterable
-from typing import TypeVar
+from typing import ParamSpec, TypeVar
 
 from gpuffn.errors import DeviceError, FileError, ShaderError
 from gpuffn.runtime.capabilities import Assuming, Capabilities
 from gpuffn.runtime.device import Device, default_and_later_devices, resolve_device, set_default_device
+from gpuffn.runtime.op import Record
 from gpuffn.runtime.paths import SHADERS
+from gpuffn.runtime.recorder import CommandRecorder
+from gpuffn.runtime.tracing import traced
 from gpuffn.verify.case import WrongResultError
-from gpuffn.verify.uses import Use
+from gpuffn.verify.use import Use
 
+P = ParamSpec("P")
 T = TypeVar("T")
+_MOST_USES = 4096  # that a device remembers. Each new shape is a new use, though seldom a new verdict.
+_is_checking = contextvars.ContextVar("is_checking", default=False)
 
 
 class UnprovenError(DeviceError):
@@ -28,16 +35,31 @@ def _shaders_digest() -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(SHADERS.rglob("*.wgsl")))).hexdigest()
 
 
+def _check_in_isolation(device: Device, use: Use) -> None:
+    """An empty context has none of the caller's open recorder, tape and stage. Only its capabilities carry over."""
+    capabilities = device.capabilities
+
+    def check() -> None:
+        _is_checking.set(True)
+        with Assuming(capabilities):
+            use.check(device)
+
+    contextvars.Context().run(check)
+
+
 def _fault(device: Device, use: Use) -> str:
     """What is wrong with `use` under the present capabilities, or nothing. The answer is remembered."""
     known = device.adapter_cache.read("checks")
     if known.get("shaders") != _shaders_digest():
         known = {"shaders": _shaders_digest()}
-    key = f"{use.describe(device)}; {device.capabilities}{'; checked' * device.checks_every_shader}"
-    if isinstance(fault := known.get(key), str):
+    key = f"{use.describe(device)}; {device.capabilities}"
+    if device.checks_every_shader:
+        key += "; checked"
+    fault = known.get(key)
+    if isinstance(fault, str):
         return fault
     try:
-        use.check(device)
+        _check_in_isolation(device, use)
         fault = ""
     except (WrongResultError, ShaderError) as error:
         fault = str(error)
@@ -47,7 +69,8 @@ def _fault(device: Device, use: Use) -> str:
 
 
 def _first_right(device: Device, use: Use) -> Capabilities:
-    own, faults = device.own_capabilities, []
+    own = device.capabilities
+    faults = []
     is_software = own.family == "software"
     for capabilities in (own, own.plainest(is_software), own.plainest(not is_software)):
         with Assuming(capabilities):
@@ -64,16 +87,38 @@ def _first_right(device: Device, use: Use) -> Capabilities:
 
 
 def _proven_capabilities(device: Device, use: Use) -> Capabilities:
-    proven: dict[Use, Capabilities] = device.cache.setdefault(("uses", device.own_capabilities), {})
-    if (capabilities := proven.get(use)) is None:
+    present = device.capabilities
+    if _is_checking.get():  # A check may call ops, and their shaders are then what it checks.
+        return present
+    known: dict[Use, Capabilities] = device.cache.setdefault(("uses", present), {})
+    capabilities = known.get(use)
+    if capabilities is None:
         is_exempt = device.plans_only or os.environ.get("GPUFFN_VERIFY") == "0"
-        capabilities = proven[use] = device.own_capabilities if is_exempt else _first_right(device, use)
+        capabilities = present if is_exempt else _first_right(device, use)
+        if len(known) >= _MOST_USES:
+            known.clear()
+        known[use] = capabilities
     return capabilities
 
 
 def proven(device: Device, use: Use) -> contextlib.AbstractContextManager[None]:
-    """A block in which the op of `use` takes the best schedule that is right on `device`."""
+    """A block in which the op of `use` takes the best schedule that is right on `device`. Such blocks may nest."""
     return Assuming(_proven_capabilities(device, use))
+
+
+def proving(launcher: Record[P, T], use: Use | Callable[..., Use]) -> Record[P, T]:
+    """`launcher` under the proof of `use`, which may be a function of the arguments after the recorder.
+
+    The proof is inside the trace, so a call that repeats pays nothing for it.
+    """
+    untraced: Record[P, T] = getattr(launcher, "__wrapped__", launcher)
+
+    @functools.wraps(untraced)
+    def record(recorder: CommandRecorder, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        with proven(recorder.device, use if isinstance(use, Use) else use(*args, **kwargs)):
+            return untraced(recorder, *args, **kwargs)
+
+    return traced(record)
 
 
 def prove(device: Device, uses: Iterable[Use]) -> None:
@@ -82,8 +127,8 @@ def prove(device: Device, uses: Iterable[Use]) -> None:
 
 
 def uses_on(device: Device) -> list[Use]:
-    """All that models have made of `device`."""
-    return list(device.cache.get(("uses", device.own_capabilities), ()))
+    """The uses that ops have lately made of `device`."""
+    return list(device.cache.get(("uses", device.capabilities), ()))
 
 
 def on_a_sound_device(device: Device | None, prepare: Callable[[Device], T]) -> tuple[Device, T]:

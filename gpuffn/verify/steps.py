@@ -2,11 +2,9 @@
 
 import numpy as np
 
-from gpuffn import random
 from gpuffn.checks import Array
 from gpuffn.kernels.attention import record_attention
 from gpuffn.kernels.delta_net import DeltaRule, RecurrentState, record_delta_net
-from gpuffn.kernels.gather import record_gather
 from gpuffn.kernels.kv_cache import Heads, KVCache
 from gpuffn.kernels.logits import EDIT_FIELDS, LOGPROB_FIELDS, record_edits, record_logprobs, record_masks
 from gpuffn.kernels.operands import chunks, groups
@@ -14,6 +12,7 @@ from gpuffn.kernels.pooling import record_pooling
 from gpuffn.kernels.positions import BLOCK, BlockTables, Positions
 from gpuffn.kernels.rotation import Angles, HeadNorms, record_rotation
 from gpuffn.kernels.sampling import Sampling, filters_for, record_sampling
+from gpuffn.kernels.threefry import derive_on_host, key_words
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor, tensor, zeros
@@ -89,12 +88,6 @@ def delta_net(device: Device, size: int = 8, tap_count: int = 3, tiled_heads: bo
     return checked(recorder, [(output, references.delta_net(projections, taps, rates, size))])
 
 
-def gather(device: Device) -> Case:
-    x, rows, recorder = normal(5, 67), np.array([4, 0, 2], np.uint32), CommandRecorder(device)
-    output = record_gather(recorder, tensor(x, device=device), tensor(rows, device=device), recorder.empty((3, 67)))
-    return checked(recorder, [(output, x[rows])], 0)
-
-
 def pooling(device: Device, modes: tuple[str, ...]) -> Case:
     """Of a text of 3 tokens, and of one of 6 whose first is a prompt's."""
     x, recorder = normal(9, 67), CommandRecorder(device)
@@ -116,7 +109,8 @@ def sampling(device: Device, vocabulary: int, options: Sampling | None = None) -
     kept = np.argsort(-logits[0], kind="stable")[: options.top_k or None]
     expected = kept[0]
     if options.temperature:
-        words = random.split(random.fold_in(random.key(options.seed), 0), vocabulary)
+        (key,) = derive_on_host(key_words(options.seed), np.zeros(1, np.uint32))
+        words = derive_on_host(key, np.arange(vocabulary, dtype=np.uint32))
         noise = -np.log(-np.log(np.maximum(((words[:, 0] ^ words[:, 1]) >> 9) * 2.0**-23, 1e-38)))
         chances = references.softmax(logits[0, kept].astype(np.float64) / options.temperature)
         kept = kept[(np.cumsum(chances) - chances <= options.top_p) & (chances >= options.min_p * chances[0])]

@@ -1,115 +1,30 @@
 """How a model uses each op. A use's check compiles the very shaders that the model will, and runs them on little data."""
 
-from dataclasses import dataclass, replace
-
-import numpy as np
+from dataclasses import dataclass
 
 from gpuffn.formats.format import RUN
 from gpuffn.kernels.attention_schedules import NARROW_CONTEXT, SHORT_CONTEXT
 from gpuffn.kernels.experts_forward import choose_layout
 from gpuffn.kernels.kv_cache import Heads
-from gpuffn.kernels.matmul import Epilogue, Norm, record_matmul
 from gpuffn.kernels.operands import power_of_two
-from gpuffn.kernels.problem import Problem, Schedule
+from gpuffn.kernels.problem import Problem
 from gpuffn.kernels.sampling import Sampling
-from gpuffn.kernels.schedules import choose_schedule
 from gpuffn.runtime.device import Device
-from gpuffn.runtime.recorder import CommandRecorder
-from gpuffn.runtime.tensor import tensor
-from gpuffn.runtime.weight import Strided
-from gpuffn.verify import experts, kernels, lora, ops, references, steps, weights
-from gpuffn.verify.case import TOLERANCE, Case, checked
-from gpuffn.verify.weights import random_matrix
-
-# Rounding the activations moves a result by about a sixth of these.
-TOLERANCES = {"f32": TOLERANCE, "int16": 3e-4, "f16": 3e-3, "int8": 3e-2}
-
-
-@dataclass(frozen=True)
-class Use:
-    def describe(self, device: Device) -> str:
-        """Uses with one description run the same shaders."""
-        raise NotImplementedError
-
-    def check(self, device: Device) -> Case:
-        raise NotImplementedError
-
-
-def tolerance_of(schedule: Schedule) -> float:
-    return TOLERANCES[schedule.activations]
+from gpuffn.verify import experts, lora, steps, weights
+from gpuffn.verify.attention import ROPE, FlashAttentionUse
+from gpuffn.verify.case import Case
+from gpuffn.verify.indexing import EmbeddingUse as EmbeddingUse
+from gpuffn.verify.indexing import GatherUse as GatherUse
+from gpuffn.verify.norms import LayerNormUse
+from gpuffn.verify.norms import NormUse as NormUse
+from gpuffn.verify.products import MatmulUse as MatmulUse
+from gpuffn.verify.products import tolerance_of as tolerance_of
+from gpuffn.verify.use import Use as Use
+from gpuffn.verify.use import options_on
 
 
 def _worst(*cases: Case) -> Case:
     return max(cases, key=lambda case: case.error)
-
-
-def _named(**options: object) -> list[str]:
-    return [name.replace("_", " ") for name, value in options.items() if value]
-
-
-@dataclass(frozen=True)
-class MatmulUse(Use):
-    problem: Problem
-    norm: bool = False
-    bias: bool = False
-    activation: str | None = None
-    multiplier: bool = False
-    soft_limit: bool = False
-    residual: bool = False
-
-    def _schedule(self, device: Device) -> Schedule:
-        schedule = choose_schedule(device, self.problem)
-        return schedule._replace(splits=min(schedule.splits, 2))  # their number is only a parameter
-
-    def describe(self, device: Device) -> str:
-        problem = self.problem
-        options = _named(gated=problem.gated, ragged=problem.columns % RUN, norm=self.norm, bias=self.bias)
-        options += _named(multiplier=self.multiplier, soft_limit=self.soft_limit, residual=self.residual)
-        options += [self.activation] if self.activation else []
-        return f"product of {', '.join([*problem.dtypes, *options])}: {self._schedule(device)}"
-
-    def check(self, device: Device) -> Case:
-        """A little over one workgroup's rows and, where the model's rows are as long, over one span of its columns."""
-        problem, schedule, rng = self.problem, self._schedule(device), np.random.default_rng(0)
-        columns = min(problem.columns, RUN * (schedule.span + 9) + problem.columns % RUN)
-        tokens = 1 if problem.tokens == 1 else schedule.group_tokens + 1
-        matrices = [random_matrix(dtype, schedule.group_rows + 3, columns, rng) for dtype in problem.dtypes]
-        x, weight = kernels.normal(tokens, columns), 1 + kernels.normal(columns) / 4
-        products = [matrix.product(references.normed(x) * weight if self.norm else x) for matrix in matrices]
-        expected = products[0] if problem.gated else np.concatenate(products, 1)
-        bias, (multiplier, residual) = kernels.normal(expected.shape[1]), kernels.normal(2, *expected.shape)
-
-        epilogue = Epilogue(activation=self.activation, gated=problem.gated)
-        if self.bias and problem.gated:  # as a LoRA gives it
-            biases = kernels.normal(*expected.shape, 2)
-            expected, products[1] = expected + biases[..., 0], products[1] + biases[..., 1]
-            epilogue = replace(epilogue, bias=tensor(biases, device=device))
-        elif self.bias:
-            expected, epilogue = expected + bias, replace(epilogue, bias=tensor(bias, device=device))
-        if self.activation:
-            expected = references.ACTIVATIONS[self.activation](expected)
-        if problem.gated:
-            expected = expected * products[1]
-        if self.multiplier:
-            expected *= multiplier
-            epilogue = replace(epilogue, multiplier=Strided.of(tensor(multiplier, device=device)))
-        if self.soft_limit:
-            expected, epilogue = 2 * np.tanh(expected / 2), replace(epilogue, limit=2.0, soft_limit=True)
-        if self.residual:
-            expected, epilogue = expected + residual, replace(epilogue, residual=tensor(residual, device=device))
-
-        recorder = CommandRecorder(device)
-        output = record_matmul(
-            recorder,
-            tensor(x, device=device),
-            [matrix.upload(device) for matrix in matrices],
-            recorder.empty(expected.shape),
-            label="product",
-            norm=Norm(tensor(weight, device=device), 1e-6) if self.norm else None,
-            epilogue=epilogue,
-            schedule=schedule,
-        )
-        return checked(recorder, [(output, expected)], tolerance_of(schedule))
 
 
 @dataclass(frozen=True)
@@ -124,8 +39,10 @@ class AttentionUse(Use):
     on_matrices: bool = False
 
     def describe(self, device: Device) -> str:
-        options = _named(interleaved=self.interleaved, normed=self.normed, in_passes=self.in_passes, sinks=self.sinks)
-        options += _named(on_matrix_units=self.on_matrices)
+        options = options_on(
+            interleaved=self.interleaved, normed=self.normed, in_passes=self.in_passes, sinks=self.sinks
+        )
+        options += options_on(on_matrix_units=self.on_matrices)
         sizes = f"heads of {self.head_size} in groups of {self.group_size}"
         return ", ".join(["attention", sizes, f"{self.cache_dtype} cache", *options])
 
@@ -156,18 +73,6 @@ class RepackUse(Use):
 
 
 @dataclass(frozen=True)
-class EmbeddingUse(Use):
-    dtype: str
-    with_drawn: bool
-
-    def describe(self, device: Device) -> str:
-        return ", ".join([f"embedding of {self.dtype}", *_named(with_drawn=self.with_drawn)])
-
-    def check(self, device: Device) -> Case:
-        return kernels.embedding(device, self.dtype, self.with_drawn)
-
-
-@dataclass(frozen=True)
 class ExpertsUse(Use):
     problem: Problem
     count: int
@@ -192,7 +97,7 @@ class ExpertsUse(Use):
     @property
     def _summary(self) -> str:
         problem = self.problem
-        options = _named(**self._options, ragged=problem.columns % RUN, ragged_down=problem.rows % RUN)
+        options = options_on(**self._options, ragged=problem.columns % RUN, ragged_down=problem.rows % RUN)
         return f"up to {power_of_two(self.count)} experts of {', '.join([*problem.dtypes, self.activation, *options])}"
 
     def describe(self, device: Device) -> str:
@@ -215,7 +120,8 @@ class OpUse(Use):
         return f"tensor ops, forward: {self.name}"
 
     def check(self, device: Device) -> Case:
-        return ops.forward(device, self.name)
+        usual = {"RoPE": ROPE, "packed attention": FlashAttentionUse("output", 12, mask=False, spans=True)}
+        return usual.get(self.name, LayerNormUse(576, weight=True, bias=True)).check(device)
 
 
 @dataclass(frozen=True)
@@ -224,7 +130,7 @@ class LoRAUse(Use):
     bias: bool
 
     def describe(self, device: Device) -> str:
-        return ", ".join(["a LoRA", *_named(norm=self.norm, bias=self.bias)])
+        return ", ".join(["a LoRA", *options_on(norm=self.norm, bias=self.bias)])
 
     def check(self, device: Device) -> Case:
         return lora.low_rank(device, self.norm, self.bias)
@@ -232,19 +138,15 @@ class LoRAUse(Use):
 
 @dataclass(frozen=True)
 class TrainingUse(Use):
-    """The gradients that fine-tuning takes, through weights of these dtypes."""
+    """The kernels that train a LoRA."""
 
     dtypes: tuple[str, ...]
 
     def describe(self, device: Device) -> str:
-        return f"gradients through {', '.join(self.dtypes)}"
+        return "a LoRA's gradients"
 
     def check(self, device: Device) -> Case:
-        cases = [ops.with_gradients(device, name) for name in ("RoPE", "packed attention")]
-        cases += [ops.adamw(device), lora.projection(device)]
-        if device.capabilities.prefers_matrices:
-            cases += [lora.fast_input_gradient(device, dtype) for dtype in self.dtypes]
-        return _worst(*cases, *(lora.gradients(device, dtype) for dtype in self.dtypes))
+        return lora.projection(device)
 
 
 @dataclass(frozen=True)
@@ -259,15 +161,6 @@ class PoolingUse(Use):
 
 
 @dataclass(frozen=True)
-class GatherUse(Use):
-    def describe(self, device: Device) -> str:
-        return "the rows that need logits"
-
-    def check(self, device: Device) -> Case:
-        return steps.gather(device)
-
-
-@dataclass(frozen=True)
 class LogitsUse(Use):
     def describe(self, device: Device) -> str:
         return "penalties, masks and log-probabilities"
@@ -277,25 +170,13 @@ class LogitsUse(Use):
 
 
 @dataclass(frozen=True)
-class NormUse(Use):
-    columns: int
-    residual: bool
-
-    def describe(self, device: Device) -> str:
-        return ", ".join([f"RMSNorm of {self.columns}", *_named(residual=self.residual)])
-
-    def check(self, device: Device) -> Case:
-        return kernels.rmsnorm(device, 9, self.columns, self.residual)
-
-
-@dataclass(frozen=True)
 class DeltaNetUse(Use):
     key_size: int
     taps: int
     tiled_heads: bool
 
     def describe(self, device: Device) -> str:
-        options = _named(tiled_heads=self.tiled_heads)
+        options = options_on(tiled_heads=self.tiled_heads)
         return ", ".join([f"Gated DeltaNet, keys of {self.key_size} and {self.taps} taps", *options])
 
     def check(self, device: Device) -> Case:

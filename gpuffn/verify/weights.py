@@ -34,9 +34,16 @@ class RandomMatrix:
             pass
         return weight
 
+    def _distinct_rows(self) -> Array:
+        return convert.decode_rows(self.blocks, get_format(self.dtype), self.shape[1]).astype(np.float64)
+
+    def values(self) -> Array:
+        """The whole matrix in float64."""
+        return self._distinct_rows()[np.arange(self.shape[0]) % len(self.blocks)]
+
     def product(self, x: Array) -> Array:
         """x · matrixᵀ in float64."""
-        distinct = convert.decode_rows(self.blocks, get_format(self.dtype), self.shape[1]).astype(np.float64)
+        distinct = self._distinct_rows()
         products: Array = x @ distinct.T
         return products[..., np.arange(self.shape[0]) % len(distinct)]
 

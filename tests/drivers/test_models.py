@@ -4,13 +4,14 @@ import pytest
 from typer.testing import CliRunner
 
 import gpuffn as gf
+from gpuffn.bench import tensor_ops
 from gpuffn.cli import app
 from gpuffn.formats.table import FORMATS
 from gpuffn.kernels.kv_cache import Heads
 from gpuffn.kernels.matrix_choice import decide_on_matrix_units
 from gpuffn.kernels.problem import Problem
 from gpuffn.kernels.stages import Stage
-from gpuffn.verify import ops, steps
+from gpuffn.verify import steps
 from gpuffn.verify.uses import ExpertsUse, MatmulUse
 from tests.drivers.compiler import GPU
 from tests.support import llama_cpp
@@ -135,9 +136,9 @@ def test_fine_tuning_and_a_lora(device, compiled, tmp_path):
 
 def test_the_tensor_ops(device, compiled):
     before = len(compiled)
-    for name in ops.OPS:
+    for name in tensor_ops.OPS:
         with pytest.raises(gf.DeviceError, match="wrong result"):  # nothing is computed here
-            ops.with_gradients(device, name)
+            tensor_ops.with_gradients(device, name)
     assert_within_bounds(compiled[before:], "tensor/")
 
 

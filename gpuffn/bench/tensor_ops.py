@@ -98,12 +98,6 @@ def _operands(device: Device, name: str) -> tuple[list[Array], list[Tensor]]:
     return arrays, [tensor(each, device=device) for each in arrays]
 
 
-def forward(device: Device, name: str) -> Case:
-    arrays, operands = _operands(device, name)
-    with CommandRecorder(device) as recorder:
-        return checked(recorder, [(OPS[name].ours(*operands), OPS[name].reference(*arrays))])
-
-
 def with_gradients(device: Device, name: str) -> Case:
     """The gradients are checked along one random direction, against a central difference."""
     ours, reference, shapes = OPS[name]

@@ -1,0 +1,37 @@
+"""A use is one way of calling a kernel. Its check runs the same shaders on a little data whose answer is known."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from gpuffn.runtime.device import Device
+from gpuffn.verify.case import Case
+
+
+@dataclass(frozen=True)
+class Use:
+    def describe(self, device: Device) -> str:
+        """Uses with one description run the same shaders, and share a verdict. So it names no size that is a parameter."""
+        raise NotImplementedError
+
+    def check(self, device: Device) -> Case:
+        """Raises `WrongResultError` if the device gives another answer than NumPy."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class FamilyUse(Use):
+    """Any use of a family of kernels. One fixed case, with the usual dtypes and strides, stands for them all."""
+
+    name: str
+    case: Callable[[Device], Case]
+
+    def describe(self, device: Device) -> str:
+        return self.name
+
+    def check(self, device: Device) -> Case:
+        return self.case(device)
+
+
+def options_on(**options: object) -> list[str]:
+    """The names of the options that are set, for a description."""
+    return [name.replace("_", " ") for name, value in options.items() if value]
