@@ -9,8 +9,9 @@ from gpuffn.engine.isolation import isolated
 from gpuffn.engine.limits import Limits
 from gpuffn.engine.request import Request
 from gpuffn.engine.runner import Runner
-from gpuffn.engine.sampler import Outputs
-from gpuffn.engine.scheduler import Run, Scheduler, Step
+from gpuffn.engine.sampler import PendingOutputs
+from gpuffn.engine.scheduler import Scheduler
+from gpuffn.engine.step import Chunk, Step
 from gpuffn.errors import NumericalError, OutOfMemoryError, StateError
 from gpuffn.kernels.sampling import NO_TOKEN
 from gpuffn.models.cache import Group
@@ -25,22 +26,28 @@ class Drafter(Protocol):
         """Whether to wait for the latest tokens, so that drafts can follow them."""
 
     def propose(self, running: list[Request]) -> None:
-        """Set the `drafts` of some."""
+        """Set the `drafts` of some of the running requests."""
 
 
 class Engine:
-    """It has no thread of its own: whoever wants a result calls `step` until it is there."""
+    """The engine has no thread of its own: whoever wants a result calls `step` until it is there."""
 
     def __init__(self, runner: Runner, limits: Limits, drafter: Drafter | None = None) -> None:
         self._runner: Runner | None = runner
-        self.limits, self._drafter = limits, drafter
+        self.limits = limits
+        self._drafter = drafter
         self._ceilings: Mapping[Group, int] = {}
-        """The sizes past which the device had no memory."""
+        """The device had no memory for more blocks than these."""
         self._arrivals: deque[Request] = deque()
         self._requests: dict[Request, None] = {}
-        self._in_flight: tuple[Step, Outputs] | None = None
+        self._in_flight: tuple[Step, PendingOutputs] | None = None
+        """This step has been queued, and its outputs have not been read."""
         self._lock = threading.RLock()
-        self._is_busy = self._was_stopped = self._is_torn = False
+        self._is_busy = False
+        self._was_stopped = False
+        """The last call did not get to its end, so the next one must recover."""
+        self._is_torn = False
+        """The scheduler was stopped halfway through a change, and cannot be trusted."""
         self._start_afresh()
 
     @property
@@ -50,7 +57,7 @@ class Engine:
         return self._runner
 
     def submit(self, request: Request) -> None:
-        """Any thread may, at any time."""
+        """Queue a request. Any thread may call this at any time."""
         self._arrivals.append(request)
 
     def step(self) -> Exception | None:
@@ -63,7 +70,7 @@ class Engine:
             self._guarded(self._settle)
 
     def finish(self, request: Request) -> None:
-        """Run it to its end. Its error, if any, is the caller's to raise."""
+        """Run a request to its end. Its error, if any, is the caller's to raise."""
         try:
             self.submit(request)
             while not request.finish_reason:
@@ -73,7 +80,7 @@ class Engine:
             request.cancel()
 
     def set_limits(self, limits: Limits, budget: int | None = None) -> None:
-        """A cache that is over `budget` bytes already is emptied."""
+        """Change the scheduler's limits. A cache that is over `budget` bytes already is emptied."""
 
         def change() -> None:
             self._settle()
@@ -89,14 +96,16 @@ class Engine:
             self._require_not_busy()
             for request in [*self._requests, *self._arrivals]:
                 request.cancel(StateError(CLOSED))
-            self._runner = self._drafter = self._in_flight = None
+            self._runner = None
+            self._drafter = None
+            self._in_flight = None
 
     def _require_not_busy(self) -> None:
         if self._is_busy:
             raise StateError("A model cannot be used from within one of its own steps, as by a logits_hook")
 
     def exclusively(self, work: Callable[[], T]) -> T:
-        """Ctrl-C may end `work` anywhere, and any handler too. So it is the next caller who puts things right."""
+        """Call `work` under the lock. Ctrl-C may end it anywhere, and any handler too, so the next caller recovers."""
         require_first_process()
         with self._lock:
             self._require_not_busy()
@@ -113,11 +122,14 @@ class Engine:
         return result
 
     def _guarded(self, work: Callable[[], None]) -> Exception | None:
+        """Call `work`. If it fails, end the running requests with its error, and return that error."""
+
         def attempt() -> Exception | None:
             try:
                 work()
             except Exception as error:
-                if not (running := self.scheduler.running):
+                running = self.scheduler.running
+                if not running:
                     raise
                 for request in running:
                     request.cancel(error)
@@ -128,7 +140,7 @@ class Engine:
         return self.exclusively(attempt)
 
     def _bookkeeping(self, work: Callable[[], T]) -> T:
-        """If this is cut short, the scheduler cannot be trusted. Elsewhere Ctrl-C leaves the cache as good as it was."""
+        """Call `work`, which changes the scheduler. Only here does Ctrl-C cost the contents of the cache."""
         self._is_torn = True
         result = work()
         self._is_torn = False
@@ -157,7 +169,8 @@ class Engine:
 
     def _schedule(self) -> Step:
         while self._arrivals:
-            if (request := self._arrivals[0]) not in self._requests:
+            request = self._arrivals[0]  # It is removed last, so that Ctrl-C cannot lose it.
+            if request not in self._requests:
                 self._requests[request] = None
                 self.scheduler.waiting.append(request)
             self._arrivals.popleft()
@@ -166,9 +179,12 @@ class Engine:
 
     def _must_read_first(self) -> bool:
         """A first token is read at once, so that it is not late and later steps are timed whole."""
-        runs = self._in_flight[0].runs if self._in_flight else ()
-        if any(run.drafts or (run.outputs and not run.request.has_output) for run in runs):
-            return True
+        if self._in_flight:
+            step, _ = self._in_flight
+            for chunk in step.chunks:
+                draws_first_token = chunk.outputs and not chunk.request.has_output
+                if draws_first_token or chunk.drafts:
+                    return True
         return bool(self._drafter and self._drafter.is_due(self.scheduler.running))
 
     def _step(self) -> None:
@@ -177,23 +193,29 @@ class Engine:
         if self._drafter and not self._in_flight:
             self._drafter.propose(self.scheduler.running)
         step = self._bookkeeping(self._schedule)
-        if not self._has_grown():
+        if not self._grow_cache():
             return
         if step.copies:
             self.runner.copy(step.copies)
-        if step.runs:
-            self._in_flight = step, self.runner.run(step.runs, self._settle)
+        if step.chunks:
+            pending_outputs = self.runner.run(step.chunks, self._settle)
+            self._in_flight = (step, pending_outputs)
         else:
             self._settle()
 
-    def _has_grown(self) -> bool:
-        """Where the device has no more memory, the cache starts again with its present size for a limit."""
+    def _grow_cache(self) -> bool:
+        """Give the device's cache the blocks that the scheduler counts on.
+
+        Where the device has no more memory, start again with the present size for a limit, and return False.
+        """
         held = dict(self.runner.cache.sizes)
         try:
             self.runner.grow({pool.group: pool.size for pool in self.scheduler.pools})
         except OutOfMemoryError:
             could_wait = any(0 < held[pool.group] < min(pool.size, pool.limit) for pool in self.scheduler.pools)
-            self._ceilings, self._is_torn = held if could_wait else self._ceilings, True
+            self._is_torn = True
+            if could_wait:
+                self._ceilings = held
             self.runner.free()
             if not could_wait:
                 raise
@@ -202,20 +224,22 @@ class Engine:
         return True
 
     def _settle(self) -> None:
-        in_flight, self._in_flight = self._in_flight, None
-        if in_flight:
-            step, outputs = in_flight[0], in_flight[1]()
-            for run, own in zip(step.runs, outputs, strict=True):
-                if NO_TOKEN in [output.token for output in own]:
-                    self._on_nan(run)
-            self._bookkeeping(lambda: self.scheduler.update(step, outputs))
+        if not self._in_flight:
+            return
+        step, pending_outputs = self._in_flight
+        self._in_flight = None
+        outputs = pending_outputs()
+        for chunk, chunk_outputs in zip(step.chunks, outputs, strict=True):
+            if NO_TOKEN in [output.token for output in chunk_outputs]:
+                self._on_nan(chunk)
+        self._bookkeeping(lambda: self.scheduler.update(step, outputs))
 
-    def _on_nan(self, run: Run) -> None:
-        """Attention carries a NaN to earlier positions of the same step, which others may share. So it is tried alone."""
-        request = run.request
+    def _on_nan(self, chunk: Chunk) -> None:
+        """Attention carries a NaN to earlier positions of a step, which others may share. So the request is tried alone."""
+        request = chunk.request
         if self.scheduler.is_spoiled(request):
             return
-        has_overflowed = self.runner.cache.has_overflowed(run.tables, range(run.start, run.end))
+        has_overflowed = self.runner.cache.has_overflowed(chunk.tables, range(chunk.start, chunk.end))
         if has_overflowed and (request.is_retry or request.shows_nan):
             request.cancel(NumericalError("A key or a value of this model is over 65,504, and overflows the f16 cache"))
         elif request.shows_nan:

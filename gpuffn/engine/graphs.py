@@ -16,7 +16,7 @@ _MOST_GRAPHS = 48
 
 
 def captured(recorder: CommandRecorder, record: Callable[[], T]) -> tuple[Graph, T]:
-    """The graph of what `record` does with `recorder` open, and what it returned.
+    """Call `record` with `recorder` open. Return the graph of its commands, and its result.
 
     The block aborts a recording that fails. Left open, it would keep every later one from using the tensors that it writes.
     """
@@ -28,13 +28,14 @@ def captured(recorder: CommandRecorder, record: Callable[[], T]) -> tuple[Graph,
 class Graphs:
     def __init__(self, device: Device, scratch: Sequence[int], profiler: Profiler) -> None:
         """`scratch` has the sizes of the buffers that the largest steps need, which are then set aside at once."""
-        self.device, self.profiler = device, profiler
-        # Steps run one after another and leave nothing in their intermediates, so they all share these.
+        self.device = device
+        self.profiler = profiler
+        # Steps run one after another and leave nothing in their intermediates, so they all share one pool.
         self.pool = Pool(device, slack=math.inf)
         self.pool.returned += [device.allocate(size) for size in scratch]
         self._kept: OrderedDict[Hashable, tuple[Graph, Any]] = OrderedDict()
         self.timed: list[CommandRecorder] = []
-        """What has been recorded for the profile."""
+        """These recordings of the current step have timings for the profile."""
 
     def recorder(self, timed: bool = False) -> CommandRecorder:
         recorder = CommandRecorder(self.device, "step", profile=timed)
@@ -42,14 +43,14 @@ class Graphs:
         return recorder
 
     def get(self, key: Hashable, record: Callable[[], T]) -> tuple[Graph, T]:
-        """The graph of what `record` does in an open recorder, and what it returned."""
+        """Return the graph and the result that are kept under `key`. If there are none, `record` makes them."""
         is_timed = self.profiler.active is not None
         if key in self._kept and not is_timed:
             self._kept.move_to_end(key)
             return self._kept[key]
         recorder = self.recorder(is_timed)
         made = captured(recorder, record)
-        if is_timed:  # each dispatch has a pass of its own, which later steps must not pay for
+        if is_timed:  # Each dispatch has a pass of its own, which later steps must not pay for.
             self.timed.append(recorder)
         else:
             self._kept[key] = made

@@ -1,21 +1,20 @@
-"""Runs a scheduler's steps on the device. Each is the replay of a graph, which steps of about its size share."""
+"""Runs a scheduler's steps on the device. Each step is the replay of a graph, which steps of about its size share."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
-from gpuffn.engine.allocation import Copy
+from gpuffn.engine.blocks import BlockCopy
 from gpuffn.engine.graphs import Graphs
 from gpuffn.engine.limits import CacheSizing, Limits
 from gpuffn.engine.profile import Profiler
 from gpuffn.engine.request import Request
-from gpuffn.engine.sampler import Outputs, Sampler
-from gpuffn.engine.scheduler import Run, with_rows
-from gpuffn.engine.step_inputs import Shape, StepInputs, length_bound, padded
+from gpuffn.engine.sampler import PendingOutputs, Sampler
+from gpuffn.engine.step import Chunk, with_rows
+from gpuffn.engine.step_inputs import StepInputs, StepShape, length_bound, padded
 from gpuffn.kernels.fast_schedules import rounds_prompts_to_bytes
 from gpuffn.kernels.gather import record_gather
-from gpuffn.kernels.operands import groups, power_of_two
-from gpuffn.kernels.positions import BLOCK
+from gpuffn.kernels.operands import power_of_two
 from gpuffn.kernels.stages import STEP_TOKENS, Stage, in_stage
 from gpuffn.models.cache import RECURRENT, Cache, Group
 from gpuffn.models.decoder import Decoder
@@ -34,23 +33,32 @@ class Runner:
     ) -> None:
         self.decoder, self.context, self.device = decoder, context, decoder.device
         self.step_tokens = min(STEP_TOKENS, decoder.max_step_tokens)
-        self.max_outputs = min(
-            self.step_tokens, max(1, self.device.limits["max-buffer-size"] // 4 // decoder.vocabulary)
-        )
+        rows_in_a_buffer = self.device.limits["max-buffer-size"] // 4 // decoder.vocabulary
+        self.max_outputs = min(self.step_tokens, max(1, rows_in_a_buffer))
         self.cache = Cache(decoder.cache_specs(), self.device, context, dtype)
         self.sizing = CacheSizing(self.cache.block_bytes, self.step_tokens)
         self.graphs = Graphs(self.device, scratch, profiler or Profiler())
         self.sampler = Sampler(self.graphs, decoder.vocabulary, self.max_outputs)
         self._attention_groups = [group for group in self.cache.sizes if group != RECURRENT]
         self._drawn_rows: dict[Request, int] = {}
+        """Each request's latest token is at this row of the sampler's `drawn`."""
         self.has_stages = decoder.precision == "fast" and rounds_prompts_to_bytes(self.device, decoder.weight_dtypes)
         """A step's prompts and its answers go through the model apart. kernels/stages.py says why."""
 
     def limits(self, sequences: int, blocks: Mapping[Group, int]) -> Limits:
-        outputs = min(self.max_outputs, max(sequences, _LOGITS_AT_ONCE // self.decoder.vocabulary // 16 * 16, 16))
-        return Limits(min(sequences, outputs), blocks, self.step_tokens, outputs, self.has_stages)
+        """Return the scheduler's limits for that many sequences and blocks, as far as this runner allows them."""
+        usual_outputs = max(16, _LOGITS_AT_ONCE // self.decoder.vocabulary // 16 * 16)
+        outputs = min(self.max_outputs, max(sequences, usual_outputs))
+        return Limits(
+            sequences=min(sequences, outputs),
+            blocks=blocks,
+            step_tokens=self.step_tokens,
+            step_outputs=outputs,
+            has_stages=self.has_stages,
+        )
 
     def grow(self, sizes: Mapping[Group, int]) -> None:
+        """Grow the cache to that many blocks. The graphs are dropped, since they bind its old buffers."""
         for group, size in sizes.items():
             if size > self.cache.sizes[group]:
                 self.graphs.clear()
@@ -60,42 +68,57 @@ class Runner:
         self.graphs.clear()
         self.cache.free()
 
-    def copy(self, copies: Iterable[Copy]) -> None:
+    def copy(self, copies: Iterable[BlockCopy]) -> None:
         with self.graphs.recorder() as copying:
             for copy in copies:
                 self.cache.record_copy(copying, *copy)
 
     def shape(
-        self, tokens: int, sequences: int, outputs: int, length: int, runs: Sequence[Run] = (), is_prompt: bool = False
-    ) -> Shape:
-        def tables(group: Group) -> Iterable[Sequence[int]]:
-            return (run.tables[group][group.first_visible(run.start) // BLOCK : groups(run.end, BLOCK)] for run in runs)
-
-        stage = Stage.ANY if not self.has_stages else Stage.PROMPT if is_prompt else Stage.ANSWER
+        self,
+        tokens: int,
+        sequences: int,
+        outputs: int,
+        length: int,
+        chunks: Sequence[Chunk] = (),
+        is_prompt: bool = False,
+    ) -> StepShape:
+        """Return the padded shape of a pass. `chunks` decide which parts of the cache it reads."""
+        if not self.has_stages:
+            stage = Stage.ANY
+        elif is_prompt:
+            stage = Stage.PROMPT
+        else:
+            stage = Stage.ANSWER
+        parts = []
+        for group in self._attention_groups:
+            tables = (chunk.visible_blocks(group) for chunk in chunks)
+            parts.append((group, self.cache.parts(group, tables) or (0,)))
         rows = min(padded(tokens, stage), self.step_tokens)
         is_decode = tokens == sequences and stage is not Stage.PROMPT
-        return Shape(
+        return StepShape(
             tokens=rows,
             sequences=rows if is_decode else power_of_two(sequences),
             outputs=min(padded(outputs, stage), self.max_outputs),
             length=length_bound(length, self.context),
             is_decode=is_decode,
             gathers=0 < outputs < tokens,
-            parts=tuple((group, self.cache.parts(group, tables(group)) or (0,)) for group in self._attention_groups),
+            parts=tuple(parts),
             stage=stage,
             precision=self.decoder.precision,
         )
 
-    def prefill_shapes(self, tokens: int, sequences: int, outputs: int, length: int) -> list[Shape]:
-        """The passes that a step of this size may need. With stages, its tokens may be all prompts or all answers."""
-        shapes = [self.shape(tokens, sequences, outputs, length)]
-        return [self.shape(tokens, sequences, 0, length, is_prompt=True), *shapes] if self.has_stages else shapes
+    def prefill_shapes(self, tokens: int, sequences: int, outputs: int, length: int) -> list[StepShape]:
+        """Return the passes that a step of this size may need. With stages, it may be all prompts or all answers."""
+        shape = self.shape(tokens, sequences, outputs, length)
+        if not self.has_stages:
+            return [shape]
+        return [self.shape(tokens, sequences, 0, length, is_prompt=True), shape]
 
-    def record(self, shape: Shape, draws: bool) -> StepInputs:
-        """Into the open recorder. All that changes between steps of this shape is in the inputs."""
+    def record(self, shape: StepShape, draws: bool) -> StepInputs:
+        """Record a pass into the open recorder. With `draws`, the pass ends with a plain draw from its logits."""
         return in_stage(shape.stage, lambda: self._record(shape, draws))
 
-    def _record(self, shape: Shape, draws: bool) -> StepInputs:
+    def _record(self, shape: StepShape, draws: bool) -> StepInputs:
         inputs = StepInputs(shape, self.sampler.drawn)
         x = self.decoder(inputs.batch, self.cache)
         if shape.gathers:
@@ -108,49 +131,59 @@ class Runner:
                 self.sampler.record_draw(logits, inputs.settings)
         return inputs
 
-    def _prepared(self, runs: Sequence[Run], draws: bool, is_prompt: bool = False) -> tuple[Graph, Shape]:
-        """The graph of one pass through the model, with its inputs written."""
-        tokens = sum(len(run.tokens) for run in runs)
-        outputs = sum(run.outputs for run in runs)
-        shape = self.shape(tokens, len(runs), outputs, max(run.end for run in runs), runs, is_prompt)
+    def _prepared(self, chunks: Sequence[Chunk], draws: bool, is_prompt: bool) -> tuple[Graph, StepShape]:
+        """Write the inputs of one pass through the model, and return its graph."""
+        tokens = 0
+        outputs = 0
+        length = 0
+        for chunk in chunks:
+            tokens += len(chunk.tokens)
+            outputs += chunk.outputs
+            length = max(length, chunk.end)
+        shape = self.shape(tokens, len(chunks), outputs, length, chunks, is_prompt)
         graph, inputs = self.graphs.get((shape, draws), lambda: self.record(shape, draws))
-        words = np.frombuffer(inputs.packed(runs, self._drawn_rows), np.uint8)
+        words = np.frombuffer(inputs.packed(chunks, self._drawn_rows), np.uint8)
         self.device.upload(inputs.words.memory.storage, 0, words)
         return graph, shape
 
-    def _by_stage(self, runs: Sequence[Run]) -> tuple[Sequence[Run], Sequence[Run]]:
-        """The parts of the runs that are in the prompt stage, and the rest."""
+    def _by_stage(self, chunks: Sequence[Chunk]) -> tuple[Sequence[Chunk], Sequence[Chunk]]:
+        """Split the chunks into their parts in the prompt stage, and the rest."""
         if not self.has_stages:
-            return [], runs
-        halves = [run.cut_at(run.request.answer_start) for run in runs]
-        return [prompt for prompt, _ in halves if prompt.tokens], [answer for _, answer in halves if answer.tokens]
+            return [], chunks
+        prompts = []
+        answers = []
+        for chunk in chunks:
+            prompt, answer = chunk.split_at(chunk.request.answer_start)
+            if prompt.tokens:
+                prompts.append(prompt)
+            if answer.tokens:
+                answers.append(answer)
+        return prompts, answers
 
-    def run(self, runs: Sequence[Run], read_earlier_tokens: Callable[[], None]) -> Outputs:
+    def run(self, chunks: Sequence[Chunk], read_earlier_tokens: Callable[[], None]) -> PendingOutputs:
         """Queue a step. The model's part is queued first, so the GPU is busy while the host prepares a draw."""
         self.graphs.timed = []
-        draws = self.sampler.is_plain(runs)
-        prompts, answers = self._by_stage(runs)
+        draws = self.sampler.is_plain(chunks)
+        prompts, answers = self._by_stage(chunks)
         if prompts and answers:
             prompt_graph, _ = self._prepared(prompts, draws=True, is_prompt=True)
             prompt_graph.replay()
         graph, shape = self._prepared(answers or prompts, draws, is_prompt=not answers)
-        self._drawn_rows = {run.request: rows[-1] for run, rows in with_rows(runs) if rows}
+        self._drawn_rows = {chunk.request: rows[-1] for chunk, rows in with_rows(chunks) if rows}
         if draws:
-            result = self.sampler.replay(graph, runs)
+            outputs = self.sampler.replay(graph, chunks)
             read_earlier_tokens()
         else:
             graph.replay()
             read_earlier_tokens()
-            result = self.sampler.draw(runs, shape.outputs)
+            outputs = self.sampler.draw(chunks, shape.outputs)
         if profile := self.graphs.profiler.active:
-            prompt_tokens = sum(
-                len(run.tokens) for run in runs if len(run.tokens) - len(run.drafts) > 1 or not run.outputs
-            )
-            profile.add([each.resolve_profile_timings() for each in self.graphs.timed], prompt_tokens)
-        return result
+            prompt_tokens = sum(len(chunk.tokens) for chunk in chunks if chunk.is_prefill)
+            profile.add([timed.resolve_profile_timings() for timed in self.graphs.timed], prompt_tokens)
+        return outputs
 
-    def rehearse(self, shape: Shape) -> list[Shader]:
-        """Record a step, and run nothing. Returns its shaders."""
+    def rehearse(self, shape: StepShape) -> list[Shader]:
+        """Record a step without running it, and return its shaders."""
         self.grow(dict.fromkeys(self.cache.sizes, 1))
         with self.graphs.recorder() as rehearsal:
             self.record(shape, draws=True)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from gpuffn.engine.request import Request
-from gpuffn.engine.scheduler import UNREAD, Run
+from gpuffn.engine.step import UNREAD, Chunk
 from gpuffn.kernels.attention_schedules import SHORT_CONTEXT
 from gpuffn.kernels.embedding import DRAWN
 from gpuffn.kernels.operands import groups, power_of_two
@@ -17,21 +17,36 @@ from gpuffn.models.batch import Batch
 from gpuffn.models.cache import Group
 from gpuffn.runtime.tensor import Tensor, zeros
 
+_WORD_BYTES = 4
+_PLACE_WORDS = 4
+_SEQUENCE_WORDS = 4
+
 
 def padded(tokens: int, stage: Stage = Stage.ANY) -> int:
-    """Up to a whole number of the products' tiles, which costs little."""
-    if stage is Stage.ANSWER and 8 < tokens < 32:
+    """Round `tokens` up to a whole number of the products' tiles, which costs little."""
+    if not tokens:
+        return 0
+    if tokens <= 8:
+        return power_of_two(tokens)
+    if stage is Stage.ANSWER and tokens < 32:
         # These products have no tiles, so each token of padding costs in full.
-        return tokens if tokens <= 16 else tokens + tokens % 2
-    unit = power_of_two(tokens) if tokens <= 8 else 4 if tokens <= 16 else 16 if tokens <= 128 else 32
-    return groups(tokens, unit) * unit if tokens else 0
+        tile = 1 if tokens <= 16 else 2
+    elif tokens <= 16:
+        tile = 4
+    elif tokens <= 128:
+        tile = 16
+    else:
+        tile = 32
+    return groups(tokens, tile) * tile
 
 
 def length_bound(length: int, context: int) -> int:
-    return min(max(SHORT_CONTEXT, power_of_two(length)), groups(context, BLOCK) * BLOCK)
+    """Round the length of a step's longest sequence up to one of the few that graphs are recorded for."""
+    whole_context = groups(context, BLOCK) * BLOCK
+    return min(max(SHORT_CONTEXT, power_of_two(length)), whole_context)
 
 
-class Shape(NamedTuple):
+class StepShape(NamedTuple):
     """All that a recording of a step depends on."""
 
     tokens: int
@@ -42,50 +57,71 @@ class Shape(NamedTuple):
     gathers: bool
     """Only some of the tokens need logits."""
     parts: tuple[tuple[Group, tuple[int, ...]], ...]
+    """A large cache is split over several buffers. Each group of attention layers reads these ones."""
     stage: Stage
     precision: str
 
     @property
     def sections(self) -> list[int]:
-        """The words of the tokens' places, the sequences, the settings, the ids, the outputs' rows and each group's tables."""
-        tables = [self.sequences * self.length // BLOCK] * len(self.parts)
-        return [4 * self.tokens, 4 * self.sequences, SETTINGS_WORDS * self.outputs, self.tokens, self.outputs, *tables]
+        """The number of words in each section of the inputs."""
+        places = _PLACE_WORDS * self.tokens
+        sequences = _SEQUENCE_WORDS * self.sequences
+        settings = SETTINGS_WORDS * self.outputs
+        ids = self.tokens
+        output_rows = self.outputs
+        tables = [self.sequences * self.length // BLOCK for _ in self.parts]
+        return [places, sequences, settings, ids, output_rows, *tables]
 
 
 class StepInputs:
-    def __init__(self, shape: Shape, drawn: Tensor) -> None:
-        self._shape, self._sizes = shape, shape.sections
+    """One tensor has all that differs between two steps of a shape, so that a step needs only one upload."""
+
+    def __init__(self, shape: StepShape, drawn: Tensor) -> None:
+        self._shape = shape
+        self._sizes = shape.sections
         *starts, total = itertools.accumulate(self._sizes, initial=0)
         self.words = zeros(total, "u32", device=drawn.device)
-        places, sequences, settings, ids, self.output_rows, *tables = map(self.words.span, starts, self._sizes)
-        by_window = {
-            group.window: BlockTables(table, parts) for (group, parts), table in zip(shape.parts, tables, strict=True)
-        }
+        places, sequences, settings, ids, output_rows, *tables = map(self.words.span, starts, self._sizes)
+        by_window = {}
+        for (group, parts), table in zip(shape.parts, tables, strict=True):
+            by_window[group.window] = BlockTables(table, parts)
         positions = Positions(
-            places.span(0, shape.tokens, 4),
-            sequences.span(0, shape.sequences, 4),
+            places.span(0, shape.tokens, _PLACE_WORDS),
+            sequences.span(0, shape.sequences, _SEQUENCE_WORDS),
             shape.length,
             shape.is_decode,
             by_window,
         )
         self.batch = Batch(ids, positions, drawn, shape.precision)
         self.settings = settings.span(0, shape.outputs, SETTINGS_WORDS)
+        self.output_rows = output_rows
 
-    def packed(self, runs: Sequence[Run], drawn_rows: Mapping[Request, int]) -> bytes:
-        """`drawn_rows` says which of the previous step's tokens is each request's."""
-        shape, width = self._shape, self._shape.length // BLOCK
-        places, sequences, settings, ids, output_rows, *tables = sections = [array("I") for _ in self._sizes]
-        for index, run in enumerate(runs):
-            count, end, request = len(run.tokens), run.end, run.request
-            sequences.extend((len(ids), count, run.state, run.start))
-            ids.extend([DRAWN + drawn_rows[request]] if run.tokens[0] == UNREAD else run.tokens)
-            for position in range(run.start, end):
-                places.extend((position, index * width, run.long_rope, 1))
-            settings.frombytes(run.settings)
-            output_rows.extend(range(len(ids) - run.outputs, len(ids)))
-            for table, (group, _) in zip(tables, shape.parts, strict=True):
-                table.extend(blocks := run.tables[group][:width])
-                table.frombytes(bytes(4 * (width - len(blocks))))
-        return b"".join(
-            [each.tobytes().ljust(4 * size, b"\0") for each, size in zip(sections, self._sizes, strict=True)]
-        )
+    def packed(self, chunks: Sequence[Chunk], drawn_rows: Mapping[Request, int]) -> bytes:
+        """Return the contents of `words`. `drawn_rows` says which of the previous step's tokens is each request's."""
+        table_width = self._shape.length // BLOCK
+        sections = [array("I") for _ in self._sizes]
+        places, sequences, settings, ids, output_rows, *tables = sections
+        first_row = 0
+        for index, chunk in enumerate(chunks):
+            count = len(chunk.tokens)
+            end_row = first_row + count
+            table_start = index * table_width
+            for position in range(chunk.start, chunk.start + count):
+                # The last word tells a token from padding.
+                places.extend((position, table_start, chunk.long_rope, 1))
+            sequences.extend((first_row, count, chunk.state, chunk.start))
+            settings.frombytes(chunk.settings)
+            if chunk.tokens[0] == UNREAD:
+                ids.append(DRAWN + drawn_rows[chunk.request])
+            else:
+                ids.extend(chunk.tokens)
+            output_rows.extend(range(end_row - chunk.outputs, end_row))
+            for table, (group, _) in zip(tables, self._shape.parts, strict=True):
+                blocks = chunk.tables[group][:table_width]
+                table.extend(blocks)
+                table.frombytes(bytes(_WORD_BYTES * (table_width - len(blocks))))
+            first_row = end_row
+        data = b""
+        for section, size in zip(sections, self._sizes, strict=True):
+            data += section.tobytes().ljust(_WORD_BYTES * size, b"\0")
+        return data

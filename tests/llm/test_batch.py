@@ -42,7 +42,7 @@ def test_sequences_join_and_leave_within_the_budget(model, monkeypatch, schedule
     monkeypatch.setattr(
         runner.Runner,
         "run",
-        lambda self, runs, *rest: steps.append((self.cache.nbytes, len(runs))) or run(self, runs, *rest),
+        lambda self, chunks, *rest: steps.append((self.cache.nbytes, len(chunks))) or run(self, chunks, *rest),
     )
     budget = 2 * model.plan.estimate(60).kv_cache
     assert model.generate_batch(PROMPTS, each=EACH, cache_budget=budget, max_batch=3) == alone

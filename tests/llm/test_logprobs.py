@@ -50,7 +50,9 @@ def test_scores_read_the_context_once(name, tiny, rng, monkeypatch):
     monkeypatch.setattr(
         Runner,
         "run",
-        lambda self, runs, *rest: tokens.extend(each for one in runs for each in one.tokens) or run(self, runs, *rest),
+        lambda self, chunks, *rest: (
+            tokens.extend(each for one in chunks for each in one.tokens) or run(self, chunks, *rest)
+        ),
     )
     expected = [oracle_logprobs(tiny(name)[1], context + each)[199:][range(len(each)), each].sum() for each in choices]
     assert model.score(context, choices) == pytest.approx(expected, abs=0.01)

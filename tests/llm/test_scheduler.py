@@ -7,7 +7,8 @@ import pytest
 
 from gpuffn.engine.limits import Limits
 from gpuffn.engine.request import Output, Request
-from gpuffn.engine.scheduler import UNREAD, Scheduler
+from gpuffn.engine.scheduler import Scheduler
+from gpuffn.engine.step import UNREAD
 from gpuffn.kernels.positions import BLOCK
 from gpuffn.models.cache import RECURRENT, Group
 
@@ -46,22 +47,24 @@ class Machine:
         self.scheduler = Scheduler(Limits(sequences, blocks, step_tokens, step_tokens), long_after)
         self.memory, self.drawn, self.in_flight, self.steps = {group: {} for group in blocks}, {}, None, []
 
-    def forward(self, run):
-        tokens = [self.drawn[run.request]] if run.tokens == [UNREAD] else run.tokens
-        known = (*run.request.history[: run.start], *tokens)
+    def forward(self, chunk):
+        tokens = [self.drawn[chunk.request]] if chunk.tokens == [UNREAD] else chunk.tokens
+        known = (*chunk.request.history[: chunk.start], *tokens)
         if RECURRENT in self.memory:
-            assert not run.start or self.memory[RECURRENT][run.state] == known[: run.start]
-            self.memory[RECURRENT][run.state] = known
-        for group, table in run.tables.items():
-            for position in range(group.first_visible(run.start), run.end):
+            assert not chunk.start or self.memory[RECURRENT][chunk.state] == known[: chunk.start]
+            self.memory[RECURRENT][chunk.state] = known
+        for group, table in chunk.tables.items():
+            for position in range(group.first_visible(chunk.start), chunk.end):
                 cells, value = (
                     self.memory[group].setdefault(table[position // BLOCK], {}),
-                    (known[: position + 1], run.long_rope),
+                    (known[: position + 1], chunk.long_rope),
                 )
-                if position >= run.start:
+                if position >= chunk.start:
                     cells[position % BLOCK] = value
                 assert cells[position % BLOCK] == value
-        return [Output(follower(known[: end + 1], run.long_rope)) for end in range(run.end - run.outputs, run.end)]
+        return [
+            Output(follower(known[: end + 1], chunk.long_rope)) for end in range(chunk.end - chunk.outputs, chunk.end)
+        ]
 
     def settle(self):
         if self.in_flight:
@@ -73,11 +76,11 @@ class Machine:
         for group, source, destination in step.copies:
             held = self.memory[group][source]
             self.memory[group][destination] = held if group == RECURRENT else dict(held)
-        outputs = [self.forward(run) for run in step.runs]
-        self.drawn = {run.request: own[-1].token for run, own in zip(step.runs, outputs, strict=True) if own}
+        outputs = [self.forward(chunk) for chunk in step.chunks]
+        self.drawn = {chunk.request: own[-1].token for chunk, own in zip(step.chunks, outputs, strict=True) if own}
         self.settle()
         self.in_flight = step, outputs
-        self.steps.append(step.runs)
+        self.steps.append(step.chunks)
 
     def run(self, *requests):
         self.scheduler.waiting.extend(requests)
@@ -86,7 +89,7 @@ class Machine:
             self.step()
             assert len(self.steps) < first + 5000
         self.settle()
-        return sum(len(run.tokens) for runs in self.steps[first:] for run in runs)
+        return sum(len(chunk.tokens) for chunks in self.steps[first:] for chunk in chunks)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -159,4 +162,4 @@ def test_the_least_recently_used_goes_first_and_its_end_before_its_start():
 def test_prefill_and_decode_share_a_step():
     machine = roomy("full", step_tokens=20)
     machine.run(Counting([1], 9), Counting([2] * 50, 1))
-    assert [[len(run.tokens) for run in runs] for runs in machine.steps[:4]] == [[1, 19], [1, 19], [1, 12], [1]]
+    assert [[len(chunk.tokens) for chunk in chunks] for chunks in machine.steps[:4]] == [[1, 19], [1, 19], [1, 12], [1]]

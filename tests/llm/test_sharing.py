@@ -22,10 +22,10 @@ def anonymous(prompt, count=1):
 def work_for(request, machine):
     """The number of each step in which the request ran, with its tokens there."""
     return [
-        (number, run.start, run.end)
-        for number, runs in enumerate(machine.steps)
-        for run in runs
-        if run.request is request
+        (number, chunk.start, chunk.end)
+        for number, chunks in enumerate(machine.steps)
+        for chunk in chunks
+        if chunk.request is request
     ]
 
 
@@ -95,7 +95,7 @@ def test_a_short_prompt_has_a_share_of_every_step(name, ahead):
     assert [number for number, _, _ in work_for(short, machine)] == list(range(1, 1 + steps))
     assert short.history == alone(short.prompt, 6)
     if ahead != "a scoring":
-        unused = 18 * 32 - sum(len(run.tokens) for runs in machine.steps[:18] for run in runs)
+        unused = 18 * 32 - sum(len(chunk.tokens) for chunks in machine.steps[:18] for chunk in chunks)
         assert unused == steps - 6
         assert [each.history for each in long] == [alone(each.prompt, 2) for each in long]
 
@@ -124,4 +124,4 @@ def test_short_prompts_without_end_leave_half_of_each_step_to_a_long_one():
 def test_no_prompt_is_let_into_the_room_that_a_running_one_needs():
     machine = Machine({FULL: 24}, step_tokens=32)
     assert machine.run(Counting([3] * 320, 1), Counting([4] * 200, 1)) == 520
-    assert max(len(runs) for runs in machine.steps) == 1
+    assert max(len(chunks) for chunks in machine.steps) == 1
