@@ -9,6 +9,7 @@ from gpuffn.errors import StateError
 from gpuffn.ops.common import recorder
 from gpuffn.ops.gradients import gradients_of
 from gpuffn.ops.opaque import distinct, require_callable, tensors_in, unshared
+from gpuffn.ops.unread_tail import UnreadTail
 from gpuffn.runtime.closure import Closure
 from gpuffn.runtime.memory import Memory
 from gpuffn.runtime.op import device_of, recording
@@ -21,8 +22,16 @@ _is_checkpointed = contextvars.ContextVar("is_checkpointed", default=False)
 
 
 def is_checkpointed() -> bool:
-    """A layer then keeps no tape of its own, which would hold on to all that the checkpoint drops."""
+    """Whether a checkpoint's function is running. A layer's own tape would then hold all that the checkpoint drops."""
     return _is_checkpointed.get()
+
+
+def _run_marked(call: Callable[[], R]) -> R:
+    def marked() -> R:
+        _is_checkpointed.set(True)
+        return call()
+
+    return contextvars.copy_context().run(marked)
 
 
 class _State:
@@ -56,7 +65,7 @@ def _move(sources: Sequence[Tensor], destinations: Sequence[Tensor]) -> None:
 def _as_one_step(call: Callable[[], R], arguments: Sequence[Tensor]) -> R:
     first_command = len(recorder().commands)
     closure = Closure()
-    result = untracked(lambda: closure.run(call))
+    result = untracked(lambda: closure.run(lambda: _run_marked(call)))
     outputs = list(tensors_in(result))
     # A result that the function got from outside may have passed through no op.
     inputs = distinct([*arguments, *closure.operands(), *filter(closure.is_from_outside, outputs)])
@@ -69,13 +78,19 @@ def _as_one_step(call: Callable[[], R], arguments: Sequence[Tensor]) -> R:
     shapes = [each.shape for each in outputs]
 
     def again() -> list[Tensor]:
-        results = list(tensors_in(call()))
+        results = list(tensors_in(_run_marked(call)))
         if [each.shape for each in results] != shapes:
             raise StateError("A checkpoint's function gave results of other shapes in the backward pass")
         return [*results, *written]
 
+    def gradients(grads: list[Any], wanted: list[bool]) -> list[Tensor | None]:
+        tail = UnreadTail(recorder(), inputs)
+        found = gradients_of(lambda: tail.watch(again), inputs, grads, wanted)
+        tail.drop()
+        return found
+
     def rule(grads: list[Any], wanted: list[bool]) -> list[Tensor | None]:
-        return state.rewound(lambda: gradients_of(again, inputs, grads, wanted))
+        return state.rewound(lambda: gradients(grads, wanted))
 
     # To the tape, a write's new values are one more result. Nothing reads that, so it needs no storage of its own.
     # It has no origin, so the storage that it borrows does not become a spare with it.
@@ -100,16 +115,10 @@ def checkpoint(fn: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(fn, updated=())
     def checkpointed(*args: P.args, **kwargs: P.kwargs) -> R:
-        def marked() -> R:
-            _is_checkpointed.set(True)
-            return fn(*args, **kwargs)
-
-        def call() -> R:
-            return contextvars.copy_context().run(marked)
-
-        arguments = list(tensors_in((args, kwargs)))
+        call = functools.partial(fn, *args, **kwargs)
         if not is_taping():
-            return call()
+            return _run_marked(call)
+        arguments = list(tensors_in((args, kwargs)))
         return recording(None, device_of(arguments), "checkpoint", lambda _: _as_one_step(call, arguments))
 
     return checkpointed

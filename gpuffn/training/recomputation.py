@@ -1,81 +1,117 @@
-"""The forward pass keeps only what enters each layer. The backward pass runs each layer again, on a tape of its own."""
+"""A decoder's layers under `gf.checkpoint`, with the forward pass in one graph and the backward pass in another.
 
-from collections.abc import Hashable
+All graphs share their scratch memory, and others run between those two. So whatever passes from one layer to the next is
+copied into memory that is set aside.
+"""
+
+import itertools
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+from gpuffn.errors import UnsupportedError
 from gpuffn.models.batch import Batch, Packing
+from gpuffn.ops.checkpoint import checkpoint
 from gpuffn.ops.common import recorder
 from gpuffn.ops.gradients import backpropagate
-from gpuffn.runtime.tape import Tape
+from gpuffn.ops.opaque import map_tensors
+from gpuffn.runtime.memory import Memory
+from gpuffn.runtime.storage import Storage
+from gpuffn.runtime.tape import Tape, track
 from gpuffn.runtime.tensor import Tensor, zeros
-from gpuffn.training.adapters import LayerFactors
 
-Shared = dict[object, tuple[Any, Any]]
-"""The keys and values that later layers read too, or their gradients."""
+T = TypeVar("T")
+SharedKeysAndValues = dict[object, tuple[Tensor, Tensor]]
 
 
-class Kept:
-    """Memory for what must last from one recording to the next. Packs of every size share it."""
+class _KeptMemory:
+    """Memory for the tensors that last from the forward pass to the backward pass. Packs of every size share it."""
 
-    def __init__(self, tokens: int) -> None:
-        self._tokens, self._tensors = tokens, dict[Hashable, Tensor]()
+    def __init__(self, most_tokens: int) -> None:
+        self._most_tokens = most_tokens
+        self._by_name: dict[Hashable, Tensor] = {}
+        self.by_storage: dict[Storage, Tensor] = {}
 
-    def __call__(self, name: Hashable, values: Tensor) -> Tensor:
-        if name not in self._tensors:
-            self._tensors[name] = zeros((self._tokens, *values.shape[1:]), device=values.device)
-        recorder().move(values, kept := self._tensors[name].span(0, *values.shape))
+    def keep(self, name: Hashable, value: T) -> T:
+        """`value` with each of its tensors in kept memory. Each has a row for every token."""
+        positions = itertools.count()
+        kept: T = map_tensors(lambda tensor: self._keep_tensor((name, next(positions)), tensor), value)
         return kept
 
-
-class Call(NamedTuple):
-    """One layer's, in a forward pass."""
-
-    layer: Any
-    factors: LayerFactors
-    x: Tensor
-    batch: Batch
-    shared: Shared
-    options: dict[str, Any]
-
-    def run(self) -> tuple[Tensor, Shared]:
-        """Its output, and the keys and values that it adds."""
-        assert isinstance(self.batch.positions, Packing)
-        packing = replace(self.batch.positions, shared=dict(self.shared))
-        y = self.layer(self.x, replace(self.batch, positions=packing), None, **self.options)
-        return y, {key: pair for key, pair in packing.shared.items() if key not in self.shared}
-
-    def backward(self, grad: Tensor, shared_grads: Shared, is_first: bool) -> Tensor | None:
-        """Adds to its factors' gradient and to `shared_grads`, and returns its input's."""
-        reads = [each for pair in self.shared.values() for each in pair]
-        watched = [self.factors.values, *reads, *([] if is_first else [self.x])]
-        y, added = (tape := Tape(watched)).run(self.run)
-        commands = recorder().commands
-        while getattr(commands[-1], "label", "") == "ffn_down":  # where that product ends the layer, nothing reads it
-            commands.pop()
-        seeds = [each for key, pair in added.items() for each in zip(pair, shared_grads.pop(key, ()), strict=False)]
-        grads = iter(backpropagate(tape, [(y, grad), *seeds], watched[1:], frees=True))
-        for key in self.shared:
-            new: tuple[Any, Any] = next(grads), next(grads)
-            if new[0] is not None:
-                old = shared_grads.get(key)
-                shared_grads[key] = (old[0] + new[0], old[1] + new[1]) if old else new
-        return next(grads, None)
+    def _keep_tensor(self, name: Hashable, tensor: Tensor) -> Tensor:
+        if tensor.memory.storage in self.by_storage:
+            return tensor
+        if name not in self._by_name:
+            largest = zeros((self._most_tokens, *tensor.shape[1:]), tensor.dtype, device=tensor.device)
+            self._by_name[name] = largest
+            self.by_storage[largest.memory.storage] = largest
+        # The copy is a new result, like any op's, so a checkpoint's second run leaves it out.
+        memory = Memory(tensor.device, self._by_name[name].memory.storage, tensor.nbytes, recorder().status)
+        copy = Tensor(memory, tensor.shape, tensor.dtype)
+        recorder().move(tensor, copy)
+        track([tensor], [copy], lambda grads, _: grads)
+        return copy
 
 
-class Recomputed:
-    """Stands for a layer in a decoder, and notes each call of it in `calls`."""
+class _CheckpointedLayer:
+    """Stands for a layer in a decoder."""
 
-    def __init__(self, layer: Any, factors: LayerFactors, kept: Kept, calls: list[Call]) -> None:
-        self._layer, self._factors, self._kept, self._calls = layer, factors, kept, calls
+    def __init__(self, layer: Any, factors: Tensor, kept: _KeptMemory) -> None:
+        self._layer = layer
+        self._factors = factors
+        self._kept = kept
 
-    def __call__(self, x: Tensor, batch: Batch, cache: None, **options: Any) -> Tensor:
-        assert isinstance(batch.positions, Packing)
-        index, kept, shared = len(self._calls), self._kept, batch.positions.shared
-        options = {
-            name: kept((index, name), each) if isinstance(each, Tensor) else each for name, each in options.items()
-        }
-        self._calls.append(call := Call(self._layer, self._factors, kept(index, x), batch, dict(shared), options))
-        y, added = call.run()
-        shared |= {key: (kept((key, 0), keys), kept((key, 1), values)) for key, (keys, values) in added.items()}
-        return y
+    def __call__(self, x: Tensor, batch: Batch, *arguments: Any, **options: Any) -> Tensor:
+        packing = batch.positions
+        assert isinstance(packing, Packing)
+
+        def run(
+            x: Tensor, shared: SharedKeysAndValues, options: dict[str, Any], factors: Tensor
+        ) -> tuple[Tensor, SharedKeysAndValues]:
+            """The layer's output, and the keys and values that it adds for later layers."""
+            own_packing = replace(packing, shared=dict(shared))
+            y = self._layer(x, replace(batch, positions=own_packing), *arguments, **options)
+            added = {key: pair for key, pair in own_packing.shared.items() if key not in shared}
+            return self._kept.keep((self, "results"), (y, added))
+
+        x, options = self._kept.keep((self, "arguments"), (x, options))
+        # The factors are an argument because a LoRA may tell the tape only of short-lived views of them.
+        output, added = checkpoint(run)(x, dict(packing.shared), options, self._factors)
+        packing.shared.update(added)
+        return output
+
+
+class ForwardPass(NamedTuple):
+    tape: Tape
+    output: Tensor
+
+    def record_backward(self, grad_output: Tensor) -> None:
+        """The LoRA's rules add to the factors' gradients in place, so there is no result."""
+        backpropagate(self.tape, [(self.output, grad_output)], [])
+
+
+class Recomputation:
+    """`factors` has the trained values of each layer. A decoder must call this object's `layers` in place of its own."""
+
+    output: Tensor
+    """Its first rows have the output of the last forward pass that ran, whatever the size of its pack."""
+
+    def __init__(self, layers: Sequence[Any], factors: Sequence[Tensor], most_tokens: int) -> None:
+        self._trained = [each for each in factors if each.size]
+        self._kept = _KeptMemory(most_tokens)
+        self.layers = [_CheckpointedLayer(layer, own, self._kept) for layer, own in zip(layers, factors, strict=True)]
+
+    def record_forward(self, call_decoder: Callable[[], Tensor]) -> ForwardPass:
+        tape = Tape(self._trained)
+        output = tape.run(lambda: self._kept.keep("output", call_decoder()))
+        self.output = self._kept.by_storage[output.memory.storage]
+        for memory in tape.saved:
+            if memory.origin is recorder().status and memory.storage not in self._kept.by_storage:
+                raise UnsupportedError(
+                    "Fine-tuning needs a model whose gradient reads only what its layers get as arguments, "
+                    "and this one computes such a value outside them"
+                )
+        # A tape refuses saved values that were written since it was recorded, as every update does to the factors. Here
+        # the forward graph is replayed before each backward pass, so they are never out of date.
+        tape.steps = [step._replace(saved=()) for step in tape.steps]
+        return ForwardPass(tape, output)

@@ -2,28 +2,29 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from gpuffn.checks import Array
 from gpuffn.engine.graphs import Graphs
 from gpuffn.engine.packing import PackedInputs
 from gpuffn.engine.profile import Profiler
 from gpuffn.io.lora import Pair
 from gpuffn.kernels.gather import NO_ROW, record_gather
-from gpuffn.kernels.operands import chunks, groups
-from gpuffn.kernels.optim.clipping import record_norm, record_scale
 from gpuffn.models.decoder import Decoder
 from gpuffn.models.lora import linears, reordered, twin
 from gpuffn.ops.common import recorder
 from gpuffn.ops.gradients import value_and_grad
+from gpuffn.ops.indexing import embedding
 from gpuffn.ops.losses import cross_entropy
-from gpuffn.optim import AdamW, Rprop
-from gpuffn.runtime.elementwise import record_elementwise
+from gpuffn.optim import AdamW, Rprop, clip_grad_norm
+from gpuffn.optim.clipping import grad_norm
+from gpuffn.runtime.device import Device
 from gpuffn.runtime.graph import Graph
 from gpuffn.runtime.tensor import Tensor, zeros
 from gpuffn.training.adapters import LayerFactors
-from gpuffn.training.recomputation import Call, Kept, Recomputed, Shared
+from gpuffn.training.recomputation import ForwardPass, Recomputation
 from gpuffn.training.settings import Settings
 from gpuffn.training.turns import Tokens
 from gpuffn.verify.proof import proven
@@ -31,8 +32,53 @@ from gpuffn.verify.uses import TrainingUse
 
 T = TypeVar("T")
 _TILE = 16
-_SIZES = 4  # of packs. Each has graphs of its own, which take time to record.
-_LOGITS_AT_ONCE = 1 << 24
+_PACK_SIZES = 4
+"""A pack is padded to one of so many sizes. Each size has graphs of its own, which take time to record."""
+_MOST_LOGITS = 1 << 24
+_MOST_HEAD_ROWS = 256
+_IGNORED_LABEL = -100
+_DROPOUT_STREAM = 3
+"""It sets dropout's keys apart from the other draws that come from the run's seed."""
+
+
+def _rounded_up(count: int, unit: int) -> int:
+    return math.ceil(count / unit) * unit
+
+
+def _optimizer(values: Sequence[Tensor], settings: Settings) -> AdamW | Rprop:
+    if settings.optimizer == "adamw":
+        return AdamW(values, settings.lr, weight_decay=settings.weight_decay)
+    # A batch's gradient is noisy, and a run of lucky signs must not make a step huge.
+    return Rprop(values, settings.lr, step_sizes=(settings.lr / 1000, 10 * settings.lr))
+
+
+class _HeadInputs:
+    """The rows of a pack whose loss is taken at once."""
+
+    def __init__(self, device: Device, most_tokens: int, vocabulary: int) -> None:
+        fitting = min(_MOST_HEAD_ROWS, _MOST_LOGITS // vocabulary) // _TILE * _TILE
+        self.most_rows = min(most_tokens, max(_TILE, fitting))
+        self.rows = zeros(self.most_rows, "u32", device=device)
+        self.labels = zeros(self.most_rows, "i32", device=device)
+        self.places = zeros(most_tokens, "u32", device=device)
+        """For each token of the pack, its place among the rows, or `NO_ROW`."""
+        self.share = zeros((), device=device)
+        """The weight of these rows' mean in the loss."""
+
+    def write(self, rows: Array, labels: Array, share: float) -> None:
+        padding = 0, self.most_rows - len(rows)
+        places = np.full(self.places.size, NO_ROW, np.uint32)
+        places[rows] = np.arange(len(rows))
+        self.rows.write(np.pad(rows, padding))
+        self.labels.write(np.pad(labels.astype(np.int32), padding, constant_values=_IGNORED_LABEL))
+        self.places.write(places)
+        self.share.write(share)
+
+
+class _Forward(NamedTuple):
+    graph: Graph
+    inputs: PackedInputs
+    taped: ForwardPass
 
 
 class Trainer:
@@ -44,148 +90,154 @@ class Trainer:
         most_tokens: int,
         scratch: Sequence[int] = (),
     ) -> None:
-        self._base, self._settings, device = decoder, settings, decoder.device
-        self._unit = _TILE * groups(most_tokens, _TILE * _SIZES)
-        self._most = self._unit * groups(most_tokens, self._unit)
-        self._most_rows = min(self._most, max(_TILE, min(256, _LOGITS_AT_ONCE // decoder.vocabulary) // _TILE * _TILE))
+        device = decoder.device
+        self._base = decoder
+        self._settings = settings
+        self._size_unit = _rounded_up(most_tokens, _TILE * _PACK_SIZES) // _PACK_SIZES
+        self._most_tokens = _rounded_up(most_tokens, self._size_unit)
         self._use = TrainingUse(tuple(sorted({dtype for each in linears(decoder) for dtype in each.dtypes})))
-        self._key, self._kept, self._calls = zeros(2, "u32", device=device), Kept(self._most), list[Call]()
+        self._dropout_key = zeros(2, "u32", device=device)
 
-        self._decoder, own = twin(decoder), reordered(pairs, decoder)
-        factors = [LayerFactors(layer, own, settings.dropout, self._key) for layer in self._decoder.layers]
-        vars(self._decoder)["layers"] = [
-            Recomputed(layer, each, self._kept, self._calls)
-            for layer, each in zip(self._decoder.layers, factors, strict=True)
-        ]
-        self._factors = [each for each in factors if each.views]
+        self._decoder = twin(decoder)
+        layers = self._decoder.layers
+        own_pairs = reordered(pairs, decoder)
+        factors = [LayerFactors(layer, own_pairs, settings.dropout, self._dropout_key) for layer in layers]
+        self._recomputation = Recomputation(layers, [each.values for each in factors], self._most_tokens)
+        vars(self._decoder)["layers"] = self._recomputation.layers
+
+        self._factors = [each for each in factors if each.values.size]
         self.values = [each.values for each in self._factors]
-        self.optimizer = (
-            AdamW(self.values, settings.lr, weight_decay=settings.weight_decay)
-            if settings.optimizer == "adamw"
-            # A batch's gradient is noisy, and a run of lucky signs must not make a step huge.
-            else Rprop(self.values, settings.lr, step_sizes=(settings.lr / 1000, 10 * settings.lr))
-        )
-        self._output, self._grad = (zeros((self._most, decoder.config.hidden_size), device=device) for _ in range(2))
-        self._loss, self._norm, self._share = (zeros((), device=device) for _ in range(3))
-        self._rows, self._places = (zeros(size, "u32", device=device) for size in (self._most_rows, self._most))
-        self._labels = zeros(self._most_rows, "i32", device=device)
+        self._grads = [each.grad for each in self._factors]
+        self.optimizer = _optimizer(self.values, settings)
+        self._head_inputs = _HeadInputs(device, self._most_tokens, decoder.vocabulary)
+        self._grad_output = zeros((self._most_tokens, decoder.config.hidden_size), device=device)
+        self._loss = zeros((), device=device)
+        self._grad_norm = zeros((), device=device)
         self.graphs = Graphs(device, scratch, Profiler())
 
     def pairs(self) -> dict[str, Pair]:
-        """In transformers' order."""
-        return reordered(
-            {name: pair for each in self._factors for name, pair in each.pairs().items()}, self._base, back=True
-        )
+        """The LoRA's factors as they are now, in transformers' order."""
+        pairs = {name: pair for each in self._factors for name, pair in each.pairs().items()}
+        return reordered(pairs, self._base, back=True)
 
     def _graph(self, key: Hashable, record: Callable[[], T]) -> tuple[Graph, T]:
         with proven(self._base.device, self._use):
             return self.graphs.get(key, record)
 
-    def _forward(self, tokens: int, trains: bool) -> tuple[Graph, tuple[PackedInputs, list[Call]]]:
-        drops = trains and self._settings.dropout > 0
+    def _set_dropout(self, rate: float) -> None:
+        for each in self._factors:
+            each.rate = rate
 
-        def record() -> tuple[PackedInputs, list[Call]]:
-            self._calls.clear()
-            for each in self._factors:
-                each.rate = self._settings.dropout * drops
-            x = self._decoder((inputs := PackedInputs(self._base.device, tokens)).batch, None)
-            recorder().move(x, self._output[:tokens])
-            record_elementwise(recorder(), "fill", "a", [0.0], self._grad)
-            return inputs, list(self._calls)
+    def _forward(self, tokens: int, trains: bool) -> _Forward:
+        """Without dropout, one graph serves both training and evaluation."""
+        rate = self._settings.dropout if trains else 0.0
 
-        return self._graph(("forward", tokens, drops), record)
+        def record() -> tuple[PackedInputs, ForwardPass]:
+            self._set_dropout(rate)
+            inputs = PackedInputs(self._base.device, tokens)
+            taped = self._recomputation.record_forward(lambda: self._decoder(inputs.batch, None))
+            self._grad_output[...] = 0.0
+            return inputs, taped
+
+        graph, (inputs, taped) = self._graph(("forward", tokens, rate), record)
+        return _Forward(graph, inputs, taped)
 
     def _head(self, rows: int, trains: bool) -> Graph:
         """The loss of some rows. Only these have logits, so no tensor is tokens × vocabulary."""
+        inputs = self._head_inputs
 
         def record() -> None:
-            x = record_gather(
-                recorder(), self._output, self._rows[:rows], recorder().empty((rows, self._output.shape[1]))
-            )
+            x = embedding(inputs.rows[:rows], self._recomputation.output)
 
-            def share() -> Tensor:
-                return cross_entropy(self._decoder.logits(x), self._labels[:rows]) * self._share
+            def share_of_loss() -> Tensor:
+                return cross_entropy(self._decoder.logits(x), inputs.labels[:rows], _IGNORED_LABEL) * inputs.share
 
-            loss, grads = value_and_grad(share, [x]) if trains else (share(), [])
-            recorder().copy(self._loss + loss, self._loss)
-            for grad in grads:
-                record_gather(recorder(), grad, self._places, self._grad, add=True)
+            if not trains:
+                self._loss += share_of_loss()
+                return
+            loss, (grad,) = value_and_grad(share_of_loss, [x])
+            self._loss += loss
+            # No public op adds rows in place with one dispatch.
+            record_gather(recorder(), grad, inputs.places, self._grad_output, add=True)
 
         return self._graph(("head", rows, trains), record)[0]
 
-    def _backward(self, tokens: int, calls: Sequence[Call]) -> Graph:
+    def _backward(self, tokens: int, forward: _Forward) -> Graph:
         def record() -> None:
-            for each in self._factors:
-                each.rate = self._settings.dropout
-            first = next(index for index, call in enumerate(calls) if call.factors.views)
-            grad: Tensor | None = self._grad[:tokens]
-            shared: Shared = {}
-            for call in reversed(calls[first:]):
-                assert grad is not None
-                grad = call.backward(grad, shared, call is calls[first])
+            self._set_dropout(self._settings.dropout)
+            forward.taped.record_backward(self._grad_output[:tokens])
 
         return self._graph(("backward", tokens), record)[0]
 
-    def _record_clearing(self) -> None:
-        for each in self._factors:
-            record_elementwise(recorder(), "fill", "a", [0.0], each.grad)
+    def _clearing(self) -> Graph:
+        def record() -> None:
+            for grad in self._grads:
+                grad[...] = 0.0
 
-    def _record_norm(self) -> None:
-        recorder().copy(record_norm(recorder(), [each.grad for each in self._factors]), self._norm)
+        return self._graph("clear", record)[0]
 
-    def _record_update(self) -> None:
-        if limit := self._settings.max_grad_norm:
-            for each in self._factors:
-                record_scale(recorder(), each.grad, each.grad, self._norm, limit)  # In place, it needs no memory.
-        self.optimizer.step([each.grad for each in self._factors])
+    def _clipping(self) -> Graph:
+        def record() -> None:
+            limit = self._settings.max_grad_norm
+            norm = clip_grad_norm(self._grads, limit, in_place=True).norm if limit else grad_norm(self._grads)
+            self._grad_norm.write(norm)
 
-    def _run(self, pack: Sequence[Tokens], total: int, trains: bool) -> None:
-        """`total` is the number of tokens over which the loss is a mean, in all the packs together."""
-        ids, learned = (np.concatenate(each) for each in zip(*pack, strict=True))
-        tokens = self._unit * groups(len(ids), self._unit)
-        forward, (inputs, calls) = self._forward(tokens, trains)
-        inputs.write([each.ids for each in pack])
-        forward.replay()
-        wanted = np.flatnonzero(learned)
-        for first, count in chunks(len(wanted), self._most_rows):
-            own, places, spare = (
-                wanted[first : first + count],
-                np.full(self._most, NO_ROW, np.uint32),
-                self._most_rows - count,
-            )
-            places[own - 1] = np.arange(count)
-            self._rows.write(np.pad(own - 1, (0, spare)))
-            self._labels.write(np.pad(ids[own].astype(np.int32), (0, spare), constant_values=-100))
-            self._places.write(places)
-            self._share.write(count / total)
-            self._head(_TILE * groups(count, _TILE), trains).replay()
+        return self._graph("clip", record)[0]
+
+    def _update(self) -> Graph:
+        return self._graph("update", lambda: self.optimizer.step(self._grads))[0]
+
+    def _run_pack(self, pack: Sequence[Tokens], learned_tokens: int, trains: bool) -> None:
+        """`learned_tokens` is the number of tokens over which the loss is a mean, in all the packs together."""
+        ids = np.concatenate([each.ids for each in pack])
+        tokens = _rounded_up(len(ids), self._size_unit)
+        forward = self._forward(tokens, trains)
+        forward.inputs.write([each.ids for each in pack])
+        forward.graph.replay()
+
+        learned = np.flatnonzero(np.concatenate([each.learned for each in pack]))
+        most_rows = self._head_inputs.most_rows
+        for first in range(0, len(learned), most_rows):
+            positions = learned[first : first + most_rows]
+            # The row before a token predicts it.
+            self._head_inputs.write(positions - 1, ids[positions], len(positions) / learned_tokens)
+            self._head(_rounded_up(len(positions), _TILE), trains).replay()
         if trains:
-            self._backward(tokens, calls).replay()
+            self._backward(tokens, forward).replay()
 
     def loss(self, packs: Iterable[Sequence[Tokens]], step: int | None = None) -> float:
-        """The mean over all their tokens. For a `step` it also takes the gradient, and is NaN if that is not finite."""
-        packs, trains = list(packs), step is not None
-        total = sum(int(each.learned.sum()) for pack in packs for each in pack)
+        """The mean loss over all the packs' learned tokens.
+
+        For a `step` it also takes the gradient and clips it, and the result is NaN if that gradient is not finite.
+        """
+        packs = list(packs)
+        trains = step is not None
+        learned_tokens = sum(int(each.learned.sum()) for pack in packs for each in pack)
         self._loss.write(0.0)
         if trains:
-            self._graph("clear", self._record_clearing)[0].replay()
+            self._clearing().replay()
         for index, pack in enumerate(packs):
-            self._key.write(np.random.SeedSequence([self._settings.seed, 3, step or 0, index]).generate_state(2))
-            self._run(pack, total, trains)
-            self._base.device.synchronize()  # so that Ctrl-C never waits for more than a pack
+            seeds = np.random.SeedSequence([self._settings.seed, _DROPOUT_STREAM, step or 0, index])
+            self._dropout_key.write(seeds.generate_state(2))
+            self._run_pack(pack, learned_tokens, trains)
+            self._base.device.synchronize()  # Ctrl-C then never waits for more than a pack.
         if trains:
-            self._graph("norm", self._record_norm)[0].replay()
-        return math.nan if trains and not math.isfinite(self._norm.item()) else self._loss.item()
+            self._clipping().replay()
+            if not math.isfinite(self._grad_norm.item()):
+                return math.nan
+        return float(self._loss.item())
 
     def update(self, step: int) -> None:
+        """Change the LoRA by the gradient that `loss` took last."""
         if isinstance(self.optimizer, AdamW):
             self.optimizer.lr = self._settings.lr_at(step)
-        self._graph("update", self._record_update)[0].replay()
+        self._update().replay()
 
     def rehearse(self) -> list[int]:
         """Record the largest step. Returns the sizes of its scratch buffers."""
-        _, (_, calls) = self._forward(self._most, True)
-        self._head(self._most_rows, True)
-        self._backward(self._most, calls)
-        self._graph("update", self._record_update)
+        forward = self._forward(self._most_tokens, trains=True)
+        self._head(self._head_inputs.most_rows, trains=True)
+        self._backward(self._most_tokens, forward)
+        self._clipping()
+        self._update()
         return [storage.nbytes for storage in self.graphs.pool.free]

@@ -9,6 +9,7 @@ import torch
 import gpuffn as gf
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.memory import Pool
+from gpuffn.runtime.tape import track
 from tests.arrays.test_custom_function import product
 from tests.support import assert_close
 from tests.support.gradients import assert_gradients
@@ -131,3 +132,71 @@ def test_has_aux():
     assert aux["twice"].numpy().tolist() == grad.numpy().tolist() == [2, 4]
     with pytest.raises(gf.ArgumentError, match="pair"):
         gf.value_and_grad(x.sum, [x], has_aux=True)
+
+
+def labels_of_step(loss, tensors):
+    with gf.CommandRecorder() as recorder:
+        _, grads = gf.value_and_grad(loss, tensors)
+        return recorder.get_stats().op_label_counts, grads
+
+
+def test_the_second_run_leaves_out_a_last_product_that_nothing_reads(schedules, rng):
+    """A GPU splits a product this narrow into several dispatches."""
+    values, first, last = rng.normal(size=(3, 8)), rng.normal(size=(8192, 8)), rng.normal(size=(8, 8192))
+    x = gf.tensor(values)
+    weights = [gf.weight(each.astype(np.float32)) for each in (first, last)]
+
+    def block():
+        return gf.linear(gf.tanh(gf.linear(x, weights[0], label="first")), weights[1], label="last") + x
+
+    plain, _ = labels_of_step(lambda: block().sum(), [x])
+    labels, (grad,) = labels_of_step(lambda: gf.checkpoint(block)().sum(), [x])
+    assert labels["last"] == plain["last"]
+    assert labels["first"] == 2 * plain["first"]
+    assert sum(labels.values()) <= sum(plain.values()) + plain["first"] + 2  # The tanh, and a copy.
+    assert_close(grad, (1 - np.tanh(values @ first.T) ** 2) * last.sum(0) @ first + 1)
+
+
+def test_the_second_run_keeps_last_ops_that_a_gradient_reads(rng):
+    def written_last(x):
+        y = x * 2
+        y[1:] = gf.sin(x[:-1])
+        return y * y
+
+    def theirs(x):
+        return torch.cat([x[:1] * 2, torch.sin(x[:-1])]) ** 2
+
+    assert_gradients(gf.checkpoint(written_last), theirs, rng.normal(size=7))
+    # This rule reads a result of the forward pass that it does not name among its saved values.
+    labels = [1, 0, 2]
+    assert_gradients(
+        gf.checkpoint(lambda x: gf.cross_entropy(x * 2, labels)),
+        lambda x: torch.nn.functional.cross_entropy(x * 2, torch.tensor(labels)),
+        rng.normal(size=(3, 4)),
+    )
+
+
+def test_the_second_run_keeps_every_piece_of_a_large_op(device, monkeypatch, rng):
+    monkeypatch.setattr(device, "work_budget", 1 << 20)
+    values = rng.normal(size=50_000)
+    x = gf.tensor(values)
+    labels, (grad,) = labels_of_step(lambda: gf.checkpoint(gf.exp)(x).sum(), [x])
+    assert sum(count for label, count in labels.items() if "exp" in label) > 4
+    assert_close(grad, np.exp(values))
+
+
+def test_a_rule_that_knows_only_a_view_of_an_argument_and_returns_no_gradient_still_runs():
+    values = gf.ones(6)
+    total = gf.zeros(3)
+
+    def rule(grads, wanted):
+        total[...] += grads[0]
+        return [None]
+
+    def block(values):
+        output = values.span(2, 3).detach()
+        track([values.span(2, 3)], [output], rule)
+        return output * 5
+
+    gf.value_and_grad(lambda: gf.checkpoint(block)(values).sum(), [values])
+    assert total.numpy().tolist() == [5, 5, 5]

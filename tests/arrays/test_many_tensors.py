@@ -115,3 +115,18 @@ def test_a_rate_may_be_set_while_a_step_is_recorded():
         optimizer.step([[1.0]])
         optimizer.lr = 2.0
     assert param.item() == -2
+
+
+def test_clipping_in_place_scales_the_given_tensors(rng):
+    arrays = [rng.normal(size=shape) for shape in [(3, 5), (2500,), ()]]
+    grads = [gf.tensor(each) for each in arrays]
+    clipped, norm = gf.optim.clip_grad_norm([*grads, None], 0.5, in_place=True)
+    expected = np.sqrt(sum((each**2).sum() for each in arrays))
+    assert_close(norm, expected)
+    for grad, result, array in zip(grads, clipped, arrays, strict=False):
+        assert result is grad
+        assert_close(grad, array * 0.5 / expected)
+    with pytest.raises(gf.ArgumentError, match="share no memory"):
+        gf.optim.clip_grad_norm([grads[0], grads[0][1]], 0.5, in_place=True)
+    with pytest.raises(gf.ArgumentError, match="consecutive"):
+        gf.optim.clip_grad_norm([grads[0].T], 0.5, in_place=True)
