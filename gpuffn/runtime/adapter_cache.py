@@ -25,7 +25,7 @@ def cache_folder() -> Path:
 
 
 def replace_file(path: Path, data: bytes) -> None:
-    """In one step, since another process may be reading it."""
+    """Replace a file in one step, since another process may be reading it."""
     draft = path.with_suffix(f".{uuid.uuid4().hex}")
     path.parent.mkdir(parents=True, exist_ok=True)
     draft.write_bytes(data)
@@ -33,14 +33,14 @@ def replace_file(path: Path, data: bytes) -> None:
 
 
 class AdapterCache:
-    """One JSON object for each topic, by adapter, driver, features and version."""
+    """It keeps one JSON object for each topic, for one adapter, driver, set of features and version of gpuffn."""
 
     def __init__(self, info: AdapterInfo, features: Iterable[str], implementation: str) -> None:
         """`implementation` is the name and the version of what compiles the shaders."""
         self._identity = [info.name, info.driver, sorted(features), implementation]
         self._topics: dict[str, dict[str, object]] = {}
         self.writes = 0
-        """Each may change the schedules that ops choose."""
+        """The number of writes so far. Each write may change the schedules that ops choose."""
 
     def path(self, topic: str) -> Path:
         digest = hashlib.sha256(json.dumps([*self._identity, version()]).encode()).hexdigest()

@@ -19,7 +19,7 @@ _IMPLEMENTATIONS = ("wgpu", "dawn")
 
 @contextlib.contextmanager
 def _runtime_folder() -> Iterator[None]:
-    """With none, Mesa prints errors about Wayland, which compute never needs. It must be real: Mesa makes files there."""
+    """Without a runtime folder, Mesa prints errors about Wayland. The folder must be real: Mesa makes files there."""
     if sys.platform != "linux" or "XDG_RUNTIME_DIR" in os.environ:
         yield
         return
@@ -47,7 +47,10 @@ def _twin(info: AdapterInfo, webgpu: str) -> AdapterInfo | None:
     """The same adapter through an implementation. Both list the GPUs of one make in the driver's order."""
     own = [each.wgpu for each in _adapters_of(info.webgpu) if each.name == info.name]
     others = [each for each in _adapters_of(webgpu) if each.name == info.name]
-    return next((other for adapter, other in zip(own, others, strict=False) if adapter is info.wgpu), None)
+    for adapter, other in zip(own, others, strict=False):
+        if adapter is info.wgpu:
+            return other
+    return None
 
 
 def _named_implementation() -> str | None:
@@ -56,7 +59,7 @@ def _named_implementation() -> str | None:
 
 
 def _enumerate() -> Iterator[AdapterInfo]:
-    """Best first. wgpu-native is slow to load, so that waits until a discrete GPU of Dawn's has been passed over."""
+    """The adapters, best first. wgpu-native is slow to load, so it waits until Dawn's discrete GPUs are passed over."""
     require_first_process()
     named = _named_implementation()
     if named or not dawn.is_installed():
@@ -64,7 +67,8 @@ def _enumerate() -> Iterator[AdapterInfo]:
         return
     of_dawn = [info for info in _adapters_of("dawn") if info.matrix_units]
     yield from (info for info in of_dawn if info.kind == "discrete")
-    taken = {twin.wgpu for info in of_dawn if (twin := _twin(info, "wgpu"))}
+    twins = [_twin(info, "wgpu") for info in of_dawn]
+    taken = {twin.wgpu for twin in twins if twin}
     rest = [info for info in of_dawn if info.kind != "discrete"]
     rest += [info for info in _adapters_of("wgpu") if info.wgpu not in taken]
     yield from sorted(rest, key=_rank)
@@ -90,14 +94,16 @@ def driver_advice() -> str:
 def _find(wanted: int | str | None) -> AdapterInfo:
     argument = "adapter"
     if wanted is None:
-        argument, wanted = "$GPUFFN_ADAPTER", os.environ.get("GPUFFN_ADAPTER") or 0
+        argument = "$GPUFFN_ADAPTER"
+        wanted = os.environ.get("GPUFFN_ADAPTER") or 0
     if isinstance(wanted, bool) or not isinstance(wanted, int | str):
         raise ArgumentTypeError(f"adapter must be an index or part of a name, got {wanted!r}")
     # "3060" is part of a name, but "2" is an index even where some name has a 2 in it.
     text = str(wanted).casefold()
     is_index = isinstance(wanted, int) or (text.isdigit() and len(text) < 3)
     for index, info in enumerate(_enumerate()):
-        if text == str(index) if is_index else text in info.name.casefold():
+        matches = text == str(index) if is_index else text in info.name.casefold()
+        if matches:
             return info
     listing = "; ".join(f"{index}: {info.name}" for index, info in enumerate(_enumerate()))
     if not listing:
@@ -117,12 +123,15 @@ def choose_adapter(wanted: int | str | AdapterInfo | None, webgpu: str | None = 
 
 
 def default_adapters() -> Iterator[AdapterInfo]:
-    """Those that may serve as the default, best first. One that $GPUFFN_ADAPTER names has no stand-in.
+    """The adapters that may serve as the default, best first. One that $GPUFFN_ADAPTER names has no stand-in.
 
     Dawn is an alpha, so unless it was asked for, each of its adapters is followed by the same one through wgpu-native.
     """
     first = choose_adapter(None)
-    for info in [first] if os.environ.get("GPUFFN_ADAPTER") else _enumerate():
+    candidates = [first] if os.environ.get("GPUFFN_ADAPTER") else _enumerate()
+    for info in candidates:
         yield info
-        if info.webgpu == "dawn" and not _named_implementation() and (twin := _twin(info, "wgpu")):
-            yield twin
+        if info.webgpu == "dawn" and not _named_implementation():
+            twin = _twin(info, "wgpu")
+            if twin:
+                yield twin

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 
 busy = threading.RLock()
-"""Such a thread holds this while it works. A fork or the interpreter's end in the middle would hang or crash."""
+"""A background thread holds this lock while it works. A fork or an exit in the middle would hang or crash."""
 
 atexit.register(busy.acquire)
 if hasattr(os, "register_at_fork"):
@@ -15,7 +15,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def start(work: Callable[[], None]) -> bool:
-    """Returns whether it started, which it cannot once the interpreter is ending."""
+    """Start a thread, and return whether that worked. It fails once the interpreter is ending."""
     try:
         _thread.start_new_thread(work, ())  # Ctrl-C inside `Thread.start` may leave the new thread stuck.
     except RuntimeError:

@@ -28,7 +28,7 @@ def bind_group_key(dispatch: Dispatch) -> Key:
 
 
 class BindGroups:
-    """Those that were made lately. One would keep its buffers alive, so it goes when any of its storages does."""
+    """A cache of recent bind groups. A group keeps its buffers alive, so it is dropped when any of its storages goes."""
 
     def __init__(self) -> None:
         self._groups: dict[Key, Any] = {}
@@ -46,8 +46,10 @@ class BindGroups:
         for each in ranges:
             serial = each.storage.serial
             if serial not in self._users:
-                self._users[serial] = weakref.ref(each.storage, functools.partial(self.forget, serial)), []
-            self._users[serial][1].append(key)
+                watch = weakref.ref(each.storage, functools.partial(self.forget, serial))
+                self._users[serial] = (watch, [])
+            _, keys = self._users[serial]
+            keys.append(key)
         self._groups[key] = group
 
     def forget(self, serial: int, watch: object = None) -> None:

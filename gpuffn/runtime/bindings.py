@@ -12,8 +12,13 @@ from gpuffn.runtime.recording import Recording
 from gpuffn.runtime.tensor import DTYPES, FLOATS, as_tensor, require_device, require_tensor
 from gpuffn.runtime.weight import PackedRows, Strided, as_matrix
 
+_ACCEPTED_DTYPES = {"float": FLOATS, "u32": ("u32", "bool")}
+"""The declared dtypes that accept tensors of more than one dtype."""
+
 
 class Bound(NamedTuple):
+    """An operand as one dispatch binds it. `params` has the values of its layout's generated parameters."""
+
     layout: BindingLayout
     range: Range
     params: tuple[int, ...]
@@ -35,10 +40,15 @@ class Read:
         object.__setattr__(self, "dtype", checks.dtype("dtype", self.dtype, [*DTYPES, "float"]))
 
     def bind(self, name: str, value: object, recorder: Recording) -> Bound:
-        dtypes = {"float": FLOATS, "u32": ("u32", "bool")}.get(self.dtype, (self.dtype,))
-        tensor = (require_tensor if self.writes else as_tensor)(name, value, recorder.device, *dtypes)
+        dtypes = _ACCEPTED_DTYPES.get(self.dtype, (self.dtype,))
+        if self.writes:
+            tensor = require_tensor(name, value, recorder.device, *dtypes)
+        else:
+            tensor = as_tensor(name, value, recorder.device, *dtypes)
         # One value of a vec4 cannot be written safely, so a ragged result is bound as scalars.
-        quads = self.quads and tensor.start % 4 == 0 and not (self.writes and (tensor.shape or (1,))[-1] % 4)
+        row_length = tensor.shape[-1] if tensor.shape else 1
+        is_ragged_result = self.writes and row_length % 4 != 0
+        quads = self.quads and tensor.start % 4 == 0 and not is_ragged_result
         bound, start = binding_layout.tensor_range(name, tensor, 16 if quads else 4)
         recorder.use(name, tensor, self.writes)
         stored = "u32" if tensor.dtype == "bool" else tensor.dtype
@@ -86,7 +96,8 @@ class Weights:
             return Bound(layout, bound, (*value.shape, start, *value.strides))
         require_device(name, value.device, recorder.device)
         recorder.use(name, value, False)
-        format, storage = value.format, value.memory.storage
+        format = value.format
+        storage = value.memory.storage
         stride = format.packed_row_bytes(value.columns) // 16
         start = format.grid_bytes // 16 + value.first * stride
         params = value.rows, value.columns, start, stride, format.packed_blocks(value.columns)

@@ -38,7 +38,7 @@ class Block(Generic[T]):
         raise NotImplementedError
 
     def _end(self, has_failed: bool) -> None:
-        """It may follow a `_begin` or an `_end` that was cut short anywhere."""
+        """Undo `_begin`. This call may follow a `_begin` or an `_end` that was cut short anywhere."""
         raise NotImplementedError
 
     def __enter__(self) -> T:

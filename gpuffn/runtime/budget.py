@@ -11,15 +11,16 @@ from gpuffn.runtime.backends.base import Backend
 from gpuffn.runtime.paths import SHADERS
 from gpuffn.runtime.usage import Usage
 
-LEAST, MOST = 1 << 30, 1 << 37
-"""In multiply-adds. Longer submits than the most would gain nothing."""
+LEAST = 1 << 30
+MOST = 1 << 37
+"""The bounds of a budget, in multiply-adds. Longer submits would gain nothing."""
 _SECONDS = 0.1  # at the peak rate, so half a second for a kernel that reaches a fifth of it
 _SAMPLE_SECONDS = 0.004
 _GROUP_WORK = 64 * 4096
 
 
 def multiply_add_rate(backend: Backend, require_live: Callable[[], None]) -> float:
-    """A second's multiply-adds, from ever more work until it takes long enough to time."""
+    """Measure the multiply-adds in a second, with ever more work until that takes long enough to time."""
     device = backend.gpu
     module = device.create_shader_module(code=(SHADERS / "runtime/pace.wgsl").read_text(encoding="utf-8"))
     pipeline = device.create_compute_pipeline(label="pace", layout="auto", compute={"module": module})
@@ -39,16 +40,18 @@ def multiply_add_rate(backend: Backend, require_live: Callable[[], None]) -> flo
         return time.perf_counter() - start
 
     for workgroups in (64, 256, 1024, 4096, 16384, 65536):
-        if (taken := min(seconds(workgroups), seconds(workgroups))) > _SAMPLE_SECONDS:  # the first may compile
+        taken = min(seconds(workgroups), seconds(workgroups))  # The first dispatch may compile.
+        if taken > _SAMPLE_SECONDS:
             break
     return workgroups * _GROUP_WORK / taken
 
 
 def work_budget(cache: AdapterCache, rate: Callable[[], float]) -> int:
-    """It is remembered, since it decides where long sums are cut, and so the last bits of their results."""
+    """The budget is kept between runs, since it decides where long sums are cut, and so the last bits of results."""
     budget = cache.read("budget").get("multiply_adds")
     if not (isinstance(budget, int) and LEAST <= budget <= MOST):
-        budget = min(MOST, max(LEAST, 1 << round(math.log2(_SECONDS * rate()))))
+        nearest_power_of_two = 1 << round(math.log2(_SECONDS * rate()))
+        budget = min(MOST, max(LEAST, nearest_power_of_two))
         with contextlib.suppress(FileError):
             cache.write("budget", {"multiply_adds": budget})
     return budget

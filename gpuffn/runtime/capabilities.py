@@ -22,10 +22,10 @@ class Capabilities(NamedTuple):
     """The choices of `gpuffn tune` apply."""
     matrix_units: MatrixUnits | None = None
     prefers_matrices: bool | None = None
-    """Fast products use those units. It is None until kernels/matrix_choice.py has decided."""
+    """Whether fast products use the matrix units. It is None until kernels/matrix_choice.py has decided."""
 
     def plainest(self, software: bool) -> "Capabilities":
-        """For the schedules of one kind that ask the least of a driver. Either kind runs anywhere."""
+        """The capabilities that choose the least demanding schedules, a software adapter's or a GPU's. Both run anywhere."""
         return Capabilities("software" if software else "generic", self.workgroup_bytes)
 
 

@@ -11,12 +11,12 @@ T = TypeVar("T")
 
 
 class Closure:
-    """It keeps nothing alive, so a function's intermediates are freed as they would be without it."""
+    """The tensors that one function uses. They are held weakly, so intermediates are freed as they otherwise would be."""
 
     def __init__(self) -> None:
         self._seen: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._read: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-        # These have the ids of memories. An id that is used again is that of a newer one, and never of an operand's.
+        # These sets have the ids of memories. An id is used again only by a newer memory, and never by an operand's.
         self._made: set[int] = set()
         self._written: set[int] = set()
 
@@ -32,7 +32,7 @@ class Closure:
         return [each for each in self._seen.values() if self.is_from_outside(each)]
 
     def read_from_outside(self) -> list[Tensor]:
-        """`operands`, and also those of ops through which no gradient passes, such as a comparison."""
+        """The `operands`, and also the inputs of ops through which no gradient passes, such as a comparison."""
         return [each for each in (*self._seen.values(), *self._read.values()) if self.is_from_outside(each)]
 
     def results(self) -> list[Tensor]:
@@ -55,7 +55,8 @@ def is_watched() -> bool:
 
 def note_operands(inputs: Iterable[object], outputs: Sequence[Tensor] = ()) -> None:
     """Note an op. An output that lies in an input's memory is a view, and any other is new."""
-    if not (closures := _closures.get()):
+    closures = _closures.get()
+    if not closures:
         return
     tensors = {id(each): each for each in inputs if isinstance(each, Tensor)}
     made = {id(each.memory) for each in outputs} - {id(each.memory) for each in tensors.values()}

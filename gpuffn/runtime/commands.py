@@ -1,4 +1,4 @@
-"""A recording is a list of these."""
+"""The commands that a recording is a list of: dispatches and copies."""
 
 import weakref
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ class Range(NamedTuple):
 
 @dataclass(slots=True)
 class Dispatch:
-    """A declared kernel. Its bind group is made when the recording ends and its parameters have a place."""
+    """A dispatch of a declared kernel. Its bind group is made when the recording ends and its parameters have a place."""
 
     label: str
     pipeline: Any

@@ -23,12 +23,12 @@ class Completions:
         self._is_running = False
 
     def add(self, tasks: Iterable[Callable[[], object]]) -> Milestone:
-        """Call with the device's lock held, right after a submit."""
+        """Add tasks to the latest milestone. Call this right after a submit, with the device's lock held."""
         self._milestones[-1].tasks.extend(tasks)
         return self._milestones[-1]
 
     def close(self, fence: object) -> Milestone:
-        """Call with the device's lock held, as a wait starts."""
+        """End the latest milestone and begin the next. Call this as a wait starts, with the device's lock held."""
         milestone = self._milestones[-1]
         milestone.fence = fence
         self._milestones.append(Milestone())
@@ -36,7 +36,8 @@ class Completions:
 
     def reach(self, milestone: Milestone) -> None:
         """Run every task up to `milestone`, in order, and then raise the first exception among them."""
-        now, failures = time.perf_counter(), []
+        now = time.perf_counter()
+        failures = []
         with self._lock:
             if self._is_running:  # a task is itself waiting, and the later ones must follow it
                 return
@@ -49,7 +50,8 @@ class Completions:
                         self._milestones.popleft()
                         continue
                     try:
-                        oldest.tasks.popleft()()
+                        task = oldest.tasks.popleft()
+                        task()
                     except Exception as failure:
                         failures.append(failure)
             finally:

@@ -8,10 +8,9 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
-# Weak, so that a copy of the context does not keep a recorder alive.
-_stack: contextvars.ContextVar[tuple[tuple[weakref.ref[Any], object], ...]] = contextvars.ContextVar(
-    "recorders", default=()
-)
+_Entry = tuple[weakref.ref[Any], object]
+"""A recorder and its owner. The reference is weak, so that a copy of the context does not keep a recorder alive."""
+_stack: contextvars.ContextVar[tuple[_Entry, ...]] = contextvars.ContextVar("recorders", default=())
 
 
 def _owner() -> object:
@@ -23,16 +22,20 @@ def _owner() -> object:
 
 
 def push(recorder: object) -> None:
-    _stack.set((*_stack.get(), (weakref.ref(recorder), _owner())))
+    entry = (weakref.ref(recorder), _owner())
+    _stack.set((*_stack.get(), entry))
 
 
 def remove(recorder: object) -> None:
-    _stack.set(tuple(entry for entry in _stack.get() if entry[0]() not in (recorder, None)))
+    """Take a recorder off the stack, along with any that have been freed."""
+    kept = [(reference, owner) for reference, owner in _stack.get() if reference() not in (recorder, None)]
+    _stack.set(tuple(kept))
 
 
 def open_recorder() -> Any:
     for reference, owner in reversed(_stack.get()):
-        if (recorder := reference()) and recorder.status.state == "open" and owner == _owner():
+        recorder = reference()
+        if recorder and recorder.status.state == "open" and owner == _owner():
             return recorder
     return None
 

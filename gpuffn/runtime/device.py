@@ -59,15 +59,11 @@ class Device:
         self.features = _checked_features(self.info, features)
         self.backend = BACKENDS[self.info.webgpu](self.info, self.features, self.limits, cache_folder() / "pipelines")
         self.wgpu = self.backend.gpu
-        self.adapter_cache = AdapterCache(
-            self.info, self.features, f"{self.info.webgpu} {self.backend.api.__version__}"
-        )
+        implementation = f"{self.info.webgpu} {self.backend.api.__version__}"
+        self.adapter_cache = AdapterCache(self.info, self.features, implementation)
         self.own_capabilities = detect(self.info, self.features, self.limits)
         self.checks_every_shader = os.environ.get("GPUFFN_CHECKED_SHADERS", "0") != "0"
-        is_old_llvmpipe = self.info.name.startswith("llvmpipe") and re.search(r"Mesa 2[0-3]\.", self.info.driver)
-        # Old lavapipe may recompile a shader for the values in its uniform buffer, at every dispatch.
-        has_room = is_old_llvmpipe and self.limits["max-storage-buffers-per-shader-stage"] > 8
-        self.params_space = "storage" if has_room else "uniform"
+        self.params_space = _params_space(self.info, self.limits)
         self.lock = threading.RLock()
         self.wgpu.lock = self.lock
         self.guard = Guard(self.backend)
@@ -80,7 +76,7 @@ class Device:
         self._ledger: Ledger = {}
         self.spares = Spares(self._ledger)
         self.staged_bytes = 0
-        """Of the uploads that wait for the next submit."""
+        """The bytes of the uploads that wait for the next submit."""
         self._unchecked_bytes = 0
         with self.lock, self.guard:
             self.queue = self._work_queue()
@@ -159,7 +155,8 @@ class Device:
     def _new_storage(self, size: int, usage: int) -> Storage:
         self._unchecked_bytes += size
         if self._unchecked_bytes >= _FLUSH_BYTES:  # a software driver takes any amount, and crashes when it is touched
-            if (free := self.free_bytes) is not None and size > free - self.spares.nbytes:
+            free = self.free_bytes
+            if free is not None and size > free - self.spares.nbytes:
                 raise OutOfMemoryError(
                     f"{size:,} more bytes do not fit on {self.info.name}, which has room for {free:,}"
                 )
@@ -190,7 +187,7 @@ class Device:
             return self.completions.add(tasks)
 
     def submit_one(self, command_buffer: CommandBuffer) -> None:
-        """Call with the lock held, and within the guard."""
+        """Submit one command buffer. Call this with the lock held, and within the guard."""
         self.require_live()
         self.pass_counter.submit(command_buffer, has_uploads=self.staged_bytes > 0)
         self.staged_bytes = 0
@@ -201,7 +198,7 @@ class Device:
             self.submit([self.pass_counter.finish(self.wgpu.create_command_encoder(), then=encode)])
 
     def milestone(self) -> Milestone:
-        """All that has been submitted so far."""
+        """A milestone for all the work that has been submitted so far."""
         with self.lock, self.guard:
             self.queue.flush()
             return self.completions.close(self.backend.fence())
@@ -220,7 +217,7 @@ class Device:
         await self.wait_async(self.milestone())
 
     def wait(self, milestone: Milestone, run_tasks: bool = True) -> None:
-        """Without the lock, so that other threads can submit meanwhile."""
+        """Wait for a milestone. The lock is not held meanwhile, so that other threads can submit."""
         with self.guard:
             self.backend.wait(milestone.fence, self.require_live)
         if run_tasks:
@@ -231,7 +228,8 @@ class Device:
             self.require_live()
             promise = self.wgpu.queue.on_submitted_work_done_async()
         # The work may be done already, and the promise would then not yield. This sleep suits both asyncio and trio.
-        await importlib.import_module("._async", self.backend.api.__name__).async_sleep(0)
+        async_helpers = importlib.import_module("._async", self.backend.api.__name__)
+        await async_helpers.async_sleep(0)
         try:
             await promise
         except RuntimeError as error:
@@ -242,6 +240,14 @@ class Device:
         """The bytes of a buffer for mapping that no unfinished work uses."""
         with self.lock, self.guard:
             return self.backend.read(staging.buffer)
+
+
+def _params_space(info: AdapterInfo, limits: Mapping[str, int]) -> str:
+    """WGSL's address space for parameters. Old lavapipe may recompile a shader for the values in a uniform buffer."""
+    is_old_lavapipe = info.name.startswith("llvmpipe") and re.search(r"Mesa 2[0-3]\.", info.driver)
+    if is_old_lavapipe and limits["max-storage-buffers-per-shader-stage"] > 8:
+        return "storage"
+    return "uniform"
 
 
 def _checked_limits(info: AdapterInfo, limits: Mapping[str, int]) -> dict[str, int]:
@@ -260,7 +266,8 @@ def _checked_limits(info: AdapterInfo, limits: Mapping[str, int]) -> dict[str, i
 
 def _checked_features(info: AdapterInfo, features: Iterable[str] | None) -> frozenset[str]:
     if features is None:
-        return _USED_FEATURES & info.features | (MATRIX_FEATURES if info.matrix_units else set())
+        offered = _USED_FEATURES & info.features
+        return offered | MATRIX_FEATURES if info.matrix_units else offered
     if isinstance(features, str) or not isinstance(features, Iterable):
         raise ArgumentTypeError(f"features must be a list of names, got {features!r}")
     wanted = frozenset(features)
@@ -287,7 +294,8 @@ def default_device() -> Device:
     with _default_lock:
         if _default is None or _default.guard.is_lost:
             failures: list[DeviceError] = []
-            if (device := next(_open_each(default_adapters(), failures), None)) is None:
+            device = next(_open_each(default_adapters(), failures), None)
+            if device is None:
                 raise failures[0]
             if failures:
                 warnings.warn(f"{failures[0]}. The default device is {device.info.name}.", stacklevel=2)
@@ -296,7 +304,9 @@ def default_device() -> Device:
 
 
 def default_and_later_devices() -> Iterator[Device]:
-    yield (first := default_device())
+    """The default device, and then a device on each later adapter that could serve as the default."""
+    first = default_device()
+    yield first
     from_first = itertools.dropwhile(lambda info: info != first.info, default_adapters())
     yield from _open_each(itertools.islice(from_first, 1, None), [])
 

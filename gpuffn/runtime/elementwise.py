@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from gpuffn.errors import ArgumentError
 from gpuffn.runtime import binding_layout
 from gpuffn.runtime.commands import Dispatch
-from gpuffn.runtime.formula_kernel import cost_of, launch
+from gpuffn.runtime.formula_kernel import dispatch_for, formula_cost
 from gpuffn.runtime.formulas import WGSL_TYPES as WGSL_TYPES
 from gpuffn.runtime.formulas import Operand, Step, View, fewest_axes, interned
 from gpuffn.runtime.recording import Recording
@@ -32,11 +32,13 @@ def number_bits(number: Number) -> bytes:
 
 
 def _dtype_of(number: Number) -> str:
-    return "f32" if isinstance(number, float) else "i32" if number < 2**31 else "u32"
+    if isinstance(number, float):
+        return "f32"
+    return "i32" if number < 2**31 else "u32"
 
 
 def _record_piece(recorder: Recording, label: str, step: Step, numbers: int, tensors: Sequence[Tensor]) -> None:
-    """One dispatch, which writes the last of the tensors."""
+    """Record one dispatch, which writes the last of the tensors."""
     ranges = []
     views = []
     for tensor in tensors:
@@ -46,8 +48,16 @@ def _record_piece(recorder: Recording, label: str, step: Step, numbers: int, ten
         views.append(View(tensor.dtype, start + lead, fewest_axes(tensor.shape, tensor.strides)))
     output = tensors[-1]
     stores = ((len(views) - 1, 0),)
-    formula = interned(label, output.size, tuple(views), numbers, (step,), stores, output.owns_its_words)
-    found = launch(recorder.device, formula)
+    formula = interned(
+        label=label,
+        count=output.size,
+        views=tuple(views),
+        numbers=numbers,
+        steps=(step,),
+        stores=stores,
+        owns_its_words=output.owns_its_words,
+    )
+    found = dispatch_for(recorder.device, formula)
     assert found
     recorder.commands.append(
         Dispatch(label, found.pipeline, found.layout, tuple(ranges), found.params, found.grid, found.cost, formula)
@@ -74,7 +84,9 @@ def _record_without_numbers(
         elif name in _words_of(expression):  # A slope may ignore an operand, which a chain then need not store.
             sources.append(Operand(name, "view", len(inputs), each.dtype, compute_type or WGSL_TYPES[each.dtype]))
             inputs[name] = each
-    step = Step(f"bool({expression})" if output.dtype == "bool" else expression, tuple(sources), output.dtype)
+    if output.dtype == "bool":
+        expression = f"bool({expression})"
+    step = Step(expression, tuple(sources), output.dtype)
 
     for name, tensor in inputs.items():
         require_device(name, tensor.device, recorder.device)
@@ -84,7 +96,8 @@ def _record_without_numbers(
     require_device("output", output.device, recorder.device)
     recorder.use("output", output, True)
     whole = collapsed([*inputs.values(), output])
-    pieces = list(boxes(whole, recorder.device.work_budget // cost_of(1, _ROOM_FOR_STEPS)))
+    most_elements = recorder.device.work_budget // formula_cost(1, _ROOM_FOR_STEPS)
+    pieces = list(boxes(whole, most_elements))
     for box in pieces:
         views = whole if len(pieces) == 1 else [within(view, box) for view in whole]
         _record_piece(recorder, label, step, numbers, views)
@@ -109,7 +122,8 @@ def record_elementwise(
     with recorder.atomically():
         first = len(recorder.commands)
         _record_without_numbers(recorder, label, expression, output, compute_type, *kinds)
-        for dispatch in recorder.commands[first:] if numbers else ():
-            assert isinstance(dispatch, Dispatch)
-            dispatch.params = numbers + dispatch.params
+        if numbers:
+            for dispatch in recorder.commands[first:]:
+                assert isinstance(dispatch, Dispatch)
+                dispatch.params = numbers + dispatch.params
     return output

@@ -16,20 +16,20 @@ from gpuffn.runtime.paths import SHADERS
 from gpuffn.runtime.traversal import NARROW, TILE, Traversal, traversal
 
 ELEMENT_COST = 64
-"""In multiply-adds. Most of it is for moving the element, so each further step adds less."""
+"""An element's cost, in multiply-adds. Most of it is for moving the element, so each further step adds less."""
 _STEP_COST = 16
 _WORKGROUP_SIZE = 256
 _LIBRARIES = "activations brain_float division exponentials floats half hyperbolic integers math trigonometry"
 _AS_STORED = {"f16": "nearest_half({})", "bf16": "bitcast<f32>(brain_float_bits({}) << 16u)"}
 
 
-class Launch(NamedTuple):
+class FormulaDispatch(NamedTuple):
     """A formula's dispatch, but for its buffers and its numbers."""
 
     pipeline: Any
     layout: Any
     params: bytes
-    """Those that follow the numbers."""
+    """The parameters that follow the numbers."""
     grid: Grid
     cost: int
 
@@ -46,9 +46,13 @@ def _kernel(views: int, numbers: int, rank: int) -> KernelDeclaration:
 
 @functools.cache
 def _library_by_function() -> dict[str, str]:
-    files = [f"lib/{name}.wgsl" for name in _LIBRARIES.split()]
-    texts = {file: (SHADERS / file).read_text(encoding="utf-8") for file in files}
-    return {function: file for file, text in texts.items() for function in re.findall(r"^fn (\w+)", text, re.MULTILINE)}
+    libraries = {}
+    for name in _LIBRARIES.split():
+        file = f"lib/{name}.wgsl"
+        text = (SHADERS / file).read_text(encoding="utf-8")
+        for function in re.findall(r"^fn (\w+)", text, re.MULTILINE):
+            libraries[function] = file
+    return libraries
 
 
 def _libraries_of(code: str) -> tuple[str, ...]:
@@ -65,13 +69,17 @@ def _argument(operand: Operand, value_types: Sequence[str], key: int | None) -> 
     """WGSL for an operand of a step. With a key, it is hidden from the compiler."""
     own_type = WGSL_TYPES[operand.dtype]
     if operand.source == "number":
-        value, given = f"params.number{operand.position}", "u32"
+        value = f"params.number{operand.position}"
+        given = "u32"
     elif operand.source == "view":
-        value, given = f"value{operand.position}", value_types[operand.position]
+        value = f"value{operand.position}"
+        given = value_types[operand.position]
     else:
-        value, given = _AS_STORED.get(operand.dtype, "{}").format(f"result{operand.position}"), own_type
+        value = _AS_STORED.get(operand.dtype, "{}").format(f"result{operand.position}")
+        given = own_type
     if key is not None:
-        value, given = f"hidden({_reinterpreted(value, given, 'u32')}, {key}u)", "u32"
+        value = f"hidden({_reinterpreted(value, given, 'u32')}, {key}u)"
+        given = "u32"
     value = _reinterpreted(value, given, own_type)
     return value if own_type == operand.compute_type else f"{operand.compute_type}({value})"
 
@@ -89,7 +97,8 @@ def _arithmetic(
         for operand in step.operands:
             source = operand.source, operand.position
             is_hidden = operand.source == "step" or source in seen
-            key += is_hidden
+            if is_hidden:
+                key += 1
             arguments.append(_argument(operand, value_types, key if is_hidden else None))
             seen.add(source)
         parameters = ", ".join(f"{operand.name}: {operand.compute_type}" for operand in step.operands)
@@ -115,10 +124,10 @@ def _variant(
     Values of 32 bits are bound as words, since a result may take the place of an input of another dtype.
     """
     written = {view for view, _ in formula.stores}
-    layouts = tuple(
-        BindingLayout("tensor", view.dtype if view.dtype in NARROW else "u32", index in written, access == "quad")
-        for index, (view, access) in enumerate(zip(formula.views, order.accesses, strict=True))
-    )
+    layouts = []
+    for index, view in enumerate(formula.views):
+        dtype = view.dtype if view.dtype in NARROW else "u32"
+        layouts.append(BindingLayout("tensor", dtype, writes=index in written, quads=order.accesses[index] == "quad"))
     value_types = tuple(WGSL_TYPES[layout.dtype] for layout in layouts)
     template = _arithmetic(formula.steps, formula.stores, value_types) | {
         "rank": len(order.shape),
@@ -126,22 +135,23 @@ def _variant(
         "lanes": "xyzw"[: order.width],
         "ragged": order.is_ragged,
     }
-    return _kernel(len(layouts), formula.numbers, len(order.shape)), layouts, template
+    return _kernel(len(layouts), formula.numbers, len(order.shape)), tuple(layouts), template
 
 
-def cost_of(count: int, steps: int) -> int:
+def formula_cost(count: int, steps: int) -> int:
     return count * (ELEMENT_COST + _STEP_COST * (steps - 1))
 
 
-def launch(device: Device, formula: Formula) -> Launch | None:
-    """None if one dispatch cannot compute it. That of a single op always can."""
+def dispatch_for(device: Device, formula: Formula) -> FormulaDispatch | None:
+    """Returns None if one dispatch cannot compute the formula, which never happens for a single op."""
     order = traversal(formula, may_tile=device.capabilities.family != "software")
     if order is None:
         return None
     rows, columns = (1, *order.shape)[-2:]
     if "tile" in order.accesses:
         sizes = (*order.shape[:-2], -(-rows // TILE), -(-columns // TILE))
-        count = workgroups = math.prod(sizes)
+        workgroups = math.prod(sizes)
+        count = workgroups
     else:
         sizes = order.shape
         count = formula.count
@@ -156,4 +166,6 @@ def launch(device: Device, formula: Formula) -> Launch | None:
         return None
     program = kernel.program(device, layouts, None, template)
     params = struct.pack(f"<{len(words)}I", *words)
-    return Launch(program.pipeline, program.layout, params, grid, cost_of(formula.count, len(formula.steps)))
+    return FormulaDispatch(
+        program.pipeline, program.layout, params, grid, formula_cost(formula.count, len(formula.steps))
+    )

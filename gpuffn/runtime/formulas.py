@@ -15,7 +15,8 @@ def fewest_axes(sizes: Iterable[int], strides: Iterable[int]) -> Axes:
     axes: list[tuple[int, int]] = []
     for size, stride in zip(sizes, strides, strict=True):
         if axes and axes[-1][1] == size * stride:
-            axes[-1] = axes[-1][0] * size, stride
+            outer_size, _ = axes[-1]
+            axes[-1] = (outer_size * size, stride)
         elif size > 1:
             axes.append((size, stride))
     return tuple(axes)
@@ -28,13 +29,18 @@ class View(NamedTuple):
     first: int
     axes: Axes
 
+    @property
+    def is_one_value(self) -> bool:
+        """Whether all of its elements lie in one place."""
+        return not any(stride for _, stride in self.axes)
+
 
 class Operand(NamedTuple):
     name: str
-    """As the step's expression calls it."""
+    """The name that the step's expression has for the operand."""
     source: Literal["view", "number", "step"]
     position: int
-    """Among the formula's views, numbers or steps."""
+    """The operand's index among the formula's views, numbers or steps."""
     dtype: str
     compute_type: str
 
@@ -49,13 +55,13 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Formula:
-    """It is compared by identity, which is cheap. `interned` gives equal formulas one identity."""
+    """A chain of steps on views. It is compared by identity, which is cheap; `interned` gives equal formulas one identity."""
 
     label: str
     count: int
-    """The elements of each view."""
+    """The number of elements in each view."""
     views: tuple[View, ...]
-    """One for each of the dispatch's ranges."""
+    """There is a view for each of the dispatch's ranges."""
     numbers: int
     """So many words at the start of the dispatch's parameters are the bits of numbers."""
     steps: tuple[Step, ...]

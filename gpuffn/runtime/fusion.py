@@ -38,16 +38,17 @@ def _outline(device: Device, commands: Sequence[Command]) -> tuple[Outline, list
             kinds.append("raw")
     storages, offsets, sizes, owners = zip(*ranges, strict=True)
     # Every eager backward pass comes through here, so the loops over ranges are left to `map`.
-    firsts: dict[object, int] = {id(None): -1}
+    first_positions: dict[object, int] = {id(None): -1}
+    held = [owner is None or owner() is not None or storage.is_exposed for storage, _, _, owner in ranges]
     outline = Outline(
-        device.work_budget,
-        device.capabilities.family,
-        tuple(kinds),
-        tuple(map(firsts.setdefault, storages, itertools.count())),
-        tuple(map(firsts.setdefault, map(id, owners), itertools.count())),
-        offsets,
-        sizes,
-        tuple([owner is None or owner() is not None or storage.is_exposed for storage, _, _, owner in ranges]),
+        work_budget=device.work_budget,
+        family=device.capabilities.family,
+        kinds=tuple(kinds),
+        storages=tuple(map(first_positions.setdefault, storages, itertools.count())),
+        owners=tuple(map(first_positions.setdefault, map(id, owners), itertools.count())),
+        offsets=offsets,
+        sizes=sizes,
+        held=tuple(held),
     )
     return outline, ranges
 
@@ -74,7 +75,8 @@ def fused(device: Device, commands: Sequence[Command]) -> list[Command]:
     if len(commands) < 2:
         return list(commands)
     formulas = [each for each in commands if isinstance(each, Dispatch) and each.formula]
-    if not formulas or (len(formulas) == 1 and Copy not in map(type, commands)):
+    is_lone_op = len(formulas) == 1 and Copy not in map(type, commands)
+    if not formulas or is_lone_op:
         return list(commands)
     outline, ranges = _outline(device, commands)
     plan = _plan(device, outline)

@@ -19,18 +19,18 @@ class Use:
 
     node: "Node"
     position: int
-    """Among the outline's ranges."""
+    """The index among the outline's ranges."""
     storage: int
     owner: int
     is_held: bool
     offset: int
     size: int
-    """These two are a binding's."""
+    """`offset` and `size` are the binding's. The bytes that are used lie from `low` up to `high`."""
     low: int
     high: int
     writes: bool
     view: View | None = None
-    """For an elementwise op. It counts from the start of the storage."""
+    """An elementwise op's view, which counts from the start of the storage."""
     producer: "Node | None" = None
     """The op that wrote these values, if it can hand each of them over within an invocation."""
 
@@ -51,7 +51,8 @@ class Node:
     @property
     def is_uniform(self) -> bool:
         """Whether all of its results are one value, as those of a fill or of an op on scalars are."""
-        return all(use.view and not any(stride for _, stride in use.view.axes) for use in self.uses[:-1])
+        *inputs, _ = self.uses
+        return all(use.view and use.view.is_one_value for use in inputs)
 
     def first_relative(self) -> "Node":
         """Ops are relatives if results are handed over between them, directly or through others."""
@@ -64,7 +65,7 @@ class Node:
 
 
 def _set_view(use: Use, view: View) -> None:
-    """`view` counts from the start of the range."""
+    """Narrow a use to the bytes of `view`, which counts from the start of the range."""
     itemsize = DTYPES[view.dtype].itemsize
     first = use.offset // itemsize + view.first
     reaches = [(size - 1) * stride for size, stride in view.axes]
@@ -96,7 +97,9 @@ def _give_formula(copy: Node, written: Use) -> None:
         use.size = storage_size(lead + use.size)
         _set_view(use, View(dtype, lead // DTYPES[dtype].itemsize, fewest_axes([formula.count], [1])))
     step = Step("a", (Operand("a", "view", 0, dtype, WGSL_TYPES[dtype]),), dtype)
-    copy.formula = Formula("", formula.count, (), 0, (step,), (), owns_its_words=True)
+    copy.formula = Formula(
+        label="", count=formula.count, views=(), numbers=0, steps=(step,), stores=(), owns_its_words=True
+    )
 
 
 class DataFlow:
@@ -117,7 +120,7 @@ class DataFlow:
                     _set_view(self._add_use(node, writes=index == len(kind.views) - 1), view)
             elif isinstance(kind, int):
                 for _ in range(kind):
-                    self._add_use(node, writes=True)  # for all that is known of it
+                    self._add_use(node, writes=True)  # Nothing tells which bindings it only reads.
             elif kind == "copy":
                 source = self._add_use(node, writes=False)
                 self._add_use(node, writes=True)
@@ -133,13 +136,13 @@ class DataFlow:
         return bisect.bisect_right(self.uses_by_owner[owner], node.position, key=lambda use: use.node.position)
 
     def uses_between(self, result: Use, last: Node) -> list[Use]:
-        """Those of a result's bytes, from the next command up to `last`."""
+        """The uses of a result's bytes, from the next command up to `last`."""
         first = self._first_use_after(result.owner, result.node)
         end = self._first_use_after(result.owner, last)
         return [use for use in self.uses_by_owner[result.owner][first:end] if use.overlaps(result)]
 
     def may_be_used_after(self, result: Use, last: Node) -> bool:
-        """It gives up after a window of uses, so that a long recording takes no more time for each op."""
+        """The search gives up after a window of uses, so that a long recording takes no more time for each op."""
         first = self._first_use_after(result.owner, last)
         later = self.uses_by_owner[result.owner][first : first + WINDOW]
         return len(later) == WINDOW or any(use.overlaps(result) for use in later)
@@ -150,10 +153,23 @@ class DataFlow:
         self._range_count += 1
         storage = outline.storages[at]
         is_shared = storage in self._shared
+        # Owners count up from 0, so a shared storage gets a negative number.
         owner = -1 - storage if is_shared else outline.owners[at]
         is_held = outline.held[at] or is_shared or node.position < self._last_raw
-        offset, size = outline.offsets[at], outline.sizes[at]
-        use = Use(node, at, storage, owner, is_held, offset, size, offset, offset + size, writes)
+        offset = outline.offsets[at]
+        size = outline.sizes[at]
+        use = Use(
+            node,
+            position=at,
+            storage=storage,
+            owner=owner,
+            is_held=is_held,
+            offset=offset,
+            size=size,
+            low=offset,
+            high=offset + size,
+            writes=writes,
+        )
         node.uses.append(use)
         return use
 
@@ -170,7 +186,8 @@ class DataFlow:
             written = self._last_write(read)
             if written and _can_hand_over(written, read):
                 read.producer = written.node
-                own, other = node.first_relative(), written.node.first_relative()
+                own = node.first_relative()
+                other = written.node.first_relative()
                 if own.position < other.position:
                     other.earlier_relative = own
                 elif own is not other:

@@ -12,7 +12,7 @@ class Outline(NamedTuple):
     work_budget: int
     family: str
     kinds: tuple[Formula | Literal["copy", "raw"] | int, ...]
-    """For each command. That of any other kernel is its number of ranges."""
+    """Each command's kind. A dispatch with no formula has its number of ranges here."""
     storages: tuple[int, ...]
     """The position of the first range with the same storage."""
     owners: tuple[int, ...]
@@ -34,7 +34,7 @@ class Chain(NamedTuple):
     numbers: tuple[tuple[int, int], ...]
     """Each command that has numbers, and their length in bytes."""
     params: bytes
-    """Those that follow the numbers."""
+    """The parameters that follow the numbers."""
     grid: Grid
     cost: int
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from gpuffn.runtime.device import Device
-from gpuffn.runtime.formula_kernel import cost_of, launch
+from gpuffn.runtime.formula_kernel import dispatch_for, formula_cost
 from gpuffn.runtime.formulas import Formula, Operand, Step, View, fewest_axes
 from gpuffn.runtime.fusion_flow import WINDOW, DataFlow, Node, Use
 from gpuffn.runtime.fusion_outline import Chain, Outline, Plan
@@ -24,7 +24,7 @@ class _Group:
         self._last = last
         self.count = last.formula.count
         self.members = {last: True}
-        """From the last to the first, each with whether its result is stored."""
+        """The ops from the last to the first, each with whether its result is stored."""
         self.overwritten: set[Use] = set()
         """The inputs that are gone by then, so the ops that compute them must be in the chain too."""
         self._passed: dict[int, list[Use]] = defaultdict(list)
@@ -63,7 +63,7 @@ class _Group:
 
 
 class _Bindings:
-    """One for each distinct view of a chain."""
+    """A chain's bindings: one for each distinct view."""
 
     def __init__(self, count: int) -> None:
         self._count = count
@@ -74,9 +74,10 @@ class _Bindings:
     def position(self, use: Use) -> int:
         assert use.view
         dtype, first, axes = use.view
-        if not any(stride for _, stride in axes):  # It may be an input of an op of another size.
+        if use.view.is_one_value:  # It may be an input of an op of another size.
             axes = fewest_axes([self._count], [0])
-        key = use.storage, dtype if dtype in NARROW else "word", first, axes
+        bound_as = dtype if dtype in NARROW else "word"
+        key = (use.storage, bound_as, first, axes)
         if key not in self._positions:
             self._positions[key] = len(self.uses)
             self.uses.append(use)
@@ -89,7 +90,7 @@ class _Bindings:
 
 def _chain(device: Device, group: _Group, nodes: list[Node]) -> Chain | None:
     """The dispatch for these members, which are in the order of the recording, if there can be one."""
-    if cost_of(group.count, len(nodes)) > device.work_budget:
+    if formula_cost(group.count, len(nodes)) > device.work_budget:
         return None
     step_of = {node: index for index, node in enumerate(nodes)}
     bindings = _Bindings(group.count)
@@ -127,12 +128,28 @@ def _chain(device: Device, group: _Group, nodes: list[Node]) -> Chain | None:
     if not all(map(bindings.is_alone_in_its_storage, stores)):
         return None
     label = "+".join(dict.fromkeys(filter(None, labels))) or "copy"
-    formula = Formula(label, group.count, tuple(bindings.views), number_count, tuple(steps), tuple(stores.items()))
-    found = launch(device, formula)
+    formula = Formula(
+        label=label,
+        count=group.count,
+        views=tuple(bindings.views),
+        numbers=number_count,
+        steps=tuple(steps),
+        stores=tuple(stores.items()),
+    )
+    found = dispatch_for(device, formula)
     if found is None:
         return None
     ranges = tuple((use.position, use.offset, use.size) for use in bindings.uses)
-    return Chain(label, found.pipeline, found.layout, ranges, tuple(numbers), found.params, found.grid, found.cost)
+    return Chain(
+        label=label,
+        pipeline=found.pipeline,
+        layout=found.layout,
+        ranges=ranges,
+        numbers=tuple(numbers),
+        params=found.params,
+        grid=found.grid,
+        cost=found.cost,
+    )
 
 
 def _grown(flow: DataFlow, last: Node, taken: set[Node]) -> _Group:
@@ -142,7 +159,10 @@ def _grown(flow: DataFlow, last: Node, taken: set[Node]) -> _Group:
         if node.is_raw or len(group.members) == _MOST_STEPS:
             break
         # An op that a later chain has taken runs after this one, so it is in nobody's way.
-        if node not in taken and not (node.first_relative() is first and group.take(node)):
+        if node in taken:
+            continue
+        has_joined = node.first_relative() is first and group.take(node)
+        if not has_joined:
             group.pass_over(node)
     return group
 

@@ -15,8 +15,9 @@ from gpuffn.runtime.parameter_slots import PARAMETER_USAGE, slots_in_a_buffer
 from gpuffn.runtime.pass_counter import CommandBuffer, Encode
 from gpuffn.runtime.passes import ComputePass, Launch
 from gpuffn.runtime.profiling import Timer
+from gpuffn.runtime.raw import GRID_BYTES
 from gpuffn.runtime.storage import Storage
-from gpuffn.runtime.submits import BufferCopy, Step, cut, encode, in_passes
+from gpuffn.runtime.submits import BufferCopy, PassOrCopy, cut, encode, in_passes
 from gpuffn.runtime.watch import UsableBuffers, buffers_of
 
 
@@ -28,7 +29,8 @@ def parameter_arenas(device: Device, commands: Iterable[Command]) -> dict[bytes,
     for first in range(0, len(distinct), capacity):
         group = distinct[first : first + capacity]
         arena = device.allocate(len(group) * PARAMS_BYTES, PARAMETER_USAGE)
-        device.upload(arena, 0, np.frombuffer(b"".join(params.ljust(PARAMS_BYTES, b"\0") for params in group), "u1"))
+        padded = b"".join(params.ljust(PARAMS_BYTES, b"\0") for params in group)
+        device.upload(arena, 0, np.frombuffer(padded, np.uint8))
         slots |= {params: (arena, index * PARAMS_BYTES) for index, params in enumerate(group)}
     return slots
 
@@ -37,39 +39,46 @@ class BoundCommands:
     """Commands with their parameters and bind groups, as passes and copies, cut into submits of bounded work."""
 
     def __init__(self, device: Device, commands: Sequence[Command], timer: Timer | None) -> None:
-        self._device, self._commands = device, commands
+        self._device = device
+        self._commands = commands
         self._slots = parameter_arenas(device, commands)
         self._bind_groups: dict[object, Any] = {}
         self._untimed_passes = 0
         pieces = cut(commands, device.work_budget, is_timed=timer is not None)
-        self.submits = [self._timed(piece, timer) if timer else self._steps(piece) for piece in pieces]
+        self.submits = [self._timed(piece, timer) if timer else self._untimed(piece) for piece in pieces]
         if timer:
             self._compile_first()
 
-    def _steps(self, commands: Iterable[Command]) -> list[Step]:
+    def _untimed(self, commands: Iterable[Command]) -> list[PassOrCopy]:
         bound = [BufferCopy.of(each) if isinstance(each, Copy) else self._launch(each) for each in commands]
         return in_passes(self._device.backend, bound)
 
-    def _timed(self, commands: Iterable[Command], timer: Timer) -> list[Step]:
-        return [
-            BufferCopy.of(each)
-            if isinstance(each, Copy)
-            else ComputePass(self._device.backend, self._launch(each), timer.timestamps(each.label))
-            for each in commands
-        ]
+    def _timed(self, commands: Iterable[Command], timer: Timer) -> list[PassOrCopy]:
+        """Each timed dispatch has a pass of its own."""
+        parts: list[PassOrCopy] = []
+        for command in commands:
+            if isinstance(command, Copy):
+                parts.append(BufferCopy.of(command))
+            else:
+                parts.append(ComputePass(self._device.backend, self._launch(command), timer.timestamps(command.label)))
+        return parts
+
+    def _passes(self) -> list[ComputePass]:
+        return [part for parts in self.submits for part in parts if isinstance(part, ComputePass)]
 
     def _compile_first(self) -> None:
-        """Some drivers compile a pipeline at its first dispatch. One of no workgroups keeps that out of a profile."""
-        passes = [step for steps in self.submits for step in steps if isinstance(step, ComputePass)]
-        nothing = self._device.allocate(12).buffer, 0  # indirect, or OpenGL would skip it
-        launches = {
-            each.pipeline: each._replace(grid=None, indirect=nothing) for step in passes for each in step.launches
-        }
+        """Some drivers compile a pipeline at its first dispatch. An empty dispatch keeps that time out of a profile."""
+        empty_grid = (self._device.allocate(GRID_BYTES).buffer, 0)  # OpenGL would skip it if it were not indirect.
+        launches = {}
+        for compute_pass in self._passes():
+            for launch in compute_pass.launches:
+                launches[launch.pipeline] = launch._replace(grid=None, indirect=empty_grid)
         if launches:
             first, *rest = launches.values()
-            self.submits.insert(0, [untimed := ComputePass(self._device.backend, first, None)])
-            self._untimed_passes = 1
+            untimed = ComputePass(self._device.backend, first, None)
             untimed.launches += rest
+            self.submits.insert(0, [untimed])
+            self._untimed_passes = 1
 
     def _launch(self, command: Dispatch | RawDispatch) -> Launch:
         if isinstance(command, RawDispatch):
@@ -82,14 +91,17 @@ class BoundCommands:
 
     @property
     def pass_count(self) -> int:
-        return sum(isinstance(step, ComputePass) for steps in self.submits for step in steps) - self._untimed_passes
+        return len(self._passes()) - self._untimed_passes
 
     @functools.cached_property
     def buffers(self) -> set[Any]:
         used: set[Any] = set()
         for command in self._commands:
             if isinstance(command, RawDispatch):
-                used.update(buffers_of(command.bind_group), command.indirect[:1] if command.indirect else ())
+                used.update(buffers_of(command.bind_group))
+                if command.indirect:
+                    grid_buffer, _ = command.indirect
+                    used.add(grid_buffer)
             else:
                 ranges = command.ranges if isinstance(command, Dispatch) else (command.source, command.destination)
                 used.update(each.storage.buffer for each in ranges)
@@ -100,15 +112,15 @@ class BoundCommands:
         return UsableBuffers(self.buffers)
 
     def command_buffers(self, then: Encode | None = None) -> Iterator[CommandBuffer]:
-        """Each is encoded when it is asked for, so that the GPU can start on one while the host makes the next."""
+        """Each command buffer is encoded on demand, so that the GPU can start on one while the host makes the next."""
         self._usable.require()
         last = self.submits[-1]
-        return (self._command_buffer(steps, then if steps is last else None) for steps in self.submits)
+        return (self._command_buffer(parts, then if parts is last else None) for parts in self.submits)
 
-    def _command_buffer(self, steps: Sequence[Step], then: Encode | None) -> CommandBuffer:
+    def _command_buffer(self, parts: Sequence[PassOrCopy], then: Encode | None) -> CommandBuffer:
         counter = self._device.pass_counter
         encoder = self._device.wgpu.create_command_encoder()
-        passes = encode(encoder, steps, counter)
+        passes = encode(encoder, parts, counter)
         return counter.finish(encoder, passes, then)
 
 
@@ -125,7 +137,11 @@ class Graph:
         held: object,
     ) -> None:
         self.device = device
-        self._bound, self.status, self._needs, self._tasks, self._held = bound, status, set(needs), tasks, held
+        self.status = status
+        self._bound = bound
+        self._needs = set(needs)
+        self._tasks = tasks
+        self._held = held
 
     def replay(self) -> None:
         """Submit the recording again, on the same tensors, and return without waiting."""
@@ -141,5 +157,6 @@ class Graph:
                 status.require_submitted("An operand")
         with self.device.lock, self.device.guard:
             milestone = self.device.submit(command_buffers(), self._tasks)
-        self.status.state, self.status.submitted_at = "submitted", next(clock)
+        self.status.submitted_at = next(clock)
+        self.status.state = "submitted"
         return milestone

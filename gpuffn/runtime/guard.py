@@ -15,7 +15,7 @@ _DROPPED = (
 
 
 class Guard:
-    """In the right process, on a live device, with the implementation's errors turned into ours."""
+    """A block that runs only in the right process and on a live device, and turns WebGPU's errors into ours."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
@@ -43,7 +43,7 @@ class Guard:
         self.require_not_lost()
 
     def require_not_lost(self) -> None:
-        """It asks nobody, and goes by what is known already."""
+        """Raise if the device is already known to be lost. The driver is not asked."""
         if self._saw_loss or self._backend.gpu.is_destroyed:
             raise DeviceError(self._message)
 
@@ -55,11 +55,11 @@ class Guard:
         if error is None and not (self._saw_loss or self._backend.has_heard_loss()):
             return
         api = self._backend.api
-        is_webgpus = isinstance(error, (api.GPUError, RuntimeError)) and not isinstance(error, Error)
-        self._saw_loss |= self._backend.has_heard_loss() or (is_webgpus and is_loss(error))
-        if self._saw_loss and (error is None or is_webgpus):
+        is_from_webgpu = isinstance(error, (api.GPUError, RuntimeError)) and not isinstance(error, Error)
+        self._saw_loss |= self._backend.has_heard_loss() or (is_from_webgpu and is_loss(error))
+        if self._saw_loss and (error is None or is_from_webgpu):
             raise DeviceError(self._message) from error
         if isinstance(error, api.GPUOutOfMemoryError):
             raise OutOfMemoryError(f"The device is out of memory: {error}") from error
-        if is_webgpus:
+        if is_from_webgpu:
             raise DeviceError(f"The device refused the work: {error}") from error

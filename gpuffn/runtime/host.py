@@ -19,12 +19,14 @@ def total_host_bytes() -> int:
 
 
 def free_host_bytes(promised: int) -> int:
-    """Less what this process has been `promised` and has not touched yet, which the system does not count."""
+    """The free memory, less what this process was `promised` and has not touched, which the system does not count."""
     free = int(psutil.virtual_memory().available)
-    with contextlib.suppress(OSError, ValueError, KeyError):  # not in a container, or it has no limit
+    with contextlib.suppress(OSError, ValueError, KeyError):  # There may be no container, or no limit on it.
         used = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
-        free = min(free, int((_CGROUP / "memory.max").read_text()) - int(used["anon"]) - int(used["shmem"]))
-    return max(0, free - _SPARE_BYTES - max(0, promised - int(psutil.Process().memory_info().rss)))
+        limit = int((_CGROUP / "memory.max").read_text())
+        free = min(free, limit - int(used["anon"]) - int(used["shmem"]))
+    untouched = max(0, promised - int(psutil.Process().memory_info().rss))
+    return max(0, free - _SPARE_BYTES - untouched)
 
 
 def _native_threads() -> set[int]:
@@ -47,6 +49,8 @@ def spreading_llvmpipe_threads() -> Iterator[None]:
     count = min(len(cores), _LLVMPIPE_MAX_THREADS)
     # The first is the queue's thread. Each pool of workers has consecutive ids.
     workers = sorted(_native_threads() - before)[1:]
-    for index, thread in enumerate(workers if len(workers) >= count else []):
+    if len(workers) < count:
+        return
+    for index, thread in enumerate(workers):
         with contextlib.suppress(OSError):
             os.sched_setaffinity(thread, cores[index % count :: count])

@@ -16,13 +16,14 @@ from typing import Any
 
 @functools.cache
 def keep_interrupts_in_finalizers() -> None:
-    earlier, main = sys.unraisablehook, threading.main_thread().ident
+    earlier = sys.unraisablehook
+    main = threading.main_thread().ident
     interrupt = functools.partial(
         ctypes.pythonapi.PyThreadState_SetAsyncExc, ctypes.c_ulong(main or 0), ctypes.py_object(KeyboardInterrupt)
     )
 
     class Again:
-        """Raised from the hook itself, it would be dropped too. The hook's result is freed once it has returned."""
+        """An interrupt that the hook itself raised would be dropped too. So its result raises one when it is freed."""
 
         __del__ = staticmethod(interrupt)
 

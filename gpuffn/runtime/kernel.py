@@ -40,7 +40,7 @@ class Shader(NamedTuple):
     """What a dispatch runs. Printing it gives the WGSL, with the rest in a comment at the end."""
 
     label: str
-    """The dispatch's, as in a profile."""
+    """The dispatch's label, as in a profile."""
     kernel: str
     wgsl: str
     constants: Mapping[str, float]

@@ -8,12 +8,12 @@ _MOST_SIGHTINGS = 16384
 
 
 class KnownCalls:
-    """Both of its tables are bounded. A number that changes at every call, such as a time, fills only the second."""
+    """The traces, and the calls seen so far. Both tables are bounded, and an ever-changing number fills only the second."""
 
     def __init__(self) -> None:
         self.traces: dict[Hashable, Any] = {}
         self._may_trace: dict[int, bool] = {}
-        """By the hash of each signature that has no trace. A collision only changes when a call is traced."""
+        """The key is the hash of a signature that has no trace. A collision only changes when a call is traced."""
 
     def should_trace(self, key: Hashable) -> bool:
         """Note a call that has no trace. Returns whether it has come before, and may have one."""
@@ -24,7 +24,7 @@ class KnownCalls:
         return self._may_trace.setdefault(digest, True) and is_repeat
 
     def add(self, key: Hashable, trace: object | None) -> None:
-        """With None, the call is not tried again."""
+        """Keep a call's trace. With None for a trace, the call is not tried again."""
         if trace is None:
             self._may_trace[hash(key)] = False
             return

@@ -15,7 +15,7 @@ _NOT_READY = {
     "aborted": "was aborted",
 }
 clock = itertools.count(1)
-"""Puts writes and submits in order."""
+"""This counter puts writes and submits in order."""
 
 
 class Status:
@@ -47,7 +47,8 @@ class Pool:
     """The storage of a recording's results that are gone. Its commands run in order, so a later one may overwrite it."""
 
     def __init__(self, device: Device, slack: float = 2.0) -> None:
-        self._device, self._slack = device, slack
+        self._device = device
+        self._slack = slack
         self.returned: list[Storage] = []
         """A finalizer may add to this at any moment, so it is sorted only in `take`."""
         self._by_size: dict[int, list[Storage]] = {}
@@ -58,7 +59,7 @@ class Pool:
         return [*itertools.chain(*self._by_size.values()), *self.returned]
 
     def take(self, nbytes: int) -> Storage:
-        """The smallest that is large enough, or a new one."""
+        """The smallest free storage that is large enough, or else a new one."""
         if not (self.returned or self._sizes):
             return self._device.take(nbytes)
         while self.returned:
@@ -79,7 +80,8 @@ class Pool:
 
     def hand_over(self) -> None:
         """Give all its storage to the device's spares, once its recording is over."""
-        for storage in self.free if self._sizes else self.returned:
+        storages = self.free if self._sizes else self.returned
+        for storage in storages:
             self._device.spares.put(storage)
 
 
@@ -116,10 +118,12 @@ class Memory:
         """The recording that was open when the host gave it its first values."""
         self.writer: Status | None = None
         """The last recording that overwrites it."""
-        self.version = self.written_at = 0
-        """The number of recorded writes, and the time of the last from the host."""
+        self.version = 0
+        """The number of recorded writes."""
+        self.written_at = 0
+        """The time of the last write from the host, by `clock`."""
         self.lease: Status | None = None
-        """Every recording that uses it needs this, which `retire` ends."""
+        """Every recording that uses the memory needs this lease, which `retire` ends."""
         self.overflow: Any = None
         """If its values come from an integer sum or product, a tensor of one u32 that tells whether that wrapped."""
         self._pool = weakref.ref(pool) if pool else None
@@ -145,7 +149,8 @@ class Memory:
 
     def retire(self) -> None:
         """Make the graphs that use it refuse to run."""
-        self.leased().state, self.lease = "retired", None
+        self.leased().state = "retired"
+        self.lease = None
 
     def awaited(self) -> Status | None:
         """The recording that must be submitted before the values can be used."""
@@ -160,7 +165,7 @@ class Allocation(NamedTuple):
     owner: weakref.ref[Memory]
     nbytes: int
     serial: int
-    """That of its storage."""
+    """The serial of the memory's storage."""
     watch: weakref.ref[Memory]
 
 
@@ -171,10 +176,12 @@ class Restoring(NamedTuple):
 
 
 class Snapshot:
-    """Tells whether memory still has the values that a recording read."""
+    """A snapshot tells whether memory still has the values that a recording read."""
 
     def __init__(self, memory: Memory, reader: Status) -> None:
-        self._memory, self._version, self._reader = memory, memory.version, reader
+        self._memory = memory
+        self._version = memory.version
+        self._reader = reader
 
     @property
     def is_stale(self) -> bool:
@@ -182,4 +189,5 @@ class Snapshot:
         origin = memory.origin or QUEUED
         writer = memory.writer or QUEUED
         last_write = max(memory.written_at, origin.submitted_at, writer.submitted_at)
-        return memory.version != self._version or 0 < self._reader.submitted_at < last_write
+        was_written_after_submit = 0 < self._reader.submitted_at < last_write
+        return memory.version != self._version or was_written_after_submit

@@ -49,8 +49,10 @@ def device_of(operands: Iterable[object]) -> Device | None:
     for operand in operands:
         if isinstance(operand, Tensor | WeightBuffer):
             return operand.device
-        if isinstance(operand, tuple | list) and (device := device_of(operand[:_MAX_LISTED])):
-            return device
+        if isinstance(operand, tuple | list):
+            device = device_of(operand[:_MAX_LISTED])
+            if device:
+                return device
     return None
 
 
@@ -62,7 +64,8 @@ def runner(record: Record[P, R]) -> Callable[P, R]:
         device = device or device_of((*args, *kwargs.values()))
         return submitted(device, run.__name__, lambda recorder: record(recorder, *args, **kwargs))
 
-    run.__name__ = run.__qualname__ = record.__name__.replace("record_", "run_", 1)
+    run.__name__ = record.__name__.replace("record_", "run_", 1)
+    run.__qualname__ = run.__name__
     signature = inspect.signature(record)
     device = inspect.Parameter("device", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Device | None)
     parameters = [*signature.parameters.values()][1:]

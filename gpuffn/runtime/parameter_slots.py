@@ -24,7 +24,7 @@ class ParameterSlots:
         self.capacity = capacity
         self.buffer: Any = backend.gpu.create_buffer(size=capacity * PARAMS_BYTES, usage=PARAMETER_USAGE)
         self.offsets: dict[bytes, tuple[int]] = {}
-        """In the order of the slots, and as a bind group takes them."""
+        """Each set's offset, in the order of the slots. It is a tuple, which is how a bind group takes it."""
         self._bytes = bytearray(capacity * PARAMS_BYTES)
         self._uploaded = 0
 
@@ -44,6 +44,6 @@ class ParameterSlots:
         return end - first
 
     def start_again(self) -> None:
-        """Call only when all that uses the slots has been submitted. Later writes then follow it."""
+        """Empty the slots. Call this only when all that uses them has been submitted, so that later writes follow it."""
         self._uploaded = 0
         self.offsets.clear()

@@ -21,7 +21,7 @@ _MODULUS = 1 << 32
 _ONE = np.ones(1, np.uint32)
 
 Encode = Callable[[Any], object]
-"""Adds commands to a `GPUCommandEncoder`."""
+"""A function that adds commands to a `GPUCommandEncoder`."""
 
 
 class CommandBuffer(NamedTuple):
@@ -43,7 +43,7 @@ class Expected(NamedTuple):
 
 
 class PassCounter:
-    """Call its methods with the device's lock held."""
+    """The host's and the GPU's counts of passes. Call its methods with the device's lock held."""
 
     def __init__(self, backend: Backend) -> None:
         gpu = backend.gpu
@@ -61,7 +61,7 @@ class PassCounter:
         """When false, `confirm` accepts any count. That is for a mock GPU, which computes nothing."""
 
     def count(self, compute: Any) -> None:
-        """Make this the last dispatch of a `GPUComputePassEncoder`."""
+        """Add the dispatch that counts to a `GPUComputePassEncoder`. It must be that pass's last."""
         compute.set_pipeline(self._pipeline)
         compute.set_bind_group(0, self._bind_group)
         compute.dispatch_workgroups(1)

@@ -10,18 +10,22 @@ from gpuffn.runtime.pass_counter import PassCounter
 
 @functools.cache
 def _pass_functions(bindings: Any) -> list[Any]:
-    """Through ctypes, which costs about half of what cffi does. They keep the GIL, so a busy thread cannot stall a pass."""
+    """The C functions through ctypes, which costs half of what cffi does. They keep the GIL, so no thread stalls a pass."""
     names = (f"wgpuComputePassEncoder{name}" for name in ("SetPipeline", "SetBindGroup", "DispatchWorkgroups"))
     pointers = (bindings.ffi.addressof(bindings.lib, name) for name in names)
     return [ctypes.PYFUNCTYPE(None)(int(bindings.ffi.cast("uintptr_t", pointer))) for pointer in pointers]
 
 
 @functools.cache
-def _counted(offsets: tuple[int, ...]) -> tuple[object, object]:
-    return ctypes.c_size_t.from_param(len(offsets)), ctypes.byref((ctypes.c_uint32 * len(offsets))(*offsets))
+def _c_offsets(offsets: tuple[int, ...]) -> tuple[object, object]:
+    """Dynamic offsets as C takes them: a count and a pointer."""
+    array = (ctypes.c_uint32 * len(offsets))(*offsets)
+    return ctypes.c_size_t.from_param(len(offsets)), ctypes.byref(array)
 
 
 class Launch(NamedTuple):
+    """A dispatch that has its bind group, and is ready to be encoded."""
+
     pipeline: Any
     bind_group: Any
     offsets: tuple[int, ...]
@@ -41,7 +45,7 @@ class ComputePass:
         self._timestamps = timestamps
 
     def _handle(self, wgpu_object: Any) -> object:
-        """It is kept on the object, since a pipeline or a bind group is used again and again."""
+        """An object's C handle. It is kept on the object, since a pipeline or a bind group is used again and again."""
         try:
             return wgpu_object.c_handle
         except AttributeError:
@@ -54,8 +58,11 @@ class ComputePass:
         current = None
         rows = []
         for pipeline, bind_group, offsets, grid, indirect in self.launches:
-            change = None if pipeline is current else self._handle(current := pipeline)
-            rows.append((change, self._handle(bind_group), *_counted(offsets), *(grid or (0, 0, 0)), indirect))
+            new_pipeline = None if pipeline is current else self._handle(pipeline)
+            current = pipeline
+            offset_count, offset_array = _c_offsets(offsets)
+            x, y, z = grid or (0, 0, 0)
+            rows.append((new_pipeline, self._handle(bind_group), offset_count, offset_array, x, y, z, indirect))
         return rows
 
     def encode(self, encoder: Any, counter: PassCounter | None = None) -> bool:

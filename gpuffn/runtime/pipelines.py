@@ -46,12 +46,16 @@ def _layouts(device: Device, writes: tuple[bool, ...]) -> tuple[Any, Any]:
 
 
 def _explain(name: str, source: str, code: str, message: str) -> str:
-    composed, own = code.split("\n"), source.splitlines()
+    """The compiler's message, with the line numbers of the kernel's own source."""
+    composed = code.split("\n")
+    own = source.splitlines()
 
     def own_number(number: int) -> int | None:
-        """Template blocks may have moved a line. None for one that is not in the source as it stands."""
+        """A composed line's number in the source, where template blocks may have moved it. It is None if it is not there."""
         line = composed[number - 1]
-        return number if own[number - 1 : number] == [line] else own.index(line) + 1 if line in own else None
+        if number <= len(own) and own[number - 1] == line:
+            return number
+        return own.index(line) + 1 if line in own else None
 
     def location(match: re.Match[str]) -> str:
         number = own_number(int(match[1]))

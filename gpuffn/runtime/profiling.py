@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,17 +14,24 @@ from gpuffn.runtime.usage import Usage
 _PASSES_PER_SET = 1024
 
 
+class _QuerySet(NamedTuple):
+    queries: Any
+    labels: list[str]
+    """The label of each pass, which has two queries: its beginning and its end."""
+
+
 class Timer:
     def __init__(self, device: Device) -> None:
         if "timestamp-query" not in device.features:
             raise DeviceError(f"Profiling needs the feature 'timestamp-query', which {device} does not have")
         self._device = device
-        self._sets: list[tuple[Any, list[str]]] = []
+        self._sets: list[_QuerySet] = []
 
     def timestamps(self, label: str) -> dict[str, Any]:
         """The `timestamp_writes` of one more pass."""
-        if not self._sets or len(self._sets[-1][1]) == _PASSES_PER_SET:
-            self._sets.append((self._device.wgpu.create_query_set(type="timestamp", count=2 * _PASSES_PER_SET), []))
+        if not self._sets or len(self._sets[-1].labels) == _PASSES_PER_SET:
+            query_set = self._device.wgpu.create_query_set(type="timestamp", count=2 * _PASSES_PER_SET)
+            self._sets.append(_QuerySet(query_set, labels=[]))
         queries, labels = self._sets[-1]
         labels.append(label)
         end = 2 * len(labels) - 1
@@ -43,7 +50,8 @@ class Timer:
         totals: dict[str, float] = defaultdict(float)
         tick_ms = self._device.backend.tick_ns / 1e6
         for (_, labels), data in zip(self._sets, results, strict=True):
-            for label, (begin, end) in zip(labels, np.frombuffer(data, "<u8").reshape(-1, 2).tolist(), strict=True):
+            ticks = np.frombuffer(data, "<u8").reshape(-1, 2).tolist()
+            for label, (begin, end) in zip(labels, ticks, strict=True):
                 totals[label] += max(0, end - begin) * tick_ms
         return dict(totals)
 

@@ -29,10 +29,11 @@ def check_launch(device: Device, pipeline: Any, bind_group: Any) -> None:
 
 
 def checked_grid(device: Device, workgroups: int | Sequence[int]) -> Grid:
-    counts, limit = checks.shape("workgroups", workgroups), device.limits["max-compute-workgroups-per-dimension"]
+    counts = checks.shape("workgroups", workgroups)
+    limit = device.limits["max-compute-workgroups-per-dimension"]
     if not 1 <= len(counts) <= 3 or max(counts) > limit:
         raise ArgumentError(f"workgroups must be one to three counts of at most {limit}, got {workgroups}")
-    x, y, z, *_ = *counts, 1, 1
+    x, y, z = (*counts, 1, 1)[:3]
     return x, y, z
 
 
@@ -48,10 +49,8 @@ def checked_indirect(device: Device, buffer: Any, offset: int) -> tuple[Any, int
 def checked_usage(usage: int | str) -> int:
     if not isinstance(usage, str):
         return checks.integer("usage", usage)
-    names = {
-        checks.choice("usage", name.strip().upper(), [flag for flag in dir(Usage) if flag.isupper()])
-        for name in usage.split("|")
-    }
+    known = [flag for flag in dir(Usage) if flag.isupper()]
+    names = {checks.choice("usage", name.strip().upper(), known) for name in usage.split("|")}
     return sum(getattr(Usage, name) for name in names)
 
 

@@ -35,7 +35,7 @@ class Readback:
     def start(
         self, source: Storage, offset: int, nbytes: int, submit: Callable[[Encode], object] | None = None
     ) -> "Readback":
-        """`submit` queues the copy along with other work."""
+        """Queue the copy. If `submit` is given, that queues it, along with other work."""
         device = self._device
         if self._may_be_mapped:  # a read was interrupted, and a submit with a mapped buffer aborts the process
             self._staging = self._allocate()
@@ -47,7 +47,8 @@ class Readback:
 
         with device.lock, device.guard:
             require_usable([source.buffer])
-            (submit or device.submit_commands)(copy)
+            submit = submit or device.submit_commands
+            submit(copy)
             self._expected = device.pass_counter.expected()
             self._milestone = device.milestone()
         return self

@@ -136,7 +136,7 @@ class CommandRecorder(Recording, Block["CommandRecorder"]):
             size = memory.storage.nbytes
             own = Range(memory.storage, 0, size)
             first_values = Range(self.device.allocate(size), 0, size)
-            self.device.submit_commands(functools.partial(encode, steps=[BufferCopy.of(Copy(own, first_values))]))
+            self.device.submit_commands(functools.partial(encode, parts=[BufferCopy.of(Copy(own, first_values))]))
             self.commands.insert(0, Copy(first_values, own))
 
     # The user's own wgpu objects
@@ -194,8 +194,8 @@ class CommandRecorder(Recording, Block["CommandRecorder"]):
             bound = self._bind()
             self._temporaries.append(bound)
             self._encoder.used_buffers += bound.buffers
-            for steps in bound.submits:
-                encode(self._encoder, steps)
+            for parts in bound.submits:
+                encode(self._encoder, parts)
         return self._encoder
 
     def _bind(self) -> BoundCommands:

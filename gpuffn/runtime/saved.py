@@ -6,7 +6,7 @@ from typing import TypeVar
 from gpuffn.errors import StateError
 from gpuffn.runtime.current import open_recorder
 from gpuffn.runtime.memory import Memory, Snapshot, Status
-from gpuffn.runtime.strides import reach
+from gpuffn.runtime.strides import ranges_overlap, reach
 from gpuffn.runtime.tensor import Tensor
 
 T = TypeVar("T")
@@ -24,7 +24,7 @@ class Saved:
 
     def overlaps(self, target: Tensor) -> bool:
         written = reach(target)
-        return any(max(written.start, own.start) < min(written.stop, own.stop) for own in map(reach, self._views))
+        return any(ranges_overlap(written, reach(view)) for view in self._views)
 
 
 def saved_from(values: Sequence[object]) -> list[Saved]:
@@ -59,14 +59,16 @@ def with_saved_values(saved: Sequence[Saved], rule: Callable[[], T]) -> T:
     """Record `rule`. It holds the tensors themselves, so their memory stands on the storage of its copy meanwhile."""
     if any(each.copy is None and each.snapshot.is_stale for each in saved):
         raise StateError("A tensor was written after the forward pass, and the gradient needs its earlier values")
-    swaps = [(each.memory, each.memory.storage, each.memory.ref, each.copy) for each in saved if each.copy]
+    originals = [(each.memory, each.memory.storage, each.memory.ref) for each in saved if each.copy]
     try:
-        for memory, _, _, copy in swaps:
-            open_recorder().use_memory("A saved value", copy, writes=False)  # It must last as long as the commands.
-            memory.storage = copy.storage
-            memory.ref = copy.ref
+        for each in saved:
+            if each.copy:
+                # The copy must last as long as the commands.
+                open_recorder().use_memory("A saved value", each.copy, writes=False)
+                each.memory.storage = each.copy.storage
+                each.memory.ref = each.copy.ref
         return rule()
     finally:
-        for memory, storage, ref, _ in swaps:
+        for memory, storage, ref in originals:
             memory.storage = storage
             memory.ref = ref

@@ -27,7 +27,7 @@ class Signature:
     __slots__ = ("device", "is_eager", "key", "memories", "number", "parts", "tensors", "trace")
 
     def __init__(self, device: Device | None, is_eager: bool) -> None:
-        """With no device, it takes that of the first tensor."""
+        """With no device, the signature takes that of the first tensor."""
         self.device = device
         self.is_eager = is_eager
         """Whether the call is a whole recording."""
@@ -37,10 +37,10 @@ class Signature:
         self.number = b""
         """The bits of a number that is left out of the key. It is the first parameter of each dispatch."""
         self.trace: Any = None
-        """That of an earlier call with the same key."""
+        """The trace of an earlier call with the same key."""
         self.tensors: list[Tensor] = []
         self.memories: dict[Memory, int] = {}
-        """Each with its number. Operands that share a memory have the same number in `parts`."""
+        """The operands' memories, each with its number. Operands that share a memory have the same number in `parts`."""
 
     @property
     def is_ready(self) -> bool:
@@ -59,7 +59,8 @@ class Signature:
                 parts += self._number(memory), memory.nbytes, value.dtype, value.shape, value.start, value.own_strides
             else:
                 parts.append(kind)
-                (_ADDERS.get(kind) or _adder(kind))(self, value)
+                add_value = _ADDERS.get(kind) or _adder(kind)
+                add_value(self, value)
 
     def _number(self, memory: Memory) -> int:
         self.device = self.device or memory.device
@@ -117,7 +118,7 @@ _ADDERS: dict[type, Callable[[Signature, Any], None]] = {
 
 
 def _adder(kind: type) -> Callable[[Signature, Any], None]:
-    """For a type that is met for the first time. Only gpuffn's own frozen dataclasses are looked into."""
+    """Choose how to add a type that is met for the first time. Only gpuffn's own frozen dataclasses are looked into."""
     is_record = dataclasses.is_dataclass(kind) and kind.__dataclass_params__.frozen  # type: ignore[attr-defined]
     if issubclass(kind, tuple):
         _ADDERS[kind] = Signature._add_sequence

@@ -18,11 +18,11 @@ class Spares:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._heaps: dict[int, list[tuple[int, Storage]]] = {}
-        """By their `filled_bytes`, so that a tensor's padding is zero, as it is in a new buffer."""
+        """The spares by their `filled_bytes`, so that a tensor's padding is zero, as it is in a new buffer."""
         self._debt = 0
         """The bytes of new buffers that no release of spares has made up for. A large release leaves it below 0."""
         self.is_open = False
-        """It takes storage only while something will call `sweep`."""
+        """Whether `put` keeps a storage. It does only while a thread will call `sweep`."""
 
     @property
     def nbytes(self) -> int:
@@ -36,7 +36,7 @@ class Spares:
             heapq.heappush(heaps.setdefault(storage.filled_bytes, []), (storage.serial, storage))
 
     def take(self, nbytes: int) -> Storage | None:
-        """The oldest, so that each round of a loop gets the same buffers and finds its bind groups made."""
+        """The oldest spare of this size, so that each round of a loop gets the same buffers and finds its bind groups made."""
         try:
             _, storage = heapq.heappop(self._heaps[nbytes])
         except LookupError:
@@ -45,20 +45,22 @@ class Spares:
         return storage
 
     def make_room(self, nbytes: int) -> None:
-        """Call before a new buffer is made."""
+        """Release spares to make up for a new buffer of this size. Call this before the buffer is made."""
         self._debt += nbytes
         if self._debt <= SLACK_BYTES:
             return
         for filled, heap in self._heaps.copy().items():
             size = storage_size(filled)
-            count = min(len(heap), max(0, -(-self._debt // size)))
+            wanted = max(0, -(-self._debt // size))
+            count = min(len(heap), wanted)
             self._debt -= count * size
             del heap[len(heap) - count :]
         self._debt = min(0, self._debt)
 
     def sweep(self) -> None:
-        """Release those that have not been used since the last sweep."""
-        heaps, self._heaps = self._heaps, {}
+        """Release the spares that have not been used since the last sweep."""
+        heaps = self._heaps
+        self._heaps = {}
         for heap in heaps.copy().values():
             with contextlib.suppress(IndexError):  # Another thread may be taking from it too.
                 while True:

@@ -5,7 +5,7 @@ import weakref
 from typing import Any
 
 ALIGNMENT = 256
-"""Of binding offsets. The spec's floor suits every adapter."""
+"""The alignment of binding offsets. The spec's floor suits every adapter."""
 
 Ledger = dict[object, int]
 """The bytes of each storage that is in use."""

@@ -14,38 +14,51 @@ def collapsed(views: Sequence[Tensor]) -> list[Tensor]:
     """The same views with the fewest axes, and at least one."""
     shape: list[int] = []
     strides: list[list[int]] = [[] for _ in views]
-    for size, steps in zip(views[0].shape, zip(*(view.strides for view in views), strict=True), strict=True):
+    strides_by_axis = zip(*(view.strides for view in views), strict=True)
+    for size, steps in zip(views[0].shape, strides_by_axis, strict=True):
         if size == 1:
             continue
         joins = bool(shape) and all(own[-1] == step * size for own, step in zip(strides, steps, strict=True))
-        shape[len(shape) - joins :] = [size * shape[-1] if joins else size]
-        for own, step in zip(strides, steps, strict=True):
-            own[len(own) - joins :] = [step]
+        if joins:
+            shape[-1] *= size
+            for own, step in zip(strides, steps, strict=True):
+                own[-1] = step
+        else:
+            shape.append(size)
+            for own, step in zip(strides, steps, strict=True):
+                own.append(step)
     return [view.restrided(tuple(shape) or (1,), tuple(own) or (1,)) for view, own in zip(views, strides, strict=True)]
 
 
 def within(view: Tensor, box: Box) -> Tensor:
+    """The part of a view that lies in a box."""
     offset = sum(first * stride for (first, _), stride in zip(box, view.strides, strict=True))
     return view.restrided(tuple(count for _, count in box), view.strides, offset)
+
+
+def _axis_to_split(views: Sequence[Tensor], most: int, counts: Sequence[int]) -> int | None:
+    """The axis along which a box of these counts must be halved, or None if it is small enough."""
+    room = views[0].device.span_bytes
+    for view in views:
+        itemsize = view.itemsize
+        extents = [(count - 1) * abs(stride) * itemsize for count, stride in zip(counts, view.strides, strict=True)]
+        if sum(extents) + 4 > room:
+            return extents.index(max(extents))
+    long_axes = [axis for axis, count in enumerate(counts) if count > 1]
+    if math.prod(counts) > most or len(long_axes) > MAX_RANK:
+        return long_axes[0]
+    return None
 
 
 def boxes(views: Sequence[Tensor], most: int, box: Box | None = None) -> Iterator[Box]:
     """Pieces of at most `most` indices and `MAX_RANK` long axes, in which every view lies within one binding."""
     box = box or tuple((0, size) for size in views[0].shape)
-    counts, room = [count for _, count in box], views[0].device.span_bytes
-    reaches = (
-        [(count - 1) * abs(stride) * view.itemsize for count, stride in zip(counts, view.strides, strict=True)]
-        for view in views
-    )
-    if too_wide := next((each for each in reaches if sum(each) + 4 > room), None):
-        axis = too_wide.index(max(too_wide))
-    elif math.prod(counts) > most or sum(count > 1 for count in counts) > MAX_RANK:
-        axis = next(axis for axis, count in enumerate(counts) if count > 1)
-    else:
+    axis = _axis_to_split(views, most, [count for _, count in box])
+    if axis is None:
         yield box
         return
     first, count = box[axis]
-    half = count // 2 if count < 16 else count // 8 * 4  # quads stay aligned
+    half = count // 2 if count < 16 else count // 8 * 4  # A multiple of four keeps quads aligned.
     for part in ((first, half), (first + half, count - half)):
         yield from boxes(views, most, (*box[:axis], part, *box[axis + 1 :]))
 
@@ -61,3 +74,7 @@ def reach(view: Tensor) -> range:
     """The places in its memory from a view's lowest element to its highest."""
     whole = covering(view)[0] if view.size else view
     return range(whole.start, whole.start + whole.size)
+
+
+def ranges_overlap(first: range, second: range) -> bool:
+    return max(first.start, second.start) < min(first.stop, second.stop)

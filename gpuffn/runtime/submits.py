@@ -25,11 +25,12 @@ class BufferCopy(NamedTuple):
 
     @classmethod
     def of(cls, copy: Copy) -> "BufferCopy":
-        source, destination = copy.source, copy.destination
+        source = copy.source
+        destination = copy.destination
         return cls(source.storage.buffer, source.offset, destination.storage.buffer, destination.offset, source.size)
 
 
-Step = ComputePass | BufferCopy
+PassOrCopy = ComputePass | BufferCopy
 
 
 def cost_of(command: Command) -> int:
@@ -40,43 +41,44 @@ def cut(commands: Iterable[Command], work_budget: int, is_timed: bool = False) -
     """The commands of each submit. There is at least one. Timed dispatches have a pass each."""
     piece: list[Command] = []
     work = 0
-    steps = 0
+    parts = 0
     for command in commands:
         cost = cost_of(command)
-        if piece and (work + cost > work_budget or steps == MAX_PASSES):
+        if piece and (work + cost > work_budget or parts == MAX_PASSES):
             yield piece
             piece = []
             work = 0
-            steps = 0
+            parts = 0
         if is_timed or not piece or isinstance(command, Copy) or isinstance(piece[-1], Copy):
-            steps += 1
+            parts += 1
         work += cost
         piece.append(command)
     yield piece
 
 
-def in_passes(backend: Backend, bound: Iterable[Launch | BufferCopy]) -> list[Step]:
-    """Neighbouring launches share a pass."""
-    steps: list[Step] = []
+def in_passes(backend: Backend, bound: Iterable[Launch | BufferCopy]) -> list[PassOrCopy]:
+    """Group the launches into passes. Neighbouring launches share one."""
+    parts: list[PassOrCopy] = []
     launches = None
     for each in bound:
         if isinstance(each, BufferCopy):
-            steps.append(each)
+            parts.append(each)
             launches = None
         elif launches is None:
-            steps.append(compute_pass := ComputePass(backend, each, None))
+            compute_pass = ComputePass(backend, each, None)
+            parts.append(compute_pass)
             launches = compute_pass.launches
         else:
             launches.append(each)
-    return steps
+    return parts
 
 
-def encode(encoder: Any, steps: Sequence[Step], counter: PassCounter | None = None) -> int:
-    """Returns the number of passes that add to `counter`."""
+def encode(encoder: Any, parts: Sequence[PassOrCopy], counter: PassCounter | None = None) -> int:
+    """Add the passes and copies to an encoder. Returns the number of passes that add to `counter`."""
     passes = 0
-    for step in steps:
-        if isinstance(step, BufferCopy):
-            encoder.copy_buffer_to_buffer(*step)
-        elif step.encode(encoder, counter):
+    for part in parts:
+        if isinstance(part, BufferCopy):
+            encoder.copy_buffer_to_buffer(*part)
+        elif part.encode(encoder, counter):
             passes += 1
     return passes

@@ -10,7 +10,7 @@ from gpuffn.runtime.current import open_recorder
 from gpuffn.runtime.elementwise import record_elementwise
 from gpuffn.runtime.memory import Memory
 from gpuffn.runtime.saved import Saved, saved_from, write_keeping
-from gpuffn.runtime.strides import reach
+from gpuffn.runtime.strides import ranges_overlap, reach
 from gpuffn.runtime.tensor import Tensor
 
 T = TypeVar("T")
@@ -26,7 +26,7 @@ def key_of(tensor: Tensor) -> Key:
 
 class Step(NamedTuple):
     inputs: Sequence[Tensor | None]
-    """None for one that wants no gradient."""
+    """An input that wants no gradient is None here."""
     outputs: Sequence[Tensor]
     rule: Rule
     saved: Sequence[Saved]
@@ -71,26 +71,30 @@ class Tape:
         self._follow([whole])
 
     def take_steps(self) -> list[Step]:
-        """The tape forgets them, so that each step's tensors are freed once it has been undone."""
-        steps, self.steps = self.steps, []
+        """Hand over the steps and forget them, so that each step's tensors are freed once its gradient is taken."""
+        steps = self.steps
+        self.steps = []
         self._tracked = {}
         self._roots = {}
         self.saved = {}
         return steps
 
     def tracks(self, value: object) -> bool:
-        if not isinstance(value, Tensor) or not (known := self._tracked.get(value.memory)):
+        if not isinstance(value, Tensor):
+            return False
+        known = self._tracked.get(value.memory)
+        if not known:
             return False
         return key_of(value) in known or self._adopt(value, known.values())
 
     def _adopt(self, view: Tensor, relatives: Collection[Tensor]) -> bool:
-        """A view that the tape did not see being made, such as a transpose from before the call."""
+        """Start to track a view that the tape did not see being made, such as a transpose from before the call."""
         own = reach(view)
         for base in relatives:
             if base.is_contiguous and base.start <= own.start and own.stop <= base.start + base.size:
                 self.add(Step([base], [view], view_rule(base.shape, view.start - base.start, view.strides), ()))
                 return True
-        if any(max(own.start, other.start) < min(own.stop, other.stop) for other in map(reach, relatives)):
+        if any(ranges_overlap(own, reach(relative)) for relative in relatives):
             raise UnsupportedError(
                 f"{view} overlaps a view whose gradient is wanted. Ask for that of the whole tensor."
             )
@@ -98,7 +102,7 @@ class Tape:
 
 
 def view_rule(shape: tuple[int, ...], offset: int, strides: tuple[int, ...]) -> Rule:
-    """For a view with this offset and these strides into a contiguous tensor of `shape`."""
+    """The rule of a view with this offset and these strides into a contiguous tensor of `shape`."""
 
     def rule(grads: list[Any], _: list[bool]) -> list[Tensor]:
         recorder = open_recorder()
@@ -167,25 +171,32 @@ def track(inputs: Sequence[object], outputs: Sequence[Tensor], rule: Rule, saved
 
 def write_in_place(target: Tensor, write: Callable[[], object]) -> None:
     """Record `write`, which changes `target`, so that no gradient loses a value that it needs."""
-    write_keeping([each for tape in _tapes.get() for each in tape.saved.get(target.memory, ())], target, write)
+    saved: list[Saved] = []
+    for tape in _tapes.get():
+        saved += tape.saved.get(target.memory, ())
+    write_keeping(saved, target, write)
 
 
 def track_write(target: Tensor, source: Tensor | None) -> None:
     """Note that `target` has been overwritten with `source`, which has its shape, or else with a constant."""
     note_write(target, source)
-    for tape in _tapes.get() if target.is_float and target.size else ():
+    if not (target.is_float and target.size):
+        return
+    for tape in _tapes.get():
         tape.add_write(target, source)
 
 
 def track_upload(target: Tensor) -> None:
     """Note that an array has replaced what was computed. A watched tensor that gets its values that way stays watched."""
-    for tape in _tapes.get() if target.is_float and target.size else ():
+    if not (target.is_float and target.size):
+        return
+    for tape in _tapes.get():
         if target.memory not in tape.watched:
             tape.add_write(target, None)
 
 
 def track_without_rule(name: str, inputs: Sequence[object], outputs: Sequence[Tensor]) -> None:
-    """For work that has no gradient: it is an error if the result depends on it, and never a silent zero."""
+    """Note work that has no gradient. It is an error if the result depends on that work, and never a silent zero."""
 
     def refuse(*_: object) -> Sequence[Tensor]:
         raise UnsupportedError(f"{name} has no gradient. Use the tensor ops, or `detach` its inputs.")

@@ -1,9 +1,7 @@
 """Dense arrays on a device."""
 
 import functools
-import itertools
 import math
-import operator
 from typing import Any
 
 import numpy as np
@@ -43,7 +41,7 @@ def host_dtype(dtype: str) -> np.dtype[Any]:
 
 @functools.lru_cache(1024)
 def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(itertools.accumulate(shape[:0:-1], operator.mul, initial=1))[::-1][: len(shape)]
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 @functools.lru_cache(1024)
@@ -68,7 +66,7 @@ class Tensor(Operators):
         self.start = start
         self.size = math.prod(shape)
         self.own_strides = strides
-        """None where the elements are consecutive."""
+        """The strides, or None where the elements are consecutive."""
 
     def __repr__(self) -> str:
         return f"Tensor(shape={self.shape}, dtype={self.dtype!r})"
@@ -123,7 +121,7 @@ class Tensor(Operators):
 
     @property
     def strides(self) -> tuple[int, ...]:
-        """In elements."""
+        """The distance between neighbours along each axis, in elements."""
         return self.own_strides or contiguous_strides(self.shape)
 
     def restrided(self, shape: tuple[int, ...], strides: tuple[int, ...], offset: int = 0) -> "Tensor":
@@ -184,7 +182,8 @@ class Tensor(Operators):
             packed: Tensor = ops.gather_view(self)
             return packed.start_read()
         words, lead = divmod(self.start * self.itemsize, 4)
-        return Readback(self.device, lead + self.nbytes).start(self.memory.storage, 4 * words, lead + self.nbytes)
+        nbytes = lead + self.nbytes
+        return Readback(self.device, nbytes).start(self.memory.storage, 4 * words, nbytes)
 
     def from_bytes(self, data: memoryview) -> Array:
         lead = 0 if self.own_strides else self.start * self.itemsize % 4
@@ -264,14 +263,16 @@ def _require_no_overflow(flag: Array) -> None:
 
 def convert(name: str, array: object, dtype: str) -> Array:
     """`array` as contiguous values of `dtype`. Integers are never wrapped or truncated."""
-    values, target = checks.array(name, array), host_dtype(dtype)
+    values = checks.array(name, array)
+    target = host_dtype(dtype)
     if dtype == "bool":
         values = values.astype(bool)
     if dtype not in FLOATS and values.dtype != target and values.size:
         bounds = np.iinfo(target)
         if values.dtype.kind not in "iub" and not np.array_equal(values, np.trunc(values)):
             raise ArgumentTypeError(f"{name} must hold integers for {dtype}, got fractions of {values.dtype}")
-        low, high = values.min().item(), values.max().item()
+        low = values.min().item()
+        high = values.max().item()
         if low < bounds.min or high > bounds.max:
             raise ArgumentError(f"{name} must be from {bounds.min} to {bounds.max} for {dtype}, got {low} to {high}")
     return np.asarray(values, target, order="C")
@@ -316,7 +317,8 @@ def tensors_device(value: object) -> Device | None:
 
 def tensor(array: ArrayLike, dtype: DTypeLike | None = None, *, device: Device | None = None) -> Tensor:
     """Copy `array` to a device. With no `dtype`, 64 bits become 32, as do narrower integers."""
-    if (own := tensors_device(array)) and device in (None, own):
+    own = tensors_device(array)
+    if own and device in (None, own):
         copy: Tensor = ops.from_tensors(array, dtype, own)
         return copy
     values = checks.array("array", array)
@@ -328,13 +330,14 @@ def tensor(array: ArrayLike, dtype: DTypeLike | None = None, *, device: Device |
 def as_tensor(name: str, value: object, device: Device, *dtypes: str) -> Tensor:
     """An operand that is only read: a tensor of one of `dtypes` on `device`, or an array, which is uploaded."""
     if isinstance(value, Tensor):
-        is_view = not require_tensor(name, value, device, *dtypes, views=True).is_contiguous
-        return open_recorder().contiguous(value) if is_view else value
+        require_tensor(name, value, device, *dtypes, views=True)
+        return value if value.is_contiguous else open_recorder().contiguous(value)
     if tensors_device(value):
         joined = tensor(value, device=device)  # type: ignore[arg-type]
         return joined if joined.dtype in dtypes else joined.astype(dtypes[0])
     values = checks.array(name, value)
-    dtype = natural if (natural := natural_dtype(values)) in dtypes else dtypes[0]
+    natural = natural_dtype(values)
+    dtype = natural if natural in dtypes else dtypes[0]
     return tensor(convert(name, values, dtype), dtype, device=device)
 
 

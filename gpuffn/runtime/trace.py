@@ -24,7 +24,7 @@ class Call(NamedTuple):
 
     signature: Signature
     versions: Sequence[int]
-    """Those of its operands' memories, from before it."""
+    """The versions of the operands' memories before the call."""
     log: Sequence[object]
     """What the recorder logged during it."""
     commands: Sequence[Command]
@@ -38,7 +38,7 @@ class _Place(NamedTuple):
 
 
 class _Numbering:
-    """The operands' memories have the first numbers. Those that the call made have the rest, in their order."""
+    """Numbers for a call's memories: first those of its operands, and then those that it made, in their order."""
 
     def __init__(self, call: Call) -> None:
         self.operands = list(call.signature.memories)
@@ -49,8 +49,10 @@ class _Numbering:
         self.returned: set[int] = set()
         """The new memories that the result lies in."""
         self.build = self._builder(call.result, call.signature.tensors)
-        if any(memory.overflow is not None for owner in owners if (memory := owner())):
-            raise NoTraceError
+        for owner in owners:
+            memory = owner()
+            if memory and memory.overflow is not None:
+                raise NoTraceError
 
     def number(self, owner: object) -> int:
         if id(owner) not in self._numbers:
@@ -58,12 +60,13 @@ class _Numbering:
         return self._numbers[id(owner)]
 
     def without_storage(self, command: Command) -> tuple[Dispatch | None, list[_Place]]:
-        """A copy has None in place of a dispatch."""
+        """A command's dispatch, which is None for a copy, and the places of its ranges."""
         if isinstance(command, RawDispatch):
             raise NoTraceError
+        dispatch = None if isinstance(command, Copy) else command.on(())
         ranges = (command.source, command.destination) if isinstance(command, Copy) else command.ranges
         places = [_Place(self.number(each.owner), each.offset, each.size) for each in ranges]
-        return None if isinstance(command, Copy) else command.on(()), places
+        return dispatch, places
 
     def _builder(self, result: object, tensors: Sequence[Tensor]) -> Build:
         if result is None:
@@ -104,14 +107,15 @@ class Trace:
             if dispatch is None:
                 commands.append(Copy(*ranges))
                 continue
-            commands.append(own := dispatch.on(tuple(ranges)))
+            own = dispatch.on(tuple(ranges))
+            commands.append(own)
             if signature.number:
                 own.params = signature.number + own.params[len(signature.number) :]
         return commands
 
 
 class RecordedTrace(Trace):
-    """Of a call within a recording. Its commands are not fused, since they may yet fuse with those around them."""
+    """The trace of a call within a recording. Its commands are not fused, since they may yet fuse with their neighbours."""
 
     def __init__(self, call: Call) -> None:
         numbering = _Numbering(call)
@@ -132,7 +136,7 @@ class RecordedTrace(Trace):
                 dropped.append(watched[id(entry)])
 
     def record(self, recorder: Recording, signature: Signature) -> Any:
-        """All or nothing. Memory is taken and dropped as the call itself would, so the recording needs no more of it."""
+        """Record it, all or nothing. Memory is taken and dropped as the call itself would, so no more of it is needed."""
         with recorder.atomically():
             memories: list[Any] = list(signature.memories)
             for number, writes in self._uses:
@@ -150,7 +154,7 @@ class RecordedTrace(Trace):
 
 
 class EagerTrace(Trace):
-    """Of a call that was a whole recording. Its commands are fused, and go to the queue with no recorder at all."""
+    """The trace of a call that was a whole recording. Its commands are fused, and go to the queue with no recorder."""
 
     def __init__(self, call: Call) -> None:
         numbering = _Numbering(call)
@@ -162,7 +166,7 @@ class EagerTrace(Trace):
             if number in self._bound or number in numbering.returned:
                 sharers.setdefault(allocation.serial, {})[number] = allocation.nbytes
         self._storages = [(max(sizes.values()), list(sizes.items())) for sizes in sharers.values()]
-        """The bytes of each, and the number and the bytes of each memory that it serves in turn."""
+        """Each storage's bytes, with the number and the bytes of each memory that it serves in turn."""
         self._returned = numbering.returned
 
     def run(self, signature: Signature) -> Any:

@@ -32,7 +32,7 @@ def depends_on(setting: ContextVar[Any]) -> None:
 def signature_of(
     function: object, recorder: Recording | None, args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> Signature | None:
-    """For a call within `recorder`, or with none for an eager one. Returns None if it cannot be traced."""
+    """The signature of a call within `recorder`, or with none of an eager call. It is None if the call cannot be traced."""
     signature = Signature(recorder.device if recorder else None, is_eager=recorder is None)
     try:
         signature.add(args)
@@ -84,7 +84,7 @@ def _trace_of(device: Device, call: Call) -> RecordedTrace | EagerTrace | None:
 
 
 def traced(record: Callable[Concatenate[Recorder, P], R]) -> Callable[Concatenate[Recorder, P], R]:
-    """For a launcher. It tells the tape nothing, so its trace also serves while gradients are being taken."""
+    """Trace a launcher's calls. A launcher tells the tape nothing, so its trace also serves while gradients are taken."""
 
     @functools.wraps(record)
     def launch(recorder: Recorder, /, *args: P.args, **kwargs: P.kwargs) -> R:

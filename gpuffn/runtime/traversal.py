@@ -20,17 +20,24 @@ Strides = tuple[int, ...]
 class Traversal(NamedTuple):
     shape: tuple[int, ...]
     strides: list[Strides]
-    """For each view."""
+    """The strides of each view."""
     accesses: tuple[Access, ...]
     width: int
     """An invocation takes so many neighbours: 1 or 4."""
     is_ragged: bool = False
-    """Some invocation has fewer."""
+    """Whether some invocation takes fewer than `width`."""
 
 
 def _inner_counts(axes: Axes) -> list[int]:
     """The number of elements within one step along each axis."""
     return [math.prod(size for size, _ in axes[axis + 1 :]) for axis in range(len(axes))]
+
+
+def _stride_of(elements: int, axes: Axes, inner_counts: list[int]) -> int:
+    """How far a view moves in memory over so many elements, which end within one of its axes."""
+    axis = next(axis for axis, count in enumerate(inner_counts) if count <= elements)
+    _, stride = axes[axis]
+    return stride * (elements // inner_counts[axis])
 
 
 def _common_axes(formula: Formula) -> list[tuple[int, Strides]] | None:
@@ -42,8 +49,7 @@ def _common_axes(formula: Formula) -> list[tuple[int, Strides]] | None:
         if outer % inner:
             return None
         strides = [
-            next(stride * (inner // own) for (_, stride), own in zip(view.axes, counts, strict=True) if own <= inner)
-            for view, counts in zip(formula.views, inner_counts, strict=True)
+            _stride_of(inner, view.axes, counts) for view, counts in zip(formula.views, inner_counts, strict=True)
         ]
         axes.append((outer // inner, tuple(strides)))
     return axes
@@ -75,7 +81,7 @@ def _turned_axis(axes: list[tuple[int, Strides]], written: set[int]) -> tuple[in
 
 
 def _access_in_rows(view: View, strides: Strides) -> Access:
-    """For four neighbours along the last axis, from a multiple of four."""
+    """How a view moves four neighbours along the last axis, which start at a multiple of four."""
     if strides[-1] == 0:
         return "repeated"
     is_aligned = not any(each % 4 for each in (view.first, *strides[:-1]))
@@ -83,7 +89,7 @@ def _access_in_rows(view: View, strides: Strides) -> Access:
 
 
 def _access_in_order(view: View, shape: tuple[int, ...], strides: Strides) -> Access:
-    """For four neighbours that may pass from one row to the next."""
+    """How a view moves four neighbours that may pass from one row to the next."""
     axes = fewest_axes(shape, strides)
     if not axes or (len(axes) > 1 and axes[-1][0] % 4):
         return "single"
@@ -91,25 +97,31 @@ def _access_in_order(view: View, shape: tuple[int, ...], strides: Strides) -> Ac
 
 
 def traversal(formula: Formula, may_tile: bool) -> Traversal | None:
-    """None if the views have no shape in common."""
+    """Choose a formula's traversal. Returns None if its views have no shape in common."""
     views = formula.views
     written = {view for view, _ in formula.stores}
     common = _common_axes(formula)
-    if common is None or len(axes := _in_order_of(common, max(written))) > MAX_RANK:
+    if common is None:
+        return None
+    axes = _in_order_of(common, max(written))
+    if len(axes) > MAX_RANK:
         return None
     turn = _turned_axis(axes, written) if may_tile and formula.count > _SMALL else None
+    tiled_views: list[int] = []
     if turn:
-        axes.insert(len(axes) - 2, axes.pop(turn[0]))
+        turned_axis, tiled_views = turn
+        axes.insert(len(axes) - 2, axes.pop(turned_axis))
     if len(axes) in (0, 3, 5):  # fewer variants to compile
         axes.insert(0, (1, (0,) * len(views)))
     shape = tuple(size for size, _ in axes)
     strides: list[Strides] = list(zip(*(each for _, each in axes), strict=True))
 
-    if turn:
+    if tiled_views:
         accesses: tuple[Access, ...] = tuple(
-            "tile" if index in turn[1] else _access_in_rows(view, strides[index]) for index, view in enumerate(views)
+            "tile" if index in tiled_views else _access_in_rows(view, strides[index])
+            for index, view in enumerate(views)
         )
-        return Traversal(shape, strides, accesses, 4, shape[-1] % 4 > 0)
+        return Traversal(shape, strides, accesses, width=4, is_ragged=shape[-1] % 4 > 0)
     accesses = tuple(_access_in_order(view, shape, own) for view, own in zip(views, strides, strict=True))
     is_ragged = formula.count % 4 > 0
     # Half a word takes two atomics to store, which costs more than loading the inputs one by one.
@@ -119,5 +131,5 @@ def traversal(formula: Formula, may_tile: bool) -> Traversal | None:
     else:
         takes_quads = not is_ragged and "single" not in accesses
     if takes_quads:
-        return Traversal(shape, strides, accesses, 4, is_ragged)
-    return Traversal(shape, strides, tuple("single" for _ in views), 1)
+        return Traversal(shape, strides, accesses, width=4, is_ragged=is_ragged)
+    return Traversal(shape, strides, tuple("single" for _ in views), width=1)

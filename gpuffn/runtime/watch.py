@@ -25,7 +25,7 @@ def extended(target: Any, mixin: type, **attributes: object) -> Any:
 
 
 def buffers_of(value: object) -> list[Any]:
-    """Those that a buffer, a bind group or a binding's resource stands for."""
+    """The buffers that a buffer, a bind group or a binding's resource stands for."""
     value = value.get("buffer") if isinstance(value, dict) else getattr(value, "buffer", value)
     return [value] if hasattr(value, "map_state") else getattr(value, "bound_buffers", [])
 
@@ -43,7 +43,7 @@ class _Destroyable:
 class _Device(_Destroyable):
     process: int
     lock: Any
-    """That of the `Device`."""
+    """The lock of the `Device`."""
 
     def destroy(self) -> None:
         with self.lock:  # A thread may be submitting what was gathered.
@@ -75,16 +75,17 @@ class _Encoder:
     """A command encoder or one of its compute passes."""
 
 
-for _name in (
-    *(
-        "begin_compute_pass",
-        "clear_buffer",
-        "copy_buffer_to_buffer",
-        "copy_buffer_to_texture",
-        "copy_texture_to_buffer",
-    ),
-    *("resolve_query_set", "set_bind_group", "dispatch_workgroups_indirect"),
-):
+_METHODS_THAT_USE_BUFFERS = (
+    "begin_compute_pass",
+    "clear_buffer",
+    "copy_buffer_to_buffer",
+    "copy_buffer_to_texture",
+    "copy_texture_to_buffer",
+    "resolve_query_set",
+    "set_bind_group",
+    "dispatch_workgroups_indirect",
+)
+for _name in _METHODS_THAT_USE_BUFFERS:
     setattr(_Encoder, _name, _noting(_name))
 
 
@@ -93,7 +94,7 @@ def watch_device(device: Any) -> Any:
 
 
 def watch_encoder(encoder: Any) -> Any:
-    """Its `used_buffers` grows with each command."""
+    """Give an encoder a list, `used_buffers`, which grows with each command."""
     return extended(encoder, _Encoder, used_buffers=[])
 
 
@@ -108,7 +109,8 @@ class UsableBuffers:
     """`require_usable` for many buffers and many times. Few can be mapped, and few are ever destroyed."""
 
     def __init__(self, buffers: Collection[Any]) -> None:
-        self._buffers, self._destroyed_count = buffers, 0
+        self._buffers = buffers
+        self._destroyed_count = 0
         mappable = Usage.MAP_READ | Usage.MAP_WRITE
         self._doubtful = [buffer for buffer in buffers if buffer.usage & mappable or buffer.map_state != "unmapped"]
 

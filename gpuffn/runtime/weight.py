@@ -1,4 +1,4 @@
-"""Matrices that stay packed on a device."""
+"""The weights of a product: a matrix that stays packed on a device, or a tensor that is read as one."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -30,11 +30,14 @@ class Strided:
     stride: int = 0
     """Elements between the tensor's own rows; 0 where they follow one another."""
     dtype = "f32"
-    """As far as the choice of a schedule goes."""
+    """A schedule is chosen as for this dtype, whatever the tensor's own is."""
 
     @property
     def strides(self) -> tuple[int, int]:
-        return (1, self.stride or self.shape[0]) if self.transposed else (self.stride or self.shape[1], 1)
+        rows, columns = self.shape
+        if self.transposed:
+            return 1, self.stride or rows
+        return self.stride or columns, 1
 
     @property
     def in_quads(self) -> bool:
@@ -63,7 +66,7 @@ class Strided:
 
     @staticmethod
     def of(tensor: Tensor) -> "Strided":
-        """With the leading axes as rows."""
+        """A tensor as a matrix whose rows are all of its leading axes."""
         return Strided(tensor, (tensor.size // tensor.shape[-1], tensor.shape[-1]))
 
 
@@ -80,7 +83,9 @@ class WeightBuffer:
     """A matrix of shape (out, in), packed as its dtype is. Make one with `weight` or `weight_from_blocks`."""
 
     def __init__(self, device: Device, format: Format, shape: tuple[int, int]) -> None:
-        self.device, self.format, self.shape = device, format, shape
+        self.device = device
+        self.format = format
+        self.shape = shape
         self._row_bytes = format.packed_row_bytes(shape[1])
         self._part_rows = rows_in_a_binding(device, format, shape[1])
         if self._part_rows < 1:

@@ -71,7 +71,7 @@ class _Batch:
 
 
 class WorkQueue:
-    """The commands are dispatches of declared kernels, and copies. All but `gather` need the device's lock to be held."""
+    """A queue of copies and of dispatches of declared kernels. All methods but `gather` need the device's lock held."""
 
     def __init__(self, device: QueueOwner) -> None:
         self._device = device
@@ -117,7 +117,8 @@ class WorkQueue:
             self._add(commands)
             batch.work += work
             is_heavy = batch.work * _GATHERED_SHARE >= device.work_budget
-            if is_heavy or batch.has_exposed or not self._has_thread or time.perf_counter() >= self._due_at:
+            may_wait = self._has_thread and not is_heavy and not batch.has_exposed
+            if not may_wait or time.perf_counter() >= self._due_at:
                 self.flush()
                 self._due_at = time.perf_counter() + GATHER_SECONDS
             elif not batch.is_promised:
@@ -136,7 +137,8 @@ class WorkQueue:
         try:
             for piece in cut(commands, self._device.work_budget):
                 for first in range(0, len(piece), capacity):
-                    self._prepare_for(part := piece[first : first + capacity])
+                    part = piece[first : first + capacity]
+                    self._prepare_for(part)
                     self._add(part)
                     passes += self._submit()
         finally:
@@ -161,7 +163,7 @@ class WorkQueue:
             raise
 
     def expose(self, storage: Storage) -> None:
-        """Call before the user gets this storage's buffer."""
+        """Prepare for the user to get this storage's buffer."""
         self.flush()
         self._bind_groups.forget(storage.serial)
         storage.is_exposed = True
@@ -185,7 +187,7 @@ class WorkQueue:
         return Launch(dispatch.pipeline, group, offsets, dispatch.grid, None)
 
     def _new_bind_group(self, key: Key, dispatch: Dispatch) -> Any:
-        """One of an exposed buffer is not kept, so that each use of it comes through here."""
+        """The group of an exposed buffer is not kept, so that each use of that buffer comes through here."""
         is_exposed = self._check_exposed(dispatch.ranges)
         with self._device.guard:
             group = make_bind_group(self._device.backend.gpu, dispatch.layout, self._slots.buffer, dispatch.ranges)
@@ -228,7 +230,8 @@ class WorkQueue:
         device = self._device
         with device.lock, device.guard:
             self._unfenced_submits = 0
-            earlier, self._fence = self._fence, device.backend.fence()
+            earlier = self._fence
+            self._fence = device.backend.fence()
         if earlier is not None:
             with device.guard:
                 device.backend.wait(earlier, device.require_live)

@@ -16,8 +16,12 @@ _OPERATORS: dict[type, Callable[[int, int], int]] = {
 }
 
 
+def _round_up(size: int, alignment: int) -> int:
+    return -(-size // alignment) * alignment
+
+
 class _Module:
-    """What it cannot work out counts as nothing, which leaves the verdict to the driver."""
+    """A shader's constants and types. Whatever cannot be worked out counts as nothing, and is left to the driver."""
 
     def __init__(self, code: str, constants: Mapping[str, float]) -> None:
         self.code = re.sub(r"//.*", "", code)
@@ -26,16 +30,19 @@ class _Module:
         self._structs = dict(re.findall(r"\bstruct\s+(\w+)\s*\{([^}]*)\}", self.code))
 
     def value(self, text: str) -> int | None:
+        without_suffixes = re.sub(r"\b(\d+)[ui]\b", r"\1", text.strip())
         try:
-            return self._evaluate(ast.parse(re.sub(r"\b(\d+)[ui]\b", r"\1", text.strip()), mode="eval").body)
+            return self._evaluate(ast.parse(without_suffixes, mode="eval").body)
         except (SyntaxError, ValueError, KeyError, ZeroDivisionError, RecursionError):
             return None
 
     def _evaluate(self, node: ast.expr) -> int:
         if isinstance(node, ast.BinOp):
             return _OPERATORS[type(node.op)](self._evaluate(node.left), self._evaluate(node.right))
-        if isinstance(node, ast.Name) and (value := self.value(self._values[node.id])) is not None:
-            return value
+        if isinstance(node, ast.Name):
+            value = self.value(self._values[node.id])
+            if value is not None:
+                return value
         return int(ast.literal_eval(node))
 
     def layout(self, kind: str) -> tuple[int, int]:
@@ -43,17 +50,21 @@ class _Module:
         kind = kind.strip()
         if match := re.fullmatch(r"array\s*<(.+),([^,]+)>", kind, re.DOTALL):
             size, alignment = self.layout(match[1])
-            return (size + -size % alignment) * (self.value(match[2]) or 0), alignment
+            return _round_up(size, alignment) * (self.value(match[2]) or 0), alignment
         if match := re.match(r"(?:vec|mat(\d)x)(\d)", kind):
+            columns, length = match.groups()
             scalar = 2 if re.search(r"h$|f16", kind) else 4
-            alignment = scalar * (2 if match[2] == "2" else 4)
-            return int(match[1]) * alignment if match[1] else scalar * int(match[2]), alignment
+            alignment = scalar * (2 if length == "2" else 4)
+            size = int(columns) * alignment if columns else scalar * int(length)
+            return size, alignment
         if kind not in self._structs:
             return (2, 2) if kind == "f16" else (4, 4)
-        end, widest = 0, 1
+        end = 0
+        widest = 1
         for member in re.split(r"\w+\s*:", self._structs[kind])[1:]:
             size, alignment = self.layout(member.strip().rstrip(","))
-            end, widest = end + -end % alignment + size, max(widest, alignment)
+            end = _round_up(end, alignment) + size
+            widest = max(widest, alignment)
         return end, widest
 
 
@@ -66,14 +77,19 @@ def workgroup_width(code: str, constants: Mapping[str, float]) -> int:
 
 def check_workgroup(name: str, code: str, constants: Mapping[str, float], limits: Mapping[str, int]) -> None:
     module = _Module(code, constants)
+    axes = [limits[f"max-compute-workgroup-size-{axis}"] for axis in "xyz"]
+    most = limits["max-compute-invocations-per-workgroup"]
     for arguments in re.findall(r"@workgroup_size\s*\(([^)]*)\)", module.code):
-        sizes = [1 if (size := module.value(text)) is None else size for text in arguments.split(",") if text.strip()]
-        axes, most = (
-            [limits[f"max-compute-workgroup-size-{axis}"] for axis in "xyz"],
-            limits["max-compute-invocations-per-workgroup"],
-        )
-        if not 1 <= math.prod(sizes) <= most or any(size > limit for size, limit in zip(sizes, axes, strict=False)):
+        values = [module.value(text) for text in arguments.split(",") if text.strip()]
+        sizes = [1 if value is None else value for value in values]
+        fits_axes = all(size <= limit for size, limit in zip(sizes, axes, strict=False))
+        if not (fits_axes and 1 <= math.prod(sizes) <= most):
             raise ArgumentError(f"{name}'s workgroup must have 1 to {most} invocations, within {axes}, got {sizes}")
-    used = sum(module.layout(kind)[0] for kind in re.findall(r"var\s*<\s*workgroup\s*>\s*\w+\s*:([^;]+);", module.code))
-    if used > (limit := limits["max-compute-workgroup-storage-size"]):
+
+    used = 0
+    for kind in re.findall(r"var\s*<\s*workgroup\s*>\s*\w+\s*:([^;]+);", module.code):
+        size, _ = module.layout(kind)
+        used += size
+    limit = limits["max-compute-workgroup-storage-size"]
+    if used > limit:
         raise ArgumentError(f"{name}'s workgroup memory must be at most {limit:,} bytes, got {used:,}")

@@ -39,7 +39,7 @@ class _CacheDescriptor(ctypes.Structure):
 
 @functools.cache
 def _callbacks(ffi: Any, folder: Path) -> tuple[Any, Any]:
-    """They last as long as the process. One that Ctrl-C cuts short returns 0, which is a miss."""
+    """The callbacks that load and store. They last as long as the process. One that Ctrl-C cuts short counts as a miss."""
 
     def path_of(size: int, key: Any) -> Path:
         return folder / hashlib.sha256(ffi.buffer(key, size)).hexdigest()

@@ -27,7 +27,7 @@ _reports = _Reports()
 
 @functools.cache
 def _bindings() -> Any:
-    """A memory plan and a device of Dawn's are spared loading the library."""
+    """The library is loaded on first use, so a memory plan and a device of Dawn's are spared that."""
     api = load_bindings()
     log = api.error_handler.log_error
 

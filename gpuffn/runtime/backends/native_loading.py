@@ -33,7 +33,8 @@ def load_bindings() -> Any:
         if parser._declarations or "WGPUDevice" not in source:  # another thread's library
             parse(parser, source, **options)
             return
-        path = cache_folder() / f"header-{hashlib.sha256(f'{cffi.__version__} {source}'.encode()).hexdigest()[:16]}"
+        digest = hashlib.sha256(f"{cffi.__version__} {source}".encode()).hexdigest()
+        path = cache_folder() / f"header-{digest[:16]}"
         try:
             parser._declarations, parser._int_constants = pickle.loads(path.read_bytes())
         except Exception:  # a damaged pickle may raise anything
