@@ -8,7 +8,7 @@ from typing import Any
 
 from gpuffn.text.arguments import MALFORMED, STRING, Untyped, loose_json
 from gpuffn.text.fields import SECONDS, Field, compiled
-from gpuffn.text.stream import unmarked
+from gpuffn.text.marked import unmarked
 
 Options = Mapping[str, Any]
 SELF_DELIMITING = ("json", "python-call-list")

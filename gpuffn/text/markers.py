@@ -8,7 +8,7 @@ import threading
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from gpuffn.text.stream import broken_up
+from gpuffn.text.marked import broken_up
 
 _SECRET = secrets.token_hex(8)
 _STAND_IN = re.compile(rf"{_SECRET}([0-9]{{1,10}});")

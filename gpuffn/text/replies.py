@@ -11,8 +11,8 @@ from gpuffn.errors import FileError
 from gpuffn.text.arguments import MALFORMED, loose_json, typed
 from gpuffn.text.contents import SELF_DELIMITING, value_of
 from gpuffn.text.fields import SECONDS, Field, Kind, Pattern
+from gpuffn.text.marked import unmarked
 from gpuffn.text.schemas import Judge
-from gpuffn.text.stream import unmarked
 from gpuffn.text.tools import NAME, Tool, ToolCall
 
 Match = regex.Match[str]

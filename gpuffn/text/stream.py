@@ -1,23 +1,13 @@
 """Text from tokens as they arrive."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-if TYPE_CHECKING:
-    from gpuffn.text.tokenizer import Tokenizer
+from gpuffn.text.marked import BREAK
+from gpuffn.text.tokenizer import Tokenizer
 
 _CONTEXT_TOKENS = 4
 _MAX_UNFINISHED_TOKENS = 32  # far more than any character needs; what is still broken then will stay so
-_BREAK = "\ud800"  # no decoded text has a lone surrogate
-
-
-def unmarked(text: str) -> str:
-    return text.replace(_BREAK, "")
-
-
-def broken_up(spelling: str) -> str:
-    """A marker's spelling as it stands in marked text where it is not the marker."""
-    return spelling[:-1] + _BREAK + spelling[-1]
 
 
 class _Held(NamedTuple):
@@ -33,13 +23,12 @@ class TextStream:
 
     Special tokens are not in the text, but a stop string may have their spellings in it.
 
-    With `markers` the text is *marked*, for a parser: each of those tokens is spelled out, and where other tokens
-    spell one, a character breaks that spelling up. `unmarked` takes those out again.
+    With `markers` the text is marked for a parser, as `gpuffn.text.marked` describes, and those tokens are spelled out.
     """
 
     def __init__(
         self,
-        tokenizer: "Tokenizer",
+        tokenizer: Tokenizer,
         prompt: Sequence[int],
         stop: Sequence[str],
         markers: Mapping[str, int] | None = None,
@@ -47,7 +36,9 @@ class TextStream:
         self._markers = {token: spelling for spelling, token in (markers or {}).items()}
         self._spellings = tuple(self._markers.values())
         self._longest = max(map(len, self._spellings), default=1)
-        self._decode, self._specials, self._stop = tokenizer.text_of, tokenizer.special_spellings, tuple(stop)
+        self._decode = tokenizer.text_of
+        self._specials = tokenizer.special_spellings
+        self._stop = tuple(stop)
         # A decoder drops the space at the start of a text, so new tokens are decoded after some earlier ones.
         endings = (list(prompt[-count:]) for count in range(1, _CONTEXT_TOKENS + 1) if prompt)
         self._opening = next((ids for ids in endings if "\ufffd" not in self._decode(ids)), [])
@@ -71,7 +62,8 @@ class TextStream:
         self._pending = []
         for character in new:
             self._recent = (self._recent + character)[-self._longest :]
-            self._held.append(_Held(character, character, _BREAK * self._recent.endswith(self._spellings) + character))
+            marked = BREAK + character if self._recent.endswith(self._spellings) else character
+            self._held.append(_Held(character, character, marked))
 
     def push(self, token: int) -> str:
         if token in self._specials:
@@ -92,15 +84,20 @@ class TextStream:
         return self._release(final=True)
 
     def _release(self, final: bool) -> str:
-        cut, shown, spelled = len(self._held), "", ""
+        cut = len(self._held)
+        shown = ""
+        spelled = ""
         for index in reversed(range(len(self._held) if self._stop else 0)):
-            shown, spelled = self._held[index].shown + shown, self._held[index].spelled + spelled
+            shown = self._held[index].shown + shown
+            spelled = self._held[index].spelled + spelled
             endings = (shown, spelled) if self._held[index].shown else (spelled,)
             if any(ending.startswith(self._stop) for ending in endings):
-                cut, self.stopped = index, True
+                cut = index
+                self.stopped = True
             elif not (final or self.stopped) and any(
                 stop.startswith(ending) for stop in self._stop for ending in endings
             ):
                 cut = index
-        released, self._held = self._held[:cut], self._held[cut:]
+        released = self._held[:cut]
+        self._held = self._held[cut:]
         return "".join(each.marked for each in released)

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from gpuffn.errors import ArgumentError
 from gpuffn.text.arguments import MALFORMED, loose_json
 from gpuffn.text.calls import written_calls
+from gpuffn.text.marked import unmarked
 from gpuffn.text.messages import Message, Messages
 from gpuffn.text.replies import ReplyParser
-from gpuffn.text.stream import unmarked
 from gpuffn.text.tokenizer import Tokenizer
 from gpuffn.text.tools import Tool, checked_tools
 
