@@ -15,6 +15,12 @@ def test_dequantize_equals_the_gguf_package(dtype, rng):
     assert np.array_equal(gf.dequantize(blocks, dtype, (7, 777)), oracles.gguf_values(blocks, dtype, 777))
 
 
+@pytest.mark.parametrize("dtype", [name for name, entry in FORMATS.items() if entry.grid])
+def test_what_the_gguf_package_decodes_for_us_equals_ggml(dtype, rng):
+    blocks = oracles.random_blocks(rng, dtype, 7, 777)
+    assert np.array_equal(gf.dequantize(blocks, dtype, (7, 777)), llama_cpp.ggml_values(blocks, dtype)[:, :777])
+
+
 @pytest.mark.parametrize("dtype", ENCODABLE)
 @given(rows=st.integers(1, 5), columns=st.integers(1, 600), exponent=st.integers(-3, 3), seed=st.integers(0, 99))
 def test_quantized_values_are_near_the_originals(dtype, rows, columns, exponent, seed):

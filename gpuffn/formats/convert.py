@@ -85,7 +85,8 @@ def block_rows(name: str, data: object, source: Format, shape: object) -> tuple[
 
 def quantize(array: ArrayLike, dtype: str) -> Array:
     """Floats of shape [out, in] as ggml's blocks, uint8 [out, bytes a row]. Rows are padded with zeros to a block."""
-    values, target = matrix("array", array), encoder(dtype)
+    values = matrix("array", array)
+    target = encoder(dtype)
     return np.concatenate(list(map_slices(lambda start, stop: encode_rows(values[start:stop], target), *values.shape)))
 
 

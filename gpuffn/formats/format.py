@@ -122,7 +122,8 @@ class Format:
 
     def repack(self, rows: Array, columns: int) -> Array:
         """ggml's rows (uint8, contiguous) in the GPU's layout. No value changes."""
-        count, blocks = len(rows), self.packed_blocks(columns)
+        count = len(rows)
+        blocks = self.packed_blocks(columns)
         if self.is_float and columns % RUN:
             rows = np.pad(rows, ((0, 0), (0, -columns % RUN * self.fields.itemsize)))
         source = rows.reshape(count, blocks, -1)

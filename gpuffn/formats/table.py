@@ -17,7 +17,9 @@ def _floats(name: str, ggml_type: int, scalar: type[Any]) -> Format:
     return Format(name, ggml_type, 1, fields, planes, unpack.decode_float, encode=lambda values: values.astype(fields))
 
 
-_NIBBLES, _FIFTH_BIT, _TWO_BITS = Bits("low", 0, 4), Bits("high", 4, 1), Bits("low", 0, 2)
+_NIBBLES = Bits("low", 0, 4)
+_FIFTH_BIT = Bits("high", 4, 1)
+_TWO_BITS = Bits("low", 0, 2)
 _UNIT = Bytes("unit", 0, 2)
 
 # fmt: off
@@ -52,21 +54,21 @@ FORMATS = {entry.name: entry for entry in (
     Format("mxfp4", 39, 32, blocks.MXFP4, (_NIBBLES, Bytes("exponent", 0, 1)),
            unpack.decode_mxfp4, unpack.nibble_quants, zero=12),
     Format("iq1_s", 19, 256, blocks.IQ1_S, (RunBytes("low", 2, 4), RunBytes("high", 34, 2), _UNIT),
-           grids.decode_iq1_s, zero=9, grid=Grid("iq1_s", 2048, 8)),
+           grids.decoder("iq1_s"), zero=9, grid=Grid("iq1_s", 2048, 8)),
     Format("iq1_m", 29, 256, blocks.IQ1_M, (RunBytes("low", 0, 4), RunBytes("high", 32, 2), Bytes("scales", 48, 8)),
-           grids.decode_iq1_m, scale_size=16, zero=9, grid=Grid("iq1_s", 2048, 8)),
+           grids.decoder("iq1_m"), scale_size=16, zero=9, grid=Grid("iq1_s", 2048, 8)),
     Format("iq2_xxs", 16, 256, blocks.IQ2_XXS, (RunBytes("words", 2, 8), _UNIT),
-           grids.decode_iq2_xxs, zero=64, grid=Grid("iq2_xxs", 256, 8)),
+           grids.decoder("iq2_xxs"), zero=64, grid=Grid("iq2_xxs", 256, 8)),
     Format("iq2_xs", 17, 256, blocks.IQ2_XS, (RunBytes("words", 2, 8), RunBytes("scales", 66, 1), _UNIT),
-           grids.decode_iq2_xs, scale_size=16, zero=64, grid=Grid("iq2_xs", 512, 8)),
+           grids.decoder("iq2_xs"), scale_size=16, zero=64, grid=Grid("iq2_xs", 512, 8)),
     Format("iq2_s", 22, 256, blocks.IQ2_S,
            (RunBytes("low", 2, 4), RunBytes("signs", 34, 4), RunBytes("high", 66, 1), RunBytes("scales", 74, 1), _UNIT),
-           grids.decode_iq2_s, scale_size=16, zero=64, grid=Grid("iq2_s", 1024, 8)),
+           grids.decoder("iq2_s"), scale_size=16, zero=64, grid=Grid("iq2_s", 1024, 8)),
     Format("iq3_xxs", 18, 256, blocks.IQ3_XXS, (RunBytes("low", 2, 8), RunBytes("signs", 66, 4), _UNIT),
-           grids.decode_iq3_xxs, zero=64, grid=Grid("iq3_xxs", 256, 4)),
+           grids.decoder("iq3_xxs"), zero=64, grid=Grid("iq3_xxs", 256, 4)),
     Format("iq3_s", 21, 256, blocks.IQ3_S,
            (RunBytes("low", 2, 8), RunBytes("signs", 74, 4), RunBytes("high", 66, 1), Bytes("scales", 106, 4), _UNIT),
-           grids.decode_iq3_s, zero=64, grid=Grid("iq3_s", 512, 4)),
+           grids.decoder("iq3_s"), zero=64, grid=Grid("iq3_s", 512, 4)),
 )}
 # fmt: on
 ENCODABLE = tuple(name for name, entry in FORMATS.items() if entry.encode)

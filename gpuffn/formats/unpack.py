@@ -1,4 +1,7 @@
-"""ggml's bit layouts, undone on the host. Words are laid out [..., block], so that NumPy's inner loops are long."""
+"""ggml's bit layouts, undone on the host. Words are laid out [..., block], so that NumPy's inner loops are long.
+
+`gguf.quants` gives the same values, but takes 1.4 to 5 times as long, and cannot give the bare quants that repacking needs.
+"""
 
 import functools
 import operator
@@ -104,13 +107,15 @@ def decode_q6_k(blocks: Array) -> Array:
 
 
 def decode_q2_k(blocks: Array) -> Array:
-    scales, mins = blocks["scales"][..., None] & 15, blocks["scales"][..., None] >> 4
+    scales = blocks["scales"][..., None] & 15
+    mins = blocks["scales"][..., None] >> 4
     values: Array = _half(blocks, "d") * scales * _values(q2_k_quants(blocks), 16) - _half(blocks, "dmin") * mins
     return values
 
 
 def decode_q3_k(blocks: Array) -> Array:
-    low, high = blocks["scales"][:, :8], blocks["scales"][:, 8:]
+    low = blocks["scales"][:, :8]
+    high = blocks["scales"][:, 8:]
     scales = np.hstack([low & 15, low >> 4]) | np.hstack([high >> shift & 3 for shift in range(0, 8, 2)]) << 4
     values: Array = _half(blocks, "d") * (scales[..., None].astype("f4") - 32) * (_values(q3_k_quants(blocks), 16) - 4)
     return values

@@ -47,6 +47,16 @@ def ggml_quantize(values, dtype):
     return blocks
 
 
+def ggml_values(blocks, dtype):
+    block_size, block_bytes = gguf.GGML_QUANT_SIZES[ggml_type(dtype)]
+    blocks = np.ascontiguousarray(blocks)
+    values = np.empty((len(blocks), blocks.shape[1] // block_bytes * block_size), np.float32)
+    decode = getattr(ctypes.CDLL(str(installed("lib/libggml-base.*"))), f"dequantize_row_{dtype}")
+    decode.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64]
+    decode(blocks.ctypes.data, values.ctypes.data, values.size)
+    return values
+
+
 def last_logits(path, prompt, *options):
     """The prompt's ids, and the logits after it, from the CPU back end."""
     with tempfile.TemporaryDirectory() as folder:
