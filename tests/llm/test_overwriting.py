@@ -2,11 +2,16 @@
 
 import shutil
 
+import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 import gpuffn as gf
 from gpuffn.export.writer import write_gguf
 from gpuffn.io.atomic import replacing
+from gpuffn.io.hf import peft
+from gpuffn.io.lora import LoRA, Pair
+from gpuffn.io.source import open_checkpoint
 from tests.support import gguf_writer
 from tests.support.loras import with_peft, write_gguf_lora
 
@@ -28,6 +33,26 @@ def test_another_lora_is_replaced_only_when_asked(tiny, tmp_path):
     model.save_lora(out, overwrite=True)
     assert contents(out) != before
     model.save_lora(out)  # Nothing is lost by saving the same one again.
+
+
+def test_a_lora_is_the_same_in_any_order_and_not_with_other_values(tiny, tmp_path):
+    checkpoint = open_checkpoint(tiny("llama")[0])
+    pairs = {
+        "layers.1.mlp.up_proj": Pair(np.arange(8.0).reshape(4, 2).T, np.ones((4, 2)), 1.0),
+        "layers.0.mlp.up_proj": Pair(np.ones((3, 4)), np.ones((4, 3)), 2.0),
+    }
+    peft.write_peft(tmp_path, LoRA("ours", pairs), checkpoint)
+    stored = load_file(tmp_path / peft.WEIGHTS)["base_model.model.model.layers.1.mlp.up_proj.lora_A.weight"]
+    assert stored.tolist() == [[0, 2, 4, 6], [1, 3, 5, 7]]
+    peft.require_no_other_lora(tmp_path, LoRA("ours", dict(reversed(pairs.items()))), checkpoint)
+    for change, file in [({"b": np.zeros((4, 3))}, peft.WEIGHTS), ({"scale": 1.0}, peft.CONFIG)]:
+        other = pairs | {"layers.0.mlp.up_proj": pairs["layers.0.mlp.up_proj"]._replace(**change)}
+        with pytest.raises(gf.ArgumentError, match=f"another LoRA's {file}"):
+            peft.require_no_other_lora(tmp_path, LoRA("other", other), checkpoint)
+    for file in (peft.WEIGHTS, peft.CONFIG):
+        (tmp_path / file).write_bytes(b"[1]")
+        with pytest.raises(gf.ArgumentError, match=f"another LoRA's {file}"):
+            peft.require_no_other_lora(tmp_path, LoRA("ours", pairs), checkpoint)
 
 
 def test_a_lora_is_never_saved_into_a_models_folder(folder, tiny, tmp_path):

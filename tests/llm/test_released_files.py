@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 import gpuffn as gf
 from tests.support import ROOT, assert_close, relative_error
@@ -52,3 +53,14 @@ def test_a_released_lora_and_gguf_give_the_releases_logits():
     quantized = gf.load(RELEASE / "base.gguf", precision="exact")
     assert_close(quantized.logits(IDS)[-2:], expected["gguf"], 2e-3)
     assert quantized.tokenizer.encode("zq<|im_end|>") == with_lora.tokenizer.encode("zq<|im_end|>")
+
+
+def test_a_released_lora_counts_as_the_same_when_it_is_saved_again(tmp_path):
+    folder = shutil.copytree(RELEASE / "lora", tmp_path / "lora")
+    model = gf.load(RELEASE / "base", lora=folder)
+    config = json.loads((folder / "adapter_config.json").read_bytes())
+    config["base_model_name_or_path"] = str(RELEASE / "base")  # The release's base lay elsewhere.
+    (folder / "adapter_config.json").write_text(json.dumps(config, indent=2))
+    model.save_lora(folder)
+    before = load_file(RELEASE / "lora" / "adapter_model.safetensors")
+    np.testing.assert_equal(load_file(folder / "adapter_model.safetensors"), before)

@@ -1,17 +1,16 @@
 """A LoRA in PEFT's format: adapter_config.json and adapter_model.safetensors."""
 
 import contextlib
-import io
 import json
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
+import numpy as np
 import regex
 
-from gpuffn.checks import Array
 from gpuffn.errors import ArgumentError, FileError, UnsupportedError
 from gpuffn.io.atomic import made_folder, replacing
 from gpuffn.io.checkpoint import Checkpoint, StoredTensor, stored_tensor
@@ -36,7 +35,7 @@ _VALUES = {
     "peft_type": ("LORA",),
     "task_type": ("CAUSAL_LM", "SEQ_2_SEQ_LM", "FEATURE_EXTRACTION"),  # These add no head of their own.
     "bias": ("none",),
-    "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal"),  # the others change the base too
+    "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal"),  # The others change the base too.
 }
 _TENSOR = re.compile(r"(?:base_model\.model\.)?(.+?)\.(?:lora_([AB])|base_layer)\.weight")
 _COPY = re.compile(r"(?:.*\.)?((?:embed_tokens|lm_head)\.weight)")
@@ -45,6 +44,7 @@ _OTHER_MODELS = re.compile(r"vision|visual|audio|multi_modal")
 
 
 def _by_pattern(config: Settings, key: str, module: str, default: float) -> float:
+    """Give the value of the first pattern under `key` that matches the end of the module's name."""
     patterns = config.section(key)
     for pattern in patterns.values:
         try:
@@ -62,20 +62,22 @@ def _stored_tensors(folder: Folder) -> list[StoredTensor]:
     folder.fetch([WEIGHTS])
     with folder.open(WEIGHTS) as stream:
         entries = read_header(stream, folder.describe(WEIGHTS))
-    return [
-        stored_tensor(folder, WEIGHTS, name, entry) for name, entry in entries.items() if not _OTHER_MODELS.search(name)
-    ]
+    names = [name for name in entries if not _OTHER_MODELS.search(name)]
+    return [stored_tensor(folder, WEIGHTS, name, entries[name]) for name in names]
 
 
 def _factors(folder: Folder, tensors: Iterable[StoredTensor]) -> dict[str, dict[str, StoredTensor]]:
+    """Give each module's factors, under "a" and "b"."""
     factors: dict[str, dict[str, StoredTensor]] = {}
     for tensor in tensors:
         if _COPY.fullmatch(tensor.name):
             continue
-        if not (match := _TENSOR.fullmatch(tensor.name)):
+        match = _TENSOR.fullmatch(tensor.name)
+        if not match:
             raise UnsupportedError(f"{folder} changes {tensor.name}, which is not implemented for a LoRA")
-        if match[2]:  # PEFT also saves a copy of a head that has a LoRA, though that stays frozen
-            factors.setdefault(match[1], {})[match[2].lower()] = tensor
+        module, factor = match.groups()
+        if factor:  # PEFT also saves a copy of a head that has a LoRA, though that stays frozen.
+            factors.setdefault(module, {})[factor.lower()] = tensor
     return factors
 
 
@@ -88,24 +90,15 @@ def read_peft(folder: Folder) -> LoRA:
     pairs = {}
     for module, stored in _factors(folder, tensors).items():
         a, b = read_factors(str(folder), module, stored)
-        if (rank := _by_pattern(config, "rank_pattern", module, config.integer("r", 8))) != len(a):
+        rank = _by_pattern(config, "rank_pattern", module, config.integer("r", 8))
+        if rank != len(a):
             raise FileError(f"{folder}: {module} has the rank {len(a)}, and {CONFIG} says {rank:g}")
         alpha = _by_pattern(config, "alpha_pattern", module, config.real("lora_alpha", 8, zero=True))
-        pairs[_TEXT_PREFIX.sub("", module)] = Pair(a, b, alpha / (rank**0.5 if config.get("use_rslora") else rank))
+        scale = alpha / rank**0.5 if config.get("use_rslora") else alpha / rank
+        pairs[_TEXT_PREFIX.sub("", module)] = Pair(a, b, scale)
     folder.require_unchanged()
     copies = tuple((match[1], tensor) for tensor in tensors if (match := _COPY.fullmatch(tensor.name)))
     return LoRA(str(folder), pairs, copies=copies)
-
-
-def _write_safetensors(file: BinaryIO, arrays: Mapping[str, Array]) -> None:
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    end = 0
-    for name, values in arrays.items():
-        header[name] = {"dtype": "F32", "shape": values.shape, "data_offsets": [end, end := end + 4 * values.size]}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    file.write(len(text).to_bytes(8, "little") + text)
-    file.writelines(values.astype("<f4").tobytes() for values in arrays.values())
 
 
 def _target_modules(modules: Collection[str], base: Checkpoint) -> list[str]:
@@ -114,15 +107,24 @@ def _target_modules(modules: Collection[str], base: Checkpoint) -> list[str]:
         return sorted(modules)
     kinds = {module.rpartition(".")[2] for module in modules}
     in_base = [name for name in base.tensors if name.endswith(tuple(f".{kind}.weight" for kind in kinds))]
-    is_everywhere = len(in_base) == len(modules) - ("lm_head" in kinds)
-    return sorted(kinds if is_everywhere else modules)
+    in_layers = [module for module in modules if module != "lm_head"]
+    return sorted(kinds if len(in_base) == len(in_layers) else modules)
+
+
+def _alpha(pair: Pair) -> float:
+    alpha = round(pair.scale * len(pair.a), 9)
+    return int(alpha) if alpha == int(alpha) else alpha
+
+
+def _most_common(values: Iterable[float]) -> float:
+    return Counter(values).most_common(1)[0][0]
 
 
 def _config(pairs: Mapping[str, Pair], base: Checkpoint) -> dict[str, Any]:
     ranks = {module: len(pair.a) for module, pair in pairs.items()}
-    alphas = {module: round(pair.scale * len(pair.a), 9) for module, pair in pairs.items()}
-    alphas = {module: int(alpha) if alpha == int(alpha) else alpha for module, alpha in alphas.items()}
-    rank, alpha = (Counter(each.values()).most_common(1)[0][0] for each in (ranks, alphas))
+    alphas = {module: _alpha(pair) for module, pair in pairs.items()}
+    rank = _most_common(ranks.values())
+    alpha = _most_common(alphas.values())
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -153,31 +155,73 @@ def require_no_stray_template(folder: Path, base: Checkpoint) -> None:
         )
 
 
-def _files(lora: LoRA, base: Checkpoint) -> dict[str, bytes]:
-    """The contents of each file of the LoRA's folder."""
+def _named_pairs(lora: LoRA, base: Checkpoint) -> dict[str, Pair]:
+    """Give the LoRA's pairs under the names that transformers has for their modules."""
     prefix = "model.language_model." if base.is_multimodal else "model."
-    pairs = {name if name == "lm_head" else prefix + name: pair for name, pair in lora.pairs.items()}
+    return {name if name == "lm_head" else prefix + name: pair for name, pair in lora.pairs.items()}
+
+
+def _weights_file(pairs: Mapping[str, Pair]) -> bytes:
+    import safetensors.numpy  # Only writing needs it, and loading a model should not wait for it.
+
     arrays = {}
-    for module, pair in pairs.items():
-        arrays[f"base_model.model.{module}.lora_A.weight"] = pair.a
-        arrays[f"base_model.model.{module}.lora_B.weight"] = pair.b
-    weights = io.BytesIO()
-    _write_safetensors(weights, arrays)
-    files = {CONFIG: json.dumps(_config(pairs, base), indent=2).encode(), WEIGHTS: weights.getvalue()}
+    for module, pair in pairs.items():  # The library writes an array's memory, whatever its strides are.
+        arrays[f"base_model.model.{module}.lora_A.weight"] = np.ascontiguousarray(pair.a, np.float32)
+        arrays[f"base_model.model.{module}.lora_B.weight"] = np.ascontiguousarray(pair.b, np.float32)
+    return safetensors.numpy.save(arrays, metadata={"format": "pt"})
+
+
+def _files(lora: LoRA, base: Checkpoint) -> dict[str, bytes]:
+    """Give the contents of each file of the LoRA's folder."""
+    pairs = _named_pairs(lora, base)
+    files = {CONFIG: json.dumps(_config(pairs, base), indent=2).encode(), WEIGHTS: _weights_file(pairs)}
     if base.has_other_template:
         files[TEMPLATE] = _template(base).encode()
     return files
 
 
+def _has_weights(data: bytes, pairs: Mapping[str, Pair]) -> bool:
+    """Say whether a safetensors file holds just these pairs, in any order."""
+    import safetensors
+
+    try:
+        return dict(safetensors.deserialize(data)) == dict(safetensors.deserialize(_weights_file(pairs)))
+    except safetensors.SafetensorError:
+        return False
+
+
+def _spelled_out(config: dict[str, Any], modules: Collection[str]) -> dict[str, Any]:
+    """Give each module its own rank and alpha. Which of them are the config's defaults can depend on their order."""
+    spelled = dict(config)
+    spelled["rank_pattern"] = dict.fromkeys(modules, spelled.pop("r")) | config["rank_pattern"]
+    spelled["alpha_pattern"] = dict.fromkeys(modules, spelled.pop("lora_alpha")) | config["alpha_pattern"]
+    return spelled
+
+
+def _has_config(data: bytes, pairs: Mapping[str, Pair], base: Checkpoint) -> bool:
+    ours = _spelled_out(_config(pairs, base), pairs)
+    try:
+        return _spelled_out(json.loads(data), pairs) == ours
+    except (ValueError, TypeError, KeyError, RecursionError):
+        return False
+
+
 def require_no_other_lora(path: Path, lora: LoRA, base: Checkpoint) -> None:
     """A folder that holds this very LoRA loses nothing when it is written again."""
     folder = Folder(path)
-    files = _files(lora, base)
+    pairs = _named_pairs(lora, base)
     require_no_stray_template(path, base)
-    for name in filter(folder.has, [CONFIG, WEIGHTS, _PICKLED_WEIGHTS]):
+
+    def is_ours(name: str) -> bool:
+        if name == _PICKLED_WEIGHTS:
+            return False
         with folder.open(name) as file:
-            if file.read() != files.get(name):
-                raise ArgumentError(f"{path} has another LoRA's {name}. Name another folder, or pass overwrite=True.")
+            data = file.read()
+        return _has_config(data, pairs, base) if name == CONFIG else _has_weights(data, pairs)
+
+    for name in (CONFIG, WEIGHTS, _PICKLED_WEIGHTS):
+        if folder.has(name) and not is_ours(name):
+            raise ArgumentError(f"{path} has another LoRA's {name}. Name another folder, or pass overwrite=True.")
     if _has_other_template(path, base):
         raise ArgumentError(f"{path} has another LoRA's {TEMPLATE}. Name another folder, or pass overwrite=True.")
 
