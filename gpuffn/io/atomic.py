@@ -13,7 +13,7 @@ _PARTIAL_FILES = f".{'[0-9a-f]' * 12}.partial"
 
 
 def made_folder(path: Path) -> Path:
-    """It exists afterwards, and takes files."""
+    """Make the folder if it is missing, and check that a file can be written in it."""
     try:
         path.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=path).close()
@@ -46,7 +46,7 @@ def _remove_abandoned(folder: Path) -> None:
 
 @contextlib.contextmanager
 def _partial_file(folder: Path) -> Iterator[Path]:
-    """Yields a new hidden file, which is locked for as long as it exists."""
+    """Yield a new hidden file, which is locked for as long as it exists."""
     import filelock
 
     partial = folder / f".{secrets.token_hex(6)}.partial"
@@ -64,7 +64,7 @@ def _partial_file(folder: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a hidden file beside `path` to write. At the end of the block it is flushed to the disk and renamed."""
+    """Yield a hidden file beside `path` to write. At the end of the block it is flushed to the disk and renamed."""
     try:
         _remove_abandoned(path.parent)
         with _partial_file(path.parent) as partial:

@@ -46,6 +46,7 @@ def require_no_model_file(path: Path, source: Checkpoint) -> None:
     if SHARD.fullmatch(path.name):
         raise ArgumentError(f"{path} has the name of one shard of a split model. Name another file.")
     folder = Folder(path.parent)
-    is_in_model = path.suffix.lower() != ".gguf" and (_has_safetensors_model(folder) or folder.has(peft.CONFIG))
+    is_named_gguf = path.suffix.lower() == ".gguf"
+    is_in_model = not is_named_gguf and (_has_safetensors_model(folder) or folder.has(peft.CONFIG))
     if is_in_model or path.suffix in (".safetensors", ".json"):
         raise ArgumentError(f"{path} would be taken for a part of a model. Name another file, which ends in .gguf.")

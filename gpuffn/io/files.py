@@ -23,7 +23,14 @@ class DownloadError(FileError):
     """The Hub has a file, and did not give it."""
 
 
+def _leaves_folder(name: str) -> bool:
+    on_windows = PureWindowsPath(name)  # It splits at both kinds of slash.
+    return ".." in on_windows.parts or bool(on_windows.anchor or PurePosixPath(name).anchor)
+
+
 class Folder:
+    """A folder on this machine. It notes the version of each file that it reads, and refuses to read another."""
+
     _failures: tuple[type[Exception], ...] = (OSError,)
 
     def __init__(self, root: Path) -> None:
@@ -44,11 +51,10 @@ class Folder:
         return os.path.isfile(self.root / name)  # noqa: PTH113 (Path.is_file raises on a name that is too long)
 
     def fetch(self, names: Sequence[str]) -> None:
-        """Download those that are not on this machine."""
+        """Download any of these files that are not on this machine."""
 
     def require(self, name: str) -> None:
-        # Names also come from inside a checkpoint, which must not reach other files.
-        if ".." in PureWindowsPath(name).parts or PureWindowsPath(name).anchor or PurePosixPath(name).anchor:
+        if _leaves_folder(name):  # Names also come from inside a checkpoint, which must not reach other files.
             raise FileError(f"{self} names a file outside itself, {name!r}")
         if not self.has(name):
             raise MissingFileError(f"{self.describe(name)} is missing")
@@ -60,17 +66,18 @@ class Folder:
             raise FileError(f"{self.describe(name)} changed while the model was being loaded. Load it again.")
 
     def require_unchanged(self) -> None:
-        """All that has been read is of one version of the files."""
+        """Refuse to go on if a file has changed since it was first read."""
         for name in self._stamps:
             with self.reading(name):
                 self._require_same(name)
 
     def has_read(self, path: Path) -> bool:
-        """Whether `path` leads to one of the files that have been read, by any link."""
+        """Say whether `path` leads to one of the files that have been read, by any link."""
         return path.exists() and any(path.samefile(self.root / name) for name in self._stamps)
 
     @contextlib.contextmanager
     def reading(self, name: str) -> Iterator[None]:
+        """Turn a failure within the block into an error that names the file."""
         try:
             yield
         except Error:
@@ -83,7 +90,7 @@ class Folder:
 
     @contextlib.contextmanager
     def open(self, name: str) -> Iterator[BinaryIO]:
-        """A file that is not on this machine stays where it is."""
+        """Open a file for reading. One that is not on this machine is read where it is, with no download."""
         self.require(name)
         with self.reading(name):
             self._require_same(name)
@@ -112,4 +119,7 @@ class Folder:
             raise FileError(f"{self.describe(name)} is not valid JSON: {error}") from error
 
     def settings(self, name: str, optional: bool = False) -> Settings:
-        return Settings(self.describe(name), {} if optional and not self.has(name) else self.json(name))
+        """Read a JSON file. With `optional`, one that is missing has no settings."""
+        if optional and not self.has(name):
+            return Settings(self.describe(name), {})
+        return Settings(self.describe(name), self.json(name))

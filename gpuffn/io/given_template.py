@@ -31,7 +31,7 @@ def _read_file(given: str | os.PathLike[str]) -> str:
 
 
 def read_template(given: str | os.PathLike[str]) -> str:
-    """Give the template's text."""
+    """Give the text of the template that a name, a path or a text stands for."""
     if not isinstance(given, str | os.PathLike):
         raise ArgumentTypeError(f"chat_template must be a name, a path or text, got {given!r:.60}")
     if isinstance(given, str) and given in NAMED_TEMPLATES:

@@ -7,19 +7,19 @@ FOLLOWED = {
 HARMLESS = {
     # How much is generated is the caller's to say.
     *("max_length", "max_new_tokens", "max_time", "num_return_sequences", "forced_eos_token_id"),
-    # For beam search, which is refused, or for a model with an encoder.
+    # These are for beam search, which is refused, or for a model with an encoder.
     *("early_stopping", "length_penalty", "diversity_penalty", "decoder_start_token_id", "low_memory"),
-    # How the same distribution is computed or reported.
+    # These say how the same distribution is computed or reported.
     *("use_cache", "cache_implementation", "cache_config", "max_cache_len", "prefill_chunk_size", "compile_config"),
     *("disable_compile", "continuous_batching_config", "renormalize_logits", "remove_invalid_values"),
     *("output_attentions", "output_hidden_states", "output_scores", "output_logits", "return_dict_in_generate"),
     *("pad_token_id", "bos_token_id", "transformers_version", "_from_model_config"),
-    # Drafting.
+    # These are for drafting, which leaves the distribution as it is.
     *("use_mtp", "is_assistant", "num_assistant_tokens", "num_assistant_tokens_schedule", "speculation_type"),
     *("assistant_confidence_threshold", "prompt_lookup_num_tokens", "max_matching_ngram_size", "assistant_early_exit"),
     *("assistant_lookbehind", "target_lookbehind", "assistant_ensemble_weight"),
 }
-# With the values that change nothing.
+# Each of these keys is refused unless it has one of these values, which change nothing.
 REFUSED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(["num_beams", "num_beam_groups", "guidance_scale", "encoder_repetition_penalty"], (1,)),
     **dict.fromkeys(["no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "penalty_alpha", "token_healing"], (0,)),

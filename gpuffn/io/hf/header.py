@@ -11,16 +11,25 @@ from gpuffn.io.checkpoint import TensorEntry
 from gpuffn.io.files import refuse_pointer
 from gpuffn.settings import Settings
 
-_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_MAX_HEADER_BYTES = 100_000_000  # This is the format's own limit.
+
+
+def _item_bytes(dtype: str) -> int | None:
+    """The result is None for a dtype that is never read."""
+    if dtype in FORMATS:
+        return FORMATS[dtype].fields.itemsize
+    return 1 if dtype == "u8" else None
 
 
 def _entry(stored: Settings, base: int, size: int) -> TensorEntry:
-    shape, dtype = tuple(stored.items("shape", int)), stored.text("dtype").lower()
+    """The tensors' data starts at byte `base` of a file of `size` bytes."""
+    shape = tuple(stored.items("shape", int))
+    dtype = stored.text("dtype").lower()
     first, stop = stored.items("data_offsets", int, 2)
     if not 0 <= first <= stop <= size - base or min(shape, default=0) < 0:
         raise FileError(f"{stored.origin} ends at byte {base + stop:,} of {size:,}: the file is truncated or damaged")
-    itemsize = FORMATS[dtype].fields.itemsize if dtype in FORMATS else 1 if dtype == "u8" else None
-    if itemsize and stop - first != itemsize * math.prod(shape):
+    item_bytes = _item_bytes(dtype)
+    if item_bytes and stop - first != item_bytes * math.prod(shape):
         raise FileError(f"{stored.origin} has {stop - first:,} bytes for the shape {shape}: the file is damaged")
     return TensorEntry(shape, dtype, base + first)
 
@@ -28,7 +37,8 @@ def _entry(stored: Settings, base: int, size: int) -> TensorEntry:
 def read_header(file: BinaryIO, name: str) -> dict[str, TensorEntry]:
     size = file.seek(0, os.SEEK_END)
     file.seek(0)
-    refuse_pointer(name, start := file.read(32))
+    start = file.read(32)
+    refuse_pointer(name, start)
     length = int.from_bytes(start[:8], "little")
     if length > min(size - 8, _MAX_HEADER_BYTES):
         raise FileError(f"{name} has {size:,} bytes and a header of {length:,}: it is truncated or damaged")

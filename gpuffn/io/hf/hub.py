@@ -19,6 +19,7 @@ from gpuffn.io.files import DownloadError, Folder
 from gpuffn.io.hf.hub_address import MAIN
 
 FAILURES = httpx2.HTTPError, OSError, errors.HFValidationError
+_COMMIT = re.compile("[0-9a-f]{40}")
 
 
 def _request(method: Any, url: str, **headers: str) -> httpx2.Response:
@@ -32,20 +33,27 @@ def _request(method: Any, url: str, **headers: str) -> httpx2.Response:
 
 
 class _RemoteFile(io.RawIOBase):
+    """A file on the Hub, of which only the bytes that are read are downloaded."""
+
     def __init__(self, url: str) -> None:
-        self._url, self._position = url, 0
+        self._url = url
+        self._position = 0
         self._size = int(_request("HEAD", url).headers["content-length"])
 
     def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}
+        self._position = origins[whence] + offset
         return self._position
 
     def readinto(self, buffer: Any, /) -> int:
-        first, stop = self._position, min(self._position + len(buffer), self._size)
+        first = self._position
+        stop = min(first + len(buffer), self._size)
         if first >= stop:
             return 0
         response = _request("GET", self._url, range=f"bytes={first}-{stop - 1}")
-        data = response.content if response.status_code == 206 else response.content[first:stop]
+        data = response.content
+        if response.status_code != httpx2.codes.PARTIAL_CONTENT:  # Some mirrors ignore the range.
+            data = data[first:stop]
         memoryview(buffer)[: len(data)] = data
         self._position += len(data)
         return len(data)
@@ -81,7 +89,7 @@ class Repository(Folder):
         return Repository(self._repo_id, self._revision, self._commit, names, self._subfolder + prefix)
 
     def locate(self, path: str) -> tuple["Repository", str]:
-        """The folder that `path` names or lies in, and the file's name there if it is a file."""
+        """Give the folder that `path` names or lies in, and the file's name there if it is a file."""
         if not path or self._within(path).names():
             return self._within(path), ""
         self.require(path)
@@ -101,8 +109,8 @@ class Repository(Folder):
         missing = [name for name in names if not Folder.has(self, name)]
         for name in missing:
             self._download(name)
-        if missing:
-            with contextlib.suppress(*FAILURES):  # marks the commit as the latest, or pruning the cache would drop it
+        if missing:  # Mark the commit as the latest, or pruning the cache would drop it.
+            with contextlib.suppress(*FAILURES):
                 hub.resolve_revision(self._repo_id, revision=self._revision)
 
     def _download(self, name: str) -> None:
@@ -128,14 +136,18 @@ class Repository(Folder):
 
 
 def latest(repo_id: str, revision: str) -> Repository:
+    """Ask the Hub for the revision's commit and its files."""
     utils.validate_repo_id(repo_id)
     url = f"{constants.ENDPOINT}/api/models/{repo_id}"
-    response = _request("GET", url if revision == MAIN else f"{url}/revision/{quote(revision, safe='')}")
+    if revision != MAIN:
+        url += f"/revision/{quote(revision, safe='')}"
+    response = _request("GET", url)
     try:
         info = response.json()
-        commit, names = re.fullmatch("[0-9a-f]{40}", info["sha"]), [file["rfilename"] for file in info["siblings"]]
-        return Repository(repo_id, revision, commit[0], names)  # type: ignore[index]
-    except (ValueError, KeyError, TypeError) as error:  # such as a network's sign-in page
+        if not _COMMIT.fullmatch(info["sha"]):  # It becomes the name of a folder.
+            raise ValueError("sha is not a commit's hash")
+        return Repository(repo_id, revision, info["sha"], [file["rfilename"] for file in info["siblings"]])
+    except (ValueError, KeyError, TypeError) as error:  # A network's sign-in page may have answered.
         raise FileError("its answer is not a list of files") from error
 
 
@@ -144,7 +156,8 @@ def _files_under(folder: Path) -> list[str]:
 
 
 def cached(repo_id: str, revision: str) -> list[Repository]:
-    """The revision's commits in the cache, the latest first. Some have only the few files that a plan read."""
+    """Give the revision's commits in the cache, the latest first. Some have only the few files that a plan read."""
+    # The library's scan_cache_dir reads every cached model, and drops a whole repository for one ref with no snapshot.
     refs = _cache(repo_id) / "refs"
     heads = {name: (refs / name).read_text().strip() for name in _files_under(refs)}
     head = heads.get(revision, revision)
