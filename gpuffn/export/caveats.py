@@ -3,7 +3,8 @@
 from gpuffn.io.checkpoint import Checkpoint
 
 
-def llama_cpp_caveats(checkpoint: Checkpoint) -> list[str]:
+def caveats_of(checkpoint: Checkpoint) -> list[str]:
+    """Say in what ways llama.cpp will compute other results from the GGUF of this checkpoint."""
     pooling = checkpoint.pooling
     if not pooling:
         return []

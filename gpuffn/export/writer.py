@@ -13,7 +13,7 @@ import numpy as np
 from gpuffn.checks import Array
 from gpuffn.errors import ArgumentError, FileError, UnsupportedError
 from gpuffn.export import settings
-from gpuffn.export.caveats import llama_cpp_caveats
+from gpuffn.export.caveats import caveats_of
 from gpuffn.export.comparison import body_of, require_same_model
 from gpuffn.export.tensors import as_in_gguf, from_values
 from gpuffn.formats.convert import map_slices
@@ -163,4 +163,4 @@ def write_gguf(source: Source, path: Path, dtype: str, overwrite: bool = False, 
                 file.write(bytes(_aligned(file.tell()) - file.tell()))
         checkpoint.require_unchanged()
         require_free()
-    return llama_cpp_caveats(checkpoint)
+    return caveats_of(checkpoint)

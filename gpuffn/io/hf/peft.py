@@ -184,8 +184,11 @@ def _has_weights(data: bytes, pairs: Mapping[str, Pair]) -> bool:
     """Say whether a safetensors file holds just these pairs, in any order."""
     import safetensors
 
+    def tensors_of(file: bytes) -> dict[str, Any]:
+        return dict(safetensors.deserialize(file))  # type: ignore[no-untyped-call]
+
     try:
-        return dict(safetensors.deserialize(data)) == dict(safetensors.deserialize(_weights_file(pairs)))
+        return tensors_of(data) == tensors_of(_weights_file(pairs))
     except safetensors.SafetensorError:
         return False
 

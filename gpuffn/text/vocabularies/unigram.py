@@ -24,7 +24,7 @@ class Unigram(Kind):
         if table:  # Some converters write its bytes as signed.
             core.normalizer = lib.normalizers.Precompiled(bytes(byte % 256 for byte in table))
         scheme = "always" if metadata.get("tokenizer.ggml.add_space_prefix", True) else "never"
-        steps = [lib.pre_tokenizers.Metaspace(prepend_scheme=scheme)]
+        steps: list[Any] = [lib.pre_tokenizers.Metaspace(prepend_scheme=scheme)]
         if metadata.get("tokenizer.ggml.remove_extra_whitespaces"):
             steps.insert(0, lib.pre_tokenizers.WhitespaceSplit())
         core.pre_tokenizer = lib.pre_tokenizers.Sequence(steps)
