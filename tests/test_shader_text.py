@@ -15,6 +15,7 @@ from gpuffn.kernels import (
     delta_net,
     dense,
     embedding,
+    experts_backward,
     experts_routing,
     flash_attention,
     gate,
@@ -154,6 +155,7 @@ def test_each_schedule_with_each_dtype_and_each_option(schedule):
         compose_product(schedule, WEIGHTS[6], **each)
     if schedule.shader in ("tiled", "matrix"):
         compose_product(schedule._replace(transposed=True), WEIGHTS[6], accumulate=True)
+        compose_product(schedule._replace(transposed=True), WEIGHTS[6], extras=["routes"], accumulate=True)
 
 
 def recurrent_variants():
@@ -213,6 +215,12 @@ def other_variants():
             {"add": False, "missing": "nan()", "batched": True},
         ],
         experts_routing.ROUTE: combinations(experts=[32], size=[128], present=[[], ["scales"]]),
+        experts_routing.ROUTE_BACKWARD: combinations(renormalize=BOTH),
+        experts_backward.GATING_BACKWARD: [
+            *combinations(activation=["silu", "gelu", "gelu_erf", "sigmoid"]),
+            {"activation": "clamped_swiglu", "present": ["gate_up_bias", "down_bias", "grad_output"]},
+        ],
+        transposed.ROUTED_TRANSPOSED: combinations(weights=[WEIGHTS[6]], accumulate=[True], present=[["routes"]]),
         experts_routing.MIX: combinations(present=[[], ["places", "shared_output", "shared_gate", "residual"]]),
         pooling.POOL: combinations(mode=["max", "weightedmean", "lasttoken"]),
         attention.COMBINE: combinations(present=[[], ["sinks"]]),

@@ -26,10 +26,10 @@ from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.weight import LEAST_DEVICE_BYTES, repacks_on_device, weight_from_blocks
 from gpuffn.verify import kernels, lora, norms, steps
 from gpuffn.verify.case import Case, checked
+from gpuffn.verify.experts import ExpertsUse
 from gpuffn.verify.uses import (
     AttentionUse,
     EmbeddingUse,
-    ExpertsUse,
     LogitsUse,
     MatmulUse,
     PoolingUse,

@@ -1,7 +1,8 @@
-"""Stacks of experts' weights, and the product in which each tile of rows meets its own expert."""
+"""Stacks of experts' weights, and the products in which each tile of rows meets its own expert."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from gpuffn.formats.format import Format
 from gpuffn.kernels.matmul import Epilogue, Norm, ending_settings, segments
@@ -9,6 +10,7 @@ from gpuffn.kernels.matmul_kernels import Activations, Ending, Routes, record_di
 from gpuffn.kernels.operands import chunks
 from gpuffn.kernels.problem import VECTOR_BATCH, Schedule
 from gpuffn.kernels.rmsnorm import record_rmsnorm_stats
+from gpuffn.kernels.transposed import record_routed_transposed
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor
@@ -91,3 +93,22 @@ def record_stack_product(
                 record_dispatches(recorder, label, schedule, activations, parts, [width], ending, some)
             column += width
     return output
+
+
+def record_transposed_stack_product(
+    recorder: CommandRecorder,
+    input: Tensor,
+    stack: Stack,
+    tiles: Tensor,
+    output: Tensor,
+    schedule: Schedule,
+    accumulate: bool = False,
+) -> None:
+    """The gradient of `record_stack_product` for its input, from [pairs, out] to [pairs, in]."""
+    for buffer, routes in zip(stack.buffers, stack.routes(tiles), strict=True):
+        for start, stop in pairwise([*buffer.boundaries, buffer.shape[0]]):
+            terms = Strided.of(input)
+            if len(buffer.boundaries) > 1:  # It has only one expert, whose sum goes on from one part to the next.
+                terms = terms.columns(start, stop)
+            adds = accumulate or start > 0
+            record_routed_transposed(recorder, terms, buffer.rows(start, stop), output, adds, schedule, routes)

@@ -21,6 +21,12 @@ ROUTE = builtin(
     {"logits": Read(), "scales": Read(optional=True), "tiles": Write("u32", quads=True), "weights": Write()},
     dict.fromkeys(["tokens", "count", "chosen", "summed"], "u32"),
 )
+ROUTE_BACKWARD = builtin(
+    "experts/route_backward.wgsl",
+    {"choices": Read("u32", quads=True), "places": Read("u32"), "grad_logits": Write()}
+    | dict.fromkeys(["logits", "weights", "grad_weights"], Read()),
+    dict.fromkeys(["tokens", "count", "chosen"], "u32") | {"scale": "f32"},
+)
 GROUP = builtin(
     "experts/group.wgsl",
     {
@@ -92,6 +98,39 @@ def record_routing(
         summed=chosen if renormalize else experts,
     )
     return routing
+
+
+def record_routing_backward(
+    recorder: CommandRecorder,
+    grad_weights: Tensor,
+    logits: Tensor,
+    routing: Routing,
+    grouping: Grouping,
+    *,
+    renormalize: bool,
+    scale: float,
+) -> Tensor:
+    """The gradient of the logits, times `scale`. `grad_weights` has a value for each place."""
+    tokens, experts = logits.shape
+    grad_logits = recorder.empty(logits.shape)
+    ROUTE_BACKWARD.record(
+        recorder,
+        groups(logits.size, 64),
+        label="experts_route_backward",
+        cost=tokens * routing_cost(experts),
+        template={"renormalize": renormalize},
+        choices=routing.choices,
+        places=grouping.places,
+        logits=logits,
+        weights=routing.weights,
+        grad_weights=grad_weights,
+        grad_logits=grad_logits,
+        tokens=tokens,
+        count=experts,
+        chosen=routing.weights.shape[1],
+        scale=scale,
+    )
+    return grad_logits
 
 
 def record_grouping(recorder: CommandRecorder, routing: Routing, experts: int, tile_size: int) -> Grouping:

@@ -24,7 +24,7 @@ EPILOGUE = {
 }
 EPILOGUE_PARAMS = dict.fromkeys(["output_stride", "multiplier_stride", "bias_stride", "width", "splits"], "u32")
 EPILOGUE_PARAMS |= dict.fromkeys(["alpha", "limit", "eps"], "f32")
-_ROUTE_PARAMS = dict.fromkeys(["route_count", "first_expert", "experts", "input_share"], "u32")
+ROUTE_PARAMS = dict.fromkeys(["route_count", "first_expert", "experts", "input_share"], "u32")
 # Only the kernels for experts have those parameters, since on Intel every parameter takes up a register.
 _ROUNDED_INPUT = {"input": Read("u32", quads=True)}
 KERNELS = {
@@ -35,7 +35,7 @@ KERNELS = {
         | dict.fromkeys(SLOTS, Weights(optional=True))
         | EPILOGUE
         | {"partials": Write(optional=True), "routes": Read("u32", quads=True, optional=True)},
-        _INPUT_PARAMS | EPILOGUE_PARAMS | (_ROUTE_PARAMS if routed else {}),
+        _INPUT_PARAMS | EPILOGUE_PARAMS | (ROUTE_PARAMS if routed else {}),
         checked=shader == "software",  # it reads ahead, past the last row
     )
     for shader in ("software", "vector", "tiled", "vector_integers", "tiled_int8", "matrix")
@@ -97,7 +97,7 @@ class Routes(NamedTuple):
 
     @property
     def arguments(self) -> dict[str, Any]:
-        return {"routes": self.tiles} | dict(zip(_ROUTE_PARAMS, (len(self.tiles), *self[1:]), strict=True))
+        return {"routes": self.tiles} | dict(zip(ROUTE_PARAMS, (len(self.tiles), *self[1:]), strict=True))
 
     def within_budget(self, tile_work: int) -> Iterator["Routes"]:
         """The same routes, in pieces whose multiply-adds each fit a submit."""

@@ -1,5 +1,6 @@
 """A mixture of experts: each token goes through a few of many small MLPs, which a router's logits choose."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,23 +12,26 @@ from gpuffn.errors import ArgumentError, ArgumentTypeError
 from gpuffn.formats import convert
 from gpuffn.kernels.embedding import record_embedding
 from gpuffn.kernels.experts import MAX_EXPERTS, Stack
-from gpuffn.kernels.experts_forward import Mixture, choose_layout, most_tokens, record_experts
+from gpuffn.kernels.experts_backward import Gradients, record_experts_backward
+from gpuffn.kernels.experts_forward import Mixture, most_tokens, record_experts
 from gpuffn.kernels.matmul import Epilogue, Norm
 from gpuffn.kernels.matrix_choice import decide_on_matrix_units
 from gpuffn.kernels.operands import MAX_COLUMNS, Operand, chunks, row_chunks
 from gpuffn.kernels.problem import PRECISIONS, Problem
 from gpuffn.kernels.stages import current_stage
 from gpuffn.ops.common import float_operand, recorder, tensor_op
+from gpuffn.ops.gradients import backpropagate
 from gpuffn.ops.linear import ACTIVATIONS, RMSNormLike
+from gpuffn.ops.norms import rms_norm
 from gpuffn.ops.shapes import concat
 from gpuffn.ops.widening import widened
 from gpuffn.runtime.device import Device, resolve_device
 from gpuffn.runtime.op import submitted
-from gpuffn.runtime.tape import track_without_rule
+from gpuffn.runtime.tape import Tape, is_taping, track, track_without_rule
 from gpuffn.runtime.tensor import Tensor, require_device, tensor
 from gpuffn.runtime.weight import WeightBuffer
+from gpuffn.verify.experts import ExpertsBackwardUse, ExpertsUse
 from gpuffn.verify.proof import proven
-from gpuffn.verify.uses import ExpertsUse
 
 
 class ExpertWeights(NamedTuple):
@@ -175,6 +179,41 @@ def _use(mixture: Mixture, rows: _Rows, precision: str) -> ExpertsUse:
     )
 
 
+def _routed_gradients(grad: Tensor, mixture: Mixture, rows: _Rows, use: ExpertsUse) -> list[Tensor | None]:
+    """The gradients that pass through the chosen experts: those of x, the norm's weight and the logits."""
+    active = recorder()
+    backward = ExpertsBackwardUse(use, mixture.renormalize)
+
+    def through_experts(input: Tensor) -> Gradients:
+        with proven(active.device, backward):
+            return record_experts_backward(active, grad, input, rows.logits, mixture, backward.layout(active.device))
+
+    norm = mixture.norm
+    if norm is None:
+        grads = through_experts(rows.x)
+        return [grads.input, None, grads.logits]
+    tape = Tape([rows.x, norm.weight])
+    normed = tape.run(lambda: rms_norm(rows.x, norm.weight, norm.eps))
+    grads = through_experts(normed)
+    return [*backpropagate(tape, [(normed, grads.input)], [rows.x, norm.weight], frees=True), grads.logits]
+
+
+def _gradients(
+    mixture: Mixture, rows: _Rows, use: ExpertsUse, grads: list[Tensor], wanted: list[bool]
+) -> list[Tensor | None]:
+    """The gradients of x, the norm's weight, the logits, the shared expert's output and gate, and the residual."""
+    (grad,) = grads
+    *wants_routed, wants_shared_output, wants_shared_gate, _ = wanted
+    routed = _routed_gradients(grad, mixture, rows, use) if any(wants_routed) else [None, None, None]
+    grad_shared_output = None
+    grad_shared_gate = None
+    if rows.shared_gate is not None and wants_shared_output:
+        grad_shared_output = grad * rows.shared_gate * mixture.scale
+    if rows.shared_output is not None and wants_shared_gate:
+        grad_shared_gate = (grad * rows.shared_output).sum(1, keepdims=True) * mixture.scale
+    return [*routed, grad_shared_output, grad_shared_gate, grad]
+
+
 def _mix(mixture: Mixture, rows: _Rows, precision: str) -> Tensor:
     """The op on tokens whose tensors all fit their bindings."""
     active = recorder()
@@ -185,13 +224,18 @@ def _mix(mixture: Mixture, rows: _Rows, precision: str) -> Tensor:
             rows.x,
             rows.logits,
             mixture,
-            choose_layout(active.device, use.problem, use.count, use.chosen),
+            use.layout(active.device),
             shared_output=rows.shared_output,
             shared_gate=rows.shared_gate,
             residual=rows.residual,
         )
-    frozen = [mixture.gating.bias, mixture.down_bias, mixture.scales]
-    track_without_rule("A mixture of experts", [*rows, mixture.norm and mixture.norm.weight, *frozen], [output])
+    if is_taping():
+        norm_weight = mixture.norm.weight if mixture.norm else None
+        inputs = [rows.x, norm_weight, rows.logits, rows.shared_output, rows.shared_gate, rows.residual]
+        frozen = [mixture.gating.bias, mixture.down_bias, mixture.scales]
+        saved = [rows.x, norm_weight, rows.logits, rows.shared_output, rows.shared_gate, *frozen]
+        track(inputs, [output], functools.partial(_gradients, mixture, rows, use), saved)
+        track_without_rule("An expert's bias or scale", frozen, [output])
     return output
 
 
@@ -217,6 +261,8 @@ def mixture_of_experts(
     over the chosen experts with `renormalize`, and otherwise over all. An expert is down(activation(gate(x)) · up(x)).
     `clamped_swiglu`, a pair (alpha, limit), takes the place of that activation and product. `shared` is the output of
     an expert that every token uses, with its weight for each token. It joins the sum.
+
+    The experts are frozen: their weights, biases and scales have no gradient. All the other tensors have one.
     """
     device = recorder().device
     _require_stacks(weights, device)

@@ -2,15 +2,11 @@
 
 from dataclasses import dataclass
 
-from gpuffn.formats.format import RUN
 from gpuffn.kernels.attention_schedules import NARROW_CONTEXT, SHORT_CONTEXT
-from gpuffn.kernels.experts_forward import choose_layout
 from gpuffn.kernels.kv_cache import Heads
-from gpuffn.kernels.operands import power_of_two
-from gpuffn.kernels.problem import Problem
 from gpuffn.kernels.sampling import Sampling
 from gpuffn.runtime.device import Device
-from gpuffn.verify import experts, lora, steps, weights
+from gpuffn.verify import lora, steps, weights
 from gpuffn.verify.attention import ROPE, FlashAttentionUse
 from gpuffn.verify.case import Case
 from gpuffn.verify.indexing import EmbeddingUse as EmbeddingUse
@@ -70,44 +66,6 @@ class RepackUse(Use):
 
     def check(self, device: Device) -> Case:
         return weights.repacking(device, self.dtype)
-
-
-@dataclass(frozen=True)
-class ExpertsUse(Use):
-    problem: Problem
-    count: int
-    chosen: int
-    activation: str
-    norm: bool = True
-    biases: bool = False
-    down_biases: bool = False
-    scales: bool = False
-    shared: bool = False
-    residual: bool = False
-
-    @property
-    def _options(self) -> dict[str, bool]:
-        return {name: getattr(self, name) for name in ("norm", "biases", "down_biases", "scales", "shared", "residual")}
-
-    @property
-    def _design(self) -> experts.Design:
-        hidden, width = (min(size, 9 * RUN + size % RUN) for size in (self.problem.columns, self.problem.rows))
-        return experts.Design(self.problem.dtypes, hidden, width, self.count, self.activation, **self._options)
-
-    @property
-    def _summary(self) -> str:
-        problem = self.problem
-        options = options_on(**self._options, ragged=problem.columns % RUN, ragged_down=problem.rows % RUN)
-        return f"up to {power_of_two(self.count)} experts of {', '.join([*problem.dtypes, self.activation, *options])}"
-
-    def describe(self, device: Device) -> str:
-        layout = choose_layout(device, self.problem, self.count, self.chosen)
-        return f"{self._summary}: {layout.gate_up}; {layout.down}"
-
-    def check(self, device: Device) -> Case:
-        layout = choose_layout(device, self.problem, self.count, self.chosen)
-        tolerance = max(tolerance_of(layout.gate_up), tolerance_of(layout.down))
-        return experts.forward(device, self._design, layout, tolerance)
 
 
 @dataclass(frozen=True)

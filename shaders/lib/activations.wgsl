@@ -48,6 +48,10 @@ fn clamped_swiglu(gate: f32, up: f32, alpha: f32, limit: f32) -> f32 {
     return select(value, gate + up, is_nan(gate + up));
 }
 
+fn sigmoid_slope(x: f32) -> f32 {
+    return sigmoid(x) * sigmoid(-x);
+}
+
 fn silu_slope(x: f32) -> f32 {
     return sigmoid(x) * (1.0 + x * sigmoid(-x));
 }
@@ -56,6 +60,19 @@ fn gelu_slope(x: f32) -> f32 {
     let bounded = clamp(x, -20.0, 20.0);
     let argument_slope = 1.5957691216 * (1.0 + 0.134145 * bounded * bounded);
     return sigmoid(gelu_argument(x)) * (1.0 + bounded * argument_slope * sigmoid(-gelu_argument(x)));
+}
+
+fn gelu_erf_slope(x: f32) -> f32 {
+    return normal_distribution(x) + x * normal_density(x);
+}
+
+// For the gate, and for the up projection. Past a limit the slope is 0.
+fn clamped_swiglu_slopes(gate: f32, up: f32, alpha: f32, limit: f32) -> vec2f {
+    let bounded = min(gate, limit);
+    let gate_slope = silu_slope(alpha * bounded) * (clamp(up, -limit, limit) + 1.0);
+    let up_slope = bounded * sigmoid(alpha * bounded);
+    let slopes = vec2f(select(0.0, gate_slope, gate <= limit), select(0.0, up_slope, abs(up) <= limit));
+    return select(slopes, vec2f(gate + up), is_nan(gate + up));
 }
 
 // Drivers fold x != x to false.

@@ -13,6 +13,19 @@ struct Tile {
     subgroup_size: u32,
 }
 
+{% if routes and transposed -%}
+// The stored row of a term of the sum. In a transposed stack the experts follow one another along the sum.
+fn stored_row(term: u32) -> u32 {
+    return (expert - params.first_expert) * params.columns + min(term, params.columns - 1u);
+}
+
+{% elif transposed -%}
+// The stored row of a term of the sum. A term past the end meets an activation of zero.
+fn stored_row(term: u32) -> u32 {
+    return min(term, params.columns - 1u);
+}
+
+{% endif -%}
 @compute @workgroup_size(WORKGROUP_SIZE){{ " @subgroup_size(%d)" % units.lanes if units }}
 fn main(
     @builtin(workgroup_id) workgroup: vec3u,
@@ -31,7 +44,7 @@ fn main(
     // The weight is a stack of experts. A route is an expert, and the first and the end of the tokens that go to it.
     let index = group_index(workgroup);
     let route = routes_quad(index % params.route_count);
-    let first_row = (route.x - params.first_expert) * params.width;
+    let first_row = {{ "0u" if transposed else "(route.x - params.first_expert) * params.width" }};
     let row = index / params.route_count * GROUP_ROWS;
     expert = route.x;
     if route.x - params.first_expert < params.experts && route.y < route.z && row < params.width {

@@ -47,7 +47,7 @@ fn store_strip(tile: Tile, first_token: u32, local: u32) {
     {%- if transposed %}
             let line = {{ index }} / (ROWS / 32u);
             let place = {{ index }} % (ROWS / 32u);
-            let row = min(first_run * 32u + line, params.columns - 1u);
+            let row = stored_row(first_run * 32u + line);
             let run = min(tile.row / 32u + place, (tile.end_row - 1u) / 32u);
     {%- else %}
             let line = {{ index }} / SPAN;

@@ -53,7 +53,7 @@ fn matmul_{{ loop.index0 }}(tile: Tile, local: u32) {
     {%- endfor %}
     {%- for w in weights %}
         if tile_row / GROUP_ROWS == {{ loop.index0 }}u {
-            let packed = {{ w }}_load({{ "min(run * 32u + column, params.columns - 1u), stored_run" if transposed else "row, run" }});
+            let packed = {{ w }}_load({{ "stored_row(run * 32u + column), stored_run" if transposed else "row, run" }});
             let scales = {{ w }}_scales(packed);
         {%- for q in range(8 // sharers) %}
             let quad{{ q }} = local % {{ sharers }}u * {{ 8 // sharers }}u + {{ q }}u;

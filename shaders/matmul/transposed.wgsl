@@ -3,21 +3,19 @@
 // A workgroup has one run of the weight's columns, and each invocation some tokens. Each invocation decodes one of eight
 // rows and passes it to the others, so a weight is decoded once for all the workgroup's tokens.
 {% set tokens = 2 %}
-@compute @workgroup_size(8)
-fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index) local: u32) {
-    let rows = params.weight_rows;
+// The sum takes `rows` rows of the weight from `top_row`, for up to 16 tokens from `group_token`.
+fn multiply(top_row: u32, rows: u32, run: u32, group_token: u32, end_token: u32, local: u32) {
     let columns = params.weight_columns;
-    let run = group_index(workgroup) % (columns / 32u);
-    let first_token = (group_index(workgroup) / (columns / 32u) * 8u + local) * {{ tokens }}u;
+    let first_token = group_token + local * {{ tokens }}u;
 {%- for t in range(tokens) %}
-    let start{{ t }} = min(first_token + {{ t }}u, params.tokens - 1u) * params.token_stride;
+    let start{{ t }} = min(first_token + {{ t }}u, end_token - 1u) * params.token_stride;
     {%- for q in range(8) %}
     var sums{{ t }}_{{ q }} = vec4f();
     {%- endfor %}
 {%- endfor %}
 
     for (var first_row = 0u; first_row < rows; first_row += 8u) {
-        let packed = weight_load(first_row + local, run);
+        let packed = weight_load(top_row + first_row + local, run);
         let scales = weight_scales(packed);
 {%- for q in range(8) %}
         let own{{ q }} = weight_values(packed, scales, {{ q }}u);
@@ -39,7 +37,7 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
         }
     }
 
-    for (var token = first_token; token < min(first_token + {{ tokens }}u, params.tokens); token++) {
+    for (var token = first_token; token < min(first_token + {{ tokens }}u, end_token); token++) {
 {%- for q in range(8) %}
         {
             let at = token * (columns / 4u) + 8u * run + {{ q }}u;
@@ -50,4 +48,22 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     {%- endfor %}
 {%- endfor %}
     }
+}
+
+@compute @workgroup_size(8)
+fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index) local: u32) {
+    let runs = params.weight_columns / 32u;
+    let run = group_index(workgroup) % runs;
+    let tile = group_index(workgroup) / runs;
+{%- if routes %}
+    // The weight is a stack of experts. A route is an expert, and the first and the end of the tokens that go to it.
+    let route = routes_quad(min(tile, params.route_count - 1u));
+    let expert = route.x - params.first_expert;
+    let rows = params.weight_rows / params.experts;
+    if tile < params.route_count && expert < params.experts && route.y < route.z {
+        multiply(expert * rows, rows, run, route.y, route.z, local);
+    }
+{%- else %}
+    multiply(0u, params.weight_rows, run, tile * {{ 8 * tokens }}u, params.tokens, local);
+{%- endif %}
 }

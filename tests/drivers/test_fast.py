@@ -12,7 +12,7 @@ from gpuffn.kernels.problem import Problem
 from gpuffn.kernels.stages import Stage
 from gpuffn.runtime.known_calls import KnownCalls
 from gpuffn.verify import steps
-from gpuffn.verify.uses import ExpertsUse
+from gpuffn.verify.experts import ExpertsUse
 from tests.drivers import llama_8b
 from tests.drivers.reports import loops_of
 from tests.drivers.test_llama_8b import assert_fits, own_dispatches, own_report

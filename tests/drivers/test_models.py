@@ -12,7 +12,8 @@ from gpuffn.kernels.matrix_choice import decide_on_matrix_units
 from gpuffn.kernels.problem import Problem
 from gpuffn.kernels.stages import Stage
 from gpuffn.verify import steps
-from gpuffn.verify.uses import ExpertsUse, MatmulUse
+from gpuffn.verify.experts import ExpertsBackwardUse, ExpertsUse
+from gpuffn.verify.uses import MatmulUse
 from tests.drivers.compiler import GPU
 from tests.support import llama_cpp
 from tests.support.tiny_models import tiny_model
@@ -109,6 +110,23 @@ def test_experts_of_real_sizes(width, hidden, count, chosen, dtypes, device, com
         with pytest.raises(gf.DeviceError, match="wrong result"):  # nothing is computed here
             ExpertsUse(problem, count, chosen, activation, residual=True, **biases).check(device)
     assert_within_bounds(compiled[before:])
+
+
+@pytest.mark.parametrize(
+    ("tokens", "width", "hidden", "count", "chosen", "dtypes"),
+    [(512, 512, 1024, 32, 8, ("bf16",) * 3), (128, 2880, 2880, 32, 4, ("mxfp4", "mxfp4", "q6_k"))],
+    ids=["Granite 1B", "gpt-oss 20B"],
+)
+def test_the_gradients_of_experts(tokens, width, hidden, count, chosen, dtypes, device, compiled):
+    before = len(compiled)
+    decide_on_matrix_units(device)
+    is_gpt_oss = "mxfp4" in dtypes
+    problem = Problem(tokens, width, hidden, dtypes, gated=True, precision="fast")
+    activation = "clamped_swiglu" if is_gpt_oss else "silu"
+    forward = ExpertsUse(problem, count, chosen, activation, biases=is_gpt_oss, down_biases=is_gpt_oss)
+    with pytest.raises(gf.DeviceError, match="wrong result"):  # nothing is computed here
+        ExpertsBackwardUse(forward, renormalize=is_gpt_oss).check(device)
+    assert_within_bounds(compiled[before:], "experts/gating_backward")
 
 
 @pytest.mark.parametrize("dtype", [name for name, format in FORMATS.items() if format.grid])

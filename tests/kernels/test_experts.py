@@ -1,5 +1,8 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
+import torch
 
 import gpuffn as gf
 from gpuffn.formats.table import FORMATS
@@ -10,6 +13,9 @@ from gpuffn.kernels.matmul import Epilogue, Norm
 from gpuffn.kernels.problem import Problem
 from gpuffn.kernels.stages import Stage
 from gpuffn.ops.experts import ExpertWeights, mixture_of_experts, stacks_of, values_of
+from gpuffn.verify import references
+from gpuffn.verify.case import WrongResultError
+from gpuffn.verify.experts import ExpertsBackwardUse, ExpertsUse
 from tests.support import assert_close, oracles, set_family
 
 
@@ -137,3 +143,156 @@ def test_bad_operands_are_named(change, words, rng, device):
     good = {"x": np.zeros((2, 32)), "logits": np.zeros((2, 3)), "weights": random_weights(rng, device, 3, 8, 32)}
     with pytest.raises((gf.ArgumentError, gf.ArgumentTypeError), match=words):
         mixture_of_experts(**good | {"chosen": 2} | change)
+
+
+TORCH_ACTIVATIONS = {
+    "silu": torch.nn.functional.silu,
+    "gelu": lambda x: torch.nn.functional.gelu(x, approximate="tanh"),
+    "gelu_erf": torch.nn.functional.gelu,
+    "sigmoid": torch.sigmoid,
+}
+
+
+def torch_mixture(given, frozen, chosen, renormalize=True, activation="silu", clamped_swiglu=None, scale=1.0):
+    """Every expert runs on every token, and those that were not chosen get a weight of zero."""
+    x, logits = given["x"], given["logits"]
+    if "norm" in given:
+        x = torch.nn.functional.rms_norm(x, x.shape[1:], given["norm"], 1e-5)
+    gate = x @ frozen["gate"].mT
+    up = x @ frozen["up"].mT
+    if "gate_up_bias" in frozen:
+        gate = gate + frozen["gate_up_bias"][:, None, :, 0]
+        up = up + frozen["gate_up_bias"][:, None, :, 1]
+    if clamped_swiglu:
+        alpha, limit = clamped_swiglu
+        gate = gate.clamp(max=limit)
+        gated = gate * torch.sigmoid(alpha * gate) * (up.clamp(-limit, limit) + 1)
+    else:
+        gated = TORCH_ACTIVATIONS[activation](gate) * up
+    results = gated @ frozen["down"].mT
+    if "down_bias" in frozen:
+        results = results + frozen["down_bias"][:, None]
+    best, indices = logits.softmax(-1).topk(chosen)
+    if renormalize:
+        best = best / best.sum(-1, keepdim=True)
+    weights = torch.zeros_like(logits).scatter(1, indices, best) * frozen.get("scales", 1)
+    total = (weights.T[..., None] * results).sum(0)
+    if "shared_output" in given:
+        total = total + given["shared_gate"][:, None] * given["shared_output"]
+    return scale * total + given.get("residual", 0)
+
+
+class GradientCase:
+    """A mixture on random operands. `extras` names the optional ones that it has."""
+
+    def __init__(self, rng, device, tokens, count, width, hidden, dtypes, extras=(), precision="exact", **options):
+        self.rng = rng
+        self.precision = precision
+        self.options = options
+        shapes = {"x": (tokens, hidden), "logits": (tokens, count)}
+        optional = {"norm": hidden, "shared_output": (tokens, hidden), "shared_gate": tokens}
+        optional |= {"residual": (tokens, hidden)}
+        shapes |= {name: shape for name, shape in optional.items() if name in extras}
+        self.given = {name: gf.zeros(shape, device=device) for name, shape in shapes.items()}
+        self.grad_output = gf.zeros((tokens, hidden), device=device)
+        self.draw()
+
+        formats = [FORMATS[dtype] for dtype in dtypes]
+        gate, up = Stack.empty(device, formats[:2], (count, width, hidden))
+        (down,) = Stack.empty(device, formats[2:], (count, hidden, width))
+        self.frozen = {"gate": filled(rng, gate), "up": filled(rng, up), "down": filled(rng, down)}
+        optional = {"gate_up_bias": (count, width, 2), "down_bias": (count, hidden), "scales": count}
+        small = {name: rng.normal(size=shape) for name, shape in optional.items() if name in extras}
+        self.frozen |= small
+        self.weights = ExpertWeights(gate, up, down, **{name: gf.tensor(small[name], device=device) for name in small})
+
+    def draw(self):
+        for each in (*self.given.values(), self.grad_output):
+            each.write(self.rng.normal(size=each.shape))
+
+    def loss(self):
+        given = self.given
+        output = mixture_of_experts(
+            given["x"],
+            given["logits"],
+            self.weights,
+            norm=SimpleNamespace(weight=given["norm"], eps=1e-5) if "norm" in given else None,
+            shared=(given["shared_output"], given["shared_gate"]) if "shared_output" in given else None,
+            residual=given.get("residual"),
+            precision=self.precision,
+            **self.options,
+        )
+        return (output * self.grad_output).sum()
+
+    def gradients(self):
+        return gf.value_and_grad(self.loss, self.given.values())[1]
+
+    def assert_right(self, grads, tolerance=1e-4):
+        given = {name: torch.tensor(each.numpy()).double().requires_grad_() for name, each in self.given.items()}
+        frozen = {name: torch.tensor(each).double() for name, each in self.frozen.items()}
+        torch_mixture(given, frozen, **self.options).backward(torch.tensor(self.grad_output.numpy()))
+        for got, expected in zip(grads, given.values(), strict=True):
+            assert_close(got, expected.grad.numpy(), tolerance)
+
+
+EVERY_EXTRA = "norm", "shared_output", "shared_gate", "residual", "gate_up_bias", "down_bias", "scales"
+
+
+def test_the_gradients_with_every_option(schedules, rng, device):
+    options = {"chosen": 3, "renormalize": False, "clamped_swiglu": (1.7, 0.8), "scale": 0.7}
+    case = GradientCase(rng, device, 83, 7, 67, 77, ("q4_0", "q4_0", "f16"), EVERY_EXTRA, **options)
+    case.assert_right(case.gradients())
+
+
+def test_a_graph_of_the_gradients_follows_new_routes(schedules, rng, device):
+    case = GradientCase(rng, device, 37, 5, 96, 64, ("q4_0",) * 3, chosen=2)
+    for _ in range(3):  # The last is filled in from a trace.
+        with gf.CommandRecorder(device) as recorder:
+            grads = case.gradients()
+            graph = recorder.capture()
+    case.draw()
+    graph.replay()
+    case.assert_right(grads)
+
+
+@pytest.mark.parametrize("activation", ["gelu", "gelu_erf", "sigmoid"])
+def test_the_gradients_of_one_token_among_many_experts(activation, rng, device):
+    case = GradientCase(rng, device, 1, 37, 96, 64, ("q4_0",) * 3, chosen=3, activation=activation)
+    case.assert_right(case.gradients())
+
+
+@pytest.mark.parametrize(("tokens", "width", "parts"), [(9, 67, 1), (41, 259, 2)])
+def test_the_gradients_of_stacks_and_tokens_over_the_binding_limit(tokens, width, parts, rng, small_device):
+    case = GradientCase(rng, small_device, tokens, 5, width, 192, ("q8_0", "f16", "f16"), ["norm"], chosen=2)
+    assert len(case.weights.up.buffers) > 1
+    assert len(case.weights.up.buffers[0].parts) == parts
+    case.assert_right(case.gradients())
+
+
+def test_the_dispatches_of_the_gradients_do_not_grow_with_the_experts(rng, device):
+    counts = []
+    for experts in (5, 8):
+        case = GradientCase(rng, device, 37, experts, 96, 64, ("q4_0",) * 3, chosen=2)
+        with gf.CommandRecorder(device) as recorder:
+            case.gradients()
+            counts.append(len(recorder.commands))
+    assert counts[0] == counts[1]
+
+
+def test_a_gradient_for_the_frozen_experts_is_refused(rng, device):
+    case = GradientCase(rng, device, 37, 5, 96, 64, ("q4_0",) * 3, ["scales"], chosen=2)
+    with pytest.raises(gf.UnsupportedError, match="bias or scale has no gradient"):
+        gf.value_and_grad(case.loss, [case.given["x"], case.weights.scales])
+
+
+@pytest.mark.parametrize("renormalize", [False, True])
+def test_the_proof_of_the_gradients_passes_and_can_fail(renormalize, device, monkeypatch):
+    problem = Problem(83, 67, 77, ("q4_0", "q4_0", "f16"), gated=True)
+    forward = ExpertsUse(problem, 7, 3, "clamped_swiglu", biases=True, down_biases=True, scales=True)
+    use = ExpertsBackwardUse(forward, renormalize)
+    assert use.check(device).error < 1e-4
+    monkeypatch.setattr(
+        references, "clamped_swiglu", lambda *args, right=references.clamped_swiglu: 1.01 * right(*args)
+    )
+    with pytest.raises(WrongResultError):
+        use.check(device)

@@ -107,6 +107,16 @@ def test_a_mixture_of_experts(tokens, tile, device, rng):
     assert (layout.gate_up.shader, layout.down.shader, layout.tile_size) == ("matrix", "matrix", tile)
 
 
+def test_the_gradients_of_a_mixture_of_experts(device, rng):
+    case = test_experts.GradientCase(rng, device, 75, 7, 67, 77, ("q4_0", "q4_0", "f16"), precision="fast", chosen=3)
+    with gf.CommandRecorder(device) as recorder:
+        grads = case.gradients()
+        shaders = [each.wgsl for each in gf.Kernel.used_in(recorder) if each.label == "experts_grad_input"]
+    assert shaders
+    assert all("subgroupMatrixLoad" in wgsl for wgsl in shaders)
+    case.assert_right(grads, HALVES)
+
+
 @pytest.mark.parametrize(
     ("heads", "dtype"),
     [
