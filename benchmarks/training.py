@@ -9,9 +9,9 @@ import torch
 
 import gpuffn as gf
 from benchmarks.report import Report
-from gpuffn.bench import ceilings, layers
+from gpuffn.bench import ceilings
 from gpuffn.bench.timing import median_seconds, seconds_each
-from gpuffn.verify import kernels, norms
+from gpuffn.verify import families, norms
 from gpuffn.verify.case import Case, require_close
 
 ROWS, COLUMNS = 4096, 4096
@@ -19,7 +19,7 @@ ROWS, COLUMNS = 4096, 4096
 
 def bandwidth(report, device):
     count = ROWS * COLUMNS
-    cases = {"copy": ceilings.copy(device, count), "Rprop": kernels.rprop(device, count)}
+    cases = {"copy": ceilings.copy(device, count), "Rprop": families.rprop(device, count)}
     cases |= {
         "RMSNorm": norms.rmsnorm(device, ROWS, COLUMNS),
         "RMSNorm backward": norms.rmsnorm_backward(device, ROWS, COLUMNS),
@@ -35,7 +35,7 @@ def threefry(report, device):
     count, key = ROWS * COLUMNS, jax.random.PRNGKey(1701)
     bits = jax.jit(lambda key: jax.random.bits(key, (count,)))
     theirs = Case(lambda: bits(key).block_until_ready(), 0)
-    cases = {"gpuffn": layers.random_bits(device, count), f"JAX on the {jax.default_backend()}": theirs}
+    cases = {"gpuffn": families.random_bits(device, count), f"JAX on the {jax.default_backend()}": theirs}
     for name, seconds in seconds_each(cases, 2).items():
         report.add(f"Threefry, {name}", count / seconds / 1e6, "M words/s")
 

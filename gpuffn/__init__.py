@@ -179,7 +179,7 @@ from gpuffn.ops.manipulation import (
     unstack,
 )
 from gpuffn.ops.matmul import matmul, matrix_transpose
-from gpuffn.ops.norms import layer_norm, log_softmax, rms_norm, softmax
+from gpuffn.ops.norms import layer_norm, rms_norm
 from gpuffn.ops.pooling import avg_pool2d, max_pool2d
 from gpuffn.ops.reductions import all, any, count_nonzero, max, mean, min, prod, std, sum, var
 from gpuffn.ops.rope import rope
@@ -187,6 +187,7 @@ from gpuffn.ops.searching import argmax, argmin, nonzero, searchsorted
 from gpuffn.ops.selection import take, take_along_axis
 from gpuffn.ops.sets import isin, unique_all, unique_counts, unique_inverse, unique_values
 from gpuffn.ops.shapes import concat, stack
+from gpuffn.ops.softmax import log_softmax, softmax
 from gpuffn.ops.sorting import argsort, sort, topk
 from gpuffn.runtime.adapter_cache import version as _version
 from gpuffn.runtime.adapter_info import AdapterInfo

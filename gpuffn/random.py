@@ -26,6 +26,12 @@ from gpuffn.runtime.device import Device
 from gpuffn.runtime.op import device_of, recording
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor, tensor, tensors_device
+from gpuffn.verify.families import THREEFRY
+from gpuffn.verify.proof import proving
+
+_record_draw = proving(record_draw, THREEFRY)
+_record_threefry2x32 = proving(record_threefry2x32, THREEFRY)
+_record_categorical = proving(record_categorical, THREEFRY)
 
 Shape = int | Sequence[int]
 
@@ -38,7 +44,7 @@ def key(seed: int) -> Array:
 def _derive_on_device(key: Operand, counters: Array | Tensor) -> Tensor:
     def work(active: CommandRecorder) -> Tensor:
         low = counters.astype("u32") if isinstance(counters, Tensor) else counters
-        words = record_threefry2x32(active, key, np.zeros(counters.shape, np.uint32), low)
+        words = _record_threefry2x32(active, key, np.zeros(counters.shape, np.uint32), low)
         return _noted(stack(words, axis=-1), key, counters)
 
     return recording(None, device_of([key, counters]), "derive_keys", work)
@@ -82,7 +88,7 @@ def _draw(
         recorder,
         device or device_of([key]),
         kind,
-        lambda active: _noted(record_draw(active, kind, key, shape, a, b), key),
+        lambda active: _noted(_record_draw(active, kind, key, shape, a, b), key),
     )
 
 
@@ -140,7 +146,7 @@ def bernoulli(
 
     def draw(active: CommandRecorder) -> Tensor:
         floats = as_floats("p", chances, active.device, sizes)
-        return _noted(record_draw(active, "bernoulli", key, sizes, operand=floats), key, p)
+        return _noted(_record_draw(active, "bernoulli", key, sizes, operand=floats), key, p)
 
     return recording(recorder, device or device_of([key, p]), "bernoulli", draw)
 
@@ -153,5 +159,5 @@ def categorical(
         recorder,
         device or device_of([key, logits]),
         "categorical",
-        lambda active: _noted(record_categorical(active, key, logits), key, logits),
+        lambda active: _noted(_record_categorical(active, key, logits), key, logits),
     )

@@ -14,7 +14,7 @@ from gpuffn.cli import app
 from gpuffn.formats.table import FORMATS
 from gpuffn.kernels import schedules
 from gpuffn.runtime import adapters
-from gpuffn.verify import case, kernels
+from gpuffn.verify import case, families
 from tests.support import run_cli, set_family
 
 
@@ -31,7 +31,7 @@ def test_doctor_passes(device):
 
 def test_doctor_reports_a_wrong_kernel(monkeypatch):
     cases = [
-        ("right", lambda: kernels.rprop(gf.default_device(), 5)),
+        ("right", lambda: families.rprop(gf.default_device(), 5)),
         ("wrong", lambda: case.require_close([np.nan], [1])),
     ]
     monkeypatch.setattr("gpuffn.bench.diagnosis._cases", lambda device: cases)

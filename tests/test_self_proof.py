@@ -5,7 +5,8 @@ import pytest
 
 import gpuffn as gf
 from gpuffn.runtime.kernel import Kernel
-from gpuffn.verify import proof
+from gpuffn.verify import families, proof
+from gpuffn.verify.use import FamilyUse
 from tests.support import assert_close, set_family
 
 RNG = np.random.default_rng(0)
@@ -51,6 +52,20 @@ def test_a_right_adapter_passes_inside_a_recorder_and_a_tape(family, new_device,
     assert set(found.values()) == {""}
     for words in ("plain", "transposed", "RMSNorm backward", "LayerNorm backward", "RoPE", "grad_keys", "adding to"):
         assert any(words in name for name in found), words
+
+
+@pytest.mark.parametrize("family", ["software", "amd"])
+def test_each_family_of_kernels_gives_its_known_answer(family, device, monkeypatch):
+    set_family(monkeypatch, device, family)
+    for use in [*vars(families).values(), families.RECURRENCE["lstm"]]:
+        if isinstance(use, FamilyUse):
+            assert use.check(device).error < 1e-4, use.name
+
+
+def test_a_wrong_tensor_op_is_caught(new_device, monkeypatch):
+    plant(monkeypatch, "exponential(a)", "exponential(-a)")
+    with pytest.raises(gf.DeviceError, match=r"cannot be trusted: .* elementwise"):
+        gf.exp(gf.tensor([1.0], device=new_device))
 
 
 def test_changing_shapes_share_their_verdicts(new_device, monkeypatch):

@@ -14,17 +14,17 @@ from gpuffn.errors import Error
 from gpuffn.formats.table import FORMATS
 from gpuffn.io.pooling import MODES
 from gpuffn.kernels.kv_cache import Heads
-from gpuffn.kernels.linear import record_linear
 from gpuffn.kernels.problem import Problem
 from gpuffn.kernels.schedules import default_recipe, make_schedule
 from gpuffn.kernels.stages import STEP_TOKENS, Stage
 from gpuffn.llm.plan import BasePlan, Plan
+from gpuffn.ops.explicit import record_linear
 from gpuffn.runtime.capabilities import Assuming
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.probes import subgroup_size
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.weight import LEAST_DEVICE_BYTES, repacks_on_device, weight_from_blocks
-from gpuffn.verify import kernels, lora, norms, steps
+from gpuffn.verify import families, lora, norms, steps
 from gpuffn.verify.case import Case, checked
 from gpuffn.verify.experts import ExpertsUse
 from gpuffn.verify.uses import (
@@ -105,7 +105,8 @@ def _cases(device: Device) -> Iterator[tuple[str, Callable[[], Case]]]:
         "RMSNorm": partial(norms.rmsnorm, device, 9, 577),
         "RMSNorm backward": partial(norms.rmsnorm_backward, device, 70, 64),
         "sampling": partial(steps.sampling, device, 5003),
-        "losses": partial(kernels.losses, device),
+        "cross-entropy": partial(families.CROSS_ENTROPY.check, device),
+        "squared error": partial(families.SQUARED_ERROR.check, device),
         "attention, decode": partial(steps.attention, device, Heads(4, 2, 8, 8**-0.5), 600, 1),
         "attention, prefill": partial(steps.attention, device, Heads(4, 2, 8, 8**-0.5), 150, 21),
         "attention, 8-bit cache in parts": partial(
@@ -127,8 +128,8 @@ def _cases(device: Device) -> Iterator[tuple[str, Callable[[], Case]]]:
     yield "FFN layer and its gradients", partial(layers.ffn_layer, device)
     yield "penalties, masks and log-probabilities", partial(steps.logits, device)
     yield "pooling", partial(PoolingUse(MODES).check, device)
-    yield "Rprop", partial(kernels.rprop, device, 1031)
-    yield "Threefry", partial(layers.random_bits, device, 1031)
+    yield "Rprop", partial(families.rprop, device, 1031)
+    yield "Threefry", partial(families.random_bits, device, 1031)
     yield "random draws", partial(layers.random_draws, device)
     for name in tensor_ops.OPS:
         yield f"tensor ops: {name}", partial(tensor_ops.with_gradients, device, name)

@@ -18,17 +18,8 @@ from gpuffn.runtime.device import Device
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor, tensor
 from gpuffn.verify import references
-from gpuffn.verify.case import Case, checked, require_close
-from gpuffn.verify.kernels import normal
+from gpuffn.verify.case import Case, checked, normal, require_close
 from gpuffn.verify.weights import random_matrix
-
-
-def random_bits(device: Device, count: int) -> Case:
-    key, recorder = random.key(1701), CommandRecorder(device)
-    words = random.split(key, count)  # the host's own Threefry, of the same counters
-    return checked(
-        recorder, [(random.bits(key, count, recorder=recorder), words[:, 0] ^ words[:, 1])], 0, nbytes=4 * count
-    )
 
 
 def random_draws(device: Device) -> Case:

@@ -7,9 +7,9 @@ import numpy as np
 from gpuffn.bench.timing import uncacheable_bytes
 from gpuffn.checks import Array
 from gpuffn.kernels.gate import record_gate
-from gpuffn.kernels.linear import record_linear
 from gpuffn.kernels.matmul import Epilogue, record_matmul
 from gpuffn.kernels.problem import Schedule
+from gpuffn.ops.explicit import record_linear
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor, tensor

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from gpuffn.bench import layers, products
+from gpuffn.bench import products
 from gpuffn.bench.ceilings import Ceilings
 from gpuffn.bench.models import SHAPES, RandomLlama, check_model, time_model
 from gpuffn.bench.timing import seconds_each
@@ -14,7 +14,7 @@ from gpuffn.kernels.kv_cache import Heads
 from gpuffn.llm.loading import load
 from gpuffn.llm.model import Model
 from gpuffn.runtime.device import Device
-from gpuffn.verify import kernels, norms, steps
+from gpuffn.verify import families, norms, steps
 from gpuffn.verify.case import Case
 
 
@@ -38,8 +38,8 @@ def _cases(device: Device) -> Iterator[tuple[str, Callable[[], Case]]]:
     yield "sampling from 128,256, top-k and top-p", lambda: steps.sampling(device, 128_256)
     yield f"RMSNorm {rows} × 4096", lambda: norms.rmsnorm(device, rows, 4096)
     yield f"RMSNorm backward {rows} × 4096", lambda: norms.rmsnorm_backward(device, rows, 4096)
-    yield f"Rprop of {rows * 4096:,}", lambda: kernels.rprop(device, rows * 4096)
-    yield f"Threefry, {rows * 4096:,} words", lambda: layers.random_bits(device, rows * 4096)
+    yield f"Rprop of {rows * 4096:,}", lambda: families.rprop(device, rows * 4096)
+    yield f"Threefry, {rows * 4096:,} words", lambda: families.random_bits(device, rows * 4096)
 
 
 def measure_kernels(device: Device, ceilings: Ceilings) -> Iterator[dict[str, Any]]:

@@ -11,13 +11,13 @@ from gpuffn.ops.attention import attention, banded_attention
 from gpuffn.ops.common import tensor_op
 from gpuffn.ops.gradients import value_and_grad
 from gpuffn.ops.rope import rope
+from gpuffn.ops.softmax import softmax
 from gpuffn.optim import AdamW
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor, tensor
 from gpuffn.verify import references
-from gpuffn.verify.case import Case, checked, require_close
-from gpuffn.verify.kernels import normal
+from gpuffn.verify.case import Case, checked, normal, require_close
 
 _ROWS = np.array([4, 0, 4, 2])
 _LENGTHS = np.array([5, 1, 31])
@@ -67,7 +67,7 @@ OPS = {
     "sort": Expression(sorting.sort, np.sort, [(3, 301)]),
     "rows by index": Expression(lambda x: indexing.embedding(_ROWS, x), lambda x: x[_ROWS], [(5, 67)]),
     "top-k": Expression(lambda x: sorting.topk(x, 5).values, lambda x: -np.sort(-x)[:, :5], [(3, 301)]),
-    "softmax": Expression(norms.softmax, references.softmax, [(3, 577)]),
+    "softmax": Expression(softmax, references.softmax, [(3, 577)]),
     "LayerNorm": Expression(
         norms.layer_norm,
         lambda x, weight: references.normed(x - x.mean(-1, keepdims=True), 1e-5) * weight,

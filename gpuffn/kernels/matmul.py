@@ -201,3 +201,16 @@ def record_long_matmul(
             recorder, *factors, output, label=label, epilogue=Epilogue(alpha=alpha, accumulate=accumulate or first > 0)
         )
     return output
+
+
+def record_matmul_backward(
+    recorder: CommandRecorder,
+    grad_output: Strided,
+    input: Tensor,
+    weight: Strided,
+    grad_input: Tensor,
+    accumulate: bool = False,
+) -> Tensor:
+    """Write the gradient of input · weightᵀ for the input, or add it, and return the one for the weight."""
+    record_long_matmul(recorder, grad_output, weight.T, grad_input, "grad_input", accumulate)
+    return record_long_matmul(recorder, grad_output.T, Strided.of(input).T, recorder.empty(weight.shape), "grad_weight")

@@ -7,11 +7,11 @@ from typing import TypeVar, cast
 from numpy.typing import ArrayLike
 
 from gpuffn import checks
-from gpuffn.errors import ArgumentError, ArgumentTypeError
+from gpuffn.errors import ArgumentError
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import FLOATS, Tensor, as_tensor, require_tensor
-from gpuffn.runtime.weight import Strided, WeightBuffer, as_matrix
+from gpuffn.runtime.weight import WeightBuffer
 
 Operand = Tensor | ArrayLike
 WeightOperand = WeightBuffer | Tensor | ArrayLike
@@ -23,13 +23,18 @@ MAX_CLASSES = 1 << 20
 """The longest row of logits, for the same reason."""
 
 
+def row_length(name: str, tensor: Tensor, longest: int = MAX_COLUMNS) -> int:
+    """The size of the last axis, which must fit a kernel."""
+    limit = min(longest, tensor.device.span_bytes // 4)
+    if not tensor.shape or not 1 <= tensor.shape[-1] <= limit:
+        raise ArgumentError(f"{name} must have a last axis of 1 to {limit} values, got shape {tensor.shape}")
+    return tensor.shape[-1]
+
+
 def as_rows(name: str, value: object, device: Device, longest: int = MAX_COLUMNS) -> tuple[Tensor, int, int]:
     """A float tensor, the number of its rows (the product of its leading axes), and their length."""
     tensor = as_tensor(name, value, device, "f32", "f16")
-    limit = min(longest, device.span_bytes // 4)
-    if not tensor.shape or not 1 <= tensor.shape[-1] <= limit:
-        raise ArgumentError(f"{name} must have a last axis of 1 to {limit} values, got shape {tensor.shape}")
-    return tensor, math.prod(tensor.shape[:-1]), tensor.shape[-1]
+    return tensor, math.prod(tensor.shape[:-1]), row_length(name, tensor, longest)
 
 
 def as_floats(
@@ -42,16 +47,6 @@ def as_floats(
 
 def optional_floats(name: str, value: object, device: Device, shape: tuple[int, ...]) -> Tensor | None:
     return None if value is None else as_floats(name, value, device, shape)
-
-
-def trainable(name: str, value: object, device: Device) -> Strided:
-    if isinstance(value, WeightBuffer):
-        raise ArgumentTypeError(
-            f"{name} must be an f32 tensor for a backward pass, got a packed weight of {value.dtype}"
-        )
-    matrix = as_matrix(name, as_tensor(name, value, device, "f32"), device)
-    assert isinstance(matrix, Strided)
-    return matrix
 
 
 def output_tensor(recorder: CommandRecorder, given: Tensor | None, shape: tuple[int, ...], dtype: str) -> Tensor:

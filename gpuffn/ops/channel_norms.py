@@ -13,6 +13,11 @@ from gpuffn.ops.spatial import f32_operand
 from gpuffn.ops.widening import in_dtype, widened
 from gpuffn.runtime.tape import track, untracked
 from gpuffn.runtime.tensor import Tensor, require_tensor
+from gpuffn.verify.families import REDUCTIONS
+from gpuffn.verify.proof import proving
+
+_record_moments = proving(record_moments, REDUCTIONS)
+_record_dot = proving(record_dot, REDUCTIONS)
 
 
 class _Normalized(NamedTuple):
@@ -31,7 +36,7 @@ def _normalized(x: Tensor, axes: list[int], scale: Tensor | None, shift: Tensor 
     Only the output has a gradient. It is one step of the tape, which then keeps no temporaries.
     """
     count = max(1, math.prod(x.shape[axis] for axis in axes))
-    variance, origin, offset = moments = record_moments(recorder(), recorder().contiguous(x), axes, count)
+    variance, origin, offset = moments = _record_moments(recorder(), recorder().contiguous(x), axes, count)
 
     def scaled(values: Tensor) -> Tensor:
         return compute("standardize", "a * inverseSqrt(b + c)", [values, variance, eps])
@@ -42,7 +47,7 @@ def _normalized(x: Tensor, axes: list[int], scale: Tensor | None, shift: Tensor 
     def rule(grads: list[Any], wanted: list[bool]) -> list[Tensor | None]:
         # Each channel's two sums serve all three gradients, so the large tensors are summed only once.
         grad = recorder().contiguous(grads[0])
-        products, sums = record_dot(recorder(), grad, normed, [axis for axis in axes if axis != 2])
+        products, sums = _record_dot(recorder(), grad, normed, [axis for axis in axes if axis != 2])
         grad_scale = summed_to(products, scale.shape) if scale is not None and wanted[1] else None
         grad_shift = summed_to(sums, shift.shape) if shift is not None and wanted[2] else None
         if not wanted[0]:

@@ -14,6 +14,11 @@ from gpuffn.ops.spatial import Sizes, f32_operand, spatial_operand, spatial_size
 from gpuffn.ops.widening import in_dtype, widened
 from gpuffn.runtime.tape import track
 from gpuffn.runtime.tensor import Tensor
+from gpuffn.verify.families import CONVOLUTION
+from gpuffn.verify.proof import proving
+
+_record_convolution = proving(record_convolution, CONVOLUTION)
+_record_new_convolution = proving(record_new_convolution, CONVOLUTION)
 
 
 def _grouped(x: Tensor, groups: int) -> Tensor:
@@ -63,7 +68,7 @@ def _input_gradient(grad: Tensor, x: Tensor, weight: Tensor, slides: Sequence[Sl
     result = recorder().empty(x.shape)
     filters = _exchanged(_grouped_features(weight, groups))
     for rows, columns in itertools.product(*map(_phases, slides, x.shape[2:], weight.shape[2:])):
-        record_convolution(
+        _record_convolution(
             recorder(),
             "conv_grad_input",
             _grouped(grad, groups),
@@ -76,7 +81,7 @@ def _input_gradient(grad: Tensor, x: Tensor, weight: Tensor, slides: Sequence[Sl
 
 def _weight_gradient(grad: Tensor, x: Tensor, weight: Tensor, slides: Sequence[Slide], groups: int) -> Tensor:
     """The output's gradient is the filter, and the sum runs over the batch. Stride and dilation change places."""
-    result = record_new_convolution(
+    result = _record_new_convolution(
         recorder(),
         "conv_grad_weight",
         _exchanged(_grouped(x, groups)),
@@ -91,7 +96,7 @@ def _convolved(
     x: Tensor, weight: Tensor, bias: Tensor | None, slides: Sequence[Slide], sizes: Sequence[int], groups: int
 ) -> Tensor:
     output = recorder().empty((x.shape[0], weight.shape[0], *sizes))
-    record_convolution(
+    _record_convolution(
         recorder(),
         "conv",
         _grouped(x, groups),

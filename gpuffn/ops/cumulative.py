@@ -17,6 +17,10 @@ from gpuffn.ops.shapes import broadcast_to, concat
 from gpuffn.runtime.elementwise import WGSL_TYPES, record_elementwise
 from gpuffn.runtime.tape import track
 from gpuffn.runtime.tensor import Tensor
+from gpuffn.verify.families import SCANS
+from gpuffn.verify.proof import proving
+
+_record_scan = proving(record_scan, SCANS)
 
 
 def _scanned(kind: str, x: Tensor, axis: int, is_exclusive: bool = False, is_reversed: bool = False) -> Tensor:
@@ -26,7 +30,7 @@ def _scanned(kind: str, x: Tensor, axis: int, is_exclusive: bool = False, is_rev
     values = recorder().contiguous(x) if x.dtype in (dtype, "bool") else compute("astype", "a", [x], dtype, None)
     sizes = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
     columns = Tensor(values.memory, sizes, dtype, values.start)
-    return record_scan(recorder(), kind, columns, is_exclusive, is_reversed).span(0, *x.shape)
+    return _record_scan(recorder(), kind, columns, is_exclusive, is_reversed).span(0, *x.shape)
 
 
 def _sums_from_the_end(x: Tensor, axis: int) -> Tensor:

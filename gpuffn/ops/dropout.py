@@ -5,6 +5,11 @@ from gpuffn.kernels.threefry import as_key, record_draw, record_dropout
 from gpuffn.ops.common import recorder, tensor_op
 from gpuffn.runtime.tape import track
 from gpuffn.runtime.tensor import Tensor
+from gpuffn.verify.families import THREEFRY
+from gpuffn.verify.proof import proving
+
+_record_draw = proving(record_draw, THREEFRY)
+_record_dropout = proving(record_dropout, THREEFRY)
 
 
 @tensor_op
@@ -13,10 +18,10 @@ def dropout(x: Tensor, rate: float, key: Operand, layer: int = 0, advances: bool
     given, own = as_key(key, x.device), recorder().empty(2, "u32")
     recorder().copy(given, own)  # the gradient needs this value, whatever becomes of the caller's
     if advances:
-        recorder().copy(record_draw(recorder(), "bits", own, 2), given)
+        recorder().copy(_record_draw(recorder(), "bits", own, 2), given)
 
     def masked(values: Tensor) -> Tensor:
-        return record_dropout(recorder(), recorder().contiguous(values), own, layer, rate)
+        return _record_dropout(recorder(), recorder().contiguous(values), own, layer, rate)
 
     output = masked(x)
     track([x], [output], lambda grads, _: [masked(grads[0])])

@@ -14,6 +14,8 @@ from gpuffn.ops.common import broadcast, broadcast_shape, operand, recorder, sum
 from gpuffn.runtime.elementwise import Number, record_elementwise
 from gpuffn.runtime.tape import is_taping, track
 from gpuffn.runtime.tensor import FLOATS, Tensor, host_dtype
+from gpuffn.verify.families import ELEMENTWISE
+from gpuffn.verify.proof import prove
 
 Value = Tensor | Number
 _NAMES = "abc"
@@ -78,9 +80,11 @@ def compute(
     label: str, expression: str, values: Sequence[Value], dtype: str = "f32", compute_type: str | None = "f32"
 ) -> Tensor:
     """The kernel alone, with broadcasting and with no gradient."""
-    shape = broadcast_shape(*(value.shape if isinstance(value, Tensor) else () for value in values))
+    active = recorder()
+    prove(active.device, [ELEMENTWISE])  # It has one schedule, so there is no choice to make.
+    shape = broadcast_shape(*[value.shape if isinstance(value, Tensor) else () for value in values])
     views = [broadcast(value, shape) if isinstance(value, Tensor) else value for value in values]
-    return record_elementwise(recorder(), label, expression, views, recorder().empty(shape, dtype), compute_type)
+    return record_elementwise(active, label, expression, views, active.empty(shape, dtype), compute_type)
 
 
 def _apply(row: Row, values: Sequence[Value]) -> Tensor:

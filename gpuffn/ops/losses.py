@@ -1,4 +1,6 @@
-"""Losses."""
+"""Losses. Each kernel makes the gradient along with the loss."""
+
+from typing import Any
 
 from gpuffn.kernels import losses
 from gpuffn.kernels.operands import Operand
@@ -6,6 +8,32 @@ from gpuffn.ops.common import operand, recorder, tensor_op
 from gpuffn.ops.widening import f32_or_f16
 from gpuffn.runtime.tape import track
 from gpuffn.runtime.tensor import Tensor, tensors_device
+from gpuffn.verify.families import CROSS_ENTROPY, SQUARED_ERROR
+from gpuffn.verify.proof import proving
+
+_record_cross_entropy = proving(losses.record_cross_entropy, CROSS_ENTROPY)
+_record_mse_loss = proving(losses.record_mse_loss, SQUARED_ERROR)
+
+
+def cross_entropy_and_gradient(logits: Tensor, target: Operand, ignore_index: int) -> losses.Loss:
+    """Within an open recorder."""
+    result = _record_cross_entropy(recorder(), logits, target, ignore_index)
+    grad = result.grad
+    track([logits, target], [result.loss], lambda grads, _: [grad * grads[0], None], [grad])
+    return result
+
+
+def squared_error_and_gradient(input: Tensor, target: Tensor) -> losses.Loss:
+    """The mean of (input − target)², within an open recorder."""
+    result = _record_mse_loss(recorder(), input, target)
+    grad = result.grad
+
+    def rule(grads: list[Any], wanted: list[bool]) -> list[Tensor | None]:
+        scaled = grad * grads[0]
+        return [scaled, -scaled if wanted[1] else None]
+
+    track([input, target], [result.loss], rule, [grad])
+    return result
 
 
 @tensor_op
@@ -17,6 +45,4 @@ def cross_entropy(logits: Operand, target: Operand, ignore_index: int = -100) ->
     logits = f32_or_f16("logits", logits)
     if tensors_device(target):
         target = operand("target", target)
-    loss, grad = losses.record_cross_entropy(recorder(), logits, target, ignore_index)
-    track([logits, target], [loss], lambda grads, _: [grad * grads[0], None])
-    return loss
+    return cross_entropy_and_gradient(logits, target, ignore_index).loss

@@ -14,6 +14,11 @@ from gpuffn.runtime.elementwise import WGSL_TYPES, record_elementwise
 from gpuffn.runtime.tape import track, untracked
 from gpuffn.runtime.tensor import Tensor
 from gpuffn.runtime.weight import Strided
+from gpuffn.verify.families import BATCHED_PRODUCT, LONG_PRODUCT
+from gpuffn.verify.proof import proving
+
+_record_batched_matmul = proving(record_batched_matmul, BATCHED_PRODUCT)
+_record_long_matmul = proving(record_long_matmul, LONG_PRODUCT)
 
 _WORTH_A_DISPATCH = 1 << 22  # multiply-adds
 
@@ -52,7 +57,7 @@ def _record_each_matrix(a: Tensor, b: Tensor, output: Tensor) -> None:
     batch = output.shape[:-2]
     stacks = (broadcast(each, (*batch, *each.shape[-2:])).reshape(-1, *each.shape[-2:]) for each in (a, b, output))
     for left, right, result in zip(*stacks, strict=True):
-        record_long_matmul(recorder(), strided(left), strided(right).T, result, "matmul")
+        _record_long_matmul(recorder(), strided(left), strided(right).T, result, "matmul")
 
 
 def _product(a: Tensor, b: Tensor, dtype: str) -> Tensor:
@@ -63,7 +68,7 @@ def _product(a: Tensor, b: Tensor, dtype: str) -> Tensor:
     if not suits_dense(a, b) and _has_large_matrices(a, b, dtype):
         _record_each_matrix(a, b, output)
         return output
-    return record_batched_matmul(
+    return _record_batched_matmul(
         recorder(), broadcast(a, (*batch, rows, depth)), broadcast(b, (*batch, depth, columns)), output
     )
 

@@ -1,15 +1,13 @@
-"""Softmax and the norms."""
+"""RMSNorm and LayerNorm."""
 
 from typing import Any
 
 from gpuffn import checks
 from gpuffn.kernels import rmsnorm
 from gpuffn.kernels.normalize import record_normalize
-from gpuffn.kernels.operands import MAX_CLASSES, Operand, as_rows, optional_floats
-from gpuffn.kernels.reduce import record_dot, record_exponentials, record_reduce
-from gpuffn.ops.common import checked_axis, float_operand, recorder, tensor_op
-from gpuffn.ops.elementwise import compute
-from gpuffn.ops.widening import f32_or_f16
+from gpuffn.kernels.operands import Operand, as_rows, optional_floats, row_length
+from gpuffn.ops.common import recorder, tensor_op
+from gpuffn.ops.widening import f32_or_f16, widened
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tape import track
 from gpuffn.runtime.tensor import Tensor
@@ -17,60 +15,49 @@ from gpuffn.runtime.tracing import traced
 from gpuffn.verify.norms import LayerNormUse, NormGradientUse, NormUse
 from gpuffn.verify.proof import proven, proving
 
-
-def _softmax_in_two_steps(kind: str, x: Tensor, axis: int) -> Tensor:
-    """For an axis that is not the last, or that is more than one workgroup can take."""
-    largest, total = record_exponentials(recorder(), x, [axis])
-    expression = "exponential(a - b) / c" if kind == "softmax" else "(a - b) - logarithm(c)"
-    return compute(kind, f"select(nan(), {expression}, c > 0.0 && is_finite(c))", [x, largest, total], x.dtype)
-
-
-def _softmax(kind: str, x: Tensor, axis: int) -> Tensor:
-    axis = checked_axis(axis, x.ndim)
-    if not x.size:
-        return x.astype(x.dtype)
-    values = recorder().contiguous(x)
-    if axis < x.ndim - 1 or x.shape[-1] > min(MAX_CLASSES, x.device.span_bytes // 4):
-        output = _softmax_in_two_steps(kind, values, axis)
-    else:
-        output = record_normalize(recorder(), kind, values, recorder().empty(x.shape, x.dtype))
-
-    def rule(grads: list[Any], _: list[bool]) -> list[Tensor]:
-        grad = recorder().contiguous(grads[0])
-        if kind == "softmax":
-            total = record_dot(recorder(), grad, output, [axis])[0]
-        else:
-            total = record_reduce(recorder(), "sum", grad, [axis])
-        expression = "b * (a - c)" if kind == "softmax" else "a - exponential(b) * c"
-        return [compute(f"{kind}_backward", expression, [grad, output, total])]
-
-    track([x], [output], rule, [output])
-    return output
+_record_rms_norm = proving(
+    rmsnorm.record_rmsnorm, lambda x, *_, residual, **options: NormUse(row_length("input", x), residual is not None)
+)
+_record_rms_stats = proving(rmsnorm.record_rmsnorm_stats, lambda x, *_: NormUse(x.shape[-1], residual=False))
+rms_norm_gradients = proving(
+    rmsnorm.record_rmsnorm_backward, lambda grad, *_, **options: NormGradientUse(grad.shape[-1])
+)
 
 
-@tensor_op
-def softmax(x: Operand, axis: int = -1) -> Tensor:
-    """exp(x), scaled to sum to 1 along an axis."""
-    return _softmax("softmax", float_operand("x", x), axis)
-
-
-@tensor_op
-def log_softmax(x: Operand, axis: int = -1) -> Tensor:
-    """The logarithm of `softmax`, without its underflow."""
-    return _softmax("log_softmax", float_operand("x", x), axis)
-
-
-@traced
-def _record_rms_norm(
-    active: CommandRecorder, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, scale: float
+def rms_normed(
+    x: Tensor,
+    weight: Tensor,
+    eps: float,
+    *,
+    pre_residual: Tensor | None = None,
+    residual: Tensor | None = None,
+    scale: float = 1.0,
+    has_offset: bool = False,
 ) -> Tensor:
-    rows, _, columns = as_rows("input", x, active.device)
-    scale = checks.real("scale", scale)
-    with proven(active.device, NormUse(columns, residual is not None)):
-        return rmsnorm.record_rmsnorm(active, rows, weight, eps, residual=residual, output_scale=scale)
+    """`rms_norm` of x + pre_residual, within an open recorder. With `has_offset`, 1 is added to the weight."""
+    output = _record_rms_norm(
+        recorder(),
+        x,
+        weight,
+        eps,
+        pre_residual=pre_residual,
+        residual=residual,
+        output_scale=scale,
+        rmsnorm_weight_offset=has_offset,
+    )
 
+    def rule(grads: list[Any], wanted: list[bool]) -> list[Tensor | None]:
+        grad = grads[0] if scale == 1 else grads[0] * scale
+        if not any(wanted[:3]):
+            return [None, None, None, grad]
+        total = x if pre_residual is None else widened(x) + pre_residual
+        grad_total, grad_weight = rms_norm_gradients(
+            recorder(), grad, total, weight, eps, rmsnorm_weight_offset=has_offset
+        )
+        return [grad_total, grad_total, grad_weight, grad]
 
-_record_rms_norm_backward = proving(rmsnorm.record_rmsnorm_backward, lambda grad, *_: NormGradientUse(grad.shape[-1]))
+    track([x, pre_residual, weight, residual], [output], rule, [x, pre_residual, weight])
+    return output
 
 
 @tensor_op
@@ -81,16 +68,23 @@ def rms_norm(
     input = f32_or_f16("x", x)
     factors = f32_or_f16("weight", weight)
     addend = None if residual is None else f32_or_f16("residual", residual)
-    output = _record_rms_norm(recorder(), input, factors, eps, addend, scale)
+    return rms_normed(input, factors, eps, residual=addend, scale=checks.real("scale", scale))
 
-    def rule(grads: list[Any], wanted: list[bool]) -> list[Tensor | None]:
-        grad = grads[0] if scale == 1 else grads[0] * scale
-        if not (wanted[0] or wanted[1]):
-            return [None, None, grad]
-        return [*_record_rms_norm_backward(recorder(), grad, input, factors, eps), grad]
 
-    track([input, factors, addend], [output], rule, [input, factors])
-    return output
+def rms_stats(x: Tensor, residual: Tensor | None, eps: float) -> rmsnorm.RMSNormStats:
+    """x + residual, and the factor that would norm each of its rows, within an open recorder."""
+    total, inv_rms = _record_rms_stats(recorder(), x, residual, eps)
+    if residual is None:
+        total = x
+    else:
+        track([x, residual], [total], lambda grads, _: [grads[0], grads[0]])
+
+    def rule(grads: list[Any], _: list[bool]) -> list[Tensor]:
+        slopes = grads[0] * inv_rms * inv_rms * inv_rms / -x.shape[-1]
+        return [total * slopes[..., None]]
+
+    track([total], [inv_rms], rule, [total, inv_rms])
+    return rmsnorm.RMSNormStats(total, inv_rms)
 
 
 @traced

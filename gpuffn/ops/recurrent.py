@@ -15,6 +15,8 @@ from gpuffn.ops.shapes import concat, stack
 from gpuffn.runtime.tape import track
 from gpuffn.runtime.tensor import Tensor, as_tensor, zeros
 from gpuffn.runtime.weight import WeightBuffer, as_matrix
+from gpuffn.verify.families import RECURRENCE
+from gpuffn.verify.proof import proven
 
 
 class Weights(NamedTuple):
@@ -46,7 +48,8 @@ def recurrent_layer(
     if weights[0].w_hr is not None:
         return _projected(order, weights, x, initial, first_step_bias)
     directions, states = [_direction(*each[:4]) for each in weights], list(map(recorder().contiguous, initial))
-    done = record_layer(recorder(), kind, order, directions, recorder().contiguous(x), states, first_step_bias)
+    with proven(x.device, RECURRENCE[kind]):
+        done = record_layer(recorder(), kind, order, directions, recorder().contiguous(x), states, first_step_bias)
     final = [recorder().empty(state.shape) for state in states]
     record_final_states(recorder(), done, final)
     outputs = [done.output(recorder()), *final]
@@ -58,9 +61,10 @@ def recurrent_layer(
         ]
         plain = [_direction(unpacked(each.w_ih), unpacked(each.w_hh), each.b_ih, each.b_hh) for each in weights]
         grad_initial = [recorder().empty(state.shape) for state in states]
-        grad_x, by_direction = record_layer_backward(
-            recorder(), replace(done, directions=plain), given[0], given[1:], grad_initial
-        )
+        with proven(x.device, RECURRENCE[kind]):
+            grad_x, by_direction = record_layer_backward(
+                recorder(), replace(done, directions=plain), given[0], given[1:], grad_initial
+            )
         return [grad_x, *grad_initial, *(grad for each in by_direction for grad in [*each, None, None][:4])]
 
     inputs = [x, *initial, *(each for direction in weights for each in direction[:4])]

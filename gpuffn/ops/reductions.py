@@ -19,6 +19,13 @@ from gpuffn.ops.rows import along, in_memory_order
 from gpuffn.runtime.operators import Axes
 from gpuffn.runtime.tape import is_taping, track
 from gpuffn.runtime.tensor import FLOATS, Tensor
+from gpuffn.verify.families import REDUCTIONS, SCANS
+from gpuffn.verify.proof import proving
+
+_record_reduce = proving(record_reduce, REDUCTIONS)
+_record_moments = proving(record_moments, REDUCTIONS)
+_record_tied_extreme = proving(record_tied_extreme, REDUCTIONS)
+_record_scan = proving(record_scan, SCANS)
 
 
 def _axes(x: Tensor, axis: Axes) -> list[int]:
@@ -27,7 +34,7 @@ def _axes(x: Tensor, axis: Axes) -> list[int]:
 
 def reduced(kind: str, x: Tensor, axes: list[int], divisor: float = 1.0) -> Tensor:
     """The kernel alone, with the axes kept as 1."""
-    return in_memory_order(x, axes, lambda values, own: [record_reduce(recorder(), kind, values, own, divisor)])[0]
+    return in_memory_order(x, axes, lambda values, own: [_record_reduce(recorder(), kind, values, own, divisor)])[0]
 
 
 def in_dtype(x: Tensor, dtype: DTypeLike | None) -> Tensor:
@@ -59,8 +66,8 @@ def sum(x: Operand, axis: Axes = None, keepdims: bool = False, *, dtype: DTypeLi
 def _products_of_the_others(rows: Tensor) -> Tensor:
     """The product of those before each value and of those after it, which needs no division by a zero."""
     columns = rows.span(0, *rows.shape, 1)
-    before = record_scan(recorder(), "prod", columns, is_exclusive=True)
-    after = record_scan(recorder(), "prod", columns, is_exclusive=True, is_reversed=True)
+    before = _record_scan(recorder(), "prod", columns, is_exclusive=True)
+    after = _record_scan(recorder(), "prod", columns, is_exclusive=True, is_reversed=True)
     return before * after
 
 
@@ -101,7 +108,7 @@ def _spread(x: Tensor, axis: Axes, keepdims: bool, correction: float, is_root: b
     spread, origin, offset = in_memory_order(
         x if x.is_float else x.astype("f32"),
         axes,
-        lambda values, own: record_moments(recorder(), values, own, freedom if freedom > 0 else 1.0, is_root),
+        lambda values, own: _record_moments(recorder(), values, own, freedom if freedom > 0 else 1.0, is_root),
     )
     output = spread if freedom > 0 else spread * math.nan
 
@@ -133,7 +140,7 @@ def _extreme(kind: str, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
         raise ArgumentError(f"{kind} needs values along its axes, got shape {x.shape}")
     if not (x.is_float and is_taping()):
         return _finished(reduced(kind, x, axes), axes, keepdims, x.dtype)
-    extreme, ties = in_memory_order(x, axes, lambda values, own: record_tied_extreme(recorder(), kind, values, own))
+    extreme, ties = in_memory_order(x, axes, lambda values, own: _record_tied_extreme(recorder(), kind, values, own))
 
     def rule(grads: list[Any], _: list[bool]) -> list[Tensor]:
         """Equal values share it, as in PyTorch's `amax`."""

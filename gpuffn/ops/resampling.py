@@ -9,6 +9,10 @@ from gpuffn.ops.common import recorder
 from gpuffn.ops.widening import in_dtype, widened
 from gpuffn.runtime.tape import is_taping, track
 from gpuffn.runtime.tensor import Tensor
+from gpuffn.verify.families import RESAMPLING
+from gpuffn.verify.proof import proving
+
+_record_resample = proving(record_resample, RESAMPLING)
 
 
 def _along(kind: str, x: Tensor, axis: int, taps: Taps) -> Tensor:
@@ -20,12 +24,12 @@ def _along(kind: str, x: Tensor, axis: int, taps: Taps) -> Tensor:
 
     output = recorder().empty((*x.shape[:axis], len(taps.rows), *x.shape[axis + 1 :]))
     winners = folded(recorder().empty(output.shape, "u32")) if kind == "max" and is_taping() else None
-    record_resample(recorder(), kind, folded(x), taps, folded(output), winners)
+    _record_resample(recorder(), kind, folded(x), taps, folded(output), winners)
 
     def rule(grads: list[Any], _: list[bool]) -> list[Tensor]:
         result = recorder().empty(x.shape)
         undoing = "unpool" if kind == "max" else "sum"
-        record_resample(recorder(), undoing, folded(grads[0]), taps.transposed(x.shape[axis]), folded(result), winners)
+        _record_resample(recorder(), undoing, folded(grads[0]), taps.transposed(x.shape[axis]), folded(result), winners)
         return [result]
 
     track([x], [output], rule)

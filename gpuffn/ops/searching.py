@@ -19,6 +19,12 @@ from gpuffn.runtime.current import open_recorder
 from gpuffn.runtime.op import submitted
 from gpuffn.runtime.tape import untracked
 from gpuffn.runtime.tensor import Tensor, tensor
+from gpuffn.verify.families import SEARCH
+from gpuffn.verify.indexing import GatherUse
+from gpuffn.verify.proof import proving
+
+_record_gather = proving(record_gather, GatherUse())
+_record_search = proving(record_search, SEARCH)
 
 R = TypeVar("R")
 
@@ -57,7 +63,7 @@ def _in_sorter_order(table: Tensor, sorter: Tensor) -> Tensor:
     if sorter.dtype not in ("i32", "u32"):
         raise ArgumentTypeError(f"sorter must hold indices, got a tensor of {sorter.dtype}")
     indices = compute("indices", "select(a, a + b, a < 0)", [sorter, table.size], "u32", "i32")
-    return record_gather(recorder(), recorder().contiguous(table), indices, recorder().empty(table.shape, table.dtype))
+    return _record_gather(recorder(), recorder().contiguous(table), indices, recorder().empty(table.shape, table.dtype))
 
 
 @tensor_op
@@ -76,7 +82,7 @@ def searchsorted(x1: Operand, x2: Operand, side: str = "left", sorter: Operand |
     dtype = "f32" if table.is_float or values.is_float else "u32" if table.dtype == "u32" else "i32"
     keys = recorder().contiguous(reductions.in_dtype(table, dtype))
     queries = recorder().contiguous(reductions.in_dtype(values, dtype))
-    places = record_search(recorder(), keys, queries, recorder().empty(values.shape, "i32"), counts_equal)
+    places = _record_search(recorder(), keys, queries, recorder().empty(values.shape, "i32"), counts_equal)
     if {dtype, values.dtype} != {"i32", "u32"}:
         return places
     # An integer that the table's dtype cannot hold lies before all of the table, or after it.
@@ -119,7 +125,7 @@ def true_places(mask: Tensor, name: str = "a mask's selection") -> Tensor:
     def search() -> Tensor:
         # Before the true value with the number k lie all the running counts of k or less.
         table = Tensor(counts.memory, counts.shape, "u32", counts.start)
-        return record_search(recorder(), table, None, recorder().empty(size, "i32"), counts_equal=True)
+        return _record_search(recorder(), table, None, recorder().empty(size, "i32"), counts_equal=True)
 
     return computed_now(name, mask, search)
 

@@ -18,6 +18,10 @@ from gpuffn.ops.searching import nonzero
 from gpuffn.ops.shapes import transpose
 from gpuffn.runtime.tape import is_taping, track
 from gpuffn.runtime.tensor import Tensor, tensors_device
+from gpuffn.verify.indexing import SCATTER
+from gpuffn.verify.proof import proving
+
+_record_scatter = proving(record_scatter, SCATTER)
 
 
 class _Selection(NamedTuple):
@@ -147,7 +151,7 @@ def index(x: Tensor, key: object) -> Tensor:
 def _with_rows_replaced(table: Tensor, rows: Tensor, values: Tensor) -> Tensor:
     """A copy of the table. As in PyTorch, each of several values for one row gets that row's gradient."""
     replaced = table.detach()
-    record_scatter(recorder(), recorder().contiguous(values), rows, replaced, adds=False)
+    _record_scatter(recorder(), recorder().contiguous(values), rows, replaced, adds=False)
 
     def rule(grads: list[Any], wanted: list[bool]) -> list[Tensor | None]:
         zeros = compute("fill", "0.0", [values])
@@ -172,7 +176,7 @@ def _scatter(table: Tensor, arrays: list[Any], place: int, value: object) -> Ten
         return assign(table, _with_rows_replaced(table.reshape(shape), rows, values).reshape(table.shape))
     prepare_write(table)
     values = values.detach() if values.memory is table.memory else recorder().contiguous(values)
-    record_scatter(recorder(), values, rows, table.span(0, *shape), adds=False)
+    _record_scatter(recorder(), values, rows, table.span(0, *shape), adds=False)
     return table
 
 

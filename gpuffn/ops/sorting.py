@@ -16,6 +16,11 @@ from gpuffn.ops.rows import along
 from gpuffn.ops.widening import in_dtype
 from gpuffn.runtime.tape import track, untracked
 from gpuffn.runtime.tensor import Tensor
+from gpuffn.verify.families import SORTING
+from gpuffn.verify.proof import proving
+
+_record_sort = proving(record_sort, SORTING)
+_record_top_k = proving(record_top_k, SORTING)
 
 
 def _comparable(x: Tensor) -> Tensor:
@@ -44,7 +49,7 @@ def argsort(x: Operand, axis: int = -1, *, descending: bool = False, stable: boo
     """i32: the indices that sort x along an axis. Equal values always keep their order, and NaN counts as largest."""
     x = operand("x", x)
     axes = [checked_axis(axis, x.ndim)]
-    return along(axes, _comparable(x), lambda rows: record_sort(recorder(), rows, bool(descending))[1:])[0]
+    return along(axes, _comparable(x), lambda rows: _record_sort(recorder(), rows, bool(descending))[1:])[0]
 
 
 @tensor_op
@@ -52,7 +57,7 @@ def sort(x: Operand, axis: int = -1, *, descending: bool = False, stable: bool =
     """A copy that is sorted along an axis. Equal values always keep their order, and NaN counts as largest."""
     x = operand("x", x)
     axis = checked_axis(axis, x.ndim)
-    values, indices = along([axis], _comparable(x), lambda rows: record_sort(recorder(), rows, bool(descending)))
+    values, indices = along([axis], _comparable(x), lambda rows: _record_sort(recorder(), rows, bool(descending)))
     return _taken_values(x, values, indices, axis)
 
 
@@ -74,5 +79,5 @@ def topk(x: Operand, k: int) -> TopK:
     if not k:
         return TopK(recorder().empty(shape, x.dtype), recorder().empty(shape, "i32"))
     matrix = recorder().contiguous(_comparable(x)).span(0, rows, length)
-    values, indices = (each.span(0, *shape) for each in record_top_k(recorder(), matrix, k))
+    values, indices = (each.span(0, *shape) for each in _record_top_k(recorder(), matrix, k))
     return TopK(_taken_values(x, values, indices, x.ndim - 1), indices)

@@ -12,8 +12,7 @@ from gpuffn.runtime.device import Device
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import tensor
 from gpuffn.verify import references
-from gpuffn.verify.case import Case, checked
-from gpuffn.verify.kernels import normal
+from gpuffn.verify.case import Case, checked, normal
 from gpuffn.verify.use import FamilyUse, Use, options_on
 
 _LENGTHS = np.array([5, 1, 287])  # of the sequences in a pack. Together they are long enough for the keys to be split.

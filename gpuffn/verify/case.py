@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
+from gpuffn.checks import Array
 from gpuffn.errors import DeviceError
 from gpuffn.runtime.recorder import CommandRecorder
 
@@ -18,6 +19,11 @@ def relative_error(got: ArrayLike, expected: ArrayLike) -> float:
     wanted = np.asarray(expected, np.float64)
     error = float(np.abs(np.asarray(got, np.float64) - wanted).max() / max(np.abs(wanted).max(), 1e-30))
     return math.inf if math.isnan(error) else error
+
+
+def normal(*shape: int) -> Array:
+    """Random f32 values, which are the same whenever the shape is."""
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
 
 class WrongResultError(DeviceError):

@@ -9,8 +9,7 @@ from gpuffn.kernels.gather import record_gather, record_scatter
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import tensor, zeros
-from gpuffn.verify.case import Case, checked
-from gpuffn.verify.kernels import normal
+from gpuffn.verify.case import Case, checked, normal
 from gpuffn.verify.use import FamilyUse, Use, options_on
 from gpuffn.verify.weights import random_matrix
 

@@ -10,8 +10,7 @@ from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import tensor
 from gpuffn.runtime.weight import Strided
 from gpuffn.verify import references
-from gpuffn.verify.case import Case, checked
-from gpuffn.verify.kernels import normal
+from gpuffn.verify.case import Case, checked, normal
 
 
 def low_rank(device: Device, with_norm: bool, with_bias: bool) -> Case:

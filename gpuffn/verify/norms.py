@@ -17,8 +17,7 @@ from gpuffn.runtime.device import Device
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import tensor
 from gpuffn.verify import references
-from gpuffn.verify.case import Case, checked
-from gpuffn.verify.kernels import normal
+from gpuffn.verify.case import Case, checked, normal
 from gpuffn.verify.use import Use, options_on
 
 _EPS = 1e-6

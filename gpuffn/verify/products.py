@@ -17,8 +17,7 @@ from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import tensor
 from gpuffn.runtime.weight import Matrix, Strided
 from gpuffn.verify import references
-from gpuffn.verify.case import TOLERANCE, Case, checked
-from gpuffn.verify.kernels import normal
+from gpuffn.verify.case import TOLERANCE, Case, checked, normal
 from gpuffn.verify.use import Use, options_on
 from gpuffn.verify.weights import RandomMatrix, random_matrix
 

@@ -17,8 +17,7 @@ from gpuffn.runtime.device import Device
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor, tensor, zeros
 from gpuffn.verify import references
-from gpuffn.verify.case import Case, checked, require_close
-from gpuffn.verify.kernels import normal
+from gpuffn.verify.case import Case, checked, normal, require_close
 
 
 def _words(device: Device, data: bytes, *shape: int) -> Tensor:

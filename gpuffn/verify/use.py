@@ -7,8 +7,9 @@ from gpuffn.runtime.device import Device
 from gpuffn.verify.case import Case
 
 
-@dataclass(frozen=True)
 class Use:
+    """Each kind of use is a frozen dataclass, by which a device remembers it."""
+
     def describe(self, device: Device) -> str:
         """Uses with one description run the same shaders, and share a verdict. So it names no size that is a parameter."""
         raise NotImplementedError
@@ -18,7 +19,7 @@ class Use:
         raise NotImplementedError
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class FamilyUse(Use):
     """Any use of a family of kernels. One fixed case, with the usual dtypes and strides, stands for them all."""
 

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gpuffn.kernels.gather import record_gather
-from gpuffn.kernels.linear import record_matmul_backward
-from gpuffn.kernels.matmul import Epilogue, record_long_matmul, record_matmul
+from gpuffn.kernels.matmul import Epilogue, record_long_matmul, record_matmul, record_matmul_backward
 from gpuffn.kernels.reduce import record_column_sum
 from gpuffn.kernels.rnn.order import PackedOrder
 from gpuffn.kernels.rnn.persistent import fitting_shares, record_persistent
