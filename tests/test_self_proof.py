@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gpuffn as gf
-from gpuffn.runtime.kernel import Kernel
+from gpuffn.runtime import shaders
 from gpuffn.verify import families, proof
 from gpuffn.verify.use import FamilyUse
 from tests.support import assert_close, set_family
@@ -20,8 +20,8 @@ def new_device(tmp_path, monkeypatch):
 
 
 def plant(monkeypatch, old, new):
-    compose = Kernel.compose
-    monkeypatch.setattr(Kernel, "compose", lambda *arguments: compose(*arguments).replace(old, new))
+    compose = shaders.compose
+    monkeypatch.setattr(shaders, "compose", lambda *arguments: compose(*arguments).replace(old, new))
 
 
 def verdicts(device):
@@ -63,9 +63,17 @@ def test_each_family_of_kernels_gives_its_known_answer(family, device, monkeypat
 
 
 def test_a_wrong_tensor_op_is_caught(new_device, monkeypatch):
-    plant(monkeypatch, "exponential(a)", "exponential(-a)")
+    plant(monkeypatch, "return shifted_exponential(x, 0);", "return shifted_exponential(x, 1);")
     with pytest.raises(gf.DeviceError, match=r"cannot be trusted: .* elementwise"):
         gf.exp(gf.tensor([1.0], device=new_device))
+
+
+@pytest.mark.parametrize("kind", [gf.optim.AdamW, gf.optim.SGD, gf.optim.Rprop])
+def test_an_optimizer_is_checked_as_it_is_made(kind, new_device):
+    kind([gf.zeros(3, device=new_device)], lr=0.5)
+    (verdict,) = verdicts(new_device).items()
+    assert verdict[0].startswith(f"{kind.__name__};")
+    assert verdict[1] == ""
 
 
 def test_changing_shapes_share_their_verdicts(new_device, monkeypatch):

@@ -4,6 +4,7 @@ A fused dispatch keeps neither the normed input nor the bare product. Where a gr
 plain ops by itself.
 """
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,8 +17,8 @@ from gpuffn.ops.checkpoint import is_checkpointed
 from gpuffn.ops.common import recorder, tensor_op
 from gpuffn.ops.gradients import gradients_of, is_tracked
 from gpuffn.ops.norms import rms_norm
+from gpuffn.ops.products import RMSNormLike as RMSNormLike
 from gpuffn.ops.products import (
-    RMSNormLike,
     as_activations,
     as_norm,
     as_weight,
@@ -128,12 +129,19 @@ def linear(
     has_nonlinear_ending = activation is not None or factor is not None or softcap is not None
     is_fused = folded is not None or has_nonlinear_ending
     if is_taped and is_fused and is_tracked([input, weights[0], shift, addend, factor, norm_weight]):
-        operands: Any = _normed(input, folded), weight if are_several else weights[0], shift
-        options: Any = dict(precision=precision, label=label, pipeline_constants=pipeline_constants, variant=variant)
+        product = functools.partial(
+            linear,
+            _normed(input, folded),
+            weight if are_several else weights[0],
+            shift,
+            precision=precision,
+            label=label,
+            pipeline_constants=pipeline_constants,
+            variant=variant,
+        )
         if not has_nonlinear_ending:
-            return linear(*operands, scale=scale, residual=addend, output_buffer=output_buffer, **options)
-        product = linear(*operands, **options)
-        y = _ended(product, activation=activation, multiplier=factor, scale=scale, softcap=softcap, residual=addend)
+            return product(scale=scale, residual=addend, output_buffer=output_buffer)
+        y = _ended(product(), activation=activation, multiplier=factor, scale=scale, softcap=softcap, residual=addend)
         return _stored(y, output_buffer)
 
     output = launch_linear(

@@ -8,6 +8,8 @@ from gpuffn import checks
 from gpuffn.errors import ArgumentError
 from gpuffn.optim.group import Group, checked_pair
 from gpuffn.optim.optimizer import Optimizer, Params
+from gpuffn.verify.optimizers import OptimizerUse
+from gpuffn.verify.proof import prove
 
 
 class _AdamWGroup(Group):
@@ -41,3 +43,7 @@ class AdamW(Optimizer):
         weight_decay: float = 0.01,
     ) -> None:
         super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
+        prove(self.device, [_USE])
+
+
+_USE = OptimizerUse(AdamW, lambda values, grad: grad / (abs(grad) + 1e-8) + 0.01 * values)

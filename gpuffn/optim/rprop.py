@@ -10,6 +10,8 @@ from gpuffn.checks import Array
 from gpuffn.kernels.rprop import checked_hyperparameters
 from gpuffn.optim.group import Group, checked_pair
 from gpuffn.optim.optimizer import Optimizer, Params
+from gpuffn.verify.optimizers import OptimizerUse
+from gpuffn.verify.proof import prove
 
 
 class _RpropGroup(Group):
@@ -42,8 +44,12 @@ class Rprop(Optimizer):
         step_sizes: tuple[float, float] = (1e-6, 50.0),
     ) -> None:
         super().__init__(params, {"lr": lr, "etas": etas, "step_sizes": step_sizes})
+        prove(self.device, [_USE])
 
     @property  # type: ignore[misc]
     def lr(self) -> float:
         """It cannot be set, since the step sizes adapt by themselves."""
         return super().lr
+
+
+_USE = OptimizerUse(Rprop, lambda values, grad: grad / abs(grad))

@@ -7,6 +7,8 @@ from gpuffn import checks
 from gpuffn.errors import ArgumentError
 from gpuffn.optim.group import Group
 from gpuffn.optim.optimizer import Optimizer, Params
+from gpuffn.verify.optimizers import OptimizerUse
+from gpuffn.verify.proof import prove
 
 
 class _SGDGroup(Group):
@@ -49,3 +51,7 @@ class SGD(Optimizer):
                 "nesterov": nesterov,
             },
         )
+        prove(self.device, [_USE])
+
+
+_USE = OptimizerUse(SGD, lambda values, grad: grad)

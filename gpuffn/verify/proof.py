@@ -93,7 +93,7 @@ def _proven_capabilities(device: Device, use: Use) -> Capabilities:
     known: dict[Use, Capabilities] = device.cache.setdefault(("uses", present), {})
     capabilities = known.get(use)
     if capabilities is None:
-        is_exempt = device.plans_only or os.environ.get("GPUFFN_VERIFY") == "0"
+        is_exempt = not device.backend.runs_shaders or os.environ.get("GPUFFN_VERIFY") == "0"
         capabilities = present if is_exempt else _first_right(device, use)
         if len(known) >= _MOST_USES:
             known.clear()

@@ -30,6 +30,7 @@ class Backend(ABC):
     """The package's private module that has cffi's `ffi` and `lib`."""
     gpu: Any
     """The `GPUDevice`."""
+    runs_shaders = True
 
     @abstractmethod
     def __init__(self, info: AdapterInfo, features: frozenset[str], limits: Mapping[str, int], cache: Path) -> None:

@@ -29,6 +29,7 @@ class _NeverRaisedError(Exception):
 
 class Counting(Backend):
     name = "none"
+    runs_shaders = False
     api = SimpleNamespace(__version__="", GPUError=_NeverRaisedError, GPUOutOfMemoryError=_NeverRaisedError)
 
     def __init__(self, info: AdapterInfo, features: frozenset[str], limits: Mapping[str, int], cache: Path) -> None:
