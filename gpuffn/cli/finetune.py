@@ -15,9 +15,10 @@ from gpuffn.llm.loading import LoadOptions
 from gpuffn.llm.model import Model
 from gpuffn.llm.prompts import Prompts
 from gpuffn.progress import standard_error
-from gpuffn.training.job import STOP_SIGNALS, Job, Keeping, UnsavedError
+from gpuffn.training.job import Job, UnsavedError
 from gpuffn.training.preview import preview
-from gpuffn.training.settings import Settings
+from gpuffn.training.settings import Keeping, Settings
+from gpuffn.training.signals import STOP_SIGNALS
 
 
 def _rescue(model: Model) -> str:

@@ -22,7 +22,7 @@ from gpuffn.runtime.tensor import Tensor, require_tensor
 class Clipped(NamedTuple):
     grads: list[Tensor | None]
     norm: Tensor
-    """Before the clipping."""
+    """The norm before the clipping."""
 
 
 def grad_norm(grads: Sequence[Tensor]) -> Tensor:

@@ -26,7 +26,7 @@ def checked_pair(name: str, pair: object) -> tuple[float, float]:
 
 
 def is_plain(grad: object, device: Device) -> bool:
-    """Whether a kernel takes it as it is. The full checks would be most of a step's time on the host."""
+    """Whether a kernel takes the gradient as it is. The full checks would be most of a step's time on the host."""
     return isinstance(grad, Tensor) and grad.dtype is FLOAT32 and grad.memory.device is device and grad.is_contiguous
 
 
@@ -60,7 +60,7 @@ class Group(MutableMapping[str, Any], ABC):
 
     @abstractmethod
     def _checked_options(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        """Those that this optimizer knows."""
+        """The options that this optimizer knows, after their checks."""
 
     @abstractmethod
     def _packed_settings(self) -> list[float]:
@@ -104,7 +104,7 @@ class Group(MutableMapping[str, Any], ABC):
     def checked_grads(
         self, recorder: CommandRecorder, grads: list[Any], first: int, updated: Container[Memory]
     ) -> list[Tensor | None]:
-        """As contiguous tensors, outside the memory that the step updates.
+        """The gradients as contiguous tensors, outside the memory that the step updates.
 
         `first` is the index of the group's first parameter in its optimizer.
         """
@@ -116,7 +116,8 @@ class Group(MutableMapping[str, Any], ABC):
             if lease.state != "submitted":
                 lease.require_submitted(f"params[{first + index}]")
             if not (is_plain(grad, device) and grad.shape == param.shape):
-                checked[index] = grad = as_floats("grad", grad, device, param.shape)
+                grad = as_floats("grad", grad, device, param.shape)
+                checked[index] = grad
             if grad.memory in updated:
                 checked[index] = recorder.empty(grad.shape, grad.dtype)
                 recorder.move(grad, checked[index])
@@ -126,7 +127,7 @@ class Group(MutableMapping[str, Any], ABC):
         record_update(recorder, self.RULE, self.params, grads, self._state.tensors)
 
     def stored_state(self, first: int) -> dict[int, dict[str, Any]]:
-        """By each parameter's index in the optimizer. As in PyTorch, one that has taken no step has none."""
+        """The state, by each parameter's index in the optimizer. As in PyTorch, one that took no step has none."""
         stored: dict[int, dict[str, Any]] = {}
         for index, steps in enumerate(self._state.read_steps()):
             if steps:
@@ -139,7 +140,8 @@ class Group(MutableMapping[str, Any], ABC):
         """Check a state dict's group, and change nothing."""
         options = self._checked(stored)
         self._state.require_values()
-        steps, arrays = [], []
+        steps = []
+        arrays = []
         for key, param in zip(stored["params"], self.params, strict=True):
             entry = state.get(key)
             if not entry or all(each is None for each in entry.values()):

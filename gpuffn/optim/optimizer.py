@@ -51,7 +51,7 @@ class Optimizer:
 
     @property
     def params(self) -> list[Tensor]:
-        """Those of all the groups, in the order in which `step` takes their gradients."""
+        """The parameters of all the groups, in the order in which `step` takes their gradients."""
         return [param for group in self.param_groups for param in group.params]
 
     @property
@@ -94,12 +94,12 @@ class Optimizer:
 
         def work(active: CommandRecorder) -> None:
             # A gradient may be another group's parameter, so all are taken before any changes.
-            checked = [
-                (group, group.checked_grads(active, given[indices.start : indices.stop], indices.start, self._memories))
-                for group, indices in placed
-            ]
-            for group, own in checked:
-                group.step(active, own)
+            checked = []
+            for group, indices in placed:
+                own_grads = given[indices.start : indices.stop]
+                checked.append((group, group.checked_grads(active, own_grads, indices.start, self._memories)))
+            for group, own_grads in checked:
+                group.step(active, own_grads)
 
         recording(recorder, self.device, type(self).__name__.lower(), work)
 
@@ -112,14 +112,15 @@ class Optimizer:
         return stored
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Takes PyTorch's too. Nothing changes unless all of it fits."""
+        """Load a state dict, which may be PyTorch's. Nothing changes unless all of it fits."""
         sizes = [len(group.params) for group in self.param_groups]
         try:
             groups = state_dict["param_groups"]
             state = state_dict["state"]
             keys = [each["params"] for each in groups]
-            if list(map(len, keys)) != sizes or set(state).difference(*keys):
-                raise ArgumentError(f"state_dict must be for groups of {sizes} parameters, got {list(map(len, keys))}")
+            stored_sizes = [len(each) for each in keys]
+            if stored_sizes != sizes or set(state).difference(*keys):
+                raise ArgumentError(f"state_dict must be for groups of {sizes} parameters, got {stored_sizes}")
             parts = [group.parsed(stored, state) for group, stored in zip(self.param_groups, groups, strict=True)]
         except ArgumentError:
             raise

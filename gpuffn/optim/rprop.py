@@ -21,11 +21,13 @@ class _RpropGroup(Group):
     def _checked_options(self, options: Mapping[str, Any]) -> dict[str, Any]:
         etas = checked_pair("etas", options["etas"])
         step_sizes = checked_pair("step_sizes", options["step_sizes"])
-        checked_hyperparameters(etas[1], etas[0], *step_sizes)
+        eta_minus, eta_plus = etas
+        checked_hyperparameters(eta_plus, eta_minus, *step_sizes)
         return {"lr": checks.real("lr", options["lr"], 0.0), "etas": etas, "step_sizes": step_sizes}
 
     def _packed_settings(self) -> list[float]:
-        return [*self["etas"][::-1], *self["step_sizes"]]
+        eta_minus, eta_plus = self["etas"]
+        return [eta_plus, eta_minus, *self["step_sizes"]]
 
     def _fresh_state(self, shape: tuple[int, ...], options: Mapping[str, Any]) -> list[Array]:
         return [np.zeros(shape, np.float32), np.full(shape, options["lr"], np.float32)]
@@ -48,7 +50,7 @@ class Rprop(Optimizer):
 
     @property  # type: ignore[misc]
     def lr(self) -> float:
-        """It cannot be set, since the step sizes adapt by themselves."""
+        """The first step size. It cannot be set, since the step sizes adapt by themselves."""
         return super().lr
 
 

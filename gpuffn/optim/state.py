@@ -26,12 +26,12 @@ class State:
                 self._pieces[piece.param].append((piece, tensor))
 
     def require_values(self) -> None:
-        """It refuses while a step is being recorded."""
+        """Raise an error while a step is being recorded."""
         for tensor in self.tensors:
             tensor.require_values()
 
     def write_settings(self, settings: list[float]) -> None:
-        """No step writes them, so unlike the rest they may change while one is being recorded."""
+        """No step writes the settings, so unlike the rest they may change while one is being recorded."""
         if settings != self._settings:
             self._settings = []  # Ctrl-C may leave some shards with the old ones.
             data = np.array(settings, np.float32).view(np.uint8)

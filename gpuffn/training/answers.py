@@ -45,10 +45,10 @@ class _Parts(NamedTuple):
 
     @classmethod
     def of(cls, reasoning: str, text: str, calls: list[tuple[str, Mapping[str, Any]]]) -> "_Parts":
-        named = [
-            (name, {str(key): _comparable(value) for key, value in arguments.items()}) for name, arguments in calls
-        ]
-        return cls("".join(reasoning.split()), "".join(text.split()), named)
+        comparable_calls = []
+        for name, arguments in calls:
+            comparable_calls.append((name, {str(key): _comparable(value) for key, value in arguments.items()}))
+        return cls("".join(reasoning.split()), "".join(text.split()), comparable_calls)
 
 
 class Answers:
@@ -68,7 +68,10 @@ class Answers:
         thought, _, answer = message["content"].lstrip().removeprefix(form.open.strip()).partition(form.close.strip())
         before, after = form.around_answer
         answer = answer.strip().removeprefix(before).removesuffix(after)
-        return message | {"content": answer} | ({"reasoning_content": thought.strip()} if thought.strip() else {})
+        separated = message | {"content": answer}
+        if thought.strip():
+            separated["reasoning_content"] = thought.strip()
+        return separated
 
     def answer(self, earlier: Messages, turn: Message, variables: Mapping[str, Any]) -> Answer:
         """It is the template's own text for the turn where that reads back rightly, and otherwise the model's form."""
@@ -90,6 +93,7 @@ class Answers:
         )
 
     def _candidates(self, prompt: str, whole: str, turn: Message, ends: list[str]) -> Iterator[tuple[str, str]]:
+        """Texts that may be the answer, the likeliest first, each with the spelling of its end token."""
         anchor = prompt if whole.startswith(prompt) else prompt[-_ANCHOR:]
         if anchor in whole:
             text = whole[whole.rindex(anchor) + len(anchor) :]
@@ -98,9 +102,11 @@ class Answers:
         # Some templates write the end of the whole text after that of its last turn.
         handovers = [end for end in self._template.calls.ends if end in ends and "tool_calls" in turn]
         own_ends = self._end.findall(whole[-4 * _ANCHOR :])
-        yield self._written(prompt, turn), next(iter([*handovers, *own_ends, *reversed(ends)]), "")
+        likely_ends = [*handovers, *own_ends, *reversed(ends)]
+        yield self._written(prompt, turn), likely_ends[0] if likely_ends else ""
 
     def _written(self, prompt: str, turn: Message) -> str:
+        """The turn in the form in which the model writes its replies."""
         turn = self._tokenizer.markers.hidden(turn)
         form = self._template.thinking
         thought = turn.get("reasoning_content", "")
@@ -115,6 +121,7 @@ class Answers:
         return str(thinking + before + turn["content"] + after)
 
     def _reading(self, prompt: str, text: str, names: Collection[str]) -> _Parts:
+        """What the parser of replies makes of `text`. `names` has the tools that may be called."""
         marked = self._tokenizer.markers.marked(text)
         fields = self._template.fields(with_calls=bool(names))
         if not fields:
@@ -122,5 +129,7 @@ class Answers:
         tools = {name: Tool(name, "", {}, strict=False) for name in names}
         parser = ReplyParser(fields, tools, self._tokenizer.unseen_markers, self._template.opening(prompt, ""))
         pieces = parser.feed(marked, final=True)
-        reasoning, said = ("".join(value for kind, value in pieces if kind == each) for each in ("reasoning", "text"))
-        return _Parts.of(reasoning, said, [(value.name, value.arguments) for kind, value in pieces if kind == "call"])
+        reasoning = "".join(value for kind, value in pieces if kind == "reasoning")
+        said = "".join(value for kind, value in pieces if kind == "text")
+        calls = [(value.name, value.arguments) for kind, value in pieces if kind == "call"]
+        return _Parts.of(reasoning, said, calls)

@@ -26,9 +26,16 @@ def save(folder: Path, identity: Mapping[str, Any], trainer: Trainer, losses: Lo
     """`identity` has whatever must be the same for a run to go on from it."""
     state = trainer.optimizer.state_dict()
     arrays = {f"values.{index}": each.numpy() for index, each in enumerate(trainer.values)}
-    arrays |= {f"state.{index}.{name}": each for index, own in state["state"].items() for name, each in own.items()}
-    facts = {"version": VERSION, "identity": identity, "losses": losses, "held_out": list(losses.held_out.items())}
-    arrays["facts"] = np.frombuffer(json.dumps(facts | {"param_groups": state["param_groups"]}).encode(), np.uint8)
+    for index, entry in state["state"].items():
+        arrays |= {f"state.{index}.{name}": each for name, each in entry.items()}
+    facts = {
+        "version": VERSION,
+        "identity": identity,
+        "losses": losses,
+        "held_out": list(losses.held_out.items()),
+        "param_groups": state["param_groups"],
+    }
+    arrays["facts"] = np.frombuffer(json.dumps(facts).encode(), np.uint8)
     with replacing(folder / FILE) as partial, partial.open("wb") as file:
         np.savez(file, allow_pickle=False, **arrays)
 
@@ -41,6 +48,7 @@ def _migrated(identity: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _difference(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> str | None:
+    """The first way in which a checkpoint's run differs from this one, in words."""
     for name, value in ours.items():
         if name == "tokens" or theirs.get(name) == value:
             continue
@@ -54,8 +62,9 @@ def _difference(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> str | Non
 
 
 def read_facts(folder: Path, identity: Mapping[str, Any]) -> dict[str, Any] | None:
-    """None where there is no checkpoint. One of another run is refused."""
-    if not os.path.lexists(path := folder / FILE):
+    """The checkpoint's facts, or None where there is no checkpoint. One of another run is refused."""
+    path = folder / FILE
+    if not os.path.lexists(path):
         return None
     try:
         with np.load(path) as stored:
@@ -86,8 +95,10 @@ def restore(folder: Path, facts: Mapping[str, Any], trainer: Trainer) -> Losses:
     try:
         with np.load(folder / FILE) as stored:
             state: dict[int, dict[str, Any]] = {}
-            for _, index, name in (key.split(".") for key in stored if key.startswith("state.")):
-                state.setdefault(int(index), {})[name] = stored[f"state.{index}.{name}"]
+            for key in stored:
+                if key.startswith("state."):
+                    _, index, name = key.split(".")
+                    state.setdefault(int(index), {})[name] = stored[key]
             for number, each in enumerate(trainer.values):
                 each.write(stored[f"values.{number}"])
         trainer.optimizer.load_state_dict({"state": state, "param_groups": facts["param_groups"]})

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -15,12 +16,24 @@ from gpuffn.training.reading import read_examples
 from gpuffn.training.settings import Settings
 from gpuffn.training.turns import Example, Tokens
 
-_USUAL_HOLDOUT, _FEWEST_FOR_HOLDOUT, _MOST_HELD_OUT = 0.05, 100, 200
+_USUAL_HOLDOUT = 0.05
+_FEWEST_FOR_HOLDOUT = 100
+_MOST_HELD_OUT = 200
 
 
 @functools.lru_cache(maxsize=2)
 def _order(seed: int, epoch: int, count: int) -> Array:
     return np.random.default_rng([seed, 1, epoch]).permutation(count)
+
+
+def _held_out_count(total: int, share: float | None) -> int:
+    if share is None:
+        return min(_MOST_HELD_OUT, round(_USUAL_HOLDOUT * total)) if total >= _FEWEST_FOR_HOLDOUT else 0
+    return max(1, round(share * total)) if share else 0
+
+
+def _sequences(examples: Sequence[Example]) -> list[Tokens]:
+    return [sequence for example in examples for sequence in example]
 
 
 class Data:
@@ -38,9 +51,10 @@ class Data:
         self.rows_digest = f"{len(self.examples)} of {digest}"
 
     def _hold_out(self) -> list[Example]:
-        total, share = len(self.examples), self._settings.holdout
-        usual = min(_MOST_HELD_OUT, round(_USUAL_HOLDOUT * total)) * (total >= _FEWEST_FOR_HOLDOUT)
-        count = usual if share is None else max(round(share * total), share > 0)
+        """Take the examples that only measure the loss out of `examples`, and return them."""
+        total = len(self.examples)
+        share = self._settings.holdout
+        count = _held_out_count(total, share)
         if count >= total:
             raise ArgumentError(f"holdout must leave an example to train on, got {share} of {total}")
         chosen = set(np.random.default_rng([self._settings.seed, 0]).permutation(total)[:count].tolist())
@@ -49,28 +63,35 @@ class Data:
         return held
 
     def batch(self, step: int) -> list[Example]:
-        size, count, settings = self._settings.batch_size, len(self.examples), self._settings
-        places = (divmod(index, count) for index in range(step * size, (step + 1) * size))
-        return [
-            self.examples[_order(settings.seed, epoch, count)[at] if settings.shuffle else at] for epoch, at in places
-        ]
+        size = self._settings.batch_size
+        count = len(self.examples)
+        batch = []
+        for index in range(step * size, (step + 1) * size):
+            epoch, position = divmod(index, count)
+            if self._settings.shuffle:
+                position = _order(self._settings.seed, epoch, count)[position]
+            batch.append(self.examples[position])
+        return batch
 
     @functools.cached_property
     def most_tokens(self) -> int:
-        """In one pack."""
-        size, everything = self._settings.batch_size, [*self.examples, *self.held_out]
-        totals = sorted(sum(len(each.ids) for each in example) for example in self.examples)
-        in_a_batch = sum((totals[-size:] * size)[-size:]) if size > len(totals) else sum(totals[-size:])
-        return max(min(in_a_batch, self._settings.pack_tokens), *(len(ids) for each in everything for ids, _ in each))
+        """The most tokens in one pack."""
+        lengths = [sum(len(each.ids) for each in example) for example in self.examples]
+        # A batch that is larger than the data set has some examples more than once.
+        longest_first = itertools.cycle(sorted(lengths, reverse=True))
+        largest_batch = sum(itertools.islice(longest_first, self._settings.batch_size))
+        longest_sequence = max(len(each.ids) for each in _sequences([*self.examples, *self.held_out]))
+        return max(min(largest_batch, self._settings.pack_tokens), longest_sequence)
 
     def packs(self, examples: Sequence[Example]) -> Iterator[list[Tokens]]:
-        sequences = [each for example in examples for each in example]
-        for members, _ in packs((len(each.ids) for each in sequences), self.most_tokens, len(sequences)):
+        sequences = _sequences(examples)
+        lengths = [len(each.ids) for each in sequences]
+        for members, _ in packs(lengths, self.most_tokens, len(sequences)):
             yield sequences[members.start : members.stop]
 
     @property
     def tokens_digest(self) -> str:
-        whole = hashlib.sha256()
-        for ids, learned in (each for example in self.examples for each in example):
-            whole.update(len(ids).to_bytes(4) + ids.tobytes() + learned.tobytes())
-        return whole.hexdigest()
+        digest = hashlib.sha256()
+        for ids, learned in _sequences(self.examples):
+            digest.update(len(ids).to_bytes(4) + ids.tobytes() + learned.tobytes())
+        return digest.hexdigest()

@@ -20,7 +20,7 @@ class ExampleReader:
         self._truncate = truncate
         self._context = prompts.context
         self.unused_keys: set[str] = set()
-        """Those of all the rows so far."""
+        """The keys that were not read, in all the rows so far."""
         self.quoted_tokens = False
         """Whether any text so far spelled a special token, which stayed text."""
 
@@ -59,7 +59,8 @@ class ExampleReader:
     def _quoted(self, text: str) -> str:
         """The text with a stand-in for each marker that it spells."""
         hidden: str = text if self._formatted else self._tokenizer.markers.hidden(text)
-        self.quoted_tokens |= hidden != text
+        if hidden != text:
+            self.quoted_tokens = True
         return hidden
 
     def _encode(self, text: str) -> list[int]:

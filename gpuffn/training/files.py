@@ -69,9 +69,9 @@ def _pieces(paragraph: Iterator[Line], name: str) -> NamedRows:
 
 
 def _paragraphs(lines: Iterator[Line], name: str) -> NamedRows:
-    for is_blank, run in itertools.groupby(lines, lambda line: line.text.isspace()):
+    for is_blank, paragraph in itertools.groupby(lines, lambda line: line.text.isspace()):
         if not is_blank:
-            yield from _pieces(run, name)
+            yield from _pieces(paragraph, name)
 
 
 def _is_table_in_a_text_file(header: Header | None, first_lines: list[Line]) -> bool:

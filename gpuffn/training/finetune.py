@@ -1,4 +1,4 @@
-"""gf.finetune"""
+"""Fine-tuning a loaded model, as `gf.finetune`."""
 
 import os
 from collections.abc import Sequence
@@ -9,9 +9,9 @@ from gpuffn.llm.encoder import Encoder
 from gpuffn.llm.model import Model
 from gpuffn.llm.prompts import Prompts
 from gpuffn.training.files import Examples
-from gpuffn.training.job import Job, Keeping
+from gpuffn.training.job import Job
 from gpuffn.training.losses import Losses
-from gpuffn.training.settings import Settings
+from gpuffn.training.settings import Keeping, Settings
 
 
 def finetune(
@@ -76,6 +76,11 @@ def finetune(
     model.decoder  # noqa: B018 (raises if closed)
     settings = Settings(**{name: given[name] for name in Settings.__annotations__})
     keeping = Keeping(
-        None if out is None else Path(out).expanduser(), resume, overwrite, save_every, eval_every, progress
+        out=None if out is None else Path(out).expanduser(),
+        resume=resume,
+        overwrite=overwrite,
+        save_every=save_every,
+        eval_every=eval_every,
+        progress=progress,
     )
     return Job(Prompts(model.plan, model.context), settings, keeping, examples, eval_examples).run(model)

@@ -32,4 +32,5 @@ def read_lines(file: io.BufferedReader, name: str) -> Generator[Line, None, None
         while text := decoded.readline(_LONGEST_PIECE):
             _check(text, name, number)
             yield Line(number, text)
-            number += text.endswith("\n")
+            if text.endswith("\n"):
+                number += 1

@@ -11,8 +11,8 @@ def _lines(tokens: Tokens, tokenizer: Tokenizer) -> list[str]:
     """The mark is in a margin, where no text of the example can imitate it."""
     lines = []
     pairs = zip(tokens.ids.tolist(), tokens.learned.tolist(), strict=True)
-    for is_learned, run in itertools.groupby(pairs, lambda pair: pair[1]):
-        text = b"".join(tokenizer.bytes_of(token) for token, _ in run).decode(errors="backslashreplace")
+    for is_learned, stretch in itertools.groupby(pairs, lambda pair: pair[1]):
+        text = b"".join(tokenizer.bytes_of(token) for token, _ in stretch).decode(errors="backslashreplace")
         margin = "+ | " if is_learned else "  | "
         for line in re.findall(r"[^\n]*\n|[^\n]+", text):
             lines.append(margin + line.replace("\n", "\\n"))

@@ -20,11 +20,12 @@ _MOST_KEYS_NAMED = 20
 class DataSet(NamedTuple):
     examples: list[Example]
     digest: str
-    """Of the rows, and of what the user chose about reading them. It does not depend on how they become tokens."""
+    """A hash of the rows and of the user's choices for reading them. It does not depend on how they become tokens."""
 
 
 def _fitted(example: Example, limit: int, truncate: bool) -> Example:
-    if (longest := max(len(each.ids) for each in example)) > limit and not truncate:
+    longest = max(len(each.ids) for each in example)
+    if longest > limit and not truncate:
         raise too_long(f"an example must fit {limit} tokens, got {longest}. Shorten it, or let truncate drop its end.")
     # The copies let go of the ends that are dropped.
     kept = [Tokens(ids[:limit].copy(), learned[:limit].copy()) for ids, learned in example if learned[:limit].any()]

@@ -75,7 +75,7 @@ def is_empty(row: object) -> bool:
 
 
 class Row:
-    """It keeps track of the keys that were read, so that no part of it is dropped without a word."""
+    """A row keeps track of the keys that were read, so that no part of it is dropped without a word."""
 
     def __init__(self, given: object) -> None:
         if not isinstance(given, Mapping):
@@ -153,8 +153,9 @@ class Row:
         prompt = self._take(question)
         completion = self._take(answer)
         is_trls = (question, answer) == ("prompt", "completion")  # Those take no `input` or `context`.
-        while not is_trls and (key := self._first_unread(_DETAILS)):
-            prompt = checks.text(question, prompt) + "\n" + checks.text(key, self._take(key))
+        if not is_trls:
+            while key := self._first_unread(_DETAILS):
+                prompt = checks.text(question, prompt) + "\n" + checks.text(key, self._take(key))
         before = self._turns(question, prompt, "user")
         after = self._turns(answer, completion, "assistant")
         if history := self._history():
@@ -206,7 +207,8 @@ class Row:
             if not isinstance(given, Mapping) or any(name in given for name in _OWN_VARIABLES):
                 raise ArgumentError(f"{key} must be an object of the template's own variables, got {given!r:.60}")
             variables = {str(name): value for name, value in given.items() if value is not None}
-        if not variables.get("tools") and (key := self._first_unread(_TOOLS)):
+        key = self._first_unread(_TOOLS)
+        if key and not variables.get("tools"):
             variables["tools"] = from_json(key, self._take(key))
         if tools := variables.pop("tools", None):
             variables["tools"] = json_list("tools", tools)

@@ -3,16 +3,38 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
 
 from gpuffn import checks
 from gpuffn.errors import ArgumentError, ArgumentTypeError
 from gpuffn.io.lora import MAX_RANK
+from gpuffn.progress import standard_error
 
 _DECAYS: dict[str, Callable[[float], float]] = {
     "linear": lambda done: 1 - done,
     "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
     "constant": lambda done: 1,
 }
+_INTEGER_RANGES = {
+    "steps": (1, 10**8),
+    "rank": (1, MAX_RANK),
+    "batch_size": (1, 1 << 16),
+    "seed": (0, 2**64 - 1),
+    "layers": (1, 10**8),
+    "warmup_steps": (0, 10**8),
+    "max_length": (2, 1 << 21),
+    "pack_tokens": (1, 1 << 21),
+}
+_POSITIVES = ("epochs", "alpha", "lr", "max_grad_norm")
+_FRACTIONS = ("dropout", "holdout", "weight_decay")
+_FLAGS = ("shuffle", "truncate", "formatted")
+
+
+def _checked_targets(targets: object) -> list[str]:
+    if isinstance(targets, str) or not isinstance(targets, Sequence) or not targets:
+        raise ArgumentTypeError(f"targets must be a list of names such as 'q_proj', got {targets!r:.60}")
+    return sorted({checks.text("each of targets", each) for each in targets})
 
 
 @dataclass(frozen=True)
@@ -45,38 +67,34 @@ class Settings:
         if (self.steps is None) == (self.epochs is None):
             given = "neither" if self.steps is None else "both"
             raise ArgumentError(f"One of steps and epochs must say how long to train, got {given}")
-        whole = {"steps": (1, 10**8), "rank": (1, MAX_RANK), "batch_size": (1, 1 << 16), "seed": (0, 2**64 - 1)}
-        whole |= {
-            "layers": (1, 10**8),
-            "warmup_steps": (0, 10**8),
-            "max_length": (2, 1 << 21),
-            "pack_tokens": (1, 1 << 21),
-        }
-        checked: dict[str, object] = {}
-        for name in [*whole, "epochs", "alpha", "lr", "max_grad_norm", "dropout", "holdout", "weight_decay"]:
-            if (value := getattr(self, name)) is None and (
-                name == "max_grad_norm" or getattr(Settings, name, 0) is None
-            ):
-                continue
-            if name in whole:
-                checked[name] = checks.integer(name, value, *whole[name])
-            elif name in ("dropout", "holdout", "weight_decay"):
-                checked[name] = checks.real(name, value, 0.0, 0.99)
-            else:
-                checked[name] = checks.positive(name, value)
+        # A checkpoint stores the settings as JSON, so each is kept as a plain value.
+        vars(self).update(self._checked_numbers())
+        vars(self).update({name: bool(getattr(self, name)) for name in _FLAGS})
         if self.targets is not None:
-            if isinstance(self.targets, str) or not isinstance(self.targets, Sequence) or not self.targets:
-                raise ArgumentTypeError(f"targets must be a list of names such as 'q_proj', got {self.targets!r:.60}")
-            checked["targets"] = sorted({checks.text("each of targets", each) for each in self.targets})
-        vars(self).update(
-            checked, shuffle=bool(self.shuffle), truncate=bool(self.truncate), formatted=bool(self.formatted)
-        )
-        checks.choice("schedule", "linear" if self.schedule is None else self.schedule, _DECAYS)
-        is_rprop = checks.choice("optimizer", self.optimizer, ("adamw", "rprop")) == "rprop"
-        if is_rprop and (self.warmup_steps or self.schedule not in (None, "constant") or self.weight_decay):
+            vars(self)["targets"] = _checked_targets(self.targets)
+        if self.schedule is not None:
+            checks.choice("schedule", self.schedule, _DECAYS)
+        checks.choice("optimizer", self.optimizer, ("adamw", "rprop"))
+        has_schedule = self.warmup_steps or self.schedule not in (None, "constant")
+        if self.optimizer == "rprop" and (has_schedule or self.weight_decay):
             raise ArgumentError(
                 "Rprop adapts its own step sizes, so it takes no warmup_steps, schedule or weight_decay"
             )
+
+    def _checked_numbers(self) -> dict[str, float]:
+        checked: dict[str, float] = {}
+        for name in (*_INTEGER_RANGES, *_POSITIVES, *_FRACTIONS):
+            value = getattr(self, name)
+            is_optional = getattr(Settings, name) is None or name == "max_grad_norm"
+            if value is None and is_optional:
+                continue
+            if name in _INTEGER_RANGES:
+                checked[name] = checks.integer(name, value, *_INTEGER_RANGES[name])
+            elif name in _POSITIVES:
+                checked[name] = checks.positive(name, value)
+            else:
+                checked[name] = checks.real(name, value, 0.0, 0.99)
+        return checked
 
     def for_examples(self, count: int) -> "Settings":
         """These settings with `steps` in place of `epochs`, for a run on `count` examples."""
@@ -92,9 +110,26 @@ class Settings:
         return self.steps
 
     def lr_at(self, step: int) -> float:
-        """As transformers' schedulers have it, where the first step is number 0."""
+        """The learning rate as transformers' schedulers have it, where the first step is number 0."""
         steps = self.total_steps
         warmup = steps // 20 if self.warmup_steps is None else self.warmup_steps
         if step < warmup:
             return self.lr * step / warmup
-        return float(self.lr * _DECAYS[self.schedule or "linear"]((step - warmup) / (steps - warmup)))
+        decay = _DECAYS[self.schedule or "linear"]
+        return float(self.lr * decay((step - warmup) / (steps - warmup)))
+
+
+class Keeping(NamedTuple):
+    """What a run does beside training. None of it changes the weights."""
+
+    out: Path | None = None
+    resume: bool = False
+    overwrite: bool = False
+    save_every: int = 50
+    eval_every: int | None = None
+    progress: bool = True
+
+    def note(self, text: str) -> None:
+        """Tell the user how the run is going, if they asked for that."""
+        if self.progress:
+            print(text, file=standard_error(), flush=True)

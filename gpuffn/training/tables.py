@@ -19,6 +19,7 @@ HEADER_LINES = 20
 
 # A file of one column has no delimiter, and no text that is read has a NUL.
 _DELIMITERS = "\0,;\t|"
+_OPENING_QUOTE = re.compile(f'(^|[{_DELIMITERS[1:]}]) ?"')
 _LONGEST_CELL = 1 << 26
 
 
@@ -44,7 +45,8 @@ def _outside_cells(lines: Sequence[Line]) -> Iterator[Line]:
     for line in lines:
         if not is_quoted:
             yield line
-        if line.text.count('"') % 2 and (is_quoted or re.search(f'(^|[{_DELIMITERS[1:]}]) ?"', line.text)):
+        has_unpaired_quote = line.text.count('"') % 2 == 1
+        if has_unpaired_quote and (is_quoted or _OPENING_QUOTE.search(line.text)):
             is_quoted = not is_quoted
 
 
@@ -95,7 +97,9 @@ def _value(column: str, cell: str) -> object:
     """A prompt or a completion may be a list of messages, which a cell holds as JSON, or as pandas writes a list."""
     if cell == "[]" and column in MEDIA:
         return []
-    for parse in (json.loads, ast.literal_eval) if column in ("prompt", "completion") and cell.startswith("[") else ():
+    if column not in ("prompt", "completion") or not cell.startswith("["):
+        return cell
+    for parse in (json.loads, ast.literal_eval):
         with contextlib.suppress(*MALFORMED):
             parsed = parse(cell)
             if parsed and all("role" in each and each.keys() & {"content", "tool_calls"} for each in parsed):

@@ -1,4 +1,4 @@
-"""From a conversation to its tokens, and which of those the loss covers."""
+"""From a conversation to its sequences, in which the loss covers the assistant's turns."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -27,10 +27,21 @@ class Tokens(NamedTuple):
 
     @classmethod
     def of(cls, ids: list[int], first: int) -> "Tokens":
+        """The tokens from the index `first` on are learned. Nothing predicts a sequence's very first token."""
         return cls(np.array(ids, np.uint32), np.arange(len(ids)) >= max(1, first))
 
 
 Example = list[Tokens]
+
+
+class _TurnKind(NamedTuple):
+    """All that a template is known to consider when it writes a turn as an earlier one."""
+
+    parts: tuple[bool, ...]
+    """Whether the turn has content, reasoning and tool calls."""
+    role_before: str
+    precedes_a_question: bool
+    precedes_an_answer: bool
 
 
 class _Turn(NamedTuple):
@@ -41,8 +52,11 @@ class _Turn(NamedTuple):
     lead: list[int]
     """The last tokens of its prompt."""
     ids: list[int]
-    kind: tuple[object, ...]
-    """All that a template is known to consider when it writes this turn as an earlier one."""
+    kind: _TurnKind
+
+
+def _is_answer(message: Message) -> bool:
+    return message["role"] == "assistant" and "tool_calls" not in message
 
 
 def _as_text(ids: list[int]) -> str:
@@ -52,10 +66,10 @@ def _as_text(ids: list[int]) -> str:
 
 class Turns:
     def __init__(self, prompts: Prompts) -> None:
-        self._tokenizer = tokenizer = prompts.tokenizer
-        handovers = {
-            tokenizer.reply_markers[each] for each in tokenizer.template.calls.ends if each in tokenizer.reply_markers
-        }
+        tokenizer = prompts.tokenizer
+        markers = tokenizer.reply_markers
+        handovers = {markers[each] for each in tokenizer.template.calls.ends if each in markers}
+        self._tokenizer = tokenizer
         self._ends = prompts.config.end_tokens | tokenizer.end_ids | handovers
         self._eos = min(prompts.config.end_tokens, default=None) if tokenizer.eos_id is None else tokenizer.eos_id
         spellings = (tokenizer.text_of([token], skip_special_tokens=False) for token in self._ends)
@@ -83,11 +97,9 @@ class Turns:
         """
         roles = [message["role"] for message in messages]
         last_user = max((index for index, role in enumerate(roles) if role == "user"), default=-1)
-        answers = (
-            index for index, role in enumerate(roles) if role == "assistant" and "tool_calls" not in messages[index]
-        )
-        last_answer = max(answers, default=-1)
-        question = previous = 0
+        last_answer = max((index for index, message in enumerate(messages) if _is_answer(message)), default=-1)
+        question = 0
+        previous = 0
         for index, message in enumerate(messages):
             if roles[index] == "user":
                 question = index
@@ -102,9 +114,13 @@ class Turns:
                     raise type(error)(f"the assistant's message {learned[index]}: {error}") from error
                 continue
             parts = tuple(bool(message.get(key)) for key in ("content", "reasoning_content", "tool_calls"))
-            yield _Turn(
-                index, prompt[-_LEAD_TOKENS:], ids, (*parts, roles[index - 1], index < last_user, index < last_answer)
+            kind = _TurnKind(
+                parts=parts,
+                role_before=roles[index - 1],
+                precedes_a_question=index < last_user,
+                precedes_an_answer=index < last_answer,
             )
+            yield _Turn(index, prompt[-_LEAD_TOKENS:], ids, kind)
 
     def conversation(self, messages: list[Message], first: int, variables: Variables) -> Example:
         """It is one sequence, unless the template writes a turn differently once another follows it.
@@ -158,9 +174,7 @@ def _sequence(
         turn = turns[-1]
         found = text.rfind(_as_text(turn.lead + turn.ids), 0, end)
         start = found + len(turn.lead)
-        if turn.place not in learned:
-            end = start if found >= 0 else end
-        else:
+        if turn.place in learned:
             if found < 0 or turn.kind not in proven_kinds:
                 own_prompt = prompt_of(turn.place)
                 start = len(own_prompt)
@@ -168,6 +182,8 @@ def _sequence(
                     break
                 proven_kinds.add(turn.kind)
             sequence.learned[start : start + len(turn.ids)] = True
+            end = start
+        elif found >= 0:
             end = start
         turns.pop()
     return sequence
