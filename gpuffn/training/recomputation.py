@@ -56,7 +56,8 @@ class _KeptMemory:
 class _CheckpointedLayer:
     """Stands for a layer in a decoder."""
 
-    def __init__(self, layer: Any, factors: Tensor, kept: _KeptMemory) -> None:
+    def __init__(self, index: int, layer: Any, factors: Tensor, kept: _KeptMemory) -> None:
+        self._index = index
         self._layer = layer
         self._factors = factors
         self._kept = kept
@@ -72,9 +73,9 @@ class _CheckpointedLayer:
             own_packing = replace(packing, shared=dict(shared))
             y = self._layer(x, replace(batch, positions=own_packing), *arguments, **options)
             added = {key: pair for key, pair in own_packing.shared.items() if key not in shared}
-            return self._kept.keep((self, "results"), (y, added))
+            return self._kept.keep((self._index, "results"), (y, added))
 
-        x, options = self._kept.keep((self, "arguments"), (x, options))
+        x, options = self._kept.keep((self._index, "arguments"), (x, options))
         # The factors are an argument because a LoRA may tell the tape only of short-lived views of them.
         output, added = checkpoint(run)(x, dict(packing.shared), options, self._factors)
         packing.shared.update(added)
@@ -99,7 +100,9 @@ class Recomputation:
     def __init__(self, layers: Sequence[Any], factors: Sequence[Tensor], most_tokens: int) -> None:
         self._trained = [each for each in factors if each.size]
         self._kept = _KeptMemory(most_tokens)
-        self.layers = [_CheckpointedLayer(layer, own, self._kept) for layer, own in zip(layers, factors, strict=True)]
+        self.layers = [
+            _CheckpointedLayer(index, layer, factors[index], self._kept) for index, layer in enumerate(layers)
+        ]
 
     def record_forward(self, call_decoder: Callable[[], Tensor]) -> ForwardPass:
         tape = Tape(self._trained)
