@@ -85,7 +85,10 @@ class Generate:
     ) -> None:
         chosen = assigned_adapter() if adapter is None else adapter
         device = None if chosen is None else Device(chosen)
-        self._column, self._chat, self._budget, self._options = column, chat, cache_budget, options
+        self._column = column
+        self._chat = chat
+        self._budget = cache_budget
+        self._options = options
         trial = self._prompt("?")  # a fault in the options is the job's, and no row's
         loading = LoadOptions(quantize, context, precision, cache_dtype, lora=lora, chat_template=chat_template)
         self._model = load_for(lambda prompts: prompts.prepare(trial, options), source, loading, device, False)

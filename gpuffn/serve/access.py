@@ -31,7 +31,8 @@ class Access:
     def __init__(
         self, host: str = "127.0.0.1", api_keys: Collection[str] = (), allowed_hosts: Collection[str] = ()
     ) -> None:
-        self._is_public, self._keys = not is_loopback(host), [key.encode() for key in api_keys if key]
+        self._is_public = not is_loopback(host)
+        self._keys = [key.encode() for key in api_keys if key]
         if self._is_public and not self._keys:
             raise ArgumentError(f"listening on {host!r} needs an API key: set GPUFFN_API_KEY, or give --api-key")
         self._names = {

@@ -83,8 +83,11 @@ class _Routes:
     def __init__(self, models: Mapping[str, Served], access: Access, worker: Worker, truncate: bool) -> None:
         self._truncate = truncate
         self._turns = {task: asyncio.Lock() for task in models}
-        self._models, self._access, self._worker = models, access, worker
-        self._watchers, self._created = set[asyncio.Task[None]](), int(time.time())
+        self._models = models
+        self._access = access
+        self._worker = worker
+        self._watchers: set[asyncio.Task[None]] = set()
+        self._created = int(time.time())
 
     def _served(self, task: str) -> Served:
         if task not in self._models:
@@ -96,7 +99,8 @@ class _Routes:
     async def generate(
         self, request: Request, kind: type[ChatRequest | CompletionRequest | ResponsesRequest]
     ) -> Response:
-        name, model = served = self._served("generate")
+        served = self._served("generate")
+        name, model = served
         assert isinstance(model, Model)
         body: ChatRequest | CompletionRequest | ResponsesRequest
         body = await run_in_threadpool(kind.parse, await read_body(request, max(1 << 20, 64 * model.context)))
@@ -105,7 +109,8 @@ class _Routes:
             sequences = await run_in_threadpool(body.sequences, await self._access.check_key(request))
             job = self._worker.submit(*await run_in_threadpool(_prepare, model, body, sequences))
         request.state.summary = lambda: _summary(body, job)
-        self._watchers.add(watcher := asyncio.create_task(_cancel_when_the_client_leaves(request, job)))
+        watcher = asyncio.create_task(_cancel_when_the_client_leaves(request, job))
+        self._watchers.add(watcher)
         watcher.add_done_callback(self._watchers.discard)
         reply: ResponsesReply | ChoicesReply
         if isinstance(body, ResponsesRequest):
@@ -117,7 +122,8 @@ class _Routes:
         return StreamingResponse(reply.events(), media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
 
     async def encode(self, request: Request, task: str, kind: type[EncoderRequest]) -> Response:
-        name, encoder = served = self._served(task)
+        served = self._served(task)
+        name, encoder = served
         assert isinstance(encoder, Encoder)
 
         async def check() -> None:
@@ -157,7 +163,8 @@ def create_app(models: Mapping[str, Served], access: Access, worker: Worker, tru
 
     app = FastAPI(lifespan=lifespan, openapi_url=None, dependencies=[Depends(access.check_host)])
     app.add_middleware(RequestLog)
-    routes, keyed = _Routes(models, access, worker, truncate), [Depends(access.check_key)]
+    routes = _Routes(models, access, worker, truncate)
+    keyed = [Depends(access.check_key)]
 
     @app.exception_handler(RequestError)
     async def refuse(request: Request, error: RequestError) -> Response:

@@ -26,12 +26,17 @@ class _Choice:
     """Each call of `delta` gives what is new since the last."""
 
     def __init__(self, generation: Generation, tokenizer: Tokenizer) -> None:
-        self._generation, self._tokenizer, self._tokens = generation, tokenizer, 0
+        self._generation = generation
+        self._tokenizer = tokenizer
+        self._tokens = 0
 
     def _new_logprobs(self, with_end: bool = False) -> list[TokenLogprob]:
         known = self._generation.token_logprobs
-        count = len(self._generation.tokens) + (with_end and self._generation.has_end_token)
-        first, self._tokens = self._tokens, count
+        count = len(self._generation.tokens)
+        if with_end and self._generation.has_end_token:
+            count += 1
+        first = self._tokens
+        self._tokens = count
         return [known[index] for index in range(first, count)]
 
     def _spelling(self, token: int) -> str:
@@ -121,7 +126,9 @@ def scorings_for(body: object, generations: Sequence[Generation]) -> list[Scorin
 
 class ChoicesReply:
     def __init__(self, body: ChoicesRequest, job: Job, model: str, tokenizer: Tokenizer) -> None:
-        self._body, self._job, self._is_chat = body, job, isinstance(body, ChatRequest)
+        self._body = body
+        self._job = job
+        self._is_chat = isinstance(body, ChatRequest)
         prefix = "chatcmpl" if self._is_chat else "cmpl"
         self._head = {"id": f"{prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
         echoes = isinstance(body, CompletionRequest) and bool(body.echo)

@@ -19,7 +19,8 @@ from gpuffn.llm.encoder_plan import STEP_TEXTS, STEP_TOKENS
 from gpuffn.llm.texts import Text
 from gpuffn.serve.protocol import Body, Items, RequestError
 
-MAX_TEXTS, BODY_BYTES = 2048, 16 << 20
+MAX_TEXTS = 2048
+BODY_BYTES = 16 << 20
 _STEPS_AT_ONCE = 4
 Check = Callable[[], Awaitable[None]]
 """It raises when the work is no longer wanted."""

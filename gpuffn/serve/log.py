@@ -17,7 +17,9 @@ class RequestLog:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        started, status, state = time.perf_counter(), 500, scope.setdefault("state", {})
+        started = time.perf_counter()
+        status = 500
+        state = scope.setdefault("state", {})
 
         async def watched(message: Message) -> None:
             nonlocal status
@@ -27,6 +29,7 @@ class RequestLog:
         try:
             await self._app(scope, receive, watched)
         finally:
-            client, path = (scope.get("client") or "-")[0], ascii(scope["path"][:100])[1:-1]
+            client = (scope.get("client") or "-")[0]
+            path = ascii(scope["path"][:100])[1:-1]
             line = f"{client} {scope['method']} {path} {status} {time.perf_counter() - started:.2f} s"
             LOG.info("%s", ", ".join([line, *([state["summary"]()] if "summary" in state else [])]))

@@ -21,7 +21,8 @@ class RequestError(Error):
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
         kind = _TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
-        self.status, self.body = status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
+        self.status = status
+        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
     @classmethod
     def from_failure(cls, error: Exception) -> "RequestError":

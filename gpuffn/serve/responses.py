@@ -45,7 +45,8 @@ async def _sent(event: Json, number: int) -> str:
 
 class ResponsesReply:
     def __init__(self, body: ResponsesRequest, job: Job, model: str) -> None:
-        self._job, self._output = job, list[Json]()
+        self._job = job
+        self._output: list[Json] = []
         self._open: tuple[str, Json, list[str]] | None = None
         """The kind of the item that is being written, that item, and its text so far."""
         self._toolbox = body.toolbox
@@ -75,8 +76,10 @@ class ResponsesReply:
 
     def _close(self, status: str = "completed") -> Iterator[Json]:
         if self._open:
-            (kind, item, texts), self._open = self._open, None
-            part, place = _ITEMS[kind][2] | {"text": "".join(texts)}, self._place(item) | {"content_index": 0}
+            kind, item, texts = self._open
+            self._open = None
+            part = _ITEMS[kind][2] | {"text": "".join(texts)}
+            place = self._place(item) | {"content_index": 0}
             yield _event(f"{part['type']}.done", **place, text=part["text"], logprobs=[])
             yield _event("content_part.done", **place, part=part)
             yield self._finish(item | {"content": [part]}, status)
