@@ -22,7 +22,7 @@ from typer.testing import CliRunner
 import gpuffn as gf
 from gpuffn import cli
 from gpuffn.io.source import open_checkpoint
-from gpuffn.llm.batch import Budget
+from gpuffn.llm.cache_budget import CacheBudget
 from gpuffn.serve.access import Access
 from gpuffn.serve.app import Served, create_app
 from gpuffn.serve.names import known_name
@@ -390,7 +390,7 @@ def test_a_strangers_prompt_cannot_be_guessed(server):
 
 def test_the_event_loop_does_no_work_that_grows_with_a_body_or_a_reply(folder, monkeypatch):
     model = gf.load(folder, context=512)
-    worker = Worker(model.device, 8, model.engine, Budget(model.engine.runner, 4, model.context, None))
+    worker = Worker(model.device, 8, model.engine, CacheBudget(model.engine.runner, 4, model.context, None))
     app = create_app({"generate": Served("tiny", model)}, Access(), worker)
     calls = []
     written = []

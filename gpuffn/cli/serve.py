@@ -9,7 +9,7 @@ import typer
 from gpuffn.cli import common
 from gpuffn.errors import ArgumentError, UnsupportedError
 from gpuffn.io.source import open_checkpoint
-from gpuffn.llm.batch import Budget
+from gpuffn.llm.cache_budget import CacheBudget
 from gpuffn.llm.encoder import Encoder, require_task
 from gpuffn.llm.loading import LoadOptions, load_encoder
 from gpuffn.llm.model import Model
@@ -79,7 +79,7 @@ def serve(
         main: Model | Encoder
         if generates(checkpoint):
             main = common.load_model(lambda prompts: prompts.tokenizer, checkpoint, adapter, loading)
-            budget = Budget(main.engine.runner, parallel, main.context, nbytes)
+            budget = CacheBudget(main.engine.runner, parallel, main.context, nbytes)
             task, worker = "generate", Worker(main.device, budget.limits.sequences + queue, main.engine, budget)
             sizes = f"up to {budget.limits.sequences} sequences at once, of up to {budget.longest:,} tokens"
         else:

@@ -69,7 +69,7 @@ class Allocation:
             self.state = pool.take()
             return []
         saved = self._lookup.saved_state(cached)
-        # A saved state that nobody uses counts as room, which to hold it would take away.
+        # A saved state that nobody uses counts as room, and holding it takes that room away.
         room_needed = 1 if saved.users else 2
         if pool.room >= room_needed:
             self._initial_state = pool.share(saved)

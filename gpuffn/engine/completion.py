@@ -1,4 +1,4 @@
-"""What a generation ends as."""
+"""The result of a generation."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,16 +13,16 @@ class Stats:
 
     prompt_tokens: int
     cached_tokens: int = 0
-    """Of the prompt's, those that were in the cache already."""
+    """This many of the prompt's tokens were in the cache already."""
     prefill_seconds: float = 0.0
-    """Until the first new token."""
+    """It took this long to get the first new token."""
     decode_seconds: float = 0.0
-    """From the first new token to the last, the end token included."""
+    """It took this long from the first new token to the last, the end token included."""
     decode_steps: int = 0
-    """The tokens drawn in that time."""
+    """This many tokens were drawn in `decode_seconds`."""
     drafted_tokens: int = 0
     accepted_tokens: int = 0
-    """Of the drafted ones."""
+    """This many of the drafted tokens were right."""
 
 
 @dataclass(frozen=True)
@@ -45,5 +45,9 @@ class Completion:
     @property
     def message(self) -> dict[str, Any]:
         """The assistant's turn in OpenAI's form, to append to the conversation."""
-        parts = {"reasoning_content": self.reasoning, "tool_calls": [call.as_dict() for call in self.tool_calls]}
-        return {"role": "assistant", "content": self.text} | {key: value for key, value in parts.items() if value}
+        message: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            message["tool_calls"] = [call.as_dict() for call in self.tool_calls]
+        return message

@@ -15,12 +15,20 @@ from gpuffn.engine.request import Output, Request
 from gpuffn.errors import NumericalError
 
 # Costs are in plain decode steps. They are fixed and not timed, so that one seed still gives one text.
-_ROUND_COST, _TOKEN_COST = 0.4, 0.12
-_ALLOWANCE = 0.02  # for each token, towards trying again
-_MOST_CREDIT, _MOST_DEBT = 8.0, 4.0
-_FEWEST, _MOST = 3, 15  # with the token before them, whole tiles
-_MOST_SEQUENCES = 4  # more keep the device busy without drafts
-_NGRAM, _CONVINCING, _CANDIDATES = 3, 8, 16
+_ROUND_COST = 0.4
+_TOKEN_COST = 0.12
+_ALLOWANCE = 0.02  # Each new token earns this much credit, towards trying again.
+_MOST_CREDIT = 8.0
+_MOST_DEBT = 4.0
+
+# With the token before them, these numbers of drafts fill whole tiles.
+_FEWEST_DRAFTS = 3
+_MOST_DRAFTS = 15
+_MOST_SEQUENCES = 4  # More sequences keep the device busy without drafts.
+
+_NGRAM = 3  # An earlier place is found by this many tokens.
+_CONVINCING = 8  # Where this many tokens agree, a draft is tried even in debt.
+_CANDIDATES = 16  # Only this many of the latest places are compared.
 
 
 @dataclass
@@ -28,24 +36,33 @@ class _Account:
     """What drafts have saved one sequence, less what they have cost it."""
 
     credit: float = 1.0
-    length: int = _FEWEST
+    length: int = _FEWEST_DRAFTS
+    """The next draft has this many tokens."""
     tokens: int = 0
+    """This count and the next two are the generation's at the last update."""
     drafted: int = 0
     accepted: int = 0
     followers: dict[tuple[int, ...], list[int]] = field(default_factory=dict)
-    """The positions that follow each run of a few tokens."""
+    """Each n-gram of the history has the positions that follow it."""
     indexed: int = _NGRAM
+    """`followers` has the positions before this one."""
 
     def update(self, generation: Generation, token_cost: float) -> None:
         stats = generation.stats
-        self.credit += _ALLOWANCE * (len(generation.tokens) - self.tokens)
-        if drafted := stats.drafted_tokens - self.drafted:
-            accepted = stats.accepted_tokens - self.accepted
+        token_count = len(generation.tokens)
+        drafted = stats.drafted_tokens - self.drafted
+        accepted = stats.accepted_tokens - self.accepted
+        self.credit += _ALLOWANCE * (token_count - self.tokens)
+        if drafted:
             self.credit += accepted - _ROUND_COST - drafted * token_cost
-            if accepted == drafted or 2 * accepted < drafted:
-                self.length = min(_MOST, 2 * self.length + 1) if accepted == drafted else max(_FEWEST, self.length // 2)
+            if accepted == drafted:
+                self.length = min(_MOST_DRAFTS, 2 * self.length + 1)
+            elif 2 * accepted < drafted:
+                self.length = max(_FEWEST_DRAFTS, self.length // 2)
         self.credit = min(self.credit, _MOST_CREDIT)
-        self.tokens, self.drafted, self.accepted = len(generation.tokens), stats.drafted_tokens, stats.accepted_tokens
+        self.tokens = token_count
+        self.drafted = stats.drafted_tokens
+        self.accepted = stats.accepted_tokens
 
 
 class Speculation:
@@ -57,12 +74,17 @@ class Speculation:
         self._accounts: weakref.WeakKeyDictionary[Generation, _Account] = weakref.WeakKeyDictionary()
 
     def _due(self, running: list[Request]) -> list[tuple[Generation, _Account]]:
+        """Return the generations that should get drafts now, each with its account."""
+        sequences = len(running)
+        if sequences > _MOST_SEQUENCES:
+            return []
         due = []
-        for each in running if len(running) <= _MOST_SEQUENCES else ():
-            if isinstance(each, Generation) and each.takes_drafts:
-                account = self._accounts.setdefault(each, _Account())
-                account.update(each, _TOKEN_COST * len(running) + self.draft_cost)
-                due += [(each, account)] if self._is_promising(each.history, account) else []
+        for request in running:
+            if isinstance(request, Generation) and request.takes_drafts:
+                account = self._accounts.setdefault(request, _Account())
+                account.update(request, token_cost=_TOKEN_COST * sequences + self.draft_cost)
+                if self._is_promising(request.history, account):
+                    due.append((request, account))
         return due
 
     def is_due(self, running: list[Request]) -> bool:
@@ -70,7 +92,8 @@ class Speculation:
 
     def propose(self, running: list[Request]) -> None:
         for generation, account in self._due(running):
-            if (count := min(account.length, generation.max_positions - len(generation.history))) > 0:
+            count = min(account.length, generation.max_positions - len(generation.history))
+            if count > 0:
                 generation.drafts = self._guess(generation, account, count)
 
     def _is_promising(self, history: list[int], account: _Account) -> bool:
@@ -85,33 +108,44 @@ class PromptDrafts(Speculation):
 
     @staticmethod
     def _source(history: list[int], account: _Account) -> tuple[int, int]:
-        """How many tokens agree before the best earlier place, and that place."""
+        """Find the earlier place whose text ends most like the history. Return how many tokens agree, and the place."""
         for position in range(account.indexed, len(history)):
-            account.followers.setdefault(tuple(history[position - _NGRAM : position]), []).append(position)
+            ngram = tuple(history[position - _NGRAM : position])
+            account.followers.setdefault(ngram, []).append(position)
         account.indexed = max(account.indexed, len(history))
-        backwards, places = history[: -2 * _CONVINCING - 1 : -1], account.followers.get(tuple(history[-_NGRAM:]), [])
-        befores = ((history[max(0, place - len(backwards)) : place][::-1], place) for place in places[-_CANDIDATES:])
-        return max(((common_prefix(before, backwards), place) for before, place in befores), default=(0, 0))
+        ending = history[-2 * _CONVINCING :]
+        places = account.followers.get(tuple(history[-_NGRAM:]), [])
+        best = (0, 0)
+        for place in places[-_CANDIDATES:]:
+            before = history[max(0, place - len(ending)) : place]
+            agreeing = common_prefix(before[::-1], ending[::-1])
+            best = max(best, (agreeing, place))
+        return best
 
     def _is_promising(self, history: list[int], account: _Account) -> bool:
         agreeing, _ = self._source(history, account)
-        return agreeing >= (_NGRAM if account.credit >= 0 else _CONVINCING) and account.credit > -_MOST_DEBT
+        needed = _NGRAM if account.credit >= 0 else _CONVINCING
+        return agreeing >= needed and account.credit > -_MOST_DEBT
 
     def _guess(self, generation: Generation, account: _Account, count: int) -> list[int]:
         _, place = self._source(generation.history, account)
-        return (generation.history[place : place + count] * count)[:count]  # a short loop goes round again
+        following = generation.history[place : place + count]
+        return (following * count)[:count]  # A short loop goes round again.
 
 
 class _Draft(Request):
-    """It draws with the same noise as the sequence that it guesses at, so the two agree wherever their odds do."""
+    """The draft model's request. It draws with the generation's own noise, so the two agree wherever their odds do."""
 
     is_tentative = True
 
     def __init__(self, generation: Generation, count: int) -> None:
+        history = list(generation.history)
         super().__init__(
-            list(generation.history), len(generation.history) + count - 1, generation.stable, generation.salt
+            history, max_positions=len(history) + count - 1, stable=generation.stable, salt=generation.salt
         )
-        self._generation, self.sampling, self.is_plain = generation, generation.sampling, generation.is_plain
+        self._generation = generation
+        self.sampling = generation.sampling
+        self.is_plain = generation.is_plain
         self.answer_start = generation.answer_start
         self.prompt_length = generation.prompt_length
         if not generation.stats.drafted_tokens:  # Later drafts go on from this sequence's own tokens.
@@ -134,15 +168,21 @@ class _Draft(Request):
 
 
 class ModelDrafts(Speculation):
+    """Guesses with a smaller model, which has an engine of its own."""
+
     def __init__(self, engine: Engine, vocabulary: int, draft_cost: float) -> None:
         """`draft_cost` is that of a step of the draft model, in steps of the model."""
         super().__init__()
-        self._engine, self._vocabulary, self.draft_cost = engine, vocabulary, draft_cost
+        self._engine = engine
+        self._vocabulary = vocabulary
+        self.draft_cost = draft_cost
 
     def _guess(self, generation: Generation, account: _Account, count: int) -> list[int]:
-        if (count := min(count, self._engine.runner.context - len(generation.history))) < 1:
+        count = min(count, self._engine.runner.context - len(generation.history))
+        if count < 1:
             return []
-        self._engine.finish(draft := _Draft(generation, count))
+        draft = _Draft(generation, count)
+        self._engine.finish(draft)
         if isinstance(draft.error, NumericalError):
             account.credit = -_MOST_DEBT
         elif draft.error:

@@ -109,7 +109,7 @@ class Engine:
         require_first_process()
         with self._lock:
             self._require_not_busy()
-            self.runner  # noqa: B018 (raises if closed)
+            self.runner  # noqa: B018 (This raises if the engine is closed.)
             try:
                 self._is_busy = True
                 if self._was_stopped:

@@ -1,4 +1,4 @@
-"""One sequence as it is generated, and what it ends as."""
+"""A request that draws new tokens, and turns them into text until something ends it."""
 
 import time
 from collections.abc import Collection, Sequence
@@ -27,6 +27,7 @@ class Generation(Request):
         prompt: Sequence[int],
         limit: int,
         sampling: Sampling,
+        *,
         penalties: Penalties = Penalties(),  # noqa: B008 (immutable)
         end_tokens: Collection[int] = (),
         text: TextStream | None = None,
@@ -37,28 +38,34 @@ class Generation(Request):
         stable: int = 0,
         salt: bytes = b"",
     ) -> None:
-        # Its history has every token drawn, even after the end: the cache may have been fed those.
-        super().__init__(list(prompt), limit - 1, stable, salt)
-        self.prompt_length, self.sampling, self.logprobs = len(prompt), sampling, logprobs
-        self._penalties, self._end_tokens, self._hook, self._constraint = penalties, end_tokens, hook, constraint
-        self._text, self._parser = text, parser
+        # The history has every token drawn, even after the end: the cache may have been fed those.
+        super().__init__(list(prompt), max_positions=limit - 1, stable=stable, salt=salt)
+        self.sampling = sampling
+        self.logprobs = logprobs
+        self.is_plain = penalties.are_off and not constraint
+        self.reads_logits = hook is not None
+        self.finish_reason = "length" if limit <= len(prompt) else None
+        self._penalties = penalties
         self._tally: Tally | None = None
-        self.is_plain, self.reads_logits = penalties.are_off and not constraint, hook is not None
+        self._end_tokens = end_tokens
+        self._hook = hook
+        self._constraint = constraint
+        self._text = text
+        self._parser = parser
         self.tokens: list[int] = []
         self.pieces: list[Piece] = []
         self.reasoning_tokens = 0
-        """Up to the last piece of reasoning."""
+        """The last piece of reasoning ended after this many new tokens."""
         self.token_logprobs: dict[int, TokenLogprob] = {}
-        """By their places among the new tokens. The end token has one too."""
-        self.finish_reason = "length" if limit <= len(prompt) else None
+        """The keys are places among the new tokens. The end token has an entry too."""
         self.read_tokens: int | None = None
-        """For a stream, how many tokens there were when it was last read."""
+        """A stream had this many tokens when it was last read."""
         self.stats = Stats(len(prompt))
         self._started: float | None = None
 
     @property
     def limit(self) -> int:
-        """The most tokens, with the prompt."""
+        """The most tokens that the sequence may have, its prompt included."""
         return self.max_positions + 1
 
     def limit_to(self, length: int) -> None:
@@ -66,10 +73,11 @@ class Generation(Request):
 
     @property
     def has_end_token(self) -> bool:
-        """Whether one of those ended it."""
-        return bool(self.finish_reason) and any(
-            each in self._end_tokens for each in self.history[self.prompt_length + len(self.tokens) :][:1]
-        )
+        """Whether an end token ended the generation."""
+        after_tokens = self.prompt_length + len(self.tokens)
+        if not self.finish_reason or after_tokens >= len(self.history):
+            return False
+        return self.history[after_tokens] in self._end_tokens
 
     @property
     def is_paused(self) -> bool:
@@ -83,7 +91,8 @@ class Generation(Request):
 
     def begin(self, cached: int) -> None:
         if self._started is None:
-            self._started, self.stats.cached_tokens = time.perf_counter(), cached
+            self.stats.cached_tokens = cached
+            self._started = time.perf_counter()
 
     def settings(self, position: int) -> bytes:
         return self.sampling.words(position + 1 - self.prompt_length)
@@ -91,7 +100,7 @@ class Generation(Request):
     def edits(self, drafts: Sequence[int]) -> Array | None:
         if self._penalties.are_off:
             return None
-        # It is put aside while it changes, so that after Ctrl-C the count starts again.
+        # The tally is put aside while it changes, so that after Ctrl-C the count starts again.
         tally = self._tally or Tally(self._penalties)
         self._tally = None
         tally.count(self.history[self.prompt_length + tally.length :])
@@ -100,8 +109,10 @@ class Generation(Request):
         return edits
 
     def mask(self) -> bytes | None:
+        if not self._constraint or self.finish_reason:
+            return None
         try:
-            return self._constraint.mask(self.tokens) if self._constraint and not self.finish_reason else None
+            return self._constraint.mask(self.tokens)
         except ArgumentError as error:
             self.cancel(error)
             return None
@@ -117,38 +128,43 @@ class Generation(Request):
         if self.finish_reason:
             return
         assert self._started is not None
-        elapsed, self.has_output = time.perf_counter() - self._started, True
+        self.has_output = True
+        elapsed = time.perf_counter() - self._started
         if self.tokens:
-            self.stats.decode_seconds, self.stats.decode_steps = elapsed - self.stats.prefill_seconds, len(self.tokens)
+            self.stats.decode_seconds = elapsed - self.stats.prefill_seconds
+            self.stats.decode_steps = len(self.tokens)
         else:
             self.stats.prefill_seconds = elapsed
         if reason := self._extend(output.token, self.tokens, self.pieces):
             self.finish_reason = reason
-            self._constraint = self._tally = None
+            self._constraint = None
+            self._tally = None
 
     def _extend(self, token: int, tokens: list[int], pieces: list[Piece]) -> str | None:
-        """Returns the reason for which the sequence ends there, if it does."""
-        ended, is_last = token in self._end_tokens, self.prompt_length + len(tokens) + 1 == self.limit
-        if not ended:
+        """Add `token` to `tokens`, and its text to `pieces`. Return the reason why the sequence ends there, if it does."""
+        is_end_token = token in self._end_tokens
+        is_last = self.prompt_length + len(tokens) + 1 == self.limit
+        has_stopped = is_end_token
+        if not is_end_token:
             tokens.append(token)
         if self._text:
-            text = "" if ended else self._text.push(token)
-            if ended or is_last:
+            text = "" if is_end_token else self._text.push(token)
+            if is_end_token or is_last:
                 text += self._text.flush()
-            ended |= self._text.stopped
-            try:
-                known = len(pieces)
-                if self._parser:
-                    is_cut = token not in self._end_tokens
-                    pieces += self._parser.feed(text, final=ended or is_last, is_cut=is_cut)
-                    ended |= self._parser.stopped
-                elif text:
-                    pieces.append(Piece("text", text))
-                if any(piece.kind == "reasoning" for piece in pieces[known:]):
-                    self.reasoning_tokens = len(tokens)
-            except FileError as error:
-                self.cancel(error)
-        if ended:
+            has_stopped = has_stopped or self._text.stopped
+            if self._parser:
+                try:
+                    new_pieces = self._parser.feed(text, final=has_stopped or is_last, is_cut=not is_end_token)
+                except FileError as error:
+                    self.cancel(error)
+                else:
+                    pieces += new_pieces
+                    has_stopped = has_stopped or self._parser.stopped
+                    if any(piece.kind == "reasoning" for piece in new_pieces):
+                        self.reasoning_tokens = len(tokens)
+            elif text:
+                pieces.append(Piece("text", text))
+        if has_stopped:
             return "tool_calls" if any(piece.kind == "call" for piece in pieces) else "stop"
         return "length" if is_last else None
 
@@ -160,20 +176,26 @@ class Generation(Request):
             self._text.restart()
         if self._parser:
             self._parser.restart()
-        tokens, pieces, reason = list[int](), list[Piece](), None
+        tokens: list[int] = []
+        pieces: list[Piece] = []
+        reason = None
         for token in self.history[self.prompt_length :]:
             reason = reason or self._extend(token, tokens, pieces)
-        self.tokens, self.pieces = tokens, pieces
+        self.tokens = tokens
+        self.pieces = pieces
         self.finish_reason = self.finish_reason or reason
 
     def on_logits(self, position: int, logits: Array) -> Array | None:
         """A hook that fails ends this sequence alone; its exception goes to whoever wants the result."""
         (row,) = logits
-        if not self._hook or not np.isfinite(row.max()) or position != len(self.history) - 1:
-            return None  # the sampler reports a NaN, and no hook can hide it
+        if not self._hook or position != len(self.history) - 1:
+            return None
+        if not np.isfinite(row.max()):
+            return None  # The sampler reports a NaN, and no hook can hide it.
         row[self._penalties.banned(len(self.history) - self.prompt_length)] = -np.inf
         try:
-            if (changed := self._hook(list(self.history), row)) is not None:
+            changed = self._hook(list(self.history), row)
+            if changed is not None:
                 values = checks.array("the result of logits_hook", changed)
                 checks.same_shape("the result of logits_hook", values.shape, row.shape)
                 row = values.astype(np.float32)
@@ -187,9 +209,19 @@ class Generation(Request):
     def completion(self) -> Completion:
         if self.error:
             raise self.error
-        tokens, pieces, reason = list(self.tokens), list(self.pieces), self.finish_reason or "cancelled"
-        logprobs = None if self.logprobs is None else [self.token_logprobs[index] for index in range(len(tokens))]
-        text, reasoning, calls = (
-            [value for kind, value in pieces if kind == each] for each in ("text", "reasoning", "call")
+        # Another thread may still be adding to these lists.
+        tokens = list(self.tokens)
+        pieces = list(self.pieces)
+        finish_reason = self.finish_reason or "cancelled"
+        logprobs = None
+        if self.logprobs is not None:
+            logprobs = [self.token_logprobs[index] for index in range(len(tokens))]
+        return Completion(
+            text="".join(piece.value for piece in pieces if piece.kind == "text"),
+            tokens=tokens,
+            finish_reason=finish_reason,
+            stats=self.stats,
+            logprobs=logprobs,
+            reasoning="".join(piece.value for piece in pieces if piece.kind == "reasoning") or None,
+            tool_calls=[piece.value for piece in pieces if piece.kind == "call"],
         )
-        return Completion("".join(text), tokens, reason, self.stats, logprobs, "".join(reasoning) or None, calls)

@@ -16,7 +16,9 @@ from gpuffn.text.chat import EFFORTS
 
 F = TypeVar("F", bound=Callable[..., Any])
 LogitsHook = Callable[[list[int], Array], ArrayLike | None]
-MAX_STOP_STRINGS, MAX_STOP_LENGTH, MAX_LOGPROBS = 64, 1024, 256
+MAX_STOP_STRINGS = 64
+MAX_STOP_LENGTH = 1024
+MAX_LOGPROBS = 256
 
 
 class Options(TypedDict, total=False):
@@ -73,16 +75,19 @@ class Options(TypedDict, total=False):
 
 
 def takes_options(method: F) -> F:
-    """So that `help` lists them."""
+    """Add the options to a method's docstring, so that `help` lists them."""
     method.__doc__ = f"{inspect.getdoc(method)}\n\nOptions. {inspect.getdoc(Options)}"
     return method
 
 
 def given_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    if unknown := sorted(set(options) - set(Options.__annotations__), key=str):
+    """Refuse unknown options, and drop those that are None."""
+    unknown = sorted(set(options) - set(Options.__annotations__), key=str)
+    if unknown:
         raise ArgumentTypeError(f"options must be among {', '.join(Options.__annotations__)}, got {unknown}")
-    if not callable(options.get("logits_hook") or len):
-        raise ArgumentTypeError(f"logits_hook must be callable, got {options['logits_hook']!r}")
+    hook = options.get("logits_hook")
+    if hook and not callable(hook):
+        raise ArgumentTypeError(f"logits_hook must be callable, got {hook!r}")
     return {name: value for name, value in options.items() if value is not None}
 
 
@@ -102,7 +107,8 @@ def checked_bias(bias: object, vocabulary: int) -> dict[int, float]:
         raise ArgumentTypeError(f"logit_bias must be a mapping from token ids to numbers, got {bias!r:.60}")
     checked = {}
     for key, value in bias.items():
-        token = int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 10 else key  # JSON's keys are text
+        is_id_as_text = isinstance(key, str) and key.isdecimal() and len(key) < 10  # JSON's keys are always text.
+        token = int(key) if is_id_as_text else key
         token = checks.integer("each token in logit_bias", token, 0, vocabulary - 1)
         checked[token] = checks.real(f"logit_bias[{key!r}]", value, -100.0, 100.0)
     return checked
@@ -120,15 +126,13 @@ def checked_stop(stop: object) -> list[str]:
 
 
 def salt_of(options: Mapping[str, Any]) -> bytes:
-    return (
-        hashlib.sha256(checks.text("cache_salt", options.get("cache_salt", "")).encode()).digest()
-        if "cache_salt" in options
-        else b""
-    )
+    if "cache_salt" not in options:
+        return b""
+    return hashlib.sha256(checks.text("cache_salt", options["cache_salt"]).encode()).digest()
 
 
 def template_variables(options: Mapping[str, Any]) -> dict[str, Any]:
-    """All but the level of `reasoning_effort`, which depends on the template."""
+    """Return the chat template's variables, but for the level of `reasoning_effort`, which depends on the template."""
     variables = options.get("template_options", {})
     if not isinstance(variables, Mapping) or {"self", "messages", "add_generation_prompt"} & set(variables):
         raise ArgumentTypeError(
@@ -137,7 +141,5 @@ def template_variables(options: Mapping[str, Any]) -> dict[str, Any]:
     if "reasoning_effort" in options:
         effort = checks.choice("reasoning_effort", options["reasoning_effort"], EFFORTS)
         variables = {"enable_thinking": effort != "none", **variables}
-    return {
-        **variables,
-        **{key: options[key] for key in ["enable_thinking", "continue_final_message"] if key in options},
-    }
+    given = {key: options[key] for key in ("enable_thinking", "continue_final_message") if key in options}
+    return {**variables, **given}

@@ -9,17 +9,20 @@ import numpy as np
 from gpuffn.checks import Array
 from gpuffn.kernels.logits import EDIT_FIELDS
 
+_Edit = tuple[int, int, float, float]
+"""The fields are the row of logits, which the sampler fills in, the token, its penalty and its shift."""
+
 
 @dataclass(frozen=True)
 class Penalties:
     prompt: Sequence[int] = ()
     repetition: float = 1.0
-    """For every token so far. The next two count only the new ones."""
+    """This penalty applies to every token so far. The next two count only the new tokens."""
     presence: float = 0.0
     frequency: float = 0.0
     bias: Mapping[int, float] = field(default_factory=dict)
     bans: Mapping[int, float] = field(default_factory=dict)
-    """For some tokens, the number of a sequence's first draws that cannot give them."""
+    """Each of these tokens cannot come of that many of a sequence's first draws."""
 
     @property
     def are_off(self) -> bool:
@@ -35,47 +38,54 @@ class Tally:
     def __init__(self, penalties: Penalties) -> None:
         self._penalties = penalties
         self._counts = Counter[int]()
-        self._rows: dict[int, int] = {}
+        self._indices: dict[int, int] = {}
         self._edits = np.zeros(64, EDIT_FIELDS)
         self.length = 0
-        """How many new tokens it has counted."""
+        """This many new tokens have been counted."""
         for token in [*penalties.bias, *penalties.bans]:
-            self._row(token)
-        for token in set(penalties.prompt) if penalties.repetition != 1 else ():
-            row = self._row(token)
-            self._edits["penalty"][row] = penalties.repetition
+            self._index(token)
+        if penalties.repetition != 1:
+            for token in set(penalties.prompt):
+                index = self._index(token)
+                self._edits["penalty"][index] = penalties.repetition
 
-    def _unseen(self, token: int) -> tuple[int, int, float, float]:
+    def _unseen(self, token: int) -> _Edit:
         return 0, token, 1.0, self._penalties.bias.get(token, 0.0)
 
-    def _seen(self, token: int, count: int) -> tuple[int, int, float, float]:
+    def _seen(self, token: int, count: int) -> _Edit:
         penalties = self._penalties
         shift = penalties.bias.get(token, 0.0) - penalties.presence - penalties.frequency * count
         return 0, token, penalties.repetition, shift
 
-    def _row(self, token: int) -> int:
-        if token not in self._rows:
-            if len(self._rows) == len(self._edits):
+    def _index(self, token: int) -> int:
+        """Return the index of the token's edit. A new token gets one, for which the array may be replaced."""
+        if token not in self._indices:
+            if len(self._indices) == len(self._edits):
                 self._edits = np.resize(self._edits, 2 * len(self._edits))
-            self._edits[len(self._rows)] = self._unseen(token)
-            self._rows[token] = len(self._rows)
-        return self._rows[token]
+            self._edits[len(self._indices)] = self._unseen(token)
+            self._indices[token] = len(self._indices)
+        return self._indices[token]
 
     def count(self, tokens: Sequence[int]) -> None:
         penalties = self._penalties
         self.length += len(tokens)
-        for token in tokens if penalties.repetition != 1 or penalties.presence or penalties.frequency else ():
+        if penalties.repetition == 1 and not penalties.presence and not penalties.frequency:
+            return
+        for token in tokens:
             self._counts[token] += 1
-            row = self._row(token)
-            self._edits[row] = self._seen(token, self._counts[token])
+            index = self._index(token)
+            self._edits[index] = self._seen(token, self._counts[token])
 
     def edits(self, drafts: Sequence[int], with_bans: bool) -> Array:
-        """For the draw that follows the counted tokens and then `drafts`."""
-        drafted = {self._row(token): self._seen(token, self._counts[token] + n) for token, n in Counter(drafts).items()}
+        """Return the edits for the draw that follows the counted tokens and then `drafts`."""
+        drafted = {}
+        for token, count in Counter(drafts).items():
+            drafted[self._index(token)] = self._seen(token, self._counts[token] + count)
         # NumPy copies plain bytes much faster than fields.
-        edits = self._edits[: len(self._rows)].view(np.uint8).copy().view(EDIT_FIELDS)
-        for row, edit in drafted.items():
-            edits[row] = edit
-        for token in self._penalties.banned(self.length + len(drafts)) if with_bans else ():
-            edits["shift"][self._rows[token]] = -np.inf
+        edits = self._edits[: len(self._indices)].view(np.uint8).copy().view(EDIT_FIELDS)
+        for index, edit in drafted.items():
+            edits[index] = edit
+        if with_bans:
+            for token in self._penalties.banned(self.length + len(drafts)):
+                edits["shift"][self._indices[token]] = -np.inf
         return edits

@@ -19,13 +19,15 @@ class Profile:
     decode_steps: int = 0
 
     def add(self, recordings: Iterable[Mapping[str, float]], prompt_tokens: int) -> None:
-        """One step. It is prefill if it has any of a prompt's tokens."""
+        """Add the timings of one step. It counts as prefill if it has any of a prompt's tokens."""
         totals = self.prefill if prompt_tokens else self.decode
         for timings in recordings:
             for label, milliseconds in timings.items():
                 totals[label] = totals.get(label, 0.0) + milliseconds
-        self.prefill_tokens += prompt_tokens
-        self.decode_steps += not prompt_tokens
+        if prompt_tokens:
+            self.prefill_tokens += prompt_tokens
+        else:
+            self.decode_steps += 1
 
     def __str__(self) -> str:
         phases = {
@@ -43,7 +45,7 @@ class Profiler:
         self.active: Profile | None = None
 
     def running(self, device: Device) -> Block[Profile]:
-        Timer(device)  # refuses a device that has no timestamps, before any step does
+        Timer(device)  # This refuses a device that has no timestamps, before any step does.
         return _Running(self)
 
 

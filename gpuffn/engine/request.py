@@ -13,7 +13,7 @@ class TokenLogprob(NamedTuple):
     token: int
     logprob: float
     top: list[tuple[int, float]]
-    """The likeliest tokens and their log-probabilities, the likeliest first."""
+    """These are the likeliest tokens and their log-probabilities, the likeliest first."""
 
 
 class Output(NamedTuple):
@@ -24,35 +24,42 @@ class Output(NamedTuple):
 
 
 class Request:
+    """The scheduler and the sampler know requests only by this class. A subclass says what becomes of the outputs."""
+
     sampling = Sampling()
     logprobs: int | None = None
-    """How many of the likeliest tokens each output lists, if it has log-probabilities at all."""
+    """Each output lists this many of the likeliest tokens. With None, it has no log-probabilities at all."""
     is_plain = True
-    """It has no edits and no mask."""
+    """The request has no edits and no mask."""
     reads_logits = False
-    """They visit the host, for `on_logits`."""
+    """The logits are brought to the host, for `on_logits`."""
     shows_nan = False
+    """Logits that are NaN are a result, and not an error."""
     is_tentative = False
-    """Its last tokens are guesses, which a later request will overwrite."""
+    """The last tokens are guesses, which a later request will overwrite."""
     message_ends: Container[int] | None = None
-    """The tokens that end a message. With these it reuses only whole messages, or a whole earlier prompt.
+    """These tokens end a message. With them, the request reuses only whole messages, or a whole earlier prompt.
 
     That is for requests of strangers who have one salt: the work that is saved must not tell how far a guess was right.
     """
 
     def __init__(self, history: list[int], max_positions: int, stable: int = 0, salt: bytes = b"") -> None:
-        self.history, self.max_positions = history, max_positions
-        """Its tokens so far, and how many will go through the model at most."""
+        self.history = history
+        """The history has the prompt, and then the tokens that have been drawn."""
+        self.max_positions = max_positions
+        """At most this many tokens go through the model."""
         self.prompt_length = len(history)
         self.answer_start = len(history) - 1
-        """The first position whose output it wants at all. The tokens before it only fill the cache."""
+        """Outputs are wanted from this position on. The tokens before it only fill the cache."""
         self.stable = stable
-        """How much of the history a later request is likely to repeat."""
+        """A later request is likely to repeat this many of the first tokens."""
         self.salt = salt
-        """It shares the cache only with requests that have the same."""
+        """The cache is shared only among requests that have the same salt."""
         self.drafts: list[int] = []
-        """Guesses at the next tokens, for the next step to try."""
-        self.is_retry = self.has_output = False
+        """The next step tries these guesses at the next tokens."""
+        self.is_retry = False
+        """The request met a NaN, and is computed again with nothing from the cache."""
+        self.has_output = False
         self.finish_reason: str | None = None
         self.error: Exception | None = None
 
@@ -62,53 +69,56 @@ class Request:
 
     @property
     def first_output(self) -> int:
-        """The first position whose output it still needs."""
+        """The first position whose output is still needed."""
         return len(self.history) - 1
 
     def whole_messages(self, length: int) -> int:
-        """How many of its first `length` tokens come before the end of the last whole message among them."""
+        """Round `length` down to the end of a message, if the request may reuse only whole messages."""
         if self.message_ends is not None:
             while length and self.history[length - 1] not in self.message_ends:
                 length -= 1
         return length
 
     def begin(self, cached: int) -> None:
-        """It starts to run, with that many tokens found in the cache."""
+        """The scheduler calls this when it admits the request, with the number of tokens found in the cache."""
 
     def settings(self, position: int) -> bytes:
+        """Return the sampler's settings for the output at `position`."""
         return self.sampling.words(0)
 
     def edits(self, drafts: Sequence[int]) -> Array | None:
-        """For the logits that follow its history and then `drafts`."""
+        """Return the changes to the logits that follow the history and then `drafts`."""
         return None
 
     def mask(self) -> bytes | None:
-        """A bit for each token that may come next."""
+        """Return a bit for each token, which is set if that token may come next."""
         return None
 
     def on_logits(self, position: int, logits: Array) -> Array | None:
-        """It may return others in their place. The rows start at `position`."""
+        """Look at the rows of logits from `position` on. A result takes their place."""
         return None
 
     def accept(self, output: Output) -> None:
+        """Take the next output."""
         raise NotImplementedError
 
     def count_drafts(self, drafted: int, accepted: int) -> None:
-        pass
+        """The scheduler calls this after each step that has checked drafts."""
 
     def repair(self) -> None:
-        """Ctrl-C may have cut `accept` short."""
+        """Make the request consistent again, since Ctrl-C may have cut `accept` short."""
 
     def cancel(self, error: Exception | None = None) -> None:
         if not self.finish_reason:
-            self.error, self.finish_reason = error, "cancelled"
+            self.error = error  # Whoever sees that the request has ended must also see why.
+            self.finish_reason = "cancelled"
 
 
 class _Reading(Request):
-    """Takes the outputs of given tokens, and draws none."""
+    """A request for the outputs at some `positions` of given tokens. It adds no tokens of its own."""
 
     def __init__(self, ids: list[int], positions: range, salt: bytes = b"") -> None:
-        super().__init__(ids, positions.stop, positions.start, salt)
+        super().__init__(ids, max_positions=positions.stop, stable=positions.start, salt=salt)
         self.outputs: list[Output] = []
         self.answer_start = positions.start
         self.has_output = True
@@ -128,7 +138,7 @@ class _Reading(Request):
 
 
 class Scoring(_Reading):
-    """The log-probability of each token of `ids` from `start` on."""
+    """A request for the log-probability of each token of `ids` from `start` on."""
 
     def __init__(self, ids: list[int], start: int, top: int = 0, salt: bytes = b"") -> None:
         super().__init__(ids, range(start - 1, len(ids) - 1), salt)
@@ -143,7 +153,10 @@ class Scoring(_Reading):
 
 
 class AllLogits(_Reading):
-    reads_logits = shows_nan = True
+    """A request for the logits at every position."""
+
+    reads_logits = True
+    shows_nan = True
 
     def __init__(self, ids: list[int], vocabulary: int) -> None:
         super().__init__(ids, range(len(ids)))

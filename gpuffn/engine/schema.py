@@ -16,7 +16,7 @@ _lock = threading.Lock()
 
 
 def json_schema(schema: Any) -> Mapping[str, Any]:
-    """From a dict or a pydantic class."""
+    """Return the JSON schema that a dict or a pydantic class stands for."""
     if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
         schema = schema.model_json_schema()
     if not isinstance(schema, Mapping):
@@ -38,9 +38,11 @@ def _compiler(tokenizer: Tokenizer, size: int, end_tokens: Collection[int]) -> C
         raise UnsupportedError(
             "A schema, a strict tool and a forced call need llguidance: install gpuffn with its serve extra, gpuffn[serve]"
         ) from error
-    ends, description = sorted(token for token in end_tokens if 0 <= token < size), json.loads(tokenizer.core.to_str())
-    for token in description["added_tokens"]:  # so that no free text can have a marker in it
-        token["special"] |= token["content"] in tokenizer.reply_markers
+    ends = sorted(token for token in end_tokens if 0 <= token < size)
+    description = json.loads(tokenizer.core.to_str())
+    for token in description["added_tokens"]:
+        if token["content"] in tokenizer.reply_markers:
+            token["special"] = True  # No free text can then have a marker in it.
     try:
         vocabulary = llguidance.LLTokenizer(json.dumps(description), max(size, tokenizer.core.get_vocab_size()), ends)
     except ValueError as error:
@@ -49,30 +51,36 @@ def _compiler(tokenizer: Tokenizer, size: int, end_tokens: Collection[int]) -> C
     @functools.lru_cache(maxsize=32)
     def matcher_at_the_start(grammar: str, salt: bytes) -> Any:
         """`salt` is only part of the key: a quick answer must not show that someone else has used the same tools."""
-        _require_sound(matcher := llguidance.LLMatcher(vocabulary, grammar, log_level=0))
+        matcher = llguidance.LLMatcher(vocabulary, grammar, log_level=0)
+        _require_sound(matcher)
         return matcher
 
     return matcher_at_the_start
 
 
 class Constraint:
-    """It holds only its grammar's text until it is asked for a mask, since a batch may have thousands of these waiting."""
+    """Holds one sequence to a grammar. It has no matcher until it is asked for a mask, since thousands may be waiting."""
 
     def __init__(self, grammar: str, tokenizer: Tokenizer, size: int, end_tokens: Collection[int], salt: bytes) -> None:
         with _lock:
             if tokenizer not in _COMPILERS:
                 _COMPILERS[tokenizer] = _compiler(tokenizer, size, end_tokens)
-        self._start, self._progress = functools.partial(_COMPILERS[tokenizer], sys.intern(grammar), salt), (None, 0)
-        self._start()
+        self._matcher_at_the_start = functools.partial(_COMPILERS[tokenizer], sys.intern(grammar), salt)
+        self._matcher_at_the_start()  # A bad grammar is refused now, and not at the first draw.
+        self._matcher: Any = None
+        self._consumed = 0
 
     def mask(self, tokens: list[int]) -> bytes:
-        """A bit for each token with which the text of `tokens` could still match."""
-        earlier, consumed = self._progress
-        # It is put aside while it changes, so that Ctrl-C cannot make it consume a token twice.
-        self._progress = None, 0
-        matcher = earlier or self._start().deep_copy()
-        matcher.consume_tokens(tokens[consumed:])
-        self._progress = matcher, len(tokens)
+        """Return a bit for each token with which the text of `tokens` could still match."""
+        # The matcher is put aside while it changes, so that Ctrl-C cannot make it consume a token twice.
+        matcher = self._matcher
+        self._matcher = None
+        if matcher is None:
+            matcher = self._matcher_at_the_start().deep_copy()
+            self._consumed = 0
+        matcher.consume_tokens(tokens[self._consumed :])
+        self._consumed = len(tokens)
+        self._matcher = matcher
         mask = bytes(matcher.compute_bitmask())
         _require_sound(matcher)
         return mask

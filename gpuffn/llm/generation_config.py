@@ -12,12 +12,12 @@ from gpuffn.settings import Settings
 @dataclass(frozen=True)
 class GenerationConfig:
     sampling: Sampling
-    """Greedy unless the checkpoint asks for sampling. Its filters also apply to a temperature that the caller gives."""
+    """The draw is greedy unless the checkpoint asks for sampling. The filters also apply to a caller's temperature."""
     end_tokens: frozenset[int]
     stop: list[str]
     repetition_penalty: float
     bans: dict[int, float]
-    """For some tokens, the number of a sequence's first draws that cannot give them."""
+    """Each of these tokens cannot come of that many of a sequence's first draws."""
 
 
 def _bans(settings: Settings, end_tokens: frozenset[int]) -> dict[int, float]:
@@ -33,7 +33,8 @@ def _bans(settings: Settings, end_tokens: frozenset[int]) -> dict[int, float]:
 
 def read_generation_config(settings: Settings, vocabulary: int) -> GenerationConfig:
     samples = settings.get("do_sample")
-    for key, neutral in (REFUSED | REFUSED_IN_SAMPLING if samples else REFUSED).items():
+    refused = REFUSED | REFUSED_IN_SAMPLING if samples else REFUSED
+    for key, neutral in refused.items():
         settings.require(key, *neutral)
     sampling = Sampling(
         temperature=settings.real("temperature", 1.0, zero=True) if samples else 0.0,
@@ -43,5 +44,10 @@ def read_generation_config(settings: Settings, vocabulary: int) -> GenerationCon
     )
     end_tokens = frozenset(settings.listed("eos_token_id", int))
     bans = {token: draws for token, draws in _bans(settings, end_tokens).items() if 0 <= token < vocabulary}
-    penalty = settings.real("repetition_penalty", 1.0)
-    return GenerationConfig(sampling, end_tokens, settings.listed("stop_strings", str), penalty, bans)
+    return GenerationConfig(
+        sampling=sampling,
+        end_tokens=end_tokens,
+        repetition_penalty=settings.real("repetition_penalty", 1.0),
+        stop=settings.listed("stop_strings", str),
+        bans=bans,
+    )

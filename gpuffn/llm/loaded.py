@@ -12,8 +12,11 @@ from gpuffn.text.tokenizer import Tokenizer
 
 class Loaded(ABC):
     def __init__(self, checkpoint: Checkpoint, context: int, device: Device) -> None:
-        self.name, self.context, self.device = checkpoint.name, context, device
-        self._checkpoint, self._profiler = checkpoint, Profiler()
+        self.name = checkpoint.name
+        self.context = context
+        self.device = device
+        self._checkpoint = checkpoint
+        self._profiler = Profiler()
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r}, context={self.context}, device={self.device})"

@@ -23,7 +23,8 @@ from gpuffn.errors import ArgumentError, ArgumentTypeError, Error, StateError, U
 from gpuffn.io.destinations import require_no_model
 from gpuffn.io.hf.peft import require_no_other_lora, write_peft
 from gpuffn.io.lora import LoRA
-from gpuffn.llm.batch import Budget, detached, limited, run_all
+from gpuffn.llm.batch import detached, run_all
+from gpuffn.llm.cache_budget import CacheBudget, limited
 from gpuffn.llm.loaded import Loaded
 from gpuffn.llm.plan import Plan
 from gpuffn.llm.prompts import Prompt, Prompts
@@ -202,7 +203,7 @@ class Model(Loaded):
                 outcomes.append(detached(error))
         if generations := [outcome for outcome in outcomes if isinstance(outcome, Generation)]:
             length = max(generation.limit for generation in generations)
-            budget = Budget(engine.runner, min(most, len(generations)), length, cache_budget)
+            budget = CacheBudget(engine.runner, min(most, len(generations)), length, cache_budget)
             for generation in generations:
                 budget.fit(generation)
             with limited(engine, budget, usual):

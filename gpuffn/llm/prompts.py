@@ -26,12 +26,17 @@ Prompt = str | ArrayLike
 
 
 def _messages(prompt: object) -> Any:
-    return prompt if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping) else None
+    """Return `prompt` if it is a list of messages, and otherwise None."""
+    if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
+        return prompt
+    return None
 
 
 def _plain_grammar(options: Mapping[str, Any]) -> str | None:
+    if "schema" not in options:
+        return None
     grammar = Grammar({})
-    return grammar.text_of(grammar.json(json_schema(options["schema"]))) if "schema" in options else None
+    return grammar.text_of(grammar.json(json_schema(options["schema"])))
 
 
 class Prompts:
@@ -61,72 +66,100 @@ class Prompts:
             return prompt
         return self.tokenizer.encode(self._of_a_size_to_encode(name, prompt), add_eos=False)
 
-    def checked_ids(self, name: str, value: object, reply: int = 0) -> list[int]:
+    def checked_ids(self, name: str, value: object, needs_reply: bool = False) -> list[int]:
         ids = token_ids(name, value, self._vocabulary)
         if not ids:
             raise ArgumentError(f"{name} must have at least one token, got none")
-        if len(ids) + reply > self.context:
+        most = self.context - 1 if needs_reply else self.context
+        if len(ids) > most:
+            with_room = ", with room for a reply" if needs_reply else ""
             raise too_long(
-                f"{name} must fit the context of {self.context} tokens{', with room for a reply' * reply}, "
+                f"{name} must fit the context of {self.context} tokens{with_room}, "
                 f"got {len(ids)} tokens. Shorten it, or load the model with a longer context."
             )
         return ids
 
     def prepare(self, prompt: Prompt | Messages, options: Mapping[str, Any], text: bool = False) -> Generation:
-        """With `text`, it needs a tokenizer."""
+        """Check a prompt and its options, and return their generation. With `text`, the model needs a tokenizer."""
         options = option_checks.given_options(options)
         sampling = option_checks.checked_sampling(options, self.config.sampling)
         stop = option_checks.checked_stop(options.get("stop", self.config.stop))
         max_tokens = checks.integer("max_tokens", options.get("max_tokens", self.context), 0)
-        variables = option_checks.template_variables(options)
-        messages = _messages(prompt)
-        chat = Chat(self.tokenizer, messages, options, variables, self.context) if messages else None
-        if not chat and (for_chats := [*variables, *(name for name in ("tools", "tool_choice") if name in options)]):
-            raise ArgumentError(f"{', '.join(for_chats)} needs messages for a chat template, got a plain prompt")
-        ids = self.checked_ids("prompt", chat.ids if chat else self._opened("prompt", prompt), 1)
-        starts_turn, stable = chat and chat.starts_turn, len(ids)
-        if chat and starts_turn and self._forgets:  # the next turn may spell the start of this answer differently
-            stable = common_prefix(ids, chat.ids_before_the_reply())
+        chat = self._chat(prompt, options)
+        ids = self.checked_ids("prompt", chat.ids if chat else self._opened("prompt", prompt), needs_reply=True)
+        stable = self._stable_length(ids, chat)
 
-        tokenizer = self.tokenizer if text or stop or "schema" in options else self._optional_tokenizer()
-        end_tokens = self.config.end_tokens | (tokenizer.end_ids if tokenizer else frozenset())
-        constraint, logprobs, salt = None, options.get("logprobs"), option_checks.salt_of(options)
-        if grammar := chat.grammar() if chat else _plain_grammar(options):
-            if options.get("ignore_eos"):
-                raise ArgumentError("A schema or a forced call needs the end token to end the text, got ignore_eos")
-            constraint = Constraint(grammar, self.tokenizer, self._vocabulary, end_tokens, salt)
-        end_tokens |= chat.end_tokens if chat else set()
+        needs_tokenizer = text or stop or "schema" in options
+        tokenizer = self.tokenizer if needs_tokenizer else self._optional_tokenizer()
+        end_tokens = self.config.end_tokens
+        if tokenizer:
+            end_tokens |= tokenizer.end_ids
+        salt = option_checks.salt_of(options)
+        constraint = self._constraint(chat, options, end_tokens, salt)
+        if chat:
+            end_tokens |= chat.end_tokens
+        logprobs = options.get("logprobs")
         if logprobs is not None:
             logprobs = checks.integer("logprobs", logprobs, 0, min(option_checks.MAX_LOGPROBS, self._vocabulary))
         stop_tokens = frozenset(token_ids("stop_token_ids", options.get("stop_token_ids", ()), self._vocabulary))
+
         parser = None
         if chat and chat.parser:
-            stop, in_the_answer = chat.split_stops(stop)
-            parser = StoppingParser(chat.parser, in_the_answer)
+            stop, stop_in_answer = chat.split_stops(stop)
+            parser = StoppingParser(chat.parser, stop_in_answer)
+        text_stream = None
+        if tokenizer:
+            continued_ids = [] if chat and chat.starts_turn else ids
+            text_stream = TextStream(tokenizer, continued_ids, stop, chat.markers if chat else None)
         return Generation(
             ids,
             limit=min(len(ids) + max_tokens, self.context),
             sampling=sampling,
-            penalties=self._penalties(ids, options, end_tokens if constraint else ()),
+            penalties=self._penalties(ids, options, never_banned=end_tokens if constraint else ()),
             end_tokens=stop_tokens if options.get("ignore_eos") else end_tokens | stop_tokens,
-            text=TextStream(tokenizer, [] if starts_turn else ids, stop, chat.markers if chat else None)
-            if tokenizer
-            else None,
+            text=text_stream,
             parser=parser,
             hook=options.get("logits_hook"),
             constraint=constraint,
             logprobs=logprobs,
-            stable=min(stable, len(ids) - 1),
+            stable=stable,
             salt=salt,
         )
+
+    def _chat(self, prompt: Prompt | Messages, options: Mapping[str, Any]) -> Chat | None:
+        """Return None for a plain prompt, which must not come with the options of a chat."""
+        variables = option_checks.template_variables(options)
+        if messages := _messages(prompt):
+            return Chat(self.tokenizer, messages, options, variables, self.context)
+        chat_options = list(variables) + [name for name in ("tools", "tool_choice") if name in options]
+        if chat_options:
+            raise ArgumentError(f"{', '.join(chat_options)} needs messages for a chat template, got a plain prompt")
+        return None
+
+    def _stable_length(self, ids: list[int], chat: Chat | None) -> int:
+        """Return how many of the prompt's tokens a later request is likely to take from the cache."""
+        if chat and chat.starts_turn and self._forgets:
+            # The next turn may spell the start of this answer differently.
+            return common_prefix(ids[:-1], chat.ids_before_the_reply())
+        return len(ids) - 1
+
+    def _constraint(
+        self, chat: Chat | None, options: Mapping[str, Any], end_tokens: Collection[int], salt: bytes
+    ) -> Constraint | None:
+        grammar = chat.grammar() if chat else _plain_grammar(options)
+        if not grammar:
+            return None
+        if options.get("ignore_eos"):
+            raise ArgumentError("A schema or a forced call needs the end token to end the text, got ignore_eos")
+        return Constraint(grammar, self.tokenizer, self._vocabulary, end_tokens, salt)
 
     def _penalties(self, ids: list[int], options: Mapping[str, Any], never_banned: Collection[int]) -> Penalties:
         repetition = options.get("repetition_penalty", self.config.repetition_penalty)
         return Penalties(
-            ids,
-            checks.real("repetition_penalty", repetition, 1e-3, 1e3),
-            checks.real("presence_penalty", options.get("presence_penalty", 0.0), -2.0, 2.0),
-            checks.real("frequency_penalty", options.get("frequency_penalty", 0.0), -2.0, 2.0),
+            prompt=ids,
+            repetition=checks.real("repetition_penalty", repetition, 1e-3, 1e3),
+            presence=checks.real("presence_penalty", options.get("presence_penalty", 0.0), -2.0, 2.0),
+            frequency=checks.real("frequency_penalty", options.get("frequency_penalty", 0.0), -2.0, 2.0),
             bias=option_checks.checked_bias(options.get("logit_bias", {}), self._vocabulary),
             bans={token: draws for token, draws in self.config.bans.items() if token not in never_banned},
         )
@@ -138,10 +171,9 @@ class Prompts:
         scorings = []
         for index, each in enumerate(continuations):
             name = f"continuations[{index}]"
-            own = (
-                self.tokenizer.encode_after(ids, self._of_a_size_to_encode(name, each))
-                if isinstance(each, str)
-                else token_ids(name, each, self._vocabulary)
-            )
-            scorings.append(Scoring(self.checked_ids(f"{name} with its context", ids + own), len(ids)))
+            if isinstance(each, str):
+                own = self.tokenizer.encode_after(ids, self._of_a_size_to_encode(name, each))
+            else:
+                own = token_ids(name, each, self._vocabulary)
+            scorings.append(Scoring(self.checked_ids(f"{name} with its context", ids + own), start=len(ids)))
         return scorings

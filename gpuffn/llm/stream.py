@@ -17,7 +17,10 @@ class Stream:
     """
 
     def __init__(self, engine: Engine, generation: Generation) -> None:
-        self._engine, self._generation, self._taken = engine, generation, 0
+        self._engine = engine
+        self._generation = generation
+        self._taken = 0
+        """The reader has had this many of the generation's pieces."""
         self._started = False
 
     def _next_piece(self) -> Piece | None:
@@ -35,13 +38,13 @@ class Stream:
             raise
         if self._taken == len(generation.pieces):
             self._engine.settle()
-            generation.completion()  # raises its error
+            generation.completion()  # This raises the generation's error, if it has one.
             return None
         self._taken += 1
         return generation.pieces[self._taken - 1]
 
     def pieces(self) -> Iterator[Piece]:
-        """Pairs of ("reasoning", text), ("text", text) or ("call", a `ToolCall`), in the order in which they come."""
+        """Yield pairs of ("reasoning", text), ("text", text) or ("call", a `ToolCall`), in the order in which they come."""
         return iter(self._next_piece, None)
 
     def _next_text(self) -> str | None:
@@ -51,7 +54,8 @@ class Stream:
         return self
 
     def __next__(self) -> str:
-        if (piece := self._next_text()) is None:
+        piece = self._next_text()
+        if piece is None:
             raise StopIteration
         return piece
 
@@ -90,5 +94,5 @@ class Stream:
         self.close()
 
     def __del__(self) -> None:
-        if hasattr(self, "_generation"):  # Ctrl-C may have cut `__init__` short
+        if hasattr(self, "_generation"):  # Ctrl-C may have cut `__init__` short.
             self.close()

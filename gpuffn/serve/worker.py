@@ -9,7 +9,7 @@ from gpuffn.engine.engine import Engine
 from gpuffn.engine.generation import Generation
 from gpuffn.engine.request import Request, Scoring
 from gpuffn.errors import Error
-from gpuffn.llm.batch import Budget
+from gpuffn.llm.cache_budget import CacheBudget
 from gpuffn.runtime.device import Device
 from gpuffn.serve.log import LOG
 from gpuffn.serve.protocol import RequestError
@@ -22,9 +22,11 @@ class Job:
     """The sequences of one request."""
 
     def __init__(self, generations: Sequence[Generation], scorings: Sequence[Scoring]) -> None:
-        self.generations, self.scorings = generations, scorings
+        self.generations = generations
+        self.scorings = scorings
         self.requests: list[Request] = [*scorings, *generations]
-        self._loop, self._changed = asyncio.get_running_loop(), asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self._changed = asyncio.Event()
 
     @property
     def is_done(self) -> bool:
@@ -52,7 +54,8 @@ class Job:
 
     async def pieces(self) -> AsyncIterator[tuple[int, list[Piece]]]:
         """(index, new pieces) until all the sequences have ended. None comes before the prompts are scored."""
-        taken, done = [0] * len(self.generations), False
+        taken = [0] * len(self.generations)
+        done = False
         while not done:
             await self._changed.wait()
             self._changed.clear()
@@ -67,15 +70,19 @@ class Job:
 
 class Worker:
     def __init__(
-        self, device: Device, capacity: int, engine: Engine | None = None, budget: Budget | None = None
+        self, device: Device, capacity: int, engine: Engine | None = None, budget: CacheBudget | None = None
     ) -> None:
         """`capacity` is the most that may run or wait. A server that has only encoders has no engine."""
         if engine and budget:
             engine.set_limits(budget.limits, budget.nbytes)
-        self._device, self._engine, self._budget, self.capacity = device, engine, budget, capacity
+        self._device = device
+        self._engine = engine
+        self._budget = budget
+        self.capacity = capacity
         self._encoding = 0
         self._jobs: list[Job] = []
-        self._condition, self._stopping = threading.Condition(), False
+        self._condition = threading.Condition()
+        self._stopping = False
         self._thread = threading.Thread(target=self._run, name="gpuffn engine", daemon=True)
 
     @property
