@@ -76,6 +76,19 @@ def test_an_optimizer_is_checked_as_it_is_made(kind, new_device):
     assert verdict[1] == ""
 
 
+def test_no_plainer_schedule_hides_a_wrong_one_from_the_doctor(new_device, monkeypatch):
+    set_family(monkeypatch, new_device, "amd")
+    plant(monkeypatch, "low0 = multiply_add(low, x0, low0);", "")
+    values = RNG.normal(size=(32, 32))
+
+    def product():
+        return gf.linear(values, gf.weight(values, device=new_device)).numpy()
+
+    assert not np.allclose(proof.as_a_check(new_device, product), values @ values.T, atol=1e-3)
+    with pytest.warns(UserWarning, match="A slower schedule is used"):
+        assert_close(product(), values @ values.T)
+
+
 def test_changing_shapes_share_their_verdicts(new_device, monkeypatch):
     monkeypatch.setattr(proof, "_MOST_USES", 8)
     set_family(monkeypatch, new_device, "software")

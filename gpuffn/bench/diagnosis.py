@@ -27,6 +27,7 @@ from gpuffn.runtime.weight import LEAST_DEVICE_BYTES, repacks_on_device, weight_
 from gpuffn.verify import families, lora, norms, steps
 from gpuffn.verify.case import Case, checked
 from gpuffn.verify.experts import ExpertsUse
+from gpuffn.verify.proof import as_a_check
 from gpuffn.verify.uses import (
     AttentionUse,
     EmbeddingUse,
@@ -55,10 +56,8 @@ def _fused_ffn(device: Device, variant: str, batch: int) -> Case:
 
 def _subnormal_scale(device: Device) -> Case:
     """WGSL lets a driver flush these, and real files are full of them."""
-    weight, recorder = (
-        weight_from_blocks(b"\1\0\1\0" + b"\xff" * 140, "q4_k", (1, 256), device=device),
-        CommandRecorder(device),
-    )
+    weight = weight_from_blocks(b"\1\0\1\0" + b"\xff" * 140, "q4_k", (1, 256), device=device)
+    recorder = CommandRecorder(device)
     return checked(recorder, [(record_linear(recorder, np.ones(256), weight), [256 * 63 * 14 * 2.0**-24])])
 
 
@@ -90,7 +89,9 @@ def _cases(device: Device) -> Iterator[tuple[str, Callable[[], Case]]]:
     yield "subnormal f16 scales", partial(_subnormal_scale, device)
     variants = [("software_vector", 1), ("software_tiled", 19), ("vector", 1), ("vector", 2), ("tiled", 19)]
     if size := subgroup_size(device):
-        variants += [("vector_subgroup", 1)] + [("q4k_metal_simd16", 1)] * (size % 16 == 0)
+        variants.append(("vector_subgroup", 1))
+        if size % 16 == 0:
+            variants.append(("q4k_metal_simd16", 1))
     if device.capabilities.matrix_units:
         variants.append(("matrix", 19))
     for variant, batch in variants:
@@ -106,6 +107,7 @@ def _cases(device: Device) -> Iterator[tuple[str, Callable[[], Case]]]:
         "RMSNorm backward": partial(norms.rmsnorm_backward, device, 70, 64),
         "sampling": partial(steps.sampling, device, 5003),
         "cross-entropy": partial(families.CROSS_ENTROPY.check, device),
+        "convolution": partial(families.CONVOLUTION.check, device),
         "squared error": partial(families.SQUARED_ERROR.check, device),
         "attention, decode": partial(steps.attention, device, Heads(4, 2, 8, 8**-0.5), 600, 1),
         "attention, prefill": partial(steps.attention, device, Heads(4, 2, 8, 8**-0.5), 150, 21),
@@ -128,6 +130,7 @@ def _cases(device: Device) -> Iterator[tuple[str, Callable[[], Case]]]:
     yield "FFN layer and its gradients", partial(layers.ffn_layer, device)
     yield "penalties, masks and log-probabilities", partial(steps.logits, device)
     yield "pooling", partial(PoolingUse(MODES).check, device)
+    yield from _use_cases(device, [families.RESAMPLING, families.SEARCH]).items()
     yield "Rprop", partial(families.rprop, device, 1031)
     yield "Threefry", partial(families.random_bits, device, 1031)
     yield "random draws", partial(layers.random_draws, device)
@@ -147,6 +150,6 @@ def diagnose(device: Device, plan: BasePlan | None = None) -> Iterator[Finding]:
         cases = _cases(device)
     for name, build in cases:
         try:
-            yield Finding(name, build().error, None)
+            yield Finding(name, as_a_check(device, build).error, None)
         except Error as error:
             yield Finding(name, None, str(error))

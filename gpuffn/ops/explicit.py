@@ -5,6 +5,7 @@ refusing a tensor of another dtype, which an op would convert.
 """
 
 import functools
+import inspect
 from collections.abc import Mapping
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
@@ -41,12 +42,18 @@ class LinearGrads(NamedTuple):
 def _with_gradient(record: Record[P, R]) -> Record[P, R]:
     """`record` runs with its recorder open, all or nothing. It is traced unless a tape must see the ops that it calls."""
     untaped = op(record)
+    signature = inspect.signature(record)
+    name = record.__name__.removeprefix("record_")
 
     @functools.wraps(record)
     def public(recorder: CommandRecorder, /, *args: P.args, **kwargs: P.kwargs) -> R:
         if not is_taping():
             return untaped(recorder, *args, **kwargs)
-        return recording(require_recorder(recorder), None, "", lambda active: record(active, *args, **kwargs))
+        try:
+            signature.bind(recorder, *args, **kwargs)
+        except TypeError as mismatch:
+            raise ArgumentTypeError(f"{name}: {mismatch}") from None
+        return recording(require_recorder(recorder), None, name, lambda active: record(active, *args, **kwargs))
 
     return public
 

@@ -11,7 +11,7 @@ from gpuffn.runtime.elementwise import record_elementwise
 from gpuffn.runtime.op import recording
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.saved import with_saved_values
-from gpuffn.runtime.tape import Key, Tape, _tapes, key_of, track, track_without_rule, untracked
+from gpuffn.runtime.tape import Key, Tape, _tapes, key_of, track_without_rule, untracked
 from gpuffn.runtime.tensor import Tensor
 
 Aux = TypeVar("Aux")
@@ -47,7 +47,8 @@ def backpropagate(
 
 def owned(grads: Sequence[Tensor | None], tensors: Sequence[Tensor]) -> list[Tensor]:
     """Each contiguous and in memory of its own, so that writing one changes no other. None becomes zeros."""
-    results, seen = [], set()
+    results = []
+    seen = set()
     for grad, tensor in zip(grads, tensors, strict=True):
         if grad is None or not grad.is_contiguous or grad.memory in seen or grad.memory.origin is not recorder().status:
             grad = record_elementwise(
@@ -63,7 +64,8 @@ def gradients_of(
 ) -> list[Tensor | None]:
     """A rule that calls `plain` under a tape of its own. `grads` are those of its results."""
     tensors = [each for each, wants in zip(inputs, wanted, strict=True) if wants and isinstance(each, Tensor)]
-    results = (tape := Tape(tensors)).run(plain)
+    tape = Tape(tensors)
+    results = tape.run(plain)
     seeds = zip([results] if isinstance(results, Tensor) else results, grads, strict=True)
     # A tensor that is given twice has its whole gradient at its first place.
     found = dict(zip(map(key_of, tensors), backpropagate(tape, seeds, tensors, frees=True), strict=True))
@@ -73,13 +75,6 @@ def gradients_of(
 def is_tracked(operands: Iterable[object]) -> bool:
     """Whether a tape wants the gradient of any of these."""
     return any(tape.tracks(operand) for operand in operands for tape in _tapes.get())
-
-
-def track_as(
-    plain: Callable[[], Tensor | Sequence[Tensor]], inputs: Sequence[object], outputs: Sequence[Tensor]
-) -> None:
-    """Give a fused op the gradient of `plain`, the same in plain ops. That runs only in the backward pass."""
-    track(inputs, outputs, functools.partial(gradients_of, plain, inputs), inputs)
 
 
 @overload
@@ -103,7 +98,8 @@ def value_and_grad(fn: Callable[[], Any], tensors: Iterable[Tensor], has_aux: bo
     watched = [] if isinstance(tensors, Tensor) or not isinstance(tensors, Iterable) else list(tensors)
     if not watched or not all(isinstance(each, Tensor) and each.is_float for each in watched):
         raise ArgumentTypeError(f"tensors must be a list of float tensors that is not empty, got {tensors!r:.80}")
-    result = (tape := Tape(watched)).run(require_callable("fn", fn))
+    tape = Tape(watched)
+    result = tape.run(require_callable("fn", fn))
     if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
         raise ArgumentError(f"fn must return a pair (value, aux) with has_aux, got {result!r:.80}")
     value = result[0] if has_aux else result

@@ -31,7 +31,8 @@ class WrongResultError(DeviceError):
 
 
 def require_close(got: ArrayLike, expected: ArrayLike, tolerance: float = TOLERANCE) -> float:
-    if (error := relative_error(got, expected)) > tolerance:
+    error = relative_error(got, expected)
+    if error > tolerance:
         raise WrongResultError(f"a wrong result on this adapter: a relative error of {error:.1e}")
     return error
 
@@ -41,12 +42,12 @@ class Case:
     run: Callable[[], object]
     error: float
     repeats: int = 1
-    """How often `run` does the op. The next two are for one."""
+    """How often `run` does the op. The bytes and the multiply-adds are those of one op."""
     nbytes: int = 0
-    """The least that must be read and written."""
+    """The fewest bytes that must be read and written."""
     multiply_adds: int = 0
     wait: Callable[[], object] = lambda: None
-    """For the end of the work, where `run` only queues it."""
+    """It waits for the end of the work, where `run` only queues that."""
 
 
 def checked(

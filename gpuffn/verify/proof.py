@@ -35,16 +35,19 @@ def _shaders_digest() -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(SHADERS.rglob("*.wgsl")))).hexdigest()
 
 
-def _check_in_isolation(device: Device, use: Use) -> None:
-    """An empty context has none of the caller's open recorder, tape and stage. Only its capabilities carry over."""
+def as_a_check(device: Device, work: Callable[[], T]) -> T:
+    """Call `work` with none of the caller's open recorder, tape and stage. Only its capabilities carry over.
+
+    The ops that it calls prove nothing, so no plainer schedule can hide a wrong one.
+    """
     capabilities = device.capabilities
 
-    def check() -> None:
+    def check() -> T:
         _is_checking.set(True)
         with Assuming(capabilities):
-            use.check(device)
+            return work()
 
-    contextvars.Context().run(check)
+    return contextvars.Context().run(check)
 
 
 def _fault(device: Device, use: Use) -> str:
@@ -59,7 +62,7 @@ def _fault(device: Device, use: Use) -> str:
     if isinstance(fault, str):
         return fault
     try:
-        _check_in_isolation(device, use)
+        as_a_check(device, lambda: use.check(device))
         fault = ""
     except (WrongResultError, ShaderError) as error:
         fault = str(error)
@@ -69,12 +72,14 @@ def _fault(device: Device, use: Use) -> str:
 
 
 def _first_right(device: Device, use: Use) -> Capabilities:
+    """The present capabilities if `use` passes under them, or else the first plainer ones under which it does."""
     own = device.capabilities
     faults = []
     is_software = own.family == "software"
     for capabilities in (own, own.plainest(is_software), own.plainest(not is_software)):
         with Assuming(capabilities):
-            if fault := _fault(device, use):
+            fault = _fault(device, use)
+            if fault:
                 faults.append(f"{use.describe(device)}: {fault}")
                 continue
         if faults:
@@ -88,7 +93,7 @@ def _first_right(device: Device, use: Use) -> Capabilities:
 
 def _proven_capabilities(device: Device, use: Use) -> Capabilities:
     present = device.capabilities
-    if _is_checking.get():  # A check may call ops, and their shaders are then what it checks.
+    if _is_checking.get():
         return present
     known: dict[Use, Capabilities] = device.cache.setdefault(("uses", present), {})
     capabilities = known.get(use)
@@ -122,6 +127,7 @@ def proving(launcher: Record[P, T], use: Use | Callable[..., Use]) -> Record[P, 
 
 
 def prove(device: Device, uses: Iterable[Use]) -> None:
+    """Check these now, or raise `UnprovenError`."""
     for use in uses:
         _proven_capabilities(device, use)
 

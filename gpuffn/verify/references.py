@@ -48,7 +48,8 @@ def attention(q: Array, k: Array, v: Array, frequencies: Array, sinks: Array | N
         turned = (low + 1j * high) * np.exp(1j * np.arange(first, first + len(x))[:, None, None] * frequencies)
         return np.concatenate([turned.real, turned.imag], -1)
 
-    first, size = len(k) - len(q), q.shape[-1]
+    first = len(k) - len(q)
+    size = q.shape[-1]
     queries = rotated(q, first).reshape(len(q), k.shape[1], -1, size).transpose(1, 2, 0, 3)
     keys, values = (x.astype(np.float16).astype(float).transpose(1, 0, 2)[:, None] for x in (rotated(k, 0), v))
     scores = queries @ keys.swapaxes(-1, -2) * size**-0.5
@@ -65,7 +66,8 @@ def recurrent(kind: str, weights: Mapping[str, Array], x: Array) -> Array:
     hidden = cell = np.zeros((x.shape[1], w_hh.shape[1]))
     outputs = []
     for step in x:
-        a, b = step @ w_ih.T + b_ih, hidden @ w_hh.T + b_hh
+        a = step @ w_ih.T + b_ih
+        b = hidden @ w_hh.T + b_hh
         if kind == "LSTM":
             input, forget, candidate, output = np.split(a + b, 4, -1)
             cell = sigmoid(forget) * cell + sigmoid(input) * np.tanh(candidate)
@@ -81,10 +83,12 @@ def recurrent(kind: str, weights: Mapping[str, Array], x: Array) -> Array:
 
 def delta_net(projections: Array, taps: Array, rates: Array, size: int) -> Array:
     """With one key head, and heads of one size."""
-    channels, heads = len(taps), rates.shape[1]
+    channels = len(taps)
+    heads = rates.shape[1]
     padded = np.pad(projections[:, :channels], ((taps.shape[1] - 1, 0), (0, 0)))
     mixed = silu((np.lib.stride_tricks.sliding_window_view(padded, taps.shape[1], 0) * taps).sum(-1))
-    state, outputs = np.zeros((heads, size, size)), []
+    state = np.zeros((heads, size, size))
+    outputs = []
     for row, (beta, step) in zip(mixed, projections[:, channels:].reshape(-1, 2, heads), strict=True):
         query, key = normed(row[: 2 * size].reshape(2, size), 1e-6 / size) / size**0.5
         state *= np.exp(rates[0] * np.logaddexp(0, step + rates[1]))[:, None, None]

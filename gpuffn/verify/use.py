@@ -1,14 +1,13 @@
 """A use is one way of calling a kernel. Its check runs the same shaders on a little data whose answer is known."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from gpuffn.runtime.device import Device
 from gpuffn.verify.case import Case
 
 
 class Use:
-    """Each kind of use is a frozen dataclass, by which a device remembers it."""
+    """A device remembers a use by its hash, so one that is made for each call is a frozen dataclass."""
 
     def describe(self, device: Device) -> str:
         """Uses with one description run the same shaders, and share a verdict. So it names no size that is a parameter."""
@@ -19,12 +18,12 @@ class Use:
         raise NotImplementedError
 
 
-@dataclass(frozen=True, eq=False)
 class FamilyUse(Use):
     """Any use of a family of kernels. One fixed case, with the usual dtypes and strides, stands for them all."""
 
-    name: str
-    case: Callable[[Device], Case]
+    def __init__(self, name: str, case: Callable[[Device], Case]) -> None:
+        self.name = name
+        self.case = case
 
     def describe(self, device: Device) -> str:
         return self.name

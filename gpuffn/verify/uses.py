@@ -1,6 +1,7 @@
-"""How a model uses each op. A use's check compiles the very shaders that the model will, and runs them on little data."""
+"""The uses of the kernels that only language models have. The uses of the tensor ops can be imported from here too."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from gpuffn.kernels.attention_schedules import NARROW_CONTEXT, SHORT_CONTEXT
 from gpuffn.kernels.kv_cache import Heads
@@ -36,25 +37,37 @@ class AttentionUse(Use):
 
     def describe(self, device: Device) -> str:
         options = options_on(
-            interleaved=self.interleaved, normed=self.normed, in_passes=self.in_passes, sinks=self.sinks
+            interleaved=self.interleaved,
+            normed=self.normed,
+            in_passes=self.in_passes,
+            sinks=self.sinks,
+            on_matrix_units=self.on_matrices,
         )
-        options += options_on(on_matrix_units=self.on_matrices)
         sizes = f"heads of {self.head_size} in groups of {self.group_size}"
         return ", ".join(["attention", sizes, f"{self.cache_dtype} cache", *options])
 
-    def check(self, device: Device) -> Case:
-        """Decode and prefill, each short and then long enough to be split."""
-        heads = Heads(2 * self.group_size, 2, self.head_size, self.head_size**-0.5)
-        options = self.interleaved, self.normed, self.cache_dtype, 1 + self.in_passes, self.sinks
-        sizes = [(70, 1), (70, 9), (2 * SHORT_CONTEXT + 9, 1), (SHORT_CONTEXT + 9, 9)]
-        if self.group_size > 4:  # a long context gives a workgroup more queries
-            sizes.append((NARROW_CONTEXT + 9, 1))
+    def _steps(self) -> list[tuple[int, int]]:
+        """The context and the new tokens of each case: decode and prefill, each short and then long enough to be split."""
         if self.on_matrices:
-            sizes = [(70, 19), (SHORT_CONTEXT + 9, 19)]
-        precision = "fast" if self.on_matrices else "exact"
-        return _worst(
-            *(steps.attention(device, heads, length, tokens, *options, precision) for length, tokens in sizes)
+            return [(70, 19), (SHORT_CONTEXT + 9, 19)]
+        sizes = [(70, 1), (70, 9), (2 * SHORT_CONTEXT + 9, 1), (SHORT_CONTEXT + 9, 9)]
+        if self.group_size > 4:  # A long context gives a workgroup more queries.
+            sizes.append((NARROW_CONTEXT + 9, 1))
+        return sizes
+
+    def check(self, device: Device) -> Case:
+        case = partial(
+            steps.attention,
+            device,
+            Heads(2 * self.group_size, 2, self.head_size, self.head_size**-0.5),
+            interleaved=self.interleaved,
+            normed=self.normed,
+            dtype=self.cache_dtype,
+            parts=2 if self.in_passes else 1,
+            with_sinks=self.sinks,
+            precision="fast" if self.on_matrices else "exact",
         )
+        return _worst(*(case(length, tokens) for length, tokens in self._steps()))
 
 
 @dataclass(frozen=True)
@@ -149,5 +162,7 @@ class SamplingUse(Use):
         return f"sampling from {self.vocabulary:,}"
 
     def check(self, device: Device) -> Case:
-        settings = [Sampling(), *(Sampling(0.8, k, p, seed=5) for k in (0, 40) for p in (1.0, 0.9))]
+        settings = [Sampling()]
+        for top_k, top_p in [(0, 1.0), (0, 0.9), (40, 1.0), (40, 0.9)]:
+            settings.append(Sampling(temperature=0.8, top_k=top_k, top_p=top_p, seed=5))
         return _worst(*(steps.sampling(device, min(self.vocabulary, 5003), each) for each in settings))

@@ -62,7 +62,8 @@ def _set_units(dtype: str, blocks: Array, draw: Callable[[], Array]) -> None:
 
 def random_matrix(dtype: str, rows: int, columns: int, rng: np.random.Generator) -> RandomMatrix:
     """Values have a spread of 1/√columns, which keeps a product's of about 1."""
-    format, count = get_format(dtype), min(rows, _DISTINCT_ROWS)
+    format = get_format(dtype)
+    count = min(rows, _DISTINCT_ROWS)
     if format.is_float:
         return RandomMatrix(
             dtype, (rows, columns), convert.quantize(rng.normal(0, columns**-0.5, (count, columns)), dtype)
@@ -77,7 +78,8 @@ def random_matrix(dtype: str, rows: int, columns: int, rng: np.random.Generator)
 
 def repacking(device: Device, dtype: str) -> Case:
     """The least weight that a GPU repacks itself, against the host's bytes."""
-    format, columns = get_format(dtype), 768
+    format = get_format(dtype)
+    columns = 768
     rows = LEAST_DEVICE_BYTES // format.packed_row_bytes(columns) + 1
     matrix = random_matrix(dtype, rows, columns, np.random.default_rng(0))
     weight = matrix.upload(device)
