@@ -1,7 +1,5 @@
 """The uses of RoPE and of attention on tensors."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from gpuffn.checks import Array
@@ -13,7 +11,7 @@ from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import tensor
 from gpuffn.verify import references
 from gpuffn.verify.case import Case, checked, normal
-from gpuffn.verify.use import FamilyUse, Use, options_on
+from gpuffn.verify.use import FamilyUse, Use, by_fields, options_on
 
 _LENGTHS = np.array([5, 1, 287])  # of the sequences in a pack. Together they are long enough for the keys to be split.
 
@@ -33,7 +31,7 @@ def _rope(device: Device) -> Case:
 ROPE = FamilyUse("RoPE", _rope)
 
 
-@dataclass(frozen=True)
+@by_fields
 class FlashAttentionUse(Use):
     kind: str
     """Either "output", or a gradient of `record_attention_backward`."""

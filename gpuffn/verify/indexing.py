@@ -1,7 +1,5 @@
 """The uses of the kernels that take rows by their indices."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from gpuffn.kernels.embedding import DRAWN, record_embedding
@@ -10,13 +8,13 @@ from gpuffn.runtime.device import Device
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import tensor, zeros
 from gpuffn.verify.case import Case, checked, normal
-from gpuffn.verify.use import FamilyUse, Use, options_on
+from gpuffn.verify.use import FamilyUse, Use, by_fields, options_on
 from gpuffn.verify.weights import random_matrix
 
 _ROWS = np.array([4, 0, 4, 2], np.uint32)
 
 
-@dataclass(frozen=True)
+@by_fields
 class EmbeddingUse(Use):
     dtype: str
     with_drawn: bool = False
@@ -33,7 +31,7 @@ class EmbeddingUse(Use):
         return checked(recorder, [(rows, matrix.values()[[4, 0, 2]])], 1e-6)
 
 
-@dataclass(frozen=True)
+@by_fields
 class GatherUse(Use):
     def describe(self, device: Device) -> str:
         return "rows by index"

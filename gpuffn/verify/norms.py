@@ -1,7 +1,5 @@
 """The uses of RMSNorm and LayerNorm."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from gpuffn.checks import Array
@@ -18,7 +16,7 @@ from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import tensor
 from gpuffn.verify import references
 from gpuffn.verify.case import Case, checked, normal
-from gpuffn.verify.use import Use, options_on
+from gpuffn.verify.use import Use, by_fields, options_on
 
 _EPS = 1e-6
 
@@ -65,7 +63,7 @@ def _row_geometry(device: Device, columns: int) -> str:
     return ", ".join([f"{options['constants']['LANES']} lanes", *options_on(ragged=columns % 4)])
 
 
-@dataclass(frozen=True)
+@by_fields
 class NormUse(Use):
     columns: int
     residual: bool
@@ -77,7 +75,7 @@ class NormUse(Use):
         return rmsnorm(device, 9, _checked_columns(self.columns), self.residual)
 
 
-@dataclass(frozen=True)
+@by_fields
 class LayerNormUse(Use):
     columns: int
     weight: bool
@@ -111,7 +109,7 @@ class LayerNormUse(Use):
         return checked(recorder, [(output, expected), (means, x.mean(-1))])
 
 
-@dataclass(frozen=True)
+@by_fields
 class NormGradientUse(Use):
     columns: int
     centered: bool = False

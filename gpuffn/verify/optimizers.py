@@ -1,7 +1,6 @@
 """The first step of an optimizer."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from gpuffn.checks import Array
@@ -9,12 +8,12 @@ from gpuffn.runtime.device import Device
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import tensor
 from gpuffn.verify.case import Case, checked, normal
-from gpuffn.verify.use import Use
+from gpuffn.verify.use import Use, by_fields
 
 _RATE = 0.1
 
 
-@dataclass(frozen=True)
+@by_fields
 class OptimizerUse(Use):
     kind: type[Any]
     """The optimizer's class."""

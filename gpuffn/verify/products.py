@@ -1,6 +1,6 @@
 """The uses of the matrix product."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from gpuffn.runtime.tensor import tensor
 from gpuffn.runtime.weight import Matrix, Strided
 from gpuffn.verify import references
 from gpuffn.verify.case import TOLERANCE, Case, checked, normal
-from gpuffn.verify.use import Use, options_on
+from gpuffn.verify.use import Use, by_fields, options_on
 from gpuffn.verify.weights import RandomMatrix, random_matrix
 
 # Rounding the activations moves a result by about a sixth of these.
@@ -34,7 +34,7 @@ def _shortened(size: int, most: int) -> int:
     return min(size, most + size % RUN)
 
 
-@dataclass(frozen=True)
+@by_fields
 class MatmulUse(Use):
     problem: Problem
     norm: bool = False
@@ -132,7 +132,7 @@ class MatmulUse(Use):
         return checked(recorder, [(output, expected)], tolerance_of(schedule))
 
 
-@dataclass(frozen=True)
+@by_fields
 class TransposedUse(Use):
     """The gradient of a product with packed weights, for its input."""
 
