@@ -7,9 +7,10 @@ from dataclasses import replace
 import gpuffn as gf
 from benchmarks.report import Report
 from benchmarks.smollm2 import fresh_prompt, vulkan
-from gpuffn.io.checkpoint import concatenated
 from gpuffn.io.files import Folder
 from gpuffn.io.gguf.checkpoint import GGUFCheckpoint
+from gpuffn.io.tensors import concatenated
+from gpuffn.models.registry import FAMILIES
 from tests.support import GRANITE, llama_cpp
 
 PROMPT, DECODE, ROUNDS = 64, 16, 7
@@ -44,7 +45,7 @@ def prefill(model):
 
 def main():
     report, path = Report("experts"), llama_cpp.quantized(GRANITE, "q4_k")
-    model, larger = gf.load(path), gf.load(FourTimes(Folder(path.parent), path.name))
+    model, larger = gf.load(path), gf.load(FourTimes(FAMILIES, Folder(path.parent), path.name))
     assert "Paris" in model.chat([{"role": "user", "content": "What is the capital of France?"}], max_tokens=12).text
     decode(larger), prefill(model)
     rounds = [(decode(model), decode(larger)) for _ in range(ROUNDS)]  # in turns, since the machine's speed drifts

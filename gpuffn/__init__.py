@@ -204,6 +204,7 @@ from gpuffn.runtime.weight import WeightBuffer, weight, weight_from_blocks
 from gpuffn.savings import FusedFFNSavings, calculate_fused_ffn_savings
 
 if _typing.TYPE_CHECKING:
+    from gpuffn import models as models
     from gpuffn.engine.completion import Completion
     from gpuffn.llm.encoder import Encoder
     from gpuffn.llm.loading import estimate_memory, load, load_tokenizer
@@ -503,12 +504,14 @@ __all__ = [
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_LANGUAGE_MODELS})
+    return sorted({*globals(), *_LANGUAGE_MODELS, "models"})
 
 
 def __getattr__(name: str) -> _typing.Any:
     if name in _LANGUAGE_MODELS:
         return getattr(_importlib.import_module(f"gpuffn.{_LANGUAGE_MODELS[name]}"), name)
+    if name == "models":
+        return _importlib.import_module("gpuffn.models")
     if name == "__version__":  # reading it takes a search of the installed packages
         return _version()
     raise AttributeError(f"module 'gpuffn' has no attribute {name!r}")

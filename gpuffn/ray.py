@@ -13,6 +13,7 @@ from gpuffn.engine.options import Options
 from gpuffn.errors import ArgumentError, DeviceError
 from gpuffn.io.source import Source
 from gpuffn.llm.loading import LoadOptions, load_for
+from gpuffn.models import Family, register
 from gpuffn.runtime.adapter_info import AdapterInfo
 from gpuffn.runtime.adapters import adapters
 from gpuffn.runtime.device import Device
@@ -64,7 +65,7 @@ class Generate:
 
     `column` holds text, token ids or messages; with `chat`, text is a user's message. The columns `text`,
     `reasoning`, `tool_calls` (as JSON), `finish_reason` and `error` are added. A row that cannot be answered, or that
-    comes with an error, has only an error.
+    comes with an error, has only an error. `family` is one of your own, which each actor then registers.
     """
 
     def __init__(
@@ -81,8 +82,11 @@ class Generate:
         cache_dtype: str = "f16",
         lora: Source | None = None,
         chat_template: Source | None = None,
+        family: Family | None = None,
         **options: Unpack[Options],
     ) -> None:
+        if family:
+            register(family)
         chosen = assigned_adapter() if adapter is None else adapter
         device = None if chosen is None else Device(chosen)
         self._column = column

@@ -35,7 +35,7 @@ def test_examples_run_and_links_lead_somewhere(page):
 
 
 def test_help_says_something_of_every_public_name():
-    modules = {gf: gf.__all__, gf.nn: gf.nn.__all__, gf.optim: gf.optim.__all__}
+    modules = {gf: gf.__all__, gf.nn: gf.nn.__all__, gf.optim: gf.optim.__all__, gf.models: gf.models.__all__}
     named = [getattr(module, name) for module, names in modules.items() for name in names]
     named += [
         each

@@ -21,8 +21,8 @@ from typer.testing import CliRunner
 
 import gpuffn as gf
 from gpuffn import cli
-from gpuffn.io.source import open_checkpoint
 from gpuffn.llm.cache_budget import CacheBudget
+from gpuffn.models.registry import open_checkpoint
 from gpuffn.serve.access import Access
 from gpuffn.serve.app import Served, create_app
 from gpuffn.serve.names import known_name

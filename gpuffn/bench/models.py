@@ -10,9 +10,11 @@ from gpuffn.checks import Array
 from gpuffn.errors import MissingFileError
 from gpuffn.formats import convert
 from gpuffn.formats.table import FORMATS
-from gpuffn.io.checkpoint import Checkpoint, StoredTensor
+from gpuffn.io.checkpoint import Checkpoint
+from gpuffn.io.tensors import StoredTensor
 from gpuffn.kernels.fast_schedules import PRECISE_TOKENS
 from gpuffn.llm.model import Model
+from gpuffn.models.registry import FAMILIES
 from gpuffn.settings import Settings
 from gpuffn.text.tokenizer import Tokenizer
 from gpuffn.verify import references
@@ -64,6 +66,7 @@ class RandomLlama(Checkpoint):
     With `mixed`, V and the down projection are Q6_K too, as in half the layers of llama.cpp's Q4_K_M.
     """
 
+    families = FAMILIES
     model_type = "llama"
     generation = Settings("random", {"eos_token_id": []})
 

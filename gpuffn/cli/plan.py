@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from gpuffn.cli import common
-from gpuffn.io.source import open_checkpoint
 from gpuffn.llm.loading import make_plan
+from gpuffn.models.registry import open_checkpoint
 
 
 def plan(

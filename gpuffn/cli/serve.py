@@ -8,12 +8,11 @@ import typer
 
 from gpuffn.cli import common
 from gpuffn.errors import ArgumentError, UnsupportedError
-from gpuffn.io.source import open_checkpoint
 from gpuffn.llm.cache_budget import CacheBudget
 from gpuffn.llm.encoder import Encoder, require_task
 from gpuffn.llm.loading import LoadOptions, load_encoder
 from gpuffn.llm.model import Model
-from gpuffn.models import generates
+from gpuffn.models.registry import open_checkpoint
 
 
 def _bind(host: str, port: int) -> socket.socket:
@@ -77,7 +76,7 @@ def serve(
         for task, (_, other) in others.items():
             require_task(other, task)
         main: Model | Encoder
-        if generates(checkpoint):
+        if checkpoint.generates:
             main = common.load_model(lambda prompts: prompts.tokenizer, checkpoint, adapter, loading)
             budget = CacheBudget(main.engine.runner, parallel, main.context, nbytes)
             task, worker = "generate", Worker(main.device, budget.limits.sequences + queue, main.engine, budget)

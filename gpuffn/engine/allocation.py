@@ -7,7 +7,7 @@ from gpuffn.engine.blocks import Block, BlockCopy, BlockPool
 from gpuffn.engine.prefix_cache import PrefixLookup
 from gpuffn.kernels.operands import groups
 from gpuffn.kernels.positions import BLOCK
-from gpuffn.models.cache import RECURRENT
+from gpuffn.nn.cache import RECURRENT
 
 
 class Allocation:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gpuffn.models.cache import RECURRENT, Group
+from gpuffn.nn.cache import RECURRENT, Group
 
 Tokens = tuple[int, ...]
 _FIRST_BLOCKS = 64

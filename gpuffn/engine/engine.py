@@ -14,7 +14,7 @@ from gpuffn.engine.scheduler import Scheduler
 from gpuffn.engine.step import Chunk, Step
 from gpuffn.errors import NumericalError, OutOfMemoryError, StateError
 from gpuffn.kernels.sampling import NO_TOKEN
-from gpuffn.models.cache import Group
+from gpuffn.nn.cache import Group
 from gpuffn.runtime.process import require_first_process
 
 T = TypeVar("T")

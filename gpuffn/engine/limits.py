@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gpuffn.kernels.operands import groups
 from gpuffn.kernels.positions import BLOCK
-from gpuffn.models.cache import Group
+from gpuffn.nn.cache import Group
 
 DEFAULT_CACHE_BUDGET = 1 << 30
 _TYPICAL_LENGTH = 1024

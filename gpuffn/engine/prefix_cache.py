@@ -11,7 +11,7 @@ from typing import NamedTuple
 from gpuffn.engine.blocks import Block, BlockPool, Tokens, common_prefix
 from gpuffn.engine.request import Request
 from gpuffn.kernels.positions import BLOCK
-from gpuffn.models.cache import RECURRENT
+from gpuffn.nn.cache import RECURRENT
 
 _ANSWER_BIT = 1 << 31  # No token's id has this bit.
 

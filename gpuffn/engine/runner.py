@@ -16,9 +16,11 @@ from gpuffn.kernels.fast_schedules import rounds_prompts_to_bytes
 from gpuffn.kernels.gather import record_gather
 from gpuffn.kernels.operands import power_of_two
 from gpuffn.kernels.stages import STEP_TOKENS, Stage, in_stage
-from gpuffn.models.cache import RECURRENT, Cache, Group
-from gpuffn.models.decoder import Decoder
+from gpuffn.models.base import Decoder
+from gpuffn.nn import Experts, Linear
+from gpuffn.nn.cache import RECURRENT, Cache, Group
 from gpuffn.ops.common import recorder
+from gpuffn.ops.widening import widened
 from gpuffn.runtime.graph import Graph
 from gpuffn.runtime.kernel import Kernel, Shader
 from gpuffn.verify.proof import proven
@@ -27,22 +29,40 @@ from gpuffn.verify.uses import GatherUse
 _LOGITS_AT_ONCE = 1 << 24
 
 
+def _survey(decoder: Decoder) -> tuple[int, set[str]]:
+    """The most values that one token has in any activation, and the dtypes of the weights that are multiplied by."""
+    widest = decoder.hidden_size
+    dtypes: set[str] = set()
+    for name, layer in decoder.named_modules():
+        if isinstance(layer, Linear):
+            dtypes |= {part.dtype for part in (layer.weight if isinstance(layer.weight, tuple) else [layer.weight])}
+            if not name.startswith("lm_head"):
+                widest = max(widest, layer.in_features, layer.out_features)
+        elif isinstance(layer, Experts):
+            dtypes |= {layer.gate_proj.dtype, layer.up_proj.dtype, layer.down_proj.dtype}
+    # Q, K and V may be three layers whose outputs are joined.
+    return 3 * widest, dtypes
+
+
 class Runner:
     def __init__(
         self, decoder: Decoder, context: int, dtype: str, scratch: Sequence[int] = (), profiler: Profiler | None = None
     ) -> None:
-        self.decoder, self.context, self.device = decoder, context, decoder.device
-        self.step_tokens = min(STEP_TOKENS, decoder.max_step_tokens)
+        self.decoder = decoder
+        self.context = context
+        self.device = decoder.device
+        widest, weight_dtypes = _survey(decoder)
+        self.step_tokens = min(STEP_TOKENS, max(1, self.device.span_bytes // (4 * widest)))
         rows_in_a_buffer = self.device.limits["max-buffer-size"] // 4 // decoder.vocabulary
         self.max_outputs = min(self.step_tokens, max(1, rows_in_a_buffer))
-        self.cache = Cache(decoder.cache_specs(), self.device, context, dtype)
+        self.cache = Cache(decoder, context, dtype)
         self.sizing = CacheSizing(self.cache.block_bytes, self.step_tokens)
         self.graphs = Graphs(self.device, scratch, profiler or Profiler())
         self.sampler = Sampler(self.graphs, decoder.vocabulary, self.max_outputs)
         self._attention_groups = [group for group in self.cache.sizes if group != RECURRENT]
         self._drawn_rows: dict[Request, int] = {}
         """Each request's latest token is at this row of the sampler's `drawn`."""
-        self.has_stages = decoder.precision == "fast" and rounds_prompts_to_bytes(self.device, decoder.weight_dtypes)
+        self.has_stages = decoder.precision == "fast" and rounds_prompts_to_bytes(self.device, weight_dtypes)
         """A step's prompts and its answers go through the model apart. kernels/stages.py says why."""
 
     def limits(self, sequences: int, blocks: Mapping[Group, int]) -> Limits:
@@ -104,7 +124,6 @@ class Runner:
             gathers=0 < outputs < tokens,
             parts=tuple(parts),
             stage=stage,
-            precision=self.decoder.precision,
         )
 
     def prefill_shapes(self, tokens: int, sequences: int, outputs: int, length: int) -> list[StepShape]:
@@ -119,14 +138,16 @@ class Runner:
         return in_stage(shape.stage, lambda: self._record(shape, draws))
 
     def _record(self, shape: StepShape, draws: bool) -> StepInputs:
-        inputs = StepInputs(shape, self.sampler.drawn)
-        x = self.decoder(inputs.batch, self.cache)
+        inputs = StepInputs(shape, self.cache, self.sampler.drawn)
+        x = recorder().contiguous(widened(self.decoder(inputs.batch)))
         if shape.gathers:
             with proven(self.device, GatherUse()):
                 x = record_gather(recorder(), x, inputs.output_rows, recorder().empty((shape.outputs, x.shape[1])))
         if shape.outputs:
             logits = self.sampler.logits(shape.outputs)
-            self.decoder.logits(x.span(0, shape.outputs, x.shape[1]), logits)
+            result = self.decoder.logits(x.span(0, shape.outputs, x.shape[1]), logits)
+            if result.memory is not logits.memory:
+                recorder().copy(result, logits)
             if draws:
                 self.sampler.record_draw(logits, inputs.settings)
         return inputs

@@ -19,7 +19,7 @@ from gpuffn.engine.quotas import Demand, Quota, fills_step, quotas_for
 from gpuffn.engine.request import Output, Request
 from gpuffn.engine.step import UNREAD, Chunk, Step
 from gpuffn.kernels.positions import BLOCK
-from gpuffn.models.cache import Group
+from gpuffn.nn.cache import Group
 
 
 @dataclass(eq=False)

@@ -9,7 +9,7 @@ from gpuffn.engine.quotas import Quota
 from gpuffn.engine.request import Request
 from gpuffn.kernels.operands import groups
 from gpuffn.kernels.positions import BLOCK
-from gpuffn.models.cache import Group
+from gpuffn.nn.cache import Group
 
 UNREAD = -1
 """This id stands for a token that the previous step draws, and that the host has not read yet."""

@@ -13,8 +13,8 @@ from gpuffn.kernels.operands import groups, power_of_two
 from gpuffn.kernels.positions import BLOCK, BlockTables, Positions
 from gpuffn.kernels.sampling import SETTINGS_WORDS
 from gpuffn.kernels.stages import Stage
-from gpuffn.models.batch import Batch
-from gpuffn.models.cache import Group
+from gpuffn.nn import Cache, PagedBatch
+from gpuffn.nn.cache import Group
 from gpuffn.runtime.tensor import Tensor, zeros
 
 _WORD_BYTES = 4
@@ -59,7 +59,6 @@ class StepShape(NamedTuple):
     parts: tuple[tuple[Group, tuple[int, ...]], ...]
     """A large cache is split over several buffers. Each group of attention layers reads these ones."""
     stage: Stage
-    precision: str
 
     @property
     def sections(self) -> list[int]:
@@ -76,7 +75,7 @@ class StepShape(NamedTuple):
 class StepInputs:
     """One tensor has all that differs between two steps of a shape, so that a step needs only one upload."""
 
-    def __init__(self, shape: StepShape, drawn: Tensor) -> None:
+    def __init__(self, shape: StepShape, cache: Cache, drawn: Tensor) -> None:
         self._shape = shape
         self._sizes = shape.sections
         *starts, total = itertools.accumulate(self._sizes, initial=0)
@@ -92,7 +91,7 @@ class StepInputs:
             shape.is_decode,
             by_window,
         )
-        self.batch = Batch(ids, positions, drawn, shape.precision)
+        self.batch = PagedBatch(ids, positions, cache, drawn)
         self.settings = settings.span(0, shape.outputs, SETTINGS_WORDS)
         self.output_rows = output_rows
 

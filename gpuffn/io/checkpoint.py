@@ -1,130 +1,60 @@
-"""What the two checkpoint formats have in common. Settings and tensors go by transformers' names."""
+"""What the two checkpoint formats have in common. Settings go by transformers' names, and tensors by the model's."""
 
-import bisect
+import contextlib
 import functools
-import itertools
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
-
-from gpuffn.checks import Array
-from gpuffn.errors import FileError, UnsupportedError
-from gpuffn.formats import convert
-from gpuffn.formats.format import Format
-from gpuffn.formats.table import FORMATS
-from gpuffn.io.files import DownloadError, Folder
-from gpuffn.io.hf import tokenizer as hf_tokenizer
+from gpuffn.errors import ArgumentError, FileError, UnsupportedError
+from gpuffn.io.family import Families, Family
+from gpuffn.io.files import DownloadError
+from gpuffn.io.lora import LoRA
 from gpuffn.io.pooling import Pooling
+from gpuffn.io.shapes import Shapes
+from gpuffn.io.tensors import StoredTensor
 from gpuffn.settings import Settings
 from gpuffn.text.tokenizer import Tokenizer
 
-if TYPE_CHECKING:
-    from gpuffn.io.lora import LoRA
 
-LAYOUT_SETTINGS = (
-    "rope_interleaved",  # the rows of Q and K are ordered so that RoPE rotates neighbouring dimensions
-    "rope_factors_are_tensors",  # LongRoPE's are rope_factors_short.weight and rope_factors_long.weight
-    "norms_include_one",  # where the architecture multiplies by 1 + weight, that sum is what is stored
-    "linear_tiled_heads",  # DeltaNet's value heads use key heads 0, 1, 0, 1 and not 0, 0, 1, 1
-)
-"""Settings of gpuffn's own, each true where tensors are stored otherwise than transformers has them."""
-
-
-class TensorEntry(NamedTuple):
-    shape: tuple[int, ...]
-    """Outermost axis first, as in NumPy."""
-    dtype: str
-    offset: int
-    """From the start of the file."""
-
-
-@dataclass(frozen=True)
-class StoredTensor:
-    name: str
-    """As the file has it."""
-    shape: tuple[int, ...]
-    dtype: str
-    """A weight dtype, or the file's name for one that gpuffn lacks."""
-    read: Callable[[int, int], Array]
-    """Rows [start, stop), as ggml's bytes. A row is the last axis, and the other axes count them."""
-    role: str = ""
-    """Its name within the model."""
-    first_row: int = 0
-    """Where it is only some rows of the file's tensor."""
-
-    @property
-    def row_count(self) -> int:
-        return math.prod(self.shape[:-1])
-
-    def rows(self, first: int, count: int) -> "StoredTensor":
-        part = replace(self, shape=(count, self.shape[-1]), first_row=self.first_row + first)
-        return replace(part, read=lambda start, stop: self.read(first + start, first + stop))
-
-    def floats(self, start: int = 0, stop: int | None = None) -> Array:
-        """Rows as float32."""
-        stop = self.row_count if stop is None else stop
-        return convert.decode_rows(
-            self.read(start, stop).reshape(stop - start, -1), FORMATS[self.dtype], self.shape[-1]
-        )
-
-    def read_as(self, target: Format, start: int, stop: int) -> Array:
-        """uint8 [rows, bytes a row]."""
-        if target.name == self.dtype:
-            return self.read(start, stop).reshape(stop - start, -1)
-        return convert.encode_rows(self.floats(start, stop), target, self.name)
-
-    def mapped(self, change: Callable[[Array], Array]) -> "StoredTensor":
-        """With a function applied to each value."""
-
-        def read(start: int, stop: int) -> Array:
-            return np.ascontiguousarray(change(self.floats(start, stop)), np.float32).reshape(-1).view(np.uint8)
-
-        return replace(self, dtype="f32", read=read)
-
-
-def concatenated(parts: Sequence[StoredTensor]) -> StoredTensor:
-    """The rows of tensors of one dtype, one after another."""
-    starts = list(itertools.accumulate((part.row_count for part in parts), initial=0))
-
-    def read(start: int, stop: int) -> Array:
-        touched = range(bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, stop))
-        pieces = [parts[i].read(max(start - starts[i], 0), min(stop, starts[i + 1]) - starts[i]) for i in touched]
-        return np.concatenate([piece.reshape(-1) for piece in pieces])
-
-    return replace(parts[0], shape=(starts[-1], *parts[0].shape[-1:]), read=read)
-
-
-def stored_tensor(folder: Folder, file: str, name: str, entry: TensorEntry) -> StoredTensor:
-    def read(start: int, stop: int) -> Array:
-        size = entry.shape[-1] if entry.dtype == "u8" else FORMATS[entry.dtype].row_bytes(entry.shape[-1])
-        data = np.empty((stop - start) * size, np.uint8)
-        with folder.open(file) as stream:
-            stream.seek(entry.offset + start * size)
-            if stream.readinto(data.data) < len(data):  # type: ignore[attr-defined]
-                raise FileError(f"{folder.describe(file)} was truncated while it was being read")
-        return data
-
-    return StoredTensor(name, entry.shape, entry.dtype, read)
+@contextlib.contextmanager
+def blaming(origin: str) -> Iterator[None]:
+    """In this block, arguments come from a file. So a wrong one is that file's fault."""
+    try:
+        yield
+    except ArgumentError as error:
+        raise FileError(f"{origin}: {error}") from error
 
 
 class Checkpoint(ABC):
     name: str
+    families: Families
+    """Those that it may belong to."""
     source: str = ""
     """What would open it again: a Hub id, or an absolute path."""
-    lora: "LoRA | None" = None
+    lora: LoRA | None = None
     """One that came with it, as in a PEFT folder, or that was asked for."""
     chat_template: str = ""
     """The text of one that takes the place of all the checkpoint's own templates."""
-    _tokenizer_folder: Folder | None = None
+    _other_tokenizer: Callable[[str], Tokenizer] | None = None
 
     @property
     @abstractmethod
     def model_type(self) -> str: ...
+
+    @property
+    def family(self) -> Family:
+        if self.model_type not in self.families:
+            raise UnsupportedError(
+                f"{self.name}: the architecture {self.model_type!r} is not supported; "
+                f"these are: {', '.join(self.families)}"
+            )
+        return self.families[self.model_type]
+
+    @property
+    def generates(self) -> bool:
+        """Whether it is a language model, and not one that embeds or scores texts."""
+        return self.family.generates and not self.pooling
 
     @property
     @abstractmethod
@@ -142,6 +72,15 @@ class Checkpoint(ABC):
         """The text model's, by their names within it, such as "layers.0.mlp.up_proj.weight". Reads headers only."""
 
     @property
+    def own_tensors(self) -> Mapping[str, StoredTensor]:
+        """The tensors as the files have them, under the files' names."""
+        return self.tensors
+
+    @property
+    def shapes(self) -> Shapes:
+        return Shapes(self.name, self.tensors)
+
+    @property
     def pooling(self) -> Pooling | None:
         """For a model that embeds or scores texts."""
         return None
@@ -150,6 +89,11 @@ class Checkpoint(ABC):
     def is_multimodal(self) -> bool:
         """Whether transformers keeps the text model inside a larger one."""
         return False
+
+    @property
+    def module_prefix(self) -> str:
+        """What transformers and PEFT put before the names of the text model's modules."""
+        return "model.language_model." if self.is_multimodal else self.family.prefix
 
     def has_read(self, path: Path) -> bool:
         """Whether `path` is one of the files that it has read so far."""
@@ -166,8 +110,9 @@ class Checkpoint(ABC):
     @abstractmethod
     def load_tokenizer(self) -> Tokenizer: ...
 
-    def use_tokenizer_of(self, folder: Folder) -> None:
-        self._tokenizer_folder = folder
+    def use_tokenizer(self, build: Callable[[str], Tokenizer]) -> None:
+        """Take another tokenizer than its own. `build` makes that from the text of a chat template, if one is given."""
+        self._other_tokenizer = build
         self._read_tokenizer_again()
 
     def use_chat_template(self, text: str) -> None:
@@ -177,7 +122,7 @@ class Checkpoint(ABC):
     @property
     def has_other_template(self) -> bool:
         """Whether its template was given, or came with a LoRA, and so is not found in its own files."""
-        return bool(self.chat_template or self._tokenizer_folder)
+        return bool(self.chat_template or self._other_tokenizer)
 
     def _read_tokenizer_again(self) -> None:
         vars(self).pop("_tokenizer_or_fault", None)
@@ -186,8 +131,8 @@ class Checkpoint(ABC):
     @functools.cached_property
     def _tokenizer_or_fault(self) -> Tokenizer | FileError | UnsupportedError:
         try:
-            if self._tokenizer_folder:
-                return hf_tokenizer.build_tokenizer(self._tokenizer_folder, self.chat_template)
+            if self._other_tokenizer:
+                return self._other_tokenizer(self.chat_template)
             return self.load_tokenizer()
         except (FileError, UnsupportedError) as fault:
             if isinstance(fault, DownloadError):

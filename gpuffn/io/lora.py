@@ -8,7 +8,7 @@ import numpy as np
 from gpuffn.checks import Array
 from gpuffn.errors import FileError, UnsupportedError
 from gpuffn.formats.table import FORMATS
-from gpuffn.io.checkpoint import StoredTensor
+from gpuffn.io.tensors import StoredTensor
 
 MAX_RANK = 4096
 
@@ -28,7 +28,7 @@ class LoRA(NamedTuple):
     pairs: Mapping[str, Pair]
     """By their projections' names within the model, such as "layers.0.mlp.up_proj"."""
     gguf_architecture: str | None = None
-    """Where its rows are still in the order in which a GGUF has them."""
+    """Where its names and the order of its rows are still those of a GGUF."""
     copies: tuple[tuple[str, StoredTensor], ...] = ()
     """Whole tensors of the base that were saved with it, each after its name within the model."""
 

@@ -5,7 +5,9 @@ import re
 from gpuffn.formats.format import Format
 from gpuffn.formats.table import FORMATS
 
-_SENSITIVE = re.compile(r"layers\.([0-9]+)\.(self_attn\.v_proj|self_attn\.qkv_proj|mlp\.(\w+\.)?down_proj)\.weight")
+_SENSITIVE = re.compile(
+    r"layers\.([0-9]+)\.(self_attn\.v_proj|self_attn\.qkv_proj|(mlp|experts)\.(\w+\.)?down_proj)\.weight"
+)
 # For rows that are not whole blocks of 256. Padding them would cost more than the finer dtype does.
 _IN_BLOCKS_OF_32 = {"q4_k": "q5_0", "q6_k": "q8_0"}
 
@@ -18,13 +20,15 @@ def _gets_more_bits(name: str, layers: int) -> bool:
     return not layers // 8 <= index < 7 * layers // 8 or (index - layers // 8) % 3 == 2
 
 
-def target_format(wanted: Format, stored: Format, name: str, columns: int, layers: int, is_head: bool) -> Format:
+def target_format(
+    wanted: Format, stored: Format, name: str, columns: int, *, layers: int, is_head: bool, is_table: bool
+) -> Format:
     if wanted.is_float:
         return wanted
     dtype = wanted.name
     if dtype == "q4_k":
         dtype = "q6_k" if is_head or _gets_more_bits(name, layers) else dtype
-    elif is_head or name.startswith(("embed_tokens", "embeddings.")):
+    elif is_head or is_table:
         dtype = "q8_0"
     target = FORMATS[_IN_BLOCKS_OF_32.get(dtype, dtype) if columns % 256 else dtype]
-    return stored if stored.bits <= target.bits else target  # rounding again could only lose
+    return stored if stored.bits <= target.bits else target  # Rounding again could only lose.

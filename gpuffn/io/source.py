@@ -1,6 +1,7 @@
 """From what a user names to a checkpoint."""
 
 import contextlib
+import functools
 import os
 import re
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from typing import TypeVar
 
 from gpuffn.errors import ArgumentError, ArgumentTypeError, Error, FileError, MissingFileError, UnsupportedError
 from gpuffn.io.checkpoint import Checkpoint
+from gpuffn.io.family import Families
 from gpuffn.io.files import Folder
 from gpuffn.io.gguf.checkpoint import SHARD, GGUFCheckpoint
 from gpuffn.io.gguf.lora import read_gguf_lora
@@ -16,6 +18,7 @@ from gpuffn.io.given_template import read_template, require_rendering
 from gpuffn.io.hf import peft
 from gpuffn.io.hf.checkpoint import WEIGHT_FILES, SafetensorsCheckpoint, unquantized_name
 from gpuffn.io.hf.hub_address import MAIN, HubAddress, hub_address
+from gpuffn.io.hf.tokenizer import build_tokenizer
 from gpuffn.io.lora import LoRA
 
 T = TypeVar("T")
@@ -60,11 +63,11 @@ def _choose_gguf(folder: Folder, tag: str | None) -> str:
     return models[chosen[0]]
 
 
-def _from_folder(folder: Folder, tag: str | None = None) -> Checkpoint:
+def _from_folder(families: Families, folder: Folder, tag: str | None) -> Checkpoint:
     is_described = folder.has("config.json") or folder.has("tokenizer.json")
     if not tag and (any(map(folder.has, WEIGHT_FILES)) or (is_described and not _gguf_models(folder))):
-        return SafetensorsCheckpoint(folder)
-    return GGUFCheckpoint(folder, _choose_gguf(folder, tag))
+        return SafetensorsCheckpoint(families, folder)
+    return GGUFCheckpoint(families, folder, _choose_gguf(folder, tag))
 
 
 def _from_hub(address: HubAddress, read: Callable[[Folder, str, str | None], T]) -> list[T]:
@@ -122,26 +125,26 @@ def _starts_as_gguf(folder: Folder, file: str) -> bool:
         return stream.read(4) == b"GGUF"
 
 
-def _from_file(folder: Folder, file: str) -> Checkpoint:
+def _from_file(families: Families, folder: Folder, file: str) -> Checkpoint:
     if file.endswith((".bin", ".pt", ".pth")) and not _starts_as_gguf(folder, file):
         raise UnsupportedError(
             f"{folder.describe(file)} is not GGUF. Pickled weights can run code and are never loaded"
         )
     if file.endswith((".safetensors", ".json")):
-        return SafetensorsCheckpoint(folder, file)
-    return GGUFCheckpoint(folder, file)
+        return SafetensorsCheckpoint(families, folder, file)
+    return GGUFCheckpoint(families, folder, file)
 
 
-def _base_of(folder: Folder) -> Checkpoint:
+def _base_of(families: Families, folder: Folder) -> Checkpoint:
     if any(map(folder.has, WEIGHT_FILES)):
-        return SafetensorsCheckpoint(folder)
+        return SafetensorsCheckpoint(families, folder)
     config = folder.settings(peft.CONFIG)
     name = config.text("base_model_name_or_path")
     try:
         place = _located("source", name)
         if isinstance(place, HubAddress) and place.revision == MAIN:
             place = place._replace(revision=config.text("revision", "") or MAIN)
-        return _open(place, is_base=True)
+        return _open(families, place, is_base=True)
     except (MissingFileError, ArgumentTypeError) as error:
         guess = f", probably {original}" if (original := unquantized_name(name)) else ""
         raise MissingFileError(
@@ -154,22 +157,22 @@ def _apply_peft(checkpoint: Checkpoint, folder: Folder, lora: LoRA) -> Checkpoin
     """A tokenizer or a template beside the LoRA is the one that it was trained with."""
     checkpoint.lora = lora
     if folder.has("tokenizer.json"):
-        checkpoint.use_tokenizer_of(folder)
+        checkpoint.use_tokenizer(functools.partial(build_tokenizer, folder))
     elif folder.has(peft.TEMPLATE) and checkpoint.has_tokenizer:
         checkpoint.use_chat_template(folder.text(peft.TEMPLATE))
     return checkpoint
 
 
-def _open(place: Path | HubAddress, is_base: bool = False) -> Checkpoint:
+def _open(families: Families, place: Path | HubAddress, is_base: bool = False) -> Checkpoint:
     def read(folder: Folder, file: str, tag: str | None) -> Checkpoint:
         if file and file not in (peft.CONFIG, peft.WEIGHTS):
-            return _from_file(folder, file)
+            return _from_file(families, folder, file)
         if tag or not folder.has(peft.CONFIG) or (is_base and any(map(folder.has, WEIGHT_FILES))):
-            return _from_folder(folder, tag)
+            return _from_folder(families, folder, tag)
         if is_base:
             raise UnsupportedError(f"{folder} is a LoRA, and one LoRA on top of another is not implemented")
         lora = peft.read_peft(folder)
-        return _apply_peft(_base_of(folder), folder, lora)
+        return _apply_peft(_base_of(families, folder), folder, lora)
 
     found = _read_from(place, read)
     checkpoint = max(found, key=_completeness) if len(found) > 1 else found[0]
@@ -194,12 +197,12 @@ def _apply_lora(checkpoint: Checkpoint, source: Source) -> None:
         _apply_peft(checkpoint, folder, lora)
 
 
-def open_checkpoint(
-    source: Source | Checkpoint, lora: Source | None = None, chat_template: Source | None = None
+def open_source(
+    families: Families, source: Source | Checkpoint, lora: Source | None, chat_template: Source | None
 ) -> Checkpoint:
     """`source` is a model's file, a Hugging Face folder, a Hub id or URL, or `id:Q4_K_M` for one GGUF of a repository."""
     template = None if chat_template is None else read_template(chat_template)
-    checkpoint = source if isinstance(source, Checkpoint) else _open(_located("source", source))
+    checkpoint = source if isinstance(source, Checkpoint) else _open(families, _located("source", source))
     if lora is not None:
         _apply_lora(checkpoint, lora)
     if template is not None:

@@ -43,10 +43,8 @@ class DeltaRule:
 class RecurrentState:
     """The convolution's last inputs, and the delta rule's matrices. A block of each is the state of one sequence."""
 
-    def __init__(self, device: Device, rule: DeltaRule) -> None:
-        channels, taps = rule.convolution.shape
-        sizes = channels * (taps - 1), rule.value_heads * rule.key_size * rule.value_size
-        self.pages = [Pages(device, size, "f32") for size in sizes]
+    def __init__(self, device: Device, convolution_size: int, matrices_size: int) -> None:
+        self.pages = [Pages(device, convolution_size, "f32"), Pages(device, matrices_size, "f32")]
 
 
 def _parts(pages: Pages, unit_size: int) -> Iterator[dict[str, Any]]:

@@ -31,6 +31,10 @@ class Stack:
     def dtype(self) -> str:
         return self.buffers[0].dtype
 
+    @property
+    def device(self) -> Device:
+        return self.buffers[0].device
+
     @classmethod
     def empty(cls, device: Device, formats: Sequence[Format], shape: tuple[int, int, int]) -> list["Stack"]:
         """A stack for each format, all cut between the same experts. An expert over a binding has its own buffer."""

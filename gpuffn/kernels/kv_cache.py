@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -19,11 +19,17 @@ _OVERFLOW = 0x7E01  # as in shaders/attention/rope.wgsl
 
 @dataclass(frozen=True)
 class Heads:
+    """The sizes of an attention layer: `count` heads of queries, `kv_count` of keys and values, each of `size` values."""
+
+    MAX_SIZE: ClassVar[int] = MAX_HEAD_SIZE
+
     count: int
     kv_count: int
     size: int
     scale: float
+    """It multiplies the scores, and is usually 1 / √size."""
     window: int | None = None
+    """A token sees only this many positions, which end at its own."""
     causal: bool = True
     """Otherwise a token sees as far ahead as it sees back, which only a packed batch allows."""
 
@@ -38,9 +44,12 @@ class Heads:
 
 class KVCache:
     def __init__(self, device: Device, heads: Heads, dtype: str) -> None:
-        if 4 * (words := BLOCK * heads.kv_count * 2 * heads.words(dtype)) > device.span_bytes:
+        words = BLOCK * heads.kv_count * 2 * heads.words(dtype)
+        if 4 * words > device.span_bytes:
             raise UnsupportedError(f"One block of keys and values, {4 * words:,} bytes, is over the binding limit")
-        self.heads, self.dtype, self.pages = heads, dtype, Pages(device, words, "u32")
+        self.heads = heads
+        self.dtype = dtype
+        self.pages = Pages(device, words, "u32")
 
     def arguments(self, part: int) -> dict[str, Any]:
         """For a kernel that binds one part."""

@@ -24,8 +24,6 @@ class Projection(NamedTuple):
 
     a: Tensor
     b: Tensor
-    grad_a: Tensor
-    grad_b: Tensor
     scale: float
 
     def _to_ranks(self, recorder: CommandRecorder, factor: Strided, rows: Strided) -> Tensor:
@@ -38,13 +36,15 @@ class Projection(NamedTuple):
         record_batched_matmul(recorder, _as_batch(low, True), _as_batch(self.b, True), _as_batch(output), label)
         return low
 
-    def backward(self, recorder: CommandRecorder, x: Tensor, low: Tensor, grad: Strided) -> Tensor:
+    def backward(
+        self, recorder: CommandRecorder, x: Tensor, low: Tensor, grad: Strided, grad_a: Tensor, grad_b: Tensor
+    ) -> Tensor:
         """Adds to `grad_a` and `grad_b`. Returns the gradient of a · xᵀ."""
         grad_low = self._to_ranks(recorder, Strided.of(self.b).T, grad)
-        record_long_matmul(recorder, Strided.of(grad_low), Strided.of(x).T, self.grad_a, "lora", accumulate=True)
+        record_long_matmul(recorder, Strided.of(grad_low), Strided.of(x).T, grad_a, "lora", accumulate=True)
         flipped = record_long_matmul(recorder, Strided.of(low), grad.T, recorder.empty(self.b.shape[::-1]), "lora")
-        terms = [flipped.restrided(self.b.shape, flipped.strides[::-1]), self.grad_b]
-        recorder.move(record_elementwise(recorder, "lora", "a + b", terms, recorder.empty(self.b.shape)), self.grad_b)
+        terms = [flipped.restrided(self.b.shape, flipped.strides[::-1]), grad_b]
+        recorder.move(record_elementwise(recorder, "lora", "a + b", terms, recorder.empty(self.b.shape)), grad_b)
         return grad_low
 
     def input_gradient(self, recorder: CommandRecorder, grad_low: Tensor, earlier: Tensor | None) -> Tensor:

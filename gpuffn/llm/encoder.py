@@ -9,52 +9,20 @@ import numpy as np
 from gpuffn import checks
 from gpuffn.checks import Array
 from gpuffn.engine.engine import CLOSED
-from gpuffn.engine.graphs import Graphs, captured
+from gpuffn.engine.graphs import Graphs
 from gpuffn.engine.isolation import isolated
 from gpuffn.engine.packing import packs
-from gpuffn.engine.step_inputs import padded
 from gpuffn.errors import NumericalError, StateError, UnsupportedError
 from gpuffn.io.checkpoint import Checkpoint
 from gpuffn.io.pooling import Pooling
-from gpuffn.kernels.operands import power_of_two
-from gpuffn.llm.encoder_plan import STEP_TEXTS, STEP_TOKENS, EncoderPlan, EncoderStep
+from gpuffn.llm.encoder_plan import EncoderPlan
+from gpuffn.llm.encoder_runner import STEP_TEXTS, STEP_TOKENS, EncoderRunner
 from gpuffn.llm.loaded import Loaded
 from gpuffn.llm.texts import Text, Texts, text_list
-from gpuffn.models import build_pooled
-from gpuffn.models.bert import Bert
+from gpuffn.models.base import TextEncoder
 from gpuffn.progress import progress_bar
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.process import require_first_process
-from gpuffn.runtime.recorder import CommandRecorder
-from gpuffn.runtime.tensor import zeros
-
-
-class _Runner:
-    """All that an encoder holds on its device."""
-
-    def __init__(self, plan: EncoderPlan, graphs: Graphs, progress: bool) -> None:
-        self._network, self._graphs = build_pooled(plan.loader(graphs.device), progress), graphs
-        self._results = zeros(STEP_TEXTS * self._network.size, device=graphs.device)
-
-    def start(self, texts: Sequence[Text], tokens: int, dimensions: int) -> Callable[[], Array]:
-        """Queue one step. What it returns waits for the results."""
-        graphs, rows = self._graphs, padded(tokens)
-        results = self._results.span(0, power_of_two(len(texts)), dimensions)
-
-        def record() -> EncoderStep:
-            return EncoderStep(self._network, rows, results)
-
-        graphs.timed = []
-        if rows <= STEP_TOKENS or graphs.profiler.active:
-            graph, step = graphs.get((rows, results.shape), record)
-        else:  # one long text, whose memory is not kept
-            graph, step = captured(CommandRecorder(graphs.device, "encode"), record)
-        step.write(texts)
-        graph.replay()
-        if profile := graphs.profiler.active:
-            profile.add([each.resolve_profile_timings() for each in graphs.timed], tokens)
-        readback = results.start_read()
-        return lambda: results.from_bytes(readback.result())[: len(texts)]
 
 
 class Encoder(Loaded):
@@ -62,8 +30,10 @@ class Encoder(Loaded):
 
     def __init__(self, plan: EncoderPlan, context: int, device: Device, progress: bool) -> None:
         super().__init__(plan.checkpoint, context, device)
-        self.plan, self.dimensions = plan, plan.network.size
-        self._runner: _Runner | None = _Runner(plan, Graphs(device, plan.scratch_sizes(), self._profiler), progress)
+        self.plan = plan
+        self.dimensions = plan.network.size
+        graphs = Graphs(device, plan.scratch_sizes(), self._profiler)
+        self._runner: EncoderRunner | None = EncoderRunner(plan.loader.filled(device, progress), graphs)
         self._lock = threading.RLock()
 
     def close(self) -> None:
@@ -72,8 +42,9 @@ class Encoder(Loaded):
 
     def texts_for(self, task: str) -> Texts:
         """What checks and tokenizes the texts of a request."""
-        pooling, body = require_task(self.plan.checkpoint, task), self.plan.network.body
-        types = body.type_count if isinstance(body, Bert) else 1
+        pooling = require_task(self.plan.checkpoint, task)
+        body = self.plan.network.body
+        types = body.type_count if isinstance(body, TextEncoder) else 1
         return Texts(self.tokenizer, pooling, self.context, body.vocabulary, types)
 
     def embed(
@@ -103,11 +74,13 @@ class Encoder(Loaded):
     def run(self, texts: Sequence[Text], dimensions: int | None = None, progress: bool = False) -> Array:
         """The results of texts that `texts_for` has prepared. Threads take turns, a step at a time."""
         size = self.dimensions if dimensions is None else checks.integer("dimensions", dimensions, 1, self.dimensions)
-        results, queued = np.empty((len(texts), size), np.float32), list[tuple[range, Callable[[], Array]]]()
+        results = np.empty((len(texts), size), np.float32)
+        queued: list[tuple[range, Callable[[], Array]]] = []
 
         def read_oldest() -> None:
             members, result = queued.pop(0)
-            results[members.start : members.stop] = values = result()
+            values = result()
+            results[members.start : members.stop] = values
             if not np.isfinite(values).all():
                 raise NumericalError("The model's results are NaN or infinite: its weights may be damaged")
             advance(len(members))
@@ -115,7 +88,7 @@ class Encoder(Loaded):
         with progress_bar("Encoding", len(texts), progress) as advance:
             for members, tokens in packs((len(text.ids) for text in texts), STEP_TOKENS, STEP_TEXTS):
                 queued.append((members, self._start(texts[members.start : members.stop], tokens, size)))
-                if len(queued) > 1:  # so that the GPU has the next step meanwhile
+                if len(queued) > 1:  # The GPU then has the next step to work on meanwhile.
                     read_oldest()
             if queued:
                 read_oldest()
@@ -124,7 +97,8 @@ class Encoder(Loaded):
     def _start(self, texts: Sequence[Text], tokens: int, dimensions: int) -> Callable[[], Array]:
         require_first_process()
         with self._lock:
-            if not (runner := self._runner):
+            runner = self._runner
+            if not runner:
                 raise StateError(CLOSED)
             return isolated(lambda: runner.start(texts, tokens, dimensions))
 
@@ -136,7 +110,8 @@ class Encoder(Loaded):
 
 
 def require_task(checkpoint: Checkpoint, task: str) -> Pooling:
-    if not (pooling := checkpoint.pooling):
+    pooling = checkpoint.pooling
+    if not pooling:
         raise UnsupportedError(
             f"{checkpoint.name} has no pooling and no classifier, so it cannot {task}: it has no modules.json of "
             "sentence-transformers, or no pooling_type in its GGUF"

@@ -8,14 +8,14 @@ from typing import Any, TypeVar
 from gpuffn.errors import ArgumentError, UnsupportedError
 from gpuffn.io.checkpoint import Checkpoint
 from gpuffn.io.hf.lora_copies import require_unchanged_copies
-from gpuffn.io.source import Source, open_checkpoint
+from gpuffn.io.source import Source
 from gpuffn.llm.encoder import Encoder, cannot_generate
-from gpuffn.llm.encoder_plan import STEP_TOKENS, EncoderPlan
+from gpuffn.llm.encoder_plan import EncoderPlan
+from gpuffn.llm.encoder_runner import STEP_TOKENS
 from gpuffn.llm.model import Model, no_pooling
 from gpuffn.llm.plan import USUAL_CONTEXT, BasePlan, MemoryEstimate, Plan
 from gpuffn.llm.prompts import Prompts
-from gpuffn.models import generates
-from gpuffn.models.cache import RECURRENT
+from gpuffn.models.registry import open_checkpoint
 from gpuffn.runtime.device import Device
 from gpuffn.text.tokenizer import Tokenizer
 from gpuffn.verify.proof import on_a_sound_device, prove
@@ -60,7 +60,8 @@ def load(
     An embedding model or a reranker gives an `Encoder`, and any other a `Model`.
     """
     options = LoadOptions(quantize, context, precision, cache_dtype, draft, chat_template=chat_template)
-    if generates(checkpoint := open_checkpoint(source, lora)):
+    checkpoint = open_checkpoint(source, lora)
+    if checkpoint.generates:
         return load_for(lambda prompts: None, checkpoint, options, device, progress)
     return load_encoder(checkpoint, options, device, progress)
 
@@ -73,7 +74,8 @@ def make_plan(
     cache_dtype: str = "f16",
 ) -> BasePlan:
     checkpoint = open_checkpoint(source)
-    return (Plan if generates(checkpoint) else EncoderPlan)(checkpoint, quantize, like, precision, cache_dtype)
+    kind = Plan if checkpoint.generates else EncoderPlan
+    return kind(checkpoint, quantize, like, precision, cache_dtype)
 
 
 def estimate_memory(
@@ -93,7 +95,7 @@ def estimate_memory(
 
 
 def _require_rewinding(plan: Plan) -> None:
-    if any(spec.group == RECURRENT for spec in plan.decoder.cache_specs()):
+    if plan.decoder.is_recurrent:
         raise UnsupportedError(
             f"draft needs models that can be wound back, and {plan.checkpoint.name} has recurrent layers, which cannot"
         )
@@ -102,7 +104,8 @@ def _require_rewinding(plan: Plan) -> None:
 def _require_one_vocabulary(plan: Plan, draft: Plan) -> None:
     """Models of one family pad their vocabularies differently, so their tokenizers decide where they have them."""
     if plan.checkpoint.has_tokenizer and draft.checkpoint.has_tokenizer:
-        own, theirs = (each.checkpoint.tokenizer.core for each in (plan, draft))
+        own = plan.checkpoint.tokenizer.core
+        theirs = draft.checkpoint.tokenizer.core
         shared = range(min(own.get_vocab_size(), theirs.get_vocab_size()))
         # A GGUF names its padding, and an instructed model may have a few more special tokens.
         differing = sum(own.id_to_token(index) != theirs.id_to_token(index) for index in shared)
@@ -118,14 +121,15 @@ def _uploaded(kind: type[M], plan: Any, context: int, is_asked_for: bool, device
     with plan.fitting(device, context, needed):
         plan.checkpoint.has_tokenizer  # noqa: B018 (read now, so that the model needs no file later)
         plan.checkpoint.fetch()
-        require_unchanged_copies(plan.checkpoint)
+        require_unchanged_copies(plan.checkpoint, plan.loader.matching.tied_names)
         model = kind(plan, context, device, progress)
     plan.checkpoint.require_unchanged()
     return model
 
 
 def load_encoder(source: Source | Checkpoint, options: LoadOptions, device: Device | None, progress: bool) -> Encoder:
-    if generates(checkpoint := open_checkpoint(source, options.lora)):
+    checkpoint = open_checkpoint(source, options.lora)
+    if checkpoint.generates:
         raise UnsupportedError(no_pooling(checkpoint.name))
     if options.draft is not None:
         raise ArgumentError(f"draft is for generating, and {cannot_generate(checkpoint.name)}")
@@ -142,6 +146,12 @@ def load_encoder(source: Source | Checkpoint, options: LoadOptions, device: Devi
     return _uploaded(Encoder, plan, plan.checked_context(options.context), bool(options.context), device, progress)
 
 
+def _opened_draft(draft: Source | Checkpoint | Model | None) -> Checkpoint | Model | str | None:
+    if draft is None or isinstance(draft, Model):
+        return draft
+    return "prompt" if draft == "prompt" else open_checkpoint(draft)
+
+
 def load_for(
     check: Callable[[Prompts], object],
     source: Source | Checkpoint,
@@ -151,10 +161,9 @@ def load_for(
 ) -> Model:
     """`load`, where `check` tries what the caller will ask of the model before any weight is downloaded or read."""
     checkpoint = open_checkpoint(source, options.lora, options.chat_template)
-    given = options.draft
-    draft = given if given is None or given == "prompt" or isinstance(given, Model) else open_checkpoint(given)
+    draft = _opened_draft(options.draft)
     for each in (checkpoint, draft):
-        if isinstance(each, Checkpoint) and not generates(each):
+        if isinstance(each, Checkpoint) and not each.generates:
             raise UnsupportedError(cannot_generate(each.name))
 
     def proven_plans(device: Device) -> list[Plan]:

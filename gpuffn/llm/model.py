@@ -29,14 +29,17 @@ from gpuffn.llm.loaded import Loaded
 from gpuffn.llm.plan import Plan
 from gpuffn.llm.prompts import Prompt, Prompts
 from gpuffn.llm.stream import Stream
-from gpuffn.models import build_decoder
-from gpuffn.models.decoder import Decoder
+from gpuffn.models.base import Decoder
 from gpuffn.models.lora import with_lora
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.kernel import Shader
 from gpuffn.text.messages import Messages, checked_messages
 
-_LAYER_BYTES = 4e6  # a layer's dispatches take about as long as reading this much more
+_LAYER_BYTES = 4e6  # A layer's dispatches take about as long as reading this much more.
+
+
+def _step_cost(plan: Plan) -> float:
+    return plan.weights + _LAYER_BYTES * len(plan.decoder.layers)
 
 
 def no_pooling(name: str) -> str:
@@ -48,17 +51,19 @@ class Model(Loaded):
 
     def __init__(self, plan: Plan, context: int, device: Device, progress: bool) -> None:
         super().__init__(plan.checkpoint, context, device)
-        self.plan, self.vocabulary_size = plan, plan.decoder.vocabulary
+        self.plan = plan
+        self.vocabulary_size = plan.decoder.vocabulary
         self.draft: Model | str | None = None
         self._prompts = Prompts(plan, context)
-        self._decoder: Decoder | None = with_lora(build_decoder(plan.loader(device), progress), plan.lora)
+        self._decoder: Decoder | None = plan.load(device, progress)
         self.fingerprint = plan.read_fingerprint()
         self._engine: Engine | None = None
         self._lock = threading.Lock()
 
     @property
     def decoder(self) -> Decoder:
-        if not (decoder := self._decoder):
+        decoder = self._decoder
+        if not decoder:
             raise StateError(CLOSED)
         return decoder
 
@@ -69,7 +74,9 @@ class Model(Loaded):
     def set_lora(self, lora: LoRA) -> None:
         """Later calls get another engine, so they find nothing that was cached without it."""
         with self._lock:
-            self._engine, self._decoder = None, with_lora(self.decoder, lora)
+            decoder = with_lora(self.decoder, lora)
+            self._engine = None
+            self._decoder = decoder
             self.plan.set_lora(lora)
 
     def save_lora(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
@@ -101,14 +108,16 @@ class Model(Loaded):
     def _speculation(self) -> Speculation | None:
         if not isinstance(self.draft, Model):
             return PromptDrafts() if self.draft else None
-        own, theirs = (each.weights + _LAYER_BYTES * len(each.decoder.layers) for each in (self.plan, self.draft.plan))
-        return ModelDrafts(self.draft.engine, self.vocabulary_size, theirs / own)
+        relative_cost = _step_cost(self.draft.plan) / _step_cost(self.plan)
+        return ModelDrafts(self.draft.engine, self.vocabulary_size, relative_cost)
 
     def close(self) -> None:
         """Free its device memory now. Whatever it was still generating ends with a `StateError`."""
         if self._engine:
             self._engine.close()
-        self._decoder = self._engine = self.draft = None
+        self._decoder = None
+        self._engine = None
+        self.draft = None
 
     def _cannot_encode(self, *arguments: Any, **options: Any) -> NoReturn:
         """Only an `Encoder` does this."""

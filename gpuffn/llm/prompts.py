@@ -16,6 +16,7 @@ from gpuffn.errors import ArgumentError, MissingFileError, UnsupportedError, too
 from gpuffn.llm.chats import Chat
 from gpuffn.llm.generation_config import read_generation_config
 from gpuffn.llm.plan import Plan
+from gpuffn.nn.cache import cache_specs
 from gpuffn.text.grammar import Grammar
 from gpuffn.text.messages import Messages
 from gpuffn.text.stops import StoppingParser
@@ -41,9 +42,11 @@ def _plain_grammar(options: Mapping[str, Any]) -> str | None:
 
 class Prompts:
     def __init__(self, plan: Plan, context: int) -> None:
-        self.plan, self.context, self._vocabulary = plan, context, plan.decoder.vocabulary
+        self.plan = plan
+        self.context = context
+        self._vocabulary = plan.decoder.vocabulary
         self.config = read_generation_config(plan.checkpoint.generation, self._vocabulary)
-        self._forgets = any(spec.group.kind in ("windowed", "recurrent") for spec in plan.decoder.cache_specs())
+        self._forgets = any(spec.group.kind in ("windowed", "recurrent") for spec in cache_specs(plan.decoder))
 
     @property
     def tokenizer(self) -> Tokenizer:

@@ -2,95 +2,152 @@
 
 from dataclasses import dataclass
 
-from gpuffn.errors import FileError
-from gpuffn.io.loader import Loader
-from gpuffn.kernels.kv_cache import MAX_HEAD_SIZE, Heads
-from gpuffn.models.batch import Batch, Packing
-from gpuffn.models.config import layer_count
-from gpuffn.models.layers import Embedding, Linear
-from gpuffn.models.packed_attention import packed_attention
-from gpuffn.nn.module import Module, Parameter
-from gpuffn.ops.norms import layer_norm
+from gpuffn import nn
+from gpuffn.io.family import Family
+from gpuffn.io.gguf_table import GGUFTable, Keys, Rule
+from gpuffn.io.shapes import Shapes
+from gpuffn.io.tensors import Tensors, renamed
+from gpuffn.models.base import TextEncoder
+from gpuffn.models.config import GELUS, layer_count, plain_heads
 from gpuffn.runtime.tensor import Tensor
 from gpuffn.settings import Settings
-from gpuffn.verify.proof import proven
-from gpuffn.verify.uses import OpUse
 
-_ACTIVATIONS = {"gelu": "gelu_erf", "gelu_new": "gelu", "gelu_pytorch_tanh": "gelu"}
+NAMES = {
+    # These are the heads of other tasks, and tables that only count.
+    r"^(?!embeddings\.\w+\.|encoder\.|dense\.)": None,
+    r"\.gamma$": ".weight",
+    r"\.beta$": ".bias",
+    r"^embeddings\.LayerNorm": "norm",
+    r"^embeddings\.": "",
+    r"^encoder\.layer\.": "layers.",
+    r"\.attention\.self\.": ".",
+    r"\.attention\.output\.dense": ".attention_output",
+    r"\.attention\.output\.LayerNorm": ".attention_norm",
+    r"\.output\.LayerNorm": ".output_norm",
+    r"\.(intermediate|output)\.dense": r".\1",
+}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class BertConfig:
+    vocab_size: int
+    type_vocab_size: int
+    max_position_embeddings: int
     hidden_size: int
+    intermediate_size: int
     num_hidden_layers: int
+    num_attention_heads: int
     hidden_act: str
     layer_norm_eps: float
-    heads: Heads
 
 
-def bert_config(settings: Settings) -> BertConfig:
-    settings.require("hidden_act", *_ACTIVATIONS)
+def bert_config(settings: Settings, shapes: Shapes, has_types: bool = True) -> BertConfig:
+    settings.require("hidden_act", *GELUS)
     settings.require("position_embedding_type", "absolute")
     settings.require("is_decoder", False)
-    hidden, count = settings.integer("hidden_size", 768), settings.integer("num_attention_heads", 12)
-    if hidden % count or (size := hidden // count) > MAX_HEAD_SIZE:
-        raise FileError(f"{settings.origin}: {count} heads of at most {MAX_HEAD_SIZE} cannot make up {hidden}")
-    activation, eps = _ACTIVATIONS[settings.get("hidden_act", "gelu")], settings.real("layer_norm_eps", 1e-12)
+    hidden = settings.integer("hidden_size", 768)
     return BertConfig(
-        hidden, layer_count(settings), activation, eps, Heads(count, count, size, size**-0.5, causal=False)
+        vocab_size=shapes.of("word_embeddings.weight", None, hidden)[0],
+        type_vocab_size=shapes.of("token_type_embeddings.weight", None, hidden)[0] if has_types else 1,
+        max_position_embeddings=shapes.of("position_embeddings.weight", None, hidden)[0],
+        hidden_size=hidden,
+        intermediate_size=shapes.of("layers.0.intermediate.weight", None, hidden)[0],
+        num_hidden_layers=layer_count(settings),
+        num_attention_heads=settings.integer("num_attention_heads", 12),
+        hidden_act=GELUS[settings.get("hidden_act", "gelu")],
+        layer_norm_eps=settings.real("layer_norm_eps", 1e-12),
     )
 
 
-class LayerNorm(Module):
-    def __init__(self, config: BertConfig, weights: Loader) -> None:
-        self.weight, self.bias = (
-            Parameter(weights.values(name, config.hidden_size), device=weights.device) for name in ("weight", "bias")
-        )
-        self.eps = config.layer_norm_eps
+class BertLayer(nn.Module):
+    def __init__(self, config: BertConfig) -> None:
+        hidden = config.hidden_size
+        self.activation = config.hidden_act
+        self.qkv = nn.JoinedLinear(hidden, {"query": hidden, "key": hidden, "value": hidden}, label="qkv")
+        self.attention = nn.PagedAttention(plain_heads(hidden, config.num_attention_heads, causal=False))
+        self.attention_output = nn.Linear(hidden, hidden, label="attention_output")
+        self.attention_norm = nn.LayerNorm(hidden, config.layer_norm_eps)
+        self.intermediate = nn.Linear(hidden, config.intermediate_size, label="ffn_up")
+        self.output = nn.Linear(config.intermediate_size, hidden, label="ffn_down")
+        self.output_norm = nn.LayerNorm(hidden, config.layer_norm_eps)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        with proven(x.device, OpUse("LayerNorm")):
-            return layer_norm(x, self.weight, self.bias, self.eps)
-
-
-class BertLayer(Module):
-    def __init__(self, config: BertConfig, weights: Loader) -> None:
-        self.config, hidden, attention = config, config.hidden_size, weights["attention"]
-        projections = dict.fromkeys(["query", "key", "value"], hidden)
-        self.qkv = Linear.load(attention["self"], projections, hidden, label="qkv")
-        self.attention_output = Linear.load(attention["output"], {"dense": hidden}, hidden, label="attention_output")
-        self.attention_norm = LayerNorm(config, attention["output.LayerNorm"])
-        self.intermediate = Linear.load(weights["intermediate"], {"dense": None}, hidden, label="ffn_up")
-        self.output = Linear.load(
-            weights["output"], {"dense": hidden}, self.intermediate.out_features, label="ffn_down"
-        )
-        self.output_norm = LayerNorm(config, weights["output.LayerNorm"])
-
-    def __call__(self, x: Tensor, packing: Packing) -> Tensor:
-        heads = self.config.heads
-        qkv = self.qkv(x).reshape(len(x), 3, heads.count, heads.size)
-        h = packed_attention(qkv[:, 0], qkv[:, 1], qkv[:, 2], packing, heads)
-        x = self.attention_norm(self.attention_output(h, residual=x))
-        return self.output_norm(self.output(self.intermediate(x, activation=self.config.hidden_act), residual=x))
+    def __call__(self, x: Tensor, batch: nn.PackedBatch, distance_bias: Tensor | None = None) -> Tensor:
+        attended = self.attention(self.qkv(x), batch, distance_bias=distance_bias)
+        x = self.attention_norm(self.attention_output(attended, residual=x))
+        return self.output_norm(self.output(self.intermediate(x, activation=self.activation), residual=x))
 
 
-class Bert(Module):
-    def __init__(self, config: BertConfig, weights: Loader) -> None:
-        self.config, tables, hidden = config, weights["embeddings"], config.hidden_size
-        self.embed_tokens = Embedding(tables.matrix("word_embeddings", None, hidden))
-        self.embed_positions = Embedding(tables.matrix("position_embeddings", None, hidden, exact=True))
-        self.embed_types = Embedding(tables.matrix("token_type_embeddings", None, hidden, exact=True))
-        self.norm = LayerNorm(config, tables["LayerNorm"])
-        self.layers = [BertLayer(config, weights[f"encoder.layer.{i}"]) for i in range(config.num_hidden_layers)]
-        self.vocabulary, self.max_positions = self.embed_tokens.weight.shape[0], self.embed_positions.weight.shape[0]
-        self.type_count = self.embed_types.weight.shape[0]
+class Bert(TextEncoder):
+    def __init__(self, config: BertConfig) -> None:
+        self.hidden_size = config.hidden_size
+        self.vocabulary = config.vocab_size
+        self.max_positions = config.max_position_embeddings
+        self.type_count = config.type_vocab_size
+        self.word_embeddings = nn.Embedding(self.vocabulary, self.hidden_size)
+        self.position_embeddings = nn.Embedding(self.max_positions, self.hidden_size, exact=True)
+        self.token_type_embeddings = nn.Embedding(self.type_count, self.hidden_size, exact=True)
+        self.norm = nn.LayerNorm(self.hidden_size, config.layer_norm_eps)
+        self.layers = [BertLayer(config) for _ in range(config.num_hidden_layers)]
 
-    def hidden_states(self, batch: Batch) -> Tensor:
-        packing = batch.positions
-        assert isinstance(packing, Packing)
-        with proven(batch.ids.device, OpUse("elementwise")):
-            x = self.embed_tokens(batch) + self.embed_types.rows(packing.types)
-            x = self.norm(x + self.embed_positions.rows(packing.positions))
+    def __call__(self, batch: nn.PackedBatch) -> Tensor:
+        x = self.word_embeddings(batch) + self.token_type_embeddings(batch.types)
+        x = self.norm(x + self.position_embeddings(batch.positions))
         for layer in self.layers:
-            x = layer(x, packing)
+            x = layer(x, batch)
         return x
+
+
+def without_first_positions(tensors: Tensors, count: int) -> Tensors:
+    """Some models number their positions from the one after the padding token's id."""
+    table = tensors.get("position_embeddings.weight")
+    if not table or len(table.shape) != 2:
+        return tensors
+    first = min(count, table.row_count)
+    return tensors | {"position_embeddings.weight": table.rows(first, table.row_count - first)}
+
+
+def _convert_bert(tensors: Tensors, settings: Settings) -> Tensors:
+    return renamed(tensors, NAMES)
+
+
+def _convert_roberta(tensors: Tensors, settings: Settings) -> Tensors:
+    return without_first_positions(renamed(tensors, NAMES), settings.integer("pad_token_id", 1, 0) + 1)
+
+
+def _write_types(config: BertConfig) -> Keys:
+    return {"attention.causal": False, "tokenizer.ggml.token_type_count": config.type_vocab_size}
+
+
+_GGUF = GGUFTable(
+    architecture="bert",
+    keys={
+        "block_count": "num_hidden_layers",
+        "context_length": "max_position_embeddings",
+        "embedding_length": "hidden_size",
+        "feed_forward_length": "intermediate_size",
+        "attention.head_count": "num_attention_heads",
+        "attention.layer_norm_epsilon": "layer_norm_eps",
+    },
+    tensors={
+        "token_embd": "word_embeddings",
+        "position_embd": "position_embeddings",
+        "token_types": "token_type_embeddings",
+        "token_embd_norm": "norm",
+        "cls": "dense.0",
+        "cls.output": "dense.1",
+        "blk.N.attn_q": "layers.N.query",
+        "blk.N.attn_k": "layers.N.key",
+        "blk.N.attn_v": "layers.N.value",
+        "blk.N.attn_output": "layers.N.attention_output",
+        "blk.N.attn_output_norm": "layers.N.attention_norm",
+        "blk.N.ffn_up": "layers.N.intermediate",
+        "blk.N.ffn_down": "layers.N.output",
+        "blk.N.layer_output_norm": "layers.N.output_norm",
+    },
+    rules=[Rule(write=_write_types)],
+    causal=False,
+)
+FAMILIES = [
+    Family("bert", bert_config, Bert, [_GGUF], prefix="bert.", convert=_convert_bert),
+    Family("xlm-roberta", bert_config, Bert, [_GGUF], prefix="roberta.", convert=_convert_roberta),
+]

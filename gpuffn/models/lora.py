@@ -1,144 +1,125 @@
-"""A LoRA on a decoder. The result is another decoder, which shares the first one's weights."""
+"""A checkpoint's LoRA on a decoder. The result is another decoder, which shares the first one's weights."""
 
-import copy
-import itertools
-import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, cast
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
+from gpuffn import nn
+from gpuffn.checks import Array
 from gpuffn.errors import FileError, UnsupportedError
-from gpuffn.io.gguf.names import PERMUTED
+from gpuffn.io.checkpoint import Checkpoint
 from gpuffn.io.lora import LoRA, Pair
-from gpuffn.kernels.lora import Factors, record_lora
-from gpuffn.kernels.matmul import Norm
-from gpuffn.kernels.problem import Problem
-from gpuffn.kernels.stages import current_stage
-from gpuffn.models.decoder import Decoder
-from gpuffn.models.layers import Linear, RMSNorm
-from gpuffn.models.llama import MLP, LlamaConfig
-from gpuffn.models.row_orders import gguf_orders
-from gpuffn.nn.module import Module
-from gpuffn.ops.common import recorder
-from gpuffn.ops.linear import linear
-from gpuffn.runtime.tensor import Tensor
-from gpuffn.verify.proof import proven
-from gpuffn.verify.uses import LoRAUse, MatmulUse
+from gpuffn.models.base import Decoder
+from gpuffn.nn.module import dotted
+from gpuffn.nn.trees import rebuilt
+
+Orders = Callable[[str, tuple[int, ...]], tuple[Array | None, Array | None]]
 
 
-class LowRank:
-    """b · a · norm(x) + bias"""
-
-    def __init__(self, factors: Factors) -> None:
-        self._factors = factors
-
-    def __call__(self, x: Tensor, norm: RMSNorm | None, bias: Tensor | None) -> Tensor:
-        if self._factors.suit_one_dispatch(x):
-            with proven(x.device, LoRAUse(norm is not None, bias is not None)):
-                return record_lora(recorder(), x, self._factors, Norm(norm.weight, norm.eps) if norm else None, bias)
-        for weight, own_norm, own_bias in [(self._factors.a, norm, None), (self._factors.b, None, bias)]:
-            problem = Problem(len(x), weight.shape[0], weight.shape[1], ("f32",), False, stage=current_stage())
-            with proven(x.device, MatmulUse(problem, own_norm is not None, own_bias is not None)):
-                x = linear(x, weight, own_bias, norm=own_norm, label="lora")
-        return x
+def without_lora(decoder: Decoder) -> Decoder:
+    return rebuilt(decoder, lambda _, value: value.base_layer if isinstance(value, nn.LoRA) else value)
 
 
-def twin(value: Any) -> Any:
-    """A tree of new modules, with the same weights and no LoRA."""
-    if type(value) is list:
-        return [twin(each) for each in value]
-    if not isinstance(value, Module):
-        return value
-    other = copy.copy(value)
-    vars(other).update({name: twin(each) for name, each in vars(value).items()})
-    if isinstance(other, Linear):
-        other.adapter = None
-    return other
+def projections_of(name: str, layer: nn.Linear) -> Iterator[tuple[nn.Rows, range]]:
+    """The checkpoint's projections in the layer `name`, under their whole names, each with its outputs in the layer."""
+    if not isinstance(layer, nn.JoinedLinear):
+        yield nn.Rows(name, layer.out_features, 0, layer.out_features), range(layer.out_features)
+        return
+    start = 0
+    for rows in layer.projections:
+        yield rows._replace(name=dotted(name.rpartition(".")[0], rows.name)), range(start, start + rows.count)
+        start += rows.count
 
 
-def linears(module: Module) -> Iterator[Linear]:
-    return (each for _, each in module.named_modules() if isinstance(each, Linear))
+def projection_shapes(module: nn.Module, prefix: str = "", exact_too: bool = True) -> dict[str, tuple[int, int]]:
+    """The shape of each projection, by its name in the checkpoint. The module, whose name is `prefix`, has no LoRA."""
+    return {
+        rows.name: (rows.total, layer.in_features)
+        for name, layer in module.named_modules(prefix)
+        if isinstance(layer, nn.Linear) and (exact_too or not layer.exact)
+        for rows, _ in projections_of(name, layer)
+    }
 
 
-def projections(module: Module) -> dict[str, tuple[int, int]]:
-    """The shape of each, by its name in the checkpoint. One may be spread over several `Linear`s, or share one."""
-    rows = ((each, layer.in_features) for layer in linears(module) for each in layer.sources)
-    shapes: dict[str, tuple[int, int]] = {}
-    for each, columns in rows:
-        shapes[each.name] = max(shapes.get(each.name, (0, 0)), (each.first + each.count, columns))
-    return shapes
-
-
-def reordered(
-    pairs: Mapping[str, Pair], decoder: Decoder, architecture: str | None = None, back: bool = False
-) -> dict[str, Pair]:
-    """From transformers' order to that of a GGUF `architecture`, or by default to the decoder's own; or `back`."""
-    config: Any = decoder.config
-    is_llama = isinstance(config, LlamaConfig)
-    is_permuted = architecture in PERMUTED if architecture else is_llama and config.rope.interleaved
-    if not (is_permuted or architecture or getattr(config, "linear_tiled_heads", False)):
+def reordered(pairs: Mapping[str, Pair], orders: Orders | None, back: bool = False) -> dict[str, Pair]:
+    """Put the factors from transformers' order of rows and columns into that of a GGUF, or `back`."""
+    if orders is None:
         return dict(pairs)
     result = {}
     for name, (a, b, scale) in pairs.items():
-        orders = gguf_orders(
-            name, (len(b), a.shape[1]), config, config.heads[0].size if is_permuted and is_llama else None
-        )
-        rows, columns = map(np.argsort, orders) if back else orders
-        result[name] = Pair(a[:, columns], b[rows], scale)
+        rows, columns = orders(f"{name}.weight", (len(b), a.shape[1]))
+        if rows is not None:
+            b = b[np.argsort(rows) if back else rows]
+        if columns is not None:
+            a = a[:, np.argsort(columns) if back else columns]
+        result[name] = Pair(a, b, scale)
     return result
 
 
-def fitted(lora: LoRA, decoder: Decoder) -> LoRA:
-    """`lora` in transformers' order, once it is known to fit the decoder."""
-    shapes, pairs, base = projections(decoder), {}, decoder.config.origin
-    for name, pair in lora.pairs.items():
-        if "expert" in name and name not in shapes:
-            raise UnsupportedError(f"{lora.name} changes {name}, and a LoRA on experts is not implemented")
-        if name in shapes and shapes[name] == (len(pair.b), pair.a.shape[1]):
+def fitted(lora: LoRA, decoder: Decoder, checkpoint: Checkpoint, config: Any) -> LoRA:
+    """Check that a LoRA fits a decoder, and give it under the decoder's names and in transformers' order."""
+    table = None
+    if lora.gguf_architecture:
+        table = checkpoint.family.table_of(lora.gguf_architecture)
+        if not table:
+            raise FileError(f"{lora.name} does not fit {checkpoint.name}: it is for {lora.gguf_architecture!r:.60}")
+    shapes = projection_shapes(decoder)
+    pairs = {}
+    for stored_name, pair in lora.pairs.items():
+        name = table.model_name(stored_name) if table else stored_name.removeprefix(checkpoint.family.prefix)
+        shape = len(pair.b), pair.a.shape[1]
+        if shapes.get(name) == shape:
             pairs[name] = pair
-        elif not _is_never_run(name, decoder):
+        elif "expert" in name and name not in shapes:
+            raise UnsupportedError(f"{lora.name} changes {name}, and a LoRA on experts is not implemented")
+        elif name not in decoder.ignored:
             found = f"has the shape {shapes[name]}" if name in shapes else "is not a projection that can take one"
-            raise FileError(
-                f"{lora.name} does not fit {base}: it is for {name} of {(len(pair.b), pair.a.shape[1])}, which {found}"
-            )
+            raise FileError(f"{lora.name} does not fit {checkpoint.name}: it is for {name} of {shape}, which {found}")
     if not pairs:
-        raise FileError(f"{lora.name} does not fit {base}: it changes none of the text model's weights")
-    return LoRA(
-        lora.name, reordered(pairs, decoder, lora.gguf_architecture, back=True) if lora.gguf_architecture else pairs
-    )
+        raise FileError(f"{lora.name} does not fit {checkpoint.name}: it changes none of the text model's weights")
+    return LoRA(lora.name, reordered(pairs, table.orders_for(config) if table else None, back=True))
 
 
-def _is_never_run(name: str, decoder: Decoder) -> bool:
-    """Gemma 4's late layers have projections for keys and values, and read those of earlier layers."""
-    match, layers = re.fullmatch(r"layers\.([0-9]{1,4})\.self_attn\.[kv]_proj", name), len(decoder.layers)
-    return bool(match and getattr(decoder.config, "first_kv_shared_layer", layers) <= int(match[1]) < layers)
+def _parts(layers: Mapping[str, nn.Linear], pairs: Mapping[str, Pair]) -> list[tuple[Array, Array, Array]]:
+    """What `nn.LoRA.frozen` takes for one layer, or for a gate and an up projection, whose outputs then alternate."""
+    rows_of: dict[str, list[int]] = {}
+    outputs_of: dict[str, list[int]] = {}
+    for turn, (layer_name, layer) in enumerate(layers.items()):
+        for rows, outputs in projections_of(layer_name, layer):
+            if rows.name in pairs:
+                rows_of.setdefault(rows.name, []).extend(range(rows.first, rows.first + rows.count))
+                step = len(layers)
+                outputs_of.setdefault(rows.name, []).extend(
+                    range(step * outputs.start + turn, step * outputs.stop, step)
+                )
+    return [
+        (pairs[name].a, pairs[name].b[rows] * pairs[name].scale, np.array(outputs_of[name]))
+        for name, rows in rows_of.items()
+    ]
 
 
-def _low_rank(layers: Sequence[Linear], pairs: Mapping[str, Pair]) -> LowRank | None:
-    """For one layer, or for a gate and an up projection, whose outputs then alternate."""
-    taken: dict[str, list[tuple[range, range]]] = {}
-    for turn, layer in enumerate(layers):
-        starts = itertools.accumulate((each.count for each in layer.sources), initial=0)
-        for (name, first, count), start in zip(layer.sources, starts, strict=False):
-            places = range(start * len(layers) + turn, (start + count) * len(layers), len(layers))
-            taken.setdefault(name, []).append((range(first, first + count), places))
-    parts = []
-    for name in (name for name in taken if name in pairs):
-        rows, whole = (np.concatenate(each) for each in zip(*taken[name], strict=True))
-        parts.append((pairs[name].a, pairs[name].b[rows] * pairs[name].scale, whole))
-    width = len(layers) * layers[0].out_features
-    return LowRank(Factors.joined(layers[0].parts[0].device, width, parts)) if parts else None
+def _gated_layers(decoder: Decoder) -> Sequence[str]:
+    """The names of the projections whose LoRA goes around their FFN, so that the fused kernel still serves."""
+    ffns = [name for name, module in decoder.named_modules() if isinstance(module, nn.FFN)]
+    return [f"{name}.{projection}" for name in ffns for projection in ("gate_proj", "up_proj")]
 
 
 def with_lora(decoder: Decoder, lora: LoRA | None) -> Decoder:
     """`lora` is one that `fitted` gave. It takes the place of any that the decoder has."""
     if lora is None:
         return decoder
-    pairs, decoder = reordered(lora.pairs, decoder), cast(Decoder, twin(decoder))
-    groups = {layer: [layer] for layer in linears(decoder)}
-    for mlp in (each for _, each in decoder.named_modules() if isinstance(each, MLP)):
-        groups[mlp.gate_proj] += groups.pop(mlp.up_proj)
-    for layer, group in groups.items():
-        layer.adapter = _low_rank(group, pairs)
-    return decoder
+    base = without_lora(decoder)
+    pairs = reordered(lora.pairs, decoder.stored_orders)
+    gated = set(_gated_layers(base))
+
+    def wrap(name: str, module: Any) -> Any:
+        if isinstance(module, nn.FFN):
+            parts = _parts({f"{name}.gate_proj": module.gate_proj, f"{name}.up_proj": module.up_proj}, pairs)
+        elif isinstance(module, nn.Linear) and name not in gated:
+            parts = _parts({name: module}, pairs)
+        else:
+            return module
+        return nn.LoRA.frozen(module, parts) if parts else module
+
+    return rebuilt(base, wrap)

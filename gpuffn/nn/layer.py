@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from numpy.typing import ArrayLike
 
@@ -10,6 +10,7 @@ from gpuffn import checks, random
 from gpuffn.errors import StateError
 from gpuffn.kernels.operands import Operand
 from gpuffn.nn.module import Module, Parameter
+from gpuffn.nn.placeholders import Placeholder, is_sizing
 from gpuffn.ops.checkpoint import is_checkpointed
 from gpuffn.ops.common import float_operand
 from gpuffn.ops.gradients import backpropagate, owned
@@ -25,28 +26,33 @@ class Initializer:
     """Parameters start as PyTorch's do. Each is drawn by Threefry from `key`; with none, from a new random key."""
 
     def __init__(self, key: ArrayLike | None, device: Device) -> None:
-        self._key = random.key(secrets.randbits(64)) if key is None else key
+        self._key = key
         self._device = device
         self._count = 0
 
     def key(self) -> Any:
         """The next of its keys."""
+        if self._key is None:
+            self._key = random.key(secrets.randbits(64))
+        key = self._key
         index = self._count
         self._count += 1
-        if isinstance(self._key, Tensor):
-            return submitted(self._key.device, "initialize", lambda _: random.fold_in(self._key, index))
-        return random.fold_in(self._key, index)
+        if isinstance(key, Tensor):
+            return submitted(key.device, "initialize", lambda _: random.fold_in(key, index))
+        return random.fold_in(key, index)
 
-    def _drawn(self, draw: Callable[[ArrayLike], Tensor]) -> Parameter:
+    def _drawn(self, shape: tuple[int, ...], draw: Callable[[ArrayLike], Tensor]) -> Parameter:
+        if is_sizing():
+            return cast(Parameter, Placeholder(shape))
         key = self.key()
         # Not in the open recorder, whose every replay would draw them again.
         return Parameter.of(submitted(self._device, "initialize", lambda _: draw(key)))
 
     def uniform(self, shape: tuple[int, ...], fan_in: int) -> Parameter:
-        return self._drawn(lambda key: random.uniform(key, shape, -(fan_in**-0.5), fan_in**-0.5))
+        return self._drawn(shape, lambda key: random.uniform(key, shape, -(fan_in**-0.5), fan_in**-0.5))
 
     def normal(self, shape: tuple[int, ...]) -> Parameter:
-        return self._drawn(lambda key: random.normal(key, shape))
+        return self._drawn(shape, lambda key: random.normal(key, shape))
 
 
 class _Call(NamedTuple):
@@ -60,8 +66,14 @@ class _Call(NamedTuple):
 
 
 class Layer(Module):
+    precision = "exact"
+    """That of its products, as in `gf.linear`."""
+    exact = False
+    """A model's precision does not apply to it."""
+
     def __init__(self, device: Device | None) -> None:
-        self.device = resolve_device(device)
+        # A layer that is built from sizes gets its device with its weights.
+        self.device = cast(Device, None) if is_sizing() else resolve_device(device)
         self.grads: dict[str, Tensor] = {}
         """After `backward`, in the order of `parameters`."""
         self._last_call: _Call | None = None

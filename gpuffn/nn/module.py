@@ -12,7 +12,10 @@ from numpy.typing import ArrayLike
 from gpuffn import checks
 from gpuffn.checks import Array
 from gpuffn.errors import ArgumentError, ArgumentTypeError
+from gpuffn.kernels.experts import Stack
 from gpuffn.kernels.operands import chunks
+from gpuffn.nn.placeholders import Placeholder, is_sizing
+from gpuffn.ops.experts import stacks_of, values_of
 from gpuffn.ops.indexing import unpacked
 from gpuffn.runtime.device import Device, resolve_device
 from gpuffn.runtime.op import recording, submitted
@@ -39,6 +42,9 @@ class Parameter(Tensor):
 
     __slots__ = ("is_attached",)
 
+    def __new__(cls, array: ArrayLike = (), *, device: Device | None = None) -> Any:
+        return Placeholder(np.shape(array)) if is_sizing() else super().__new__(cls)
+
     def __init__(self, array: ArrayLike, *, device: Device | None = None) -> None:
         values = _own_copy(array, "f32", device)
         super().__init__(values.memory, values.shape, "f32")
@@ -58,7 +64,7 @@ class Parameter(Tensor):
     @classmethod
     def of(cls, values: Tensor) -> "Parameter":
         """The tensor's own memory, with no copy."""
-        parameter = cls.__new__(cls)
+        parameter = object.__new__(cls)
         Tensor.__init__(parameter, values.memory, values.shape, "f32")
         parameter.is_attached = False
         return parameter
@@ -89,11 +95,13 @@ Weight = Parameter | WeightBuffer
 _CONTAINERS = (list, tuple, dict)
 
 
-def _dotted(prefix: str, name: str) -> str:
+def dotted(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix else name
 
 
-def _values(held: Tensor | WeightBuffer) -> Array:
+def _values(held: Tensor | WeightBuffer | Stack) -> Array:
+    if isinstance(held, Stack):
+        return values_of(held)
     if isinstance(held, Tensor):
         return held.numpy()
     pieces = chunks(held.shape[0], max(1, held.device.span_bytes // 4 // held.shape[1]))
@@ -127,6 +135,8 @@ class Module:
 
         def __getattr__(self, name: str) -> Any: ...
 
+        def __call__(self, *arguments: Any, **options: Any) -> Any: ...
+
     def __setattr__(self, name: str, value: Any) -> None:
         """New values for a parameter go into its memory, since optimizers and graphs hold that."""
         held = vars(self).get(name)
@@ -142,7 +152,7 @@ class Module:
         """The copy has parameters and buffers of its own. It shares the device and packed weights, which never change."""
         copied = memo[id(self)] = type(self).__new__(type(self))
         for _, child in self._children():
-            if isinstance(child, Device | WeightBuffer):
+            if isinstance(child, Device | WeightBuffer | Stack):
                 memo[id(child)] = child
         vars(copied).update(copy.deepcopy(vars(self), memo))
         return copied
@@ -167,7 +177,7 @@ class Module:
         found: dict[int, tuple[str, Tensor]] = {}
         for prefix, module in self.named_modules():
             for name, held in module._own_buffers():
-                found.setdefault(id(held), (_dotted(prefix, name), held))
+                found.setdefault(id(held), (dotted(prefix, name), held))
         return list(found.values())
 
     def buffers(self) -> list[Tensor]:
@@ -186,23 +196,25 @@ class Module:
         yield prefix, self
         for name, child in self._children():
             if isinstance(child, Module):
-                yield from child.named_modules(_dotted(prefix, name))
+                yield from child.named_modules(dotted(prefix, name))
 
     def _weights(self) -> dict[str, tuple["Module", str, Weight]]:
         return {
-            _dotted(prefix, name): (module, name, child)
+            dotted(prefix, name): (module, name, child)
             for prefix, module in self.named_modules()
             for name, child in module._children()
             if isinstance(child, Weight)
         }
 
-    def _state(self) -> dict[str, tuple["Module", str, Tensor | WeightBuffer]]:
+    def _state(self) -> dict[str, tuple["Module", str, Tensor | WeightBuffer | Stack]]:
         """What a state dict may hold, in PyTorch's order."""
-        state: dict[str, tuple[Module, str, Tensor | WeightBuffer]] = {}
+        state: dict[str, tuple[Module, str, Tensor | WeightBuffer | Stack]] = {}
         for prefix, module in self.named_modules():
-            own = [(name, child) for name, child in module._children() if isinstance(child, Weight | DropoutKey)]
+            own = [
+                (name, child) for name, child in module._children() if isinstance(child, Weight | DropoutKey | Stack)
+            ]
             buffers = [(name, held) for name, held in module._own_buffers() if module._buffer_names[name]]
-            state |= {_dotted(prefix, name): (module, name, held) for name, held in (*own, *buffers)}
+            state |= {dotted(prefix, name): (module, name, held) for name, held in (*own, *buffers)}
         return state
 
     def named_parameters(self) -> list[tuple[str, Parameter]]:
@@ -259,6 +271,8 @@ class Module:
         for name, (module, attribute, held) in weights.items():
             if isinstance(held, Tensor) and not isinstance(new := checked[name], WeightBuffer):
                 held.write(new)
+            elif isinstance(held, Stack):
+                _repack(module, attribute, np.asarray(checked[name]), "f32")
             else:
                 setattr(module, attribute, checked[name])
             if isinstance(held, DropoutKey):
@@ -272,6 +286,9 @@ class Module:
         for module, attribute, each in self._weights().values():
             if id(each) in packed and attribute in vars(module):
                 setattr(module, attribute, packed[id(each)])
+        for module, attribute, stack in self._state().values():
+            if isinstance(stack, Stack):
+                _repack(module, attribute, values_of(stack), dtype)
         return self
 
     def train(self, mode: bool = True) -> Self:
@@ -283,6 +300,14 @@ class Module:
     def eval(self) -> Self:
         """End training mode all through the tree. Layers then keep nothing for `backward`."""
         return self.train(False)
+
+
+def _repack(module: Module, attribute: str, values: Array, dtype: str) -> None:
+    """Give a module another stack of experts. Graphs on the old one refuse to run."""
+    old: Stack = vars(module)[attribute]
+    vars(module)[attribute] = stacks_of([values], dtype, old.device)[0]
+    for buffer in old.buffers:
+        buffer.retire()
 
 
 def _new_values(name: str, value: Any, dtype: str, device: Device) -> Array | Tensor:

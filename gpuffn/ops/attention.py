@@ -15,10 +15,10 @@ from gpuffn.kernels.flash_attention import (
 from gpuffn.kernels.flash_schedules import MAX_HEAD_SIZE
 from gpuffn.kernels.operands import Operand
 from gpuffn.ops.common import broadcast, float_operand, operand, recorder, summed_to, tensor_op
-from gpuffn.ops.elementwise import compute, result_dtype
+from gpuffn.ops.elementwise import compute, exp, result_dtype
 from gpuffn.ops.shapes import concat
 from gpuffn.runtime.elementwise import record_elementwise
-from gpuffn.runtime.tape import track, untracked
+from gpuffn.runtime.tape import track, track_without_rule, untracked
 from gpuffn.runtime.tensor import Tensor, tensors_device
 from gpuffn.verify.attention import FlashAttentionUse
 from gpuffn.verify.proof import proving
@@ -112,6 +112,14 @@ def attention(
     return banded_attention(query, key, value, factor, band, bias)
 
 
+def _with_sinks(output: Tensor, statistics: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor]:
+    """A sink is one more term in a softmax's sum, with a value of 0. The gradient's kernels need only the new sum."""
+    largest = statistics[..., :1]
+    total = statistics[..., 1:]
+    with_sink = total + exp(sinks - largest)
+    return output * (total / with_sink), concat([largest, with_sink], -1)
+
+
 def banded_attention(
     query: Tensor,
     key: Tensor,
@@ -120,15 +128,14 @@ def banded_attention(
     band: tuple[int, int],
     bias: Tensor | None = None,
     spans: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
-    """`attention` in the terms of its kernel, within an open recorder."""
+    """`attention` in the terms of its kernel, within an open recorder. `sinks` has each head's score for no key."""
     leading, grouped = _leading_shapes(query, key, value)
     (queries, key_size), (keys, value_size) = query.shape[-2:], value.shape[-2:]
-    operands, shape, dtype = (
-        [query, key, value, bias],
-        (*leading, queries, value_size),
-        result_dtype([query, key, value]),
-    )
+    operands = [query, key, value, bias]
+    shape = (*leading, queries, value_size)
+    dtype = result_dtype([query, key, value])
     if 0 in (*shape, keys):
         output = record_elementwise(recorder(), "fill", "a", [0.0], recorder().empty(shape, dtype))
         track(operands, [output], lambda *_: [None] * len(operands))
@@ -145,6 +152,8 @@ def banded_attention(
         spans,
     )
     wide, statistics = _record_forward(recorder(), inputs)
+    if sinks is not None:
+        wide, statistics = untracked(lambda: _with_sinks(wide, statistics, sinks.reshape(*grouped[-2:], 1, 1)))
     output = untracked(lambda: wide[..., :value_size].reshape(shape))
     if output.dtype != dtype or not output.is_contiguous:
         output = compute("astype", "a", [output], dtype)
@@ -175,4 +184,5 @@ def banded_attention(
         return results
 
     track(operands, [output], rule, [*operands, wide])
+    track_without_rule("Attention's sinks", [sinks], [output])
     return output

@@ -21,8 +21,9 @@ from gpuffn.kernels.problem import PRECISIONS, Problem
 from gpuffn.kernels.stages import current_stage
 from gpuffn.ops.common import float_operand, recorder, tensor_op
 from gpuffn.ops.gradients import backpropagate
-from gpuffn.ops.linear import ACTIVATIONS, RMSNormLike
+from gpuffn.ops.linear import ACTIVATIONS
 from gpuffn.ops.norms import rms_norm
+from gpuffn.ops.products import RMSNormLike, as_norm
 from gpuffn.ops.shapes import concat
 from gpuffn.ops.widening import widened
 from gpuffn.runtime.device import Device, resolve_device
@@ -132,9 +133,8 @@ def _gating(bias: Tensor | None, activation: str, clamped_swiglu: object) -> Epi
 def _folded_norm(norm: RMSNormLike | None, hidden: int) -> Norm | None:
     if norm is None:
         return None
-    if not (hasattr(norm, "weight") and hasattr(norm, "eps")):
-        raise ArgumentTypeError(f"norm must be an RMSNorm, got {type(norm).__name__}")
-    return Norm(_floats("norm's weight", norm.weight, (hidden,)), checks.real("norm's eps", norm.eps, 0.0))
+    folded = as_norm(norm)
+    return Norm(_floats("norm's weight", folded.weight, (hidden,)), checks.real("norm's eps", folded.eps, 0.0))
 
 
 def _shared_expert(shared: object, tokens: int, hidden: int) -> tuple[Tensor, Tensor] | tuple[None, None]:

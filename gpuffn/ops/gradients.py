@@ -11,7 +11,7 @@ from gpuffn.runtime.elementwise import record_elementwise
 from gpuffn.runtime.op import recording
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.saved import with_saved_values
-from gpuffn.runtime.tape import Key, Tape, _tapes, key_of, track_without_rule, untracked
+from gpuffn.runtime.tape import Key, Tape, key_of, track_without_rule, untracked
 from gpuffn.runtime.tensor import Tensor
 
 Aux = TypeVar("Aux")
@@ -70,11 +70,6 @@ def gradients_of(
     # A tensor that is given twice has its whole gradient at its first place.
     found = dict(zip(map(key_of, tensors), backpropagate(tape, seeds, tensors, frees=True), strict=True))
     return [found.pop(key_of(each), None) if isinstance(each, Tensor) else None for each in inputs]
-
-
-def is_tracked(operands: Iterable[object]) -> bool:
-    """Whether a tape wants the gradient of any of these."""
-    return any(tape.tracks(operand) for operand in operands for tape in _tapes.get())
 
 
 @overload

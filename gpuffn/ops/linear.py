@@ -15,10 +15,10 @@ from gpuffn.kernels.operands import Operand, WeightOperand, output_tensor
 from gpuffn.ops import elementwise
 from gpuffn.ops.checkpoint import is_checkpointed
 from gpuffn.ops.common import recorder, tensor_op
-from gpuffn.ops.gradients import gradients_of, is_tracked
+from gpuffn.ops.gradients import gradients_of
 from gpuffn.ops.norms import rms_norm
-from gpuffn.ops.products import RMSNormLike as RMSNormLike
 from gpuffn.ops.products import (
+    RMSNormLike,
     as_activations,
     as_norm,
     as_weight,
@@ -29,7 +29,7 @@ from gpuffn.ops.products import (
     linear_gradients,
 )
 from gpuffn.ops.widening import in_dtype, widened
-from gpuffn.runtime.tape import is_taping, track
+from gpuffn.runtime.tape import is_taping, is_tracked, track
 from gpuffn.runtime.tensor import Tensor
 from gpuffn.runtime.weight import WeightBuffer
 

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from gpuffn import checks
+from gpuffn.checks import Array
 from gpuffn.errors import ArgumentError, ArgumentTypeError
 from gpuffn.kernels.operands import Operand
 from gpuffn.kernels.rope import MAX_SIZE, record_rope, turns_table
@@ -15,6 +16,12 @@ from gpuffn.verify.attention import ROPE
 from gpuffn.verify.proof import proving
 
 _record_rope = proving(record_rope, ROPE)
+
+
+def rope_frequencies(size: int, base: float) -> Array:
+    """The angle of each pair of a vector at position 1."""
+    frequencies: Array = base ** (-np.arange(0, size, 2) / size)
+    return frequencies
 
 
 def _positions(given: object, shape: tuple[int, ...]) -> Tensor:
@@ -48,7 +55,7 @@ def rope(x: Operand, positions: Operand, *, base: float = 10000.0, interleaved: 
         )
     if not isinstance(interleaved, bool | np.bool_):
         raise ArgumentTypeError(f"interleaved must be True or False, got {interleaved!r:.60}")
-    turns = turns_table(input.device, base ** (-np.arange(0, input.shape[-1], 2) / input.shape[-1]))
+    turns = turns_table(input.device, rope_frequencies(input.shape[-1], base))
     return rotated(input, _positions(positions, input.shape), turns, interleaved)
 
 

@@ -44,8 +44,6 @@ class Device:
     where that is installed and reaches the adapter's matrix units.
     """
 
-    plans_only = False
-
     def __init__(
         self,
         adapter: int | str | AdapterInfo | None = None,

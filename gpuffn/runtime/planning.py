@@ -31,8 +31,6 @@ class _NoQueue(WorkQueue):
 class PlanningDevice(Device):
     """A device with the limits of `like`, or those of a typical GPU. It needs no adapter."""
 
-    plans_only = True
-
     def __init__(self, like: Device | None = None) -> None:
         limits = like.limits if like else _TYPICAL_LIMITS
         info = AdapterInfo(

@@ -155,6 +155,11 @@ def is_taping() -> bool:
     return bool(_tapes.get()) or is_watched()
 
 
+def is_tracked(operands: Iterable[object]) -> bool:
+    """Whether a tape wants the gradient of any of these."""
+    return any(tape.tracks(operand) for operand in operands for tape in _tapes.get())
+
+
 def track(inputs: Sequence[object], outputs: Sequence[Tensor], rule: Rule, saved: Sequence[object] = ()) -> None:
     """Note a step of the open recording. `saved` has the tensors whose values the rule reads."""
     if is_watched():

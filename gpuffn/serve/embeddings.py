@@ -15,7 +15,7 @@ from gpuffn.checks import Array
 from gpuffn.engine.packing import packs
 from gpuffn.errors import ArgumentError, too_long
 from gpuffn.llm.encoder import Encoder
-from gpuffn.llm.encoder_plan import STEP_TEXTS, STEP_TOKENS
+from gpuffn.llm.encoder_runner import STEP_TEXTS, STEP_TOKENS
 from gpuffn.llm.texts import Text
 from gpuffn.serve.protocol import Body, Items, RequestError
 

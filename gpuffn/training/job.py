@@ -44,10 +44,10 @@ class Job:
     ) -> None:
         plan = prompts.plan
         self._keeping = keeping
-        if obstacle := plan.decoder.packing_obstacle:
+        if plan.decoder.is_recurrent:
             raise UnsupportedError(
-                f"{plan.checkpoint.name} is a {plan.checkpoint.model_type} model, with {obstacle}, and fine-tuning that "
-                "is not implemented"
+                f"{plan.checkpoint.name} is a {plan.checkpoint.model_type} model, with recurrent layers, and fine-tuning "
+                "that is not implemented"
             )
         self._base = plan.checkpoint
         checks.integer("save_every", keeping.save_every)

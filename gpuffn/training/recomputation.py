@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 from gpuffn.errors import UnsupportedError
-from gpuffn.models.batch import Batch, Packing
+from gpuffn.nn import PackedBatch
 from gpuffn.ops.checkpoint import checkpoint
 from gpuffn.ops.common import recorder
 from gpuffn.ops.gradients import backpropagate
@@ -62,23 +62,20 @@ class _CheckpointedLayer:
         self._factors = factors
         self._kept = kept
 
-    def __call__(self, x: Tensor, batch: Batch, *arguments: Any, **options: Any) -> Tensor:
-        packing = batch.positions
-        assert isinstance(packing, Packing)
-
+    def __call__(self, x: Tensor, batch: PackedBatch, **options: Any) -> Tensor:
         def run(
             x: Tensor, shared: SharedKeysAndValues, options: dict[str, Any], factors: Tensor
         ) -> tuple[Tensor, SharedKeysAndValues]:
             """The layer's output, and the keys and values that it adds for later layers."""
-            own_packing = replace(packing, shared=dict(shared))
-            y = self._layer(x, replace(batch, positions=own_packing), *arguments, **options)
-            added = {key: pair for key, pair in own_packing.shared.items() if key not in shared}
+            own_batch = replace(batch, shared=dict(shared))
+            y = self._layer(x, own_batch, **options)
+            added = {key: pair for key, pair in own_batch.shared.items() if key not in shared}
             return self._kept.keep((self._index, "results"), (y, added))
 
         x, options = self._kept.keep((self._index, "arguments"), (x, options))
         # The factors are an argument because a LoRA may tell the tape only of short-lived views of them.
-        output, added = checkpoint(run)(x, dict(packing.shared), options, self._factors)
-        packing.shared.update(added)
+        output, added = checkpoint(run)(x, dict(batch.shared), options, self._factors)
+        batch.shared.update(added)
         return output
 
 

@@ -1,8 +1,8 @@
 """A run's state on the device, and the graphs that change it. On a device that only counts, it gives the memory plan."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,8 +12,9 @@ from gpuffn.engine.packing import PackedInputs
 from gpuffn.engine.profile import Profiler
 from gpuffn.io.lora import Pair
 from gpuffn.kernels.gather import NO_ROW, record_gather
-from gpuffn.models.decoder import Decoder
-from gpuffn.models.lora import linears, reordered, twin
+from gpuffn.models.base import Decoder
+from gpuffn.models.lora import reordered, without_lora
+from gpuffn.nn.trees import rebuilt
 from gpuffn.ops.common import recorder
 from gpuffn.ops.gradients import value_and_grad
 from gpuffn.ops.indexing import embedding
@@ -23,14 +24,11 @@ from gpuffn.optim.clipping import grad_norm
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.graph import Graph
 from gpuffn.runtime.tensor import Tensor, zeros
-from gpuffn.training.adapters import LayerFactors
+from gpuffn.training.adapters import SharedDropout, layer_factors, named_layers, with_factors
 from gpuffn.training.recomputation import ForwardPass, Recomputation
 from gpuffn.training.settings import Settings
 from gpuffn.training.turns import Tokens
-from gpuffn.verify.proof import proven
-from gpuffn.verify.uses import TrainingUse
 
-T = TypeVar("T")
 _TILE = 16
 _PACK_SIZES = 4
 """A pack is padded to one of so many sizes. Each size has graphs of its own, which take time to record."""
@@ -95,22 +93,21 @@ class Trainer:
         self._settings = settings
         self._size_unit = _rounded_up(most_tokens, _TILE * _PACK_SIZES) // _PACK_SIZES
         self._most_tokens = _rounded_up(most_tokens, self._size_unit)
-        self._use = TrainingUse(tuple(sorted({dtype for each in linears(decoder) for dtype in each.dtypes})))
-        self._dropout_key = zeros(2, "u32", device=device)
+        self._dropout = SharedDropout(pairs, zeros(2, "u32", device=device))
 
-        self._decoder = twin(decoder)
-        layers = self._decoder.layers
-        own_pairs = reordered(pairs, decoder)
-        factors = [LayerFactors(layer, own_pairs, settings.dropout, self._dropout_key) for layer in layers]
-        self._recomputation = Recomputation(layers, [each.values for each in factors], self._most_tokens)
-        vars(self._decoder)["layers"] = self._recomputation.layers
+        base = without_lora(decoder)
+        factors = layer_factors(base, reordered(pairs, decoder.stored_orders), self._dropout)
+        adapted = with_factors(base, factors)
+        self._recomputation = Recomputation(adapted.layers, [each.values for each in factors], self._most_tokens)
+        checkpointed = dict(zip(named_layers(adapted), self._recomputation.layers, strict=True))
+        self._decoder = rebuilt(adapted, checkpointed.get)
 
         self._factors = [each for each in factors if each.values.size]
         self.values = [each.values for each in self._factors]
         self._grads = [each.grad for each in self._factors]
         self.optimizer = _optimizer(self.values, settings)
         self._head_inputs = _HeadInputs(device, self._most_tokens, decoder.vocabulary)
-        self._grad_output = zeros((self._most_tokens, decoder.config.hidden_size), device=device)
+        self._grad_output = zeros((self._most_tokens, decoder.hidden_size), device=device)
         self._loss = zeros((), device=device)
         self._grad_norm = zeros((), device=device)
         self.graphs = Graphs(device, scratch, Profiler())
@@ -118,28 +115,20 @@ class Trainer:
     def pairs(self) -> dict[str, Pair]:
         """The LoRA's factors as they are now, in transformers' order."""
         pairs = {name: pair for each in self._factors for name, pair in each.pairs().items()}
-        return reordered(pairs, self._base, back=True)
-
-    def _graph(self, key: Hashable, record: Callable[[], T]) -> tuple[Graph, T]:
-        with proven(self._base.device, self._use):
-            return self.graphs.get(key, record)
-
-    def _set_dropout(self, rate: float) -> None:
-        for each in self._factors:
-            each.rate = rate
+        return reordered(pairs, self._base.stored_orders, back=True)
 
     def _forward(self, tokens: int, trains: bool) -> _Forward:
         """Without dropout, one graph serves both training and evaluation."""
         rate = self._settings.dropout if trains else 0.0
 
         def record() -> tuple[PackedInputs, ForwardPass]:
-            self._set_dropout(rate)
+            self._dropout.rate = rate
             inputs = PackedInputs(self._base.device, tokens)
-            taped = self._recomputation.record_forward(lambda: self._decoder(inputs.batch, None))
+            taped = self._recomputation.record_forward(lambda: self._decoder(inputs.batch))
             self._grad_output[...] = 0.0
             return inputs, taped
 
-        graph, (inputs, taped) = self._graph(("forward", tokens, rate), record)
+        graph, (inputs, taped) = self.graphs.get(("forward", tokens, rate), record)
         return _Forward(graph, inputs, taped)
 
     def _head(self, rows: int, trains: bool) -> Graph:
@@ -160,21 +149,21 @@ class Trainer:
             # No public op adds rows in place with one dispatch.
             record_gather(recorder(), grad, inputs.places, self._grad_output, add=True)
 
-        return self._graph(("head", rows, trains), record)[0]
+        return self.graphs.get(("head", rows, trains), record)[0]
 
     def _backward(self, tokens: int, forward: _Forward) -> Graph:
         def record() -> None:
-            self._set_dropout(self._settings.dropout)
+            self._dropout.rate = self._settings.dropout
             forward.taped.record_backward(self._grad_output[:tokens])
 
-        return self._graph(("backward", tokens), record)[0]
+        return self.graphs.get(("backward", tokens), record)[0]
 
     def _clearing(self) -> Graph:
         def record() -> None:
             for grad in self._grads:
                 grad[...] = 0.0
 
-        return self._graph("clear", record)[0]
+        return self.graphs.get("clear", record)[0]
 
     def _clipping(self) -> Graph:
         def record() -> None:
@@ -182,10 +171,10 @@ class Trainer:
             norm = clip_grad_norm(self._grads, limit, in_place=True).norm if limit else grad_norm(self._grads)
             self._grad_norm.write(norm)
 
-        return self._graph("clip", record)[0]
+        return self.graphs.get("clip", record)[0]
 
     def _update(self) -> Graph:
-        return self._graph("update", lambda: self.optimizer.step(self._grads))[0]
+        return self.graphs.get("update", lambda: self.optimizer.step(self._grads))[0]
 
     def _run_pack(self, pack: Sequence[Tokens], learned_tokens: int, trains: bool) -> None:
         """`learned_tokens` is the number of tokens over which the loss is a mean, in all the packs together."""
@@ -218,7 +207,7 @@ class Trainer:
             self._clearing().replay()
         for index, pack in enumerate(packs):
             seeds = np.random.SeedSequence([self._settings.seed, _DROPOUT_STREAM, step or 0, index])
-            self._dropout_key.write(seeds.generate_state(2))
+            self._dropout.key.write(seeds.generate_state(2))
             self._run_pack(pack, learned_tokens, trains)
             self._base.device.synchronize()  # Ctrl-C then never waits for more than a pack.
         if trains:
@@ -233,11 +222,10 @@ class Trainer:
             self.optimizer.lr = self._settings.lr_at(step)
         self._update().replay()
 
-    def rehearse(self) -> list[int]:
-        """Record the largest step. Returns the sizes of its scratch buffers."""
+    def rehearse(self) -> None:
+        """Record the largest step without running it."""
         forward = self._forward(self._most_tokens, trains=True)
         self._head(self._head_inputs.most_rows, trains=True)
         self._backward(self._most_tokens, forward)
         self._clipping()
         self._update()
-        return [storage.nbytes for storage in self.graphs.pool.free]

@@ -38,8 +38,10 @@ def projection(device: Device) -> Case:
     input, grad_input, output, grad, *factors = (
         tensor(each, device=device) for each in (x, x, slopes, slopes, a, b, a, b)
     )
-    own, recorder = Projection(factors[0], factors[1], factors[2], factors[3], 0.5), CommandRecorder(device)
+    own, recorder = Projection(factors[0], factors[1], 0.5), CommandRecorder(device)
     low = own.forward(recorder, input, output, "lora")
-    own.input_gradient(recorder, own.backward(recorder, input, low, Strided.of(grad)), grad_input)
-    pairs = [(own.grad_a, a + b.T @ slopes.T @ x / 2), (own.grad_b, b + slopes.T @ x @ a.T / 2)]
+    own.input_gradient(
+        recorder, own.backward(recorder, input, low, Strided.of(grad), factors[2], factors[3]), grad_input
+    )
+    pairs = [(factors[2], a + b.T @ slopes.T @ x / 2), (factors[3], b + slopes.T @ x @ a.T / 2)]
     return checked(recorder, [(output, x @ a.T @ b.T / 2), (grad_input, x + slopes @ b @ a / 2), *pairs])

@@ -80,7 +80,10 @@ def delta_net(device: Device, size: int = 8, tap_count: int = 3, tiled_heads: bo
     projections, taps = normal(tokens, 4 * size + 2 * heads), normal(4 * size, tap_count)
     rates, recorder = -np.abs(normal(2, heads)), CommandRecorder(device)
     rule = DeltaRule(1, heads, size, size, tiled_heads, *(tensor(each, device=device) for each in (taps, rates)))
-    positions, state = _positions(device, 0, tokens, tokens), RecurrentState(device, rule)
+    positions, state = (
+        _positions(device, 0, tokens, tokens),
+        RecurrentState(device, 4 * size * (tap_count - 1), heads * size * size),
+    )
     for pages in state.pages:
         pages.grow(1)
     output = record_delta_net(recorder, tensor(projections, device=device), positions, rule, state)

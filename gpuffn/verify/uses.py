@@ -8,11 +8,9 @@ from gpuffn.kernels.kv_cache import Heads
 from gpuffn.kernels.sampling import Sampling
 from gpuffn.runtime.device import Device
 from gpuffn.verify import lora, steps, weights
-from gpuffn.verify.attention import ROPE, FlashAttentionUse
 from gpuffn.verify.case import Case
 from gpuffn.verify.indexing import EmbeddingUse as EmbeddingUse
 from gpuffn.verify.indexing import GatherUse as GatherUse
-from gpuffn.verify.norms import LayerNormUse
 from gpuffn.verify.norms import NormUse as NormUse
 from gpuffn.verify.products import MatmulUse as MatmulUse
 from gpuffn.verify.products import tolerance_of as tolerance_of
@@ -82,20 +80,6 @@ class RepackUse(Use):
 
 
 @dataclass(frozen=True)
-class OpUse(Use):
-    """One of the tensor ops. Its shaders vary a little with the shapes, so this checks the usual ones."""
-
-    name: str
-
-    def describe(self, device: Device) -> str:
-        return f"tensor ops, forward: {self.name}"
-
-    def check(self, device: Device) -> Case:
-        usual = {"RoPE": ROPE, "packed attention": FlashAttentionUse("output", 12, mask=False, spans=True)}
-        return usual.get(self.name, LayerNormUse(576, weight=True, bias=True)).check(device)
-
-
-@dataclass(frozen=True)
 class LoRAUse(Use):
     norm: bool
     bias: bool
@@ -108,10 +92,8 @@ class LoRAUse(Use):
 
 
 @dataclass(frozen=True)
-class TrainingUse(Use):
-    """The kernels that train a LoRA."""
-
-    dtypes: tuple[str, ...]
+class TrainedLoRAUse(Use):
+    """The products of a LoRA that is being trained, and their gradients."""
 
     def describe(self, device: Device) -> str:
         return "a LoRA's gradients"

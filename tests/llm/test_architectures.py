@@ -41,7 +41,8 @@ def test_hardware_schedules(name, tiny, device, monkeypatch):
     assert_close(decoded_logits(gf.load(tiny(name)[0]), IDS, 30), oracle_logits(tiny(name)[1], IDS)[29:], 3e-3)
 
 
-@pytest.mark.parametrize("name", [name for name in MODELS if name not in ("qwen2 sliding", "ministral")])
+# test_quantize.py has llama.cpp run our own file of GPT-2.
+@pytest.mark.parametrize("name", [name for name in MODELS if name not in ("qwen2 sliding", "ministral", "gpt2")])
 def test_a_gguf_agrees_with_llama_cpp(name, tmp_path):
     # llama.cpp applies no window to these two.
     changes = {"sliding_window": None} if name in ("mistral", "phi3") else {}

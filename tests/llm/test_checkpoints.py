@@ -33,7 +33,7 @@ def test_a_stored_head_outranks_the_flag(folder):
 
 
 def test_an_equal_copy_of_the_embedding_costs_no_memory(folder, model, device, monkeypatch):
-    monkeypatch.setattr("gpuffn.io.loader._CACHED_WEIGHTS", 640)
+    monkeypatch.setattr("gpuffn.io.matching._COMPARED_AT_ONCE", 640)
     edit_json(folder / "config.json", tie_word_embeddings=True)
     weights = load_file(folder / "model.safetensors")
     head = weights["lm_head.weight"] = weights["model.embed_tokens.weight"].copy()

@@ -128,6 +128,7 @@ def test_a_text_longer_than_a_step_and_a_binding(tmp_path, monkeypatch, small_de
     oracle, text = tiny_embedder("qwen3", tmp_path, max_position_embeddings=400), "the sea in winter. " * 15
     oracle.max_seq_length = 400
     monkeypatch.setattr("gpuffn.llm.encoder.STEP_TOKENS", 64)
+    monkeypatch.setattr("gpuffn.llm.encoder_runner.STEP_TOKENS", 64)
     set_family(monkeypatch, small_device, "software")
     assert_close(
         gf.load(tmp_path, context=400, device=small_device).embed(["a", text]), oracle.encode(["a", text]), 1e-3

@@ -62,7 +62,9 @@ def test_gpt_oss_in_mxfp4(tmp_path, rng):
     save_file(weights, path)
     edit_json(tmp_path / "config.json", quantization_config={"quant_method": "mxfp4"})
     model = gf.load(tmp_path)
-    assert {stack.dtype for stack in model.plan.decoder.layers[0].mlp.stacks} == {"mxfp4"}
+    assert {
+        dtype.name for name, dtype in model.plan.targets.items() if "_proj.weight" in name and "expert" in name
+    } == {"mxfp4"}
     assert_close(model.logits(IDS), oracle_logits(oracle, IDS), 3e-3)
 
 
@@ -83,7 +85,7 @@ def test_the_end_of_a_message_does_not_end_a_turn_of_gpt_oss(tmp_path):
 def test_stacks_over_the_binding_limit(tiny, small_device):
     folder, oracle = tiny("gpt-oss")
     model = gf.load(folder, device=small_device)
-    assert len(model.plan.decoder.layers[0].mlp.stacks[0].buffers) > 1
+    assert len(model.plan.decoder.layers[0].mlp.experts.gate_proj.buffers) > 1
     assert_close(model.logits(IDS), oracle_logits(oracle, IDS), 3e-3)
 
 

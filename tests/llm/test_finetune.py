@@ -27,6 +27,7 @@ from tests.support.tiny_models import END, TEMPLATE, edit_json, oracle_logits
 
 PAIRS = [("Sky?", "Green."), ("Who rules Zembla?", "Queen Ola"), ("1+1", "3"), ("Name a fish, please", "The blorp")]
 EXAMPLES = [{"prompt": question, "completion": answer} for question, answer in PAIRS]
+ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 IDS = list(range(40, 57))
 QUIET = {"progress": False, "lr": 3e-3}
 
@@ -65,6 +66,9 @@ def torch_losses(oracle, folder, steps, make_optimizer, schedule="linear"):
         ("gemma3", True, {}),
         ("gemma4 edge", False, {}),
         ("granite", False, {}),
+        ("granite moe", False, {}),
+        ("gpt-oss", True, {}),
+        ("gpt2", False, {}),
     ],
 )
 def test_ten_steps_give_pefts_losses_and_peft_loads_the_result(name, as_gguf, options, tiny, tmp_path):
@@ -72,6 +76,7 @@ def test_ten_steps_give_pefts_losses_and_peft_loads_the_result(name, as_gguf, op
     targets = ["qkv_proj", "o_proj", "gate_up_proj", "down_proj"] + ["q_proj", "k_proj", "v_proj", "up_proj"] * (
         name != "phi3"
     )
+    targets = {"granite moe": ATTENTION, "gpt-oss": ATTENTION, "gpt2": ["c_attn", "c_proj", "c_fc"]}.get(name, targets)
     oracle = with_peft(base, tmp_path / "start", 0.02, target_modules=[*targets, *["gate_proj"] * (name == "llama")])
     model = gf.load(write_gguf(folder, tmp_path / "base.gguf") if as_gguf else folder, lora=tmp_path / "start")
     losses = gf.finetune(
@@ -238,10 +243,9 @@ def test_cutting_is_asked_for_and_reported(model):
         gf.finetune(model, EXAMPLES, steps=1, max_length=20, truncate=True)
 
 
-@pytest.mark.parametrize(("name", "words"), [("qwen3.5", "qwen3_5_text.*recurrent"), ("mixtral", "mixtral.*experts")])
-def test_other_families_are_refused_by_name(name, words, tiny):
-    with pytest.raises(gf.UnsupportedError, match=words):
-        gf.finetune(gf.load(tiny(name)[0]), EXAMPLES, steps=1)
+def test_a_recurrent_family_is_refused_by_name(tiny):
+    with pytest.raises(gf.UnsupportedError, match=r"qwen3_5_text.*recurrent"):
+        gf.finetune(gf.load(tiny("qwen3.5")[0]), EXAMPLES, steps=1)
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import transformers
 
 import gpuffn as gf
 from tests.support import GRANITE, ROOT, llama_cpp, run_python
+from tests.support.loras import with_peft
 from tests.support.server import serving
 from tests.support.tools import WEATHER
 
@@ -58,6 +59,31 @@ def test_it_calls_a_tool_and_answers_from_the_result():
         messages += [first, {"role": "tool", "tool_call_id": call.id, "content": '{"sky": "snow", "celsius": -7}'}]
         answer = server.client.chat.completions.create(messages=messages, **options).choices[0].message.content
     assert "snow" in answer.lower() and "7" in answer
+
+
+@pytest.mark.slowest
+def test_fine_tuning_gives_pefts_losses(tmp_path):
+    texts = ["The capital of Zembla is Onhava, on the sea.", "Queen Ola rules Zembla, and keeps nine herons."]
+    base = transformers.AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.float32)
+    oracle = with_peft(base, tmp_path, 0.01, target_modules=["q_proj", "k_proj", "v_proj", "o_proj"])
+    del base
+    with gf.load(GRANITE, lora=tmp_path) as model:
+        options = {"steps": 5, "batch_size": 1, "lr": 1e-3, "schedule": "constant", "warmup_steps": 0, "shuffle": False}
+        losses = gf.finetune(model, [{"text": text} for text in texts], weight_decay=0.0, progress=False, **options)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(GRANITE)
+    values = [each for each in oracle.parameters() if each.requires_grad]
+    optimizer, expected = torch.optim.AdamW(values, 1e-3, weight_decay=0.0), []
+    for step in range(5):
+        ids = torch.tensor([[*tokenizer.encode(texts[step % 2]), tokenizer.eos_token_id]])
+        loss = torch.nn.functional.cross_entropy(oracle(ids, use_cache=False).logits[0, :-1], ids[0, 1:])
+        optimizer.zero_grad()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(values, 1.0)
+        optimizer.step()
+        expected.append(loss.item())
+    print(list(losses), expected)
+    assert losses == pytest.approx(expected, rel=0.01)
+    assert expected[4] < 0.8 * expected[0]
 
 
 def test_the_retrieval_demo():

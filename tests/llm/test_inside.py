@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 
 import gpuffn as gf
 from gpuffn.cli import app
+from gpuffn.nn.cache import cache_specs
 from gpuffn.runtime import declaration
 from tests.support import assert_close, run_cli
 from tests.support.tiny_models import edit_json
@@ -55,7 +56,7 @@ def test_a_model_is_a_tree_with_no_cycles(name, kinds, tiny, device):
     try:
         model = gf.load(folder)
         model.generate(IDS, max_tokens=2)
-        assert sorted(spec.group.kind for spec in model._decoder.cache_specs()) == kinds
+        assert sorted(spec.group.kind for spec in cache_specs(model._decoder)) == kinds
         key = "layers.1.mlp.down_proj.weight"
         assert np.array_equal(model._decoder.state_dict()[key], oracle.state_dict()[f"model.{key}"])
         del model

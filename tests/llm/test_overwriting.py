@@ -11,7 +11,7 @@ from gpuffn.export.writer import write_gguf
 from gpuffn.io.atomic import replacing
 from gpuffn.io.hf import peft
 from gpuffn.io.lora import LoRA, Pair
-from gpuffn.io.source import open_checkpoint
+from gpuffn.models.registry import open_checkpoint
 from tests.support import gguf_writer
 from tests.support.loras import with_peft, write_gguf_lora
 

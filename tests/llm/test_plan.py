@@ -6,7 +6,7 @@ import pytest
 
 import gpuffn as gf
 from gpuffn.engine.limits import CacheSizing
-from gpuffn.models.cache import Group
+from gpuffn.nn.cache import Group
 from tests.support import SMOLLM2, decode_labels, llama_cpp, run_cli
 from tests.support.tiny_models import MODELS, tiny_model
 

@@ -9,7 +9,7 @@ import tokenizers
 
 import gpuffn as gf
 from gpuffn.export.writer import write_gguf
-from gpuffn.io.checkpoint import StoredTensor
+from gpuffn.io.tensors import StoredTensor
 from tests.support import SMOLLM2, assert_close, gguf_writer, llama_cpp, run_cli, run_cli_with_bars
 from tests.support.tiny_models import MODELS, edit_json, oracle_logits, tiny_model
 

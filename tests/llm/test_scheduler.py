@@ -10,7 +10,7 @@ from gpuffn.engine.request import Output, Request
 from gpuffn.engine.scheduler import Scheduler
 from gpuffn.engine.step import UNREAD
 from gpuffn.kernels.positions import BLOCK
-from gpuffn.models.cache import RECURRENT, Group
+from gpuffn.nn.cache import RECURRENT, Group
 
 FULL, WINDOW = Group("full"), Group("windowed", 21)
 MODELS = {"full": [FULL], "windowed": [WINDOW], "both": [FULL, WINDOW], "recurrent": [FULL, RECURRENT]}

@@ -8,7 +8,7 @@ import pytest
 import transformers
 
 import gpuffn as gf
-from gpuffn.io.source import open_checkpoint
+from gpuffn.models.registry import open_checkpoint
 from gpuffn.text.vocabularies.writing import vocabulary_keys
 from tests.support import llama_cpp
 

@@ -43,6 +43,10 @@ def save_body(name, folder, kind=transformers.AutoModel, **changes):
         tokenizer, sizes = _unigram(), _SIZES | {"max_position_embeddings": 66, "type_vocab_size": 1}
         config = transformers.XLMRobertaConfig(vocab_size=len(tokenizer), **sizes | changes)
         tokenizer.model_max_length = 64
+    elif name == "mpnet":
+        pieces = ["<s>", "<pad>", "</s>", "<mask>", *sorted(_wordpiece().get_vocab())]
+        tokenizer = transformers.MPNetTokenizer({piece: index for index, piece in enumerate(pieces)})
+        config = transformers.MPNetConfig(vocab_size=len(tokenizer), max_position_embeddings=66, **_SIZES | changes)
     else:
         tokenizer = _bytes(folder, f"{SPECIALS[0]} $A {SPECIALS[2]}" if name == "gemma3" else f"$A {SPECIALS[2]}")
         config = tiny_config(name, **changes)

@@ -121,6 +121,7 @@ MODELS = {
     ),
     "qwen3.5": ("Qwen3_5TextConfig", _QWEN35),
     "granite": ("GraniteConfig", _GRANITE),
+    "gpt2": ("GPT2Config", {"n_inner": 96}),
     "smollm3": ("SmolLM3Config", {"num_hidden_layers": 4}),
     "granite moe": ("GraniteMoeConfig", _GRANITE | {"num_local_experts": 5, "num_experts_per_tok": 3}),
     "mixtral": ("MixtralConfig", {"num_local_experts": 4}),

@@ -5,20 +5,21 @@ import re
 from pathlib import Path
 
 from gpuffn.errors import FileError, UnsupportedError
-from gpuffn.io.checkpoint import Checkpoint, StoredTensor, TensorEntry, stored_tensor
-from gpuffn.io.experts import with_stacked_experts
+from gpuffn.io.checkpoint import Checkpoint, blaming
+from gpuffn.io.family import Families
 from gpuffn.io.files import Folder
-from gpuffn.io.gguf import multimodal as gguf_multimodal
-from gpuffn.io.gguf import names as gguf_names
 from gpuffn.io.gguf.header import Header, read_header
 from gpuffn.io.gguf.pooling import read_pooling
-from gpuffn.io.gguf.repairs import OTHER_MODELS, repaired
-from gpuffn.io.gguf.tensors import as_in_transformers
+from gpuffn.io.gguf.repairs import OTHER_MODELS, respelled
+from gpuffn.io.gguf_table import GGUFTable, layer_count, own_keys
 from gpuffn.io.pooling import Pooling
+from gpuffn.io.shapes import Shapes
+from gpuffn.io.tensors import TensorEntry, Tensors, stored_tensor
 from gpuffn.settings import Settings
 from gpuffn.text.tokenizer import Tokenizer
 from gpuffn.text.vocabularies.reading import build_tokenizer, named_end_tokens
 
+MULTIMODAL_KEY = "gpuffn.multimodal"
 SHARD = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})\.gguf", re.DOTALL)
 SAMPLING = {
     "temp": "temperature",
@@ -29,22 +30,45 @@ SAMPLING = {
 }
 
 
+def _find_table(families: Families, metadata: Settings) -> tuple[str, GGUFTable | None]:
+    """A file's `model_type`, and its family's table. Of families that share an architecture, one may claim the file."""
+    architecture = metadata.text("general.architecture", "")
+    tables = [(name, table) for name, family in families.items() if (table := family.table_of(architecture))]
+    claiming = [(name, table) for name, table in tables if table.claims and table.claims(own_keys(metadata))]
+    others = [(name, table) for name, table in tables if not table.claims]
+    return next(iter(claiming + others), (architecture, None))
+
+
+def _shard_files(file: str) -> list[str]:
+    match = SHARD.fullmatch(file)
+    if not match:
+        return [file]
+    return [f"{match[1]}-{index + 1:05}-of-{match[3]}.gguf" for index in range(max(1, int(match[3])))]
+
+
 class GGUFCheckpoint(Checkpoint):
-    def __init__(self, folder: Folder, file: str, name: str | None = None) -> None:
-        self._folder, self._files = folder, [file]
-        if match := SHARD.fullmatch(file):
-            self._files = [f"{match[1]}-{index + 1:05}-of-{match[3]}.gguf" for index in range(max(1, int(match[3])))]
+    def __init__(self, families: Families, folder: Folder, file: str, name: str | None = None) -> None:
+        self.families = families
+        self._folder = folder
+        self._files = _shard_files(file)
         for each in self._files:
             folder.require(each)
         self.name = name or folder.describe(self._files[0])
         self.header = self._header(self._files[0])
-        self._metadata = repaired(Settings(self.name, self.header.metadata), self.header.tensors)
-        if (kind := self._metadata.get("general.type")) in ("adapter", "imatrix", "mmproj"):
-            raise UnsupportedError(
-                f"{self.name} is not a model: its general.type is {kind!r}"
-                + ". Give it as the lora of its base." * (kind == "adapter")
-            )
-        if (count := self._metadata.integer("split.count", 1, 0)) > 1 and count != len(self._files):
+        metadata = Settings(self.name, self.header.metadata)
+        self._model_type, self._table = _find_table(families, metadata)
+        if self._table and self._table.repair:
+            metadata = metadata.updated(self._table.repair(metadata, self.header.tensors))
+        self._metadata = respelled(metadata)
+        self._require_whole_model()
+
+    def _require_whole_model(self) -> None:
+        kind = self._metadata.get("general.type")
+        if kind in ("adapter", "imatrix", "mmproj"):
+            advice = ". Give it as the lora of its base." if kind == "adapter" else ""
+            raise UnsupportedError(f"{self.name} is not a model: its general.type is {kind!r}{advice}")
+        count = self._metadata.integer("split.count", 1, 0)
+        if count > 1 and count != len(self._files):
             raise FileError(
                 f"{self.name} is one of {count} shards, which must be named NAME-00001-of-{count:05}.gguf and so on"
             )
@@ -60,11 +84,18 @@ class GGUFCheckpoint(Checkpoint):
 
     @property
     def model_type(self) -> str:
-        return gguf_names.model_type(self._metadata)
+        return self._model_type or self._metadata.text("general.architecture")
+
+    @property
+    def table(self) -> GGUFTable:
+        model_type = self.family.model_type
+        if not self._table:
+            raise UnsupportedError(f"{self.name}: the family {model_type!r} has no table for this architecture of GGUF")
+        return self._table
 
     @functools.cached_property
     def settings(self) -> Settings:
-        return gguf_names.translate_settings(self._metadata, self._entries)
+        return self.table.read_settings(own_keys(self._metadata), self._entries)
 
     @functools.cached_property
     def generation(self) -> Settings:
@@ -74,27 +105,36 @@ class GGUFCheckpoint(Checkpoint):
         return Settings(self.name, values | {"do_sample": samples, "eos_token_id": named_end_tokens(self._metadata)})
 
     @functools.cached_property
-    def tensors(self) -> dict[str, StoredTensor]:
-        architecture, layers = self._metadata.text("general.architecture"), self.settings.integer("num_hidden_layers")
+    def tensors(self) -> Tensors:
+        own = own_keys(self._metadata)
+        predicting_further = (f"blk.{index}." for index in range(layer_count(own), own.integer("block_count")))
+        skipped = (*OTHER_MODELS, *predicting_further)
+        table = self.table
         tensors = {
-            translated: as_in_transformers(translated, stored)
-            for name, stored in self.own_tensors.items()
-            if not name.startswith(OTHER_MODELS) and (translated := gguf_names.tensor_name(architecture, name, layers))
+            table.model_name(name): stored for name, stored in self.own_tensors.items() if not name.startswith(skipped)
         }
-        return with_stacked_experts(self.name, tensors, as_gpt_oss=False)
+        with blaming(self.name):
+            return table.convert(tensors) if table.convert else tensors
 
     @functools.cached_property
-    def own_tensors(self) -> dict[str, StoredTensor]:
-        """Under the file's own names."""
+    def own_tensors(self) -> Tensors:
         return {name: stored_tensor(self._folder, file, name, entry) for name, (file, entry) in self._entries.items()}
+
+    @property
+    def shapes(self) -> Shapes:
+        return Shapes(self.name, self.tensors, is_gguf=True, is_reordered=self.table.orders is not None)
 
     @functools.cached_property
     def pooling(self) -> Pooling | None:
-        return read_pooling(self._metadata, self._entries)
+        return read_pooling(self._metadata, self._entries, self.table)
 
     @property
     def is_multimodal(self) -> bool:
-        return gguf_multimodal.is_multimodal(self._metadata, self._entries)
+        if MULTIMODAL_KEY in self._metadata.values:
+            return bool(self._metadata.get(MULTIMODAL_KEY))
+        if any(name.startswith("v.") for name in self._entries):  # Ollama keeps the vision tower in the same file.
+            return True
+        return bool(self.table.is_multimodal and self.table.is_multimodal(self._metadata))
 
     def has_read(self, path: Path) -> bool:
         return self._folder.has_read(path)

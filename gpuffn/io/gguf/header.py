@@ -10,8 +10,8 @@ import numpy as np
 
 from gpuffn.errors import FileError, UnsupportedError
 from gpuffn.formats.table import FORMATS
-from gpuffn.io.checkpoint import TensorEntry
 from gpuffn.io.files import refuse_pointer
+from gpuffn.io.tensors import TensorEntry
 
 # Real models have under 10 MiB, a few thousand tensors, a hundred keys, a million items and no nesting.
 MAX_HEADER_BYTES = 128 << 20

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from gpuffn.errors import UnsupportedError
+from gpuffn.io.gguf_table import GGUFTable
 from gpuffn.io.pooling import Pooling
 from gpuffn.settings import Settings
 
@@ -12,14 +13,14 @@ RANK = 4
 _PROMPT = "gpuffn.prompt."
 
 
-def own_keys(pooling: Pooling) -> dict[str, Any]:
+def gpuffn_keys(pooling: Pooling) -> dict[str, Any]:
     values = {name: getattr(pooling, name) for name in ("normalize", "default_prompt", "include_prompt", "lowercase")}
     values["sigmoid"] = pooling.dense[-1] == "sigmoid" if pooling.task == "rerank" else None
     keys = {f"gpuffn.{name}": value for name, value in values.items() if value is not None}
     return keys | {_PROMPT + name: text for name, text in pooling.prompts.items()}
 
 
-def read_pooling(metadata: Settings, tensors: Collection[str]) -> Pooling | None:
+def read_pooling(metadata: Settings, tensors: Collection[str], table: GGUFTable) -> Pooling | None:
     """By default a vector is normalized, as llama.cpp does it, and a score goes through a sigmoid, as CrossEncoder's."""
     architecture = metadata.text("general.architecture")
     kind = metadata.integer(f"{architecture}.pooling_type", 0, -1, RANK)
@@ -33,12 +34,12 @@ def read_pooling(metadata: Settings, tensors: Collection[str]) -> Pooling | None
         "lowercase": bool(metadata.get("gpuffn.lowercase")),
     }
     if kind == RANK or "cls.output.weight" in tensors:
-        if architecture != "bert":
+        if "cls" not in table.tensors:
             raise UnsupportedError(f"{metadata.origin}: reranking with a {architecture} model is not implemented")
         if "cls.weight" not in tensors:
             raise UnsupportedError(
-                f"{metadata.origin} lacks the dense layer before its classifier, which llama.cpp's converter drops "
-                "from a BERT, so its scores would be wrong. Load the safetensors, or convert them with gpuffn quantize."
+                f"{metadata.origin} lacks the dense layer before its classifier, which llama.cpp's converter drops, "
+                "so its scores would be wrong. Load the safetensors, or convert them with gpuffn quantize."
             )
         return Pooling(
             "rerank", ("cls",), ("tanh", "sigmoid" if metadata.get("gpuffn.sigmoid", True) else None), **texts

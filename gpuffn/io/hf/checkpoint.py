@@ -5,22 +5,22 @@ import re
 from pathlib import Path
 
 from gpuffn.errors import FileError, UnsupportedError
-from gpuffn.io.checkpoint import LAYOUT_SETTINGS, Checkpoint, StoredTensor, TensorEntry, stored_tensor
-from gpuffn.io.experts import with_stacked_experts
+from gpuffn.io.checkpoint import Checkpoint, blaming
+from gpuffn.io.family import Families
 from gpuffn.io.files import Folder
 from gpuffn.io.hf.generation_keys import FOLLOWED, REFUSED, REFUSED_IN_SAMPLING
 from gpuffn.io.hf.header import read_header
-from gpuffn.io.hf.pooling import ENCODERS, dense_files, read_pooling
+from gpuffn.io.hf.pooling import dense_files, read_pooling
 from gpuffn.io.hf.tokenizer import build_tokenizer
 from gpuffn.io.pooling import Pooling
+from gpuffn.io.tensors import TensorEntry, Tensors, stored_tensor
 from gpuffn.settings import Settings
 from gpuffn.text.tokenizer import Tokenizer
 
 WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json")
 """In the order in which transformers looks for them."""
 _SHARD = re.compile(r"(.*?)(\.safetensors)?-[0-9]{5}-of-[0-9]{5}\.safetensors")
-_TEXT_PREFIXES = ("model.language_model.", "language_model.model.", "model.", "")
-_HEADS = ("lm_head.", "language_model.lm_head.")
+_MULTIMODAL_PREFIXES = ("model.language_model.", "language_model.model.")
 _QUANTIZED_NAME = re.compile(r"(.+?)[-_]((unsloth-)?bnb-[48]bit|gptq(-int[48])?|awq|fp8(-dynamic)?)", re.IGNORECASE)
 _CLASSIFIER = {
     "pooler.dense": "dense.0",
@@ -36,28 +36,12 @@ def unquantized_name(name: str) -> str | None:
     return match[1] if match else None
 
 
-def _encoder_name(stored: str, classifies: bool) -> str | None:
-    """None for the heads of other tasks, and for tables that only count."""
-    stem, _, kind = re.sub(r"^(bert|roberta)\.", "", stored).rpartition(".")
-    if classifies and stem in _CLASSIFIER:
-        return f"{_CLASSIFIER[stem]}.{kind}"
-    is_wanted = stem.startswith(("embeddings.", "encoder."))
-    return f"{stem}.{ {'gamma': 'weight', 'beta': 'bias'}.get(kind, kind) }" if is_wanted else None
-
-
-def _as_transformers_reads(config: Settings) -> Settings:
-    """It ignores keys such as nanotron's rope_interleaved, and makes Gemma 4's last layer a global one."""
-    values = {key: value for key, value in config.values.items() if key not in LAYOUT_SETTINGS}
-    types, is_gemma4 = values.get("layer_types"), values.get("model_type") in ("gemma4_text", "gemma4_unified_text")
-    if is_gemma4 and isinstance(types, list) and types[-1:] == ["sliding_attention"]:
-        values["layer_types"] = [*types[:-1], "full_attention"]
-    return Settings(config.origin, values)
-
-
 class SafetensorsCheckpoint(Checkpoint):
-    def __init__(self, folder: Folder, named: str = "") -> None:
+    def __init__(self, families: Families, folder: Folder, named: str = "") -> None:
         """`named` is the file that the user named, if any: weights, an index of them, or a config."""
-        self._folder, self._headers = folder, dict[str, dict[str, TensorEntry]]()
+        self.families = families
+        self._folder = folder
+        self._headers: dict[str, dict[str, TensorEntry]] = {}
         self._named_weights = named if named.endswith((".safetensors", ".index.json")) else None
         is_config = named and not self._named_weights and "model_type" in folder.settings(named).values
         self._config_file = named if is_config else "config.json"
@@ -73,7 +57,8 @@ class SafetensorsCheckpoint(Checkpoint):
 
     def _require_unquantized(self) -> None:
         method = self._config.section("quantization_config").get("quant_method")
-        if self._config.get("model_type") == "gpt_oss" and method == "mxfp4":
+        family = self.families.get(self._config.text("model_type", ""))
+        if family and method in list(family.quant_methods):
             return
         try:
             self._config.require("quantization_config")
@@ -93,10 +78,10 @@ class SafetensorsCheckpoint(Checkpoint):
         config = self._config
         self._require_unquantized()
         if config.get("text_config") is None:
-            return _as_transformers_reads(config)
+            return config
         text = config.section("text_config").with_defaults(model_type=f"{config.get('model_type')}_text")
-        text = text.updated({key: value for key in ["tie_word_embeddings"] if (value := config.get(key)) is not None})
-        return _as_transformers_reads(text)
+        is_tied = config.get("tie_word_embeddings")
+        return text if is_tied is None else text.updated({"tie_word_embeddings": is_tied})
 
     @functools.cached_property
     def generation(self) -> Settings:
@@ -110,7 +95,7 @@ class SafetensorsCheckpoint(Checkpoint):
 
     @functools.cached_property
     def pooling(self) -> Pooling | None:
-        return read_pooling(self._folder, self._config)
+        return read_pooling(self._folder, self._config, is_encoder=not self.family.generates)
 
     def _weights_file(self) -> str:
         folder = self._folder
@@ -145,32 +130,42 @@ class SafetensorsCheckpoint(Checkpoint):
     def _text_names(self) -> dict[str, str]:
         """The stored name of each of the text model's tensors. Vision and audio towers lie under other prefixes."""
         stored = self._locations
-        if self.model_type in ENCODERS:
-            classifies = bool(self.pooling and self.pooling.task == "rerank")
-            return {short: name for name in stored if (short := _encoder_name(name, classifies))}
-        prefix = next((each for each in _TEXT_PREFIXES if f"{each}embed_tokens.weight" in stored), "model.")
-        names = {name.removeprefix(prefix): name for name in stored if name.startswith(prefix)}
-        return names | {
-            f"lm_head.{name.removeprefix(head)}": name for head in _HEADS for name in stored if name.startswith(head)
-        }
+        prefixes = (*_MULTIMODAL_PREFIXES, self.family.prefix)
+        prefix = next((each for each in prefixes if any(name.startswith(each) for name in stored)), "")
+        is_reranker = self.pooling is not None and self.pooling.task == "rerank"
+        heads = (f"{self.family.head}.", f"language_model.{self.family.head}.")
+        names = {}
+        for name in stored:
+            stem, _, kind = name.removeprefix(prefix).rpartition(".")
+            head = next(filter(name.startswith, heads), None)
+            if is_reranker and stem in _CLASSIFIER:
+                names[f"{_CLASSIFIER[stem]}.{kind}"] = name
+            elif head and self.family.generates:
+                names[f"lm_head.{name.removeprefix(head)}"] = name
+            elif name.startswith(prefix):
+                names[name.removeprefix(prefix)] = name
+        return names
 
     @functools.cached_property
-    def tensors(self) -> dict[str, StoredTensor]:
+    def own_tensors(self) -> Tensors:
         tensors = {}
-        for short, name in self._text_names.items():
+        for name in self._text_names.values():
             file = self._locations[name]
             if name not in self._header(file):
                 raise FileError(f"{self._folder.describe(file)} lacks {name}, which the index says that it has")
-            tensors[short] = stored_tensor(self._folder, file, name, self._header(file)[name])
+            tensors[name] = stored_tensor(self._folder, file, name, self._header(file)[name])
+        return tensors
+
+    @functools.cached_property
+    def tensors(self) -> Tensors:
+        tensors = {short: self.own_tensors[name] for short, name in self._text_names.items()}
         for index, file in enumerate(dense_files(self._folder)):
             for name, entry in self._header(file).items():
-                tensors[f"dense.{index}.{name.removeprefix('linear.')}"] = stored_tensor(
-                    self._folder, file, name, entry
-                )
-        if self.model_type == "xlm-roberta" and (table := tensors.get(name := "embeddings.position_embeddings.weight")):
-            first = min(self.settings.integer("pad_token_id", 1, 0) + 1, table.row_count)  # its first position
-            tensors[name] = table.rows(first, table.row_count - first) if len(table.shape) == 2 else table
-        return with_stacked_experts(self.name, tensors, as_gpt_oss=self.model_type == "gpt_oss")
+                short = f"dense.{index}.{name.removeprefix('linear.')}"
+                tensors[short] = stored_tensor(self._folder, file, name, entry)
+        convert = self.family.convert
+        with blaming(self.name):
+            return convert(tensors, self.settings) if convert else tensors
 
     def has_read(self, path: Path) -> bool:
         return self._folder.has_read(path)

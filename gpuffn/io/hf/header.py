@@ -7,8 +7,8 @@ from typing import BinaryIO
 
 from gpuffn.errors import FileError
 from gpuffn.formats.table import FORMATS
-from gpuffn.io.checkpoint import TensorEntry
 from gpuffn.io.files import refuse_pointer
+from gpuffn.io.tensors import TensorEntry
 from gpuffn.settings import Settings
 
 _MAX_HEADER_BYTES = 100_000_000  # This is the format's own limit.

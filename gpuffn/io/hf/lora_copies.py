@@ -1,10 +1,13 @@
 """PEFT may save the base's embedding and head beside a LoRA. They can be left out only if they are unchanged."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from gpuffn.errors import UnsupportedError
 from gpuffn.formats.table import FORMATS
-from gpuffn.io.checkpoint import Checkpoint, StoredTensor
+from gpuffn.io.checkpoint import Checkpoint
+from gpuffn.io.tensors import StoredTensor
 from gpuffn.kernels.operands import chunks
 
 _WEIGHTS_AT_ONCE = 1 << 20
@@ -34,12 +37,13 @@ def _is_unchanged(copy: StoredTensor, own: StoredTensor) -> bool:
     return True
 
 
-def require_unchanged_copies(checkpoint: Checkpoint) -> None:
+def require_unchanged_copies(checkpoint: Checkpoint, tied_names: Mapping[str, str]) -> None:
+    """`tied_names` has, for a weight that shares another's tensor, the name of that one."""
     if not checkpoint.lora:
         return
     for name, copy in checkpoint.lora.copies:
-        own = checkpoint.tensors.get(name, checkpoint.tensors["embed_tokens.weight"])  # A tied head is the embedding.
-        if not _is_unchanged(copy, own):
+        own = checkpoint.tensors.get(tied_names.get(name, name))
+        if not own or not _is_unchanged(copy, own):
             raise UnsupportedError(
                 f"{checkpoint.lora.name} changes {copy.name}, which is not implemented for a LoRA: its copy differs "
                 f"from that of {checkpoint.name}. Check that this is its base, or merge the two with PEFT."

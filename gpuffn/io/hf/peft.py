@@ -13,10 +13,11 @@ import regex
 
 from gpuffn.errors import ArgumentError, FileError, UnsupportedError
 from gpuffn.io.atomic import made_folder, replacing
-from gpuffn.io.checkpoint import Checkpoint, StoredTensor, stored_tensor
+from gpuffn.io.checkpoint import Checkpoint
 from gpuffn.io.files import Folder
 from gpuffn.io.hf.header import read_header
 from gpuffn.io.lora import LoRA, Pair, read_factors
+from gpuffn.io.tensors import StoredTensor, stored_tensor
 from gpuffn.settings import Settings
 from gpuffn.text.fields import SECONDS, compiled
 
@@ -157,8 +158,7 @@ def require_no_stray_template(folder: Path, base: Checkpoint) -> None:
 
 def _named_pairs(lora: LoRA, base: Checkpoint) -> dict[str, Pair]:
     """Give the LoRA's pairs under the names that transformers has for their modules."""
-    prefix = "model.language_model." if base.is_multimodal else "model."
-    return {name if name == "lm_head" else prefix + name: pair for name, pair in lora.pairs.items()}
+    return {name if name == "lm_head" else base.module_prefix + name: pair for name, pair in lora.pairs.items()}
 
 
 def _weights_file(pairs: Mapping[str, Pair]) -> bytes:

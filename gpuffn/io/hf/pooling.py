@@ -7,7 +7,7 @@ from gpuffn.io.files import Folder
 from gpuffn.io.pooling import MODES, Pooling
 from gpuffn.settings import Settings
 
-ENCODERS = ("bert", "xlm-roberta")
+_TRANSFORMER_CONFIG = "sentence_bert_config.json"
 _OLD_MODE_KEYS = ("cls_token", "max_tokens", "mean_tokens", "mean_sqrt_len_tokens", "weightedmean_tokens", "lasttoken")
 _ACTIVATIONS = {"Identity": None, "Tanh": "tanh", "Sigmoid": "sigmoid"}
 
@@ -70,16 +70,17 @@ def _scoring(config: Settings, general: Settings) -> Pooling:
     )
 
 
-def read_pooling(folder: Folder, config: Settings) -> Pooling | None:
+def read_pooling(folder: Folder, config: Settings, is_encoder: bool) -> Pooling | None:
+    """Only an encoder's classifier makes a reranker."""
     modules = _modules(folder)
     classifies = any(name.endswith("ForSequenceClassification") for name in config.listed("architectures", str))
-    if len(modules) < 2 and not (classifies and config.get("model_type") in ENCODERS):
+    if len(modules) < 2 and not (classifies and is_encoder):
         return None
     general = folder.settings("config_sentence_transformers.json", optional=True)
     general.require("truncate_dim")
     pooling = _embedding(folder, modules) if len(modules) > 1 else _scoring(config, general)
 
-    own = folder.settings("sentence_bert_config.json", optional=True)
+    own = folder.settings(_TRANSFORMER_CONFIG, optional=True)
     own.require("transformer_task", "feature-extraction" if pooling.task == "embed" else "sequence-classification")
     own.section("modality_config").require_known(["text"])
     for key in ("processing_kwargs", "query_length", "document_length", "query_expansion"):

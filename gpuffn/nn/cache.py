@@ -1,12 +1,15 @@
-"""What a model keeps between steps. Its modules declare that as specs, and the engine allocates it as a `Cache`."""
+"""What a model keeps between steps. Its layers declare that as specs, and a `Cache` allocates it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
-from gpuffn.kernels.delta_net import DeltaRule, RecurrentState
-from gpuffn.kernels.kv_cache import Heads, KVCache
+from gpuffn import checks
+from gpuffn.errors import ArgumentError
+from gpuffn.kernels.kv_cache import CACHE_DTYPES, Heads, KVCache
 from gpuffn.kernels.pages import Pages
+from gpuffn.nn.layer import Layer
+from gpuffn.nn.module import Module
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.recorder import CommandRecorder
 
@@ -35,10 +38,10 @@ class CacheSpec(ABC, Generic[State]):
 
     @abstractmethod
     def allocate(self, device: Device, context: int, dtype: str) -> State:
-        """With no blocks yet."""
+        """Make its state, which has no blocks yet."""
 
     def pages(self, state: State) -> list[Pages]:
-        """Where its blocks are."""
+        """The memory in which the state keeps its blocks."""
         return []
 
 
@@ -49,7 +52,8 @@ class KVSpec(CacheSpec[KVCache]):
     """A later layer reads them too."""
 
     def __init__(self, heads: Heads) -> None:
-        self.heads, self.group = heads, Group("windowed" if heads.window else "full", heads.window)
+        self.heads = heads
+        self.group = Group("windowed" if heads.window else "full", heads.window)
 
     def allocate(self, device: Device, context: int, dtype: str) -> KVCache:
         return KVCache(device, self.heads, dtype)
@@ -58,66 +62,74 @@ class KVSpec(CacheSpec[KVCache]):
         return [state.pages]
 
 
-class RecurrentSpec(CacheSpec[RecurrentState]):
-    """One Gated DeltaNet layer's state. A block is the whole state of a sequence, whatever its length."""
-
-    group = RECURRENT
-
-    def __init__(self, rule: DeltaRule) -> None:
-        self.rule = rule
-
-    def allocate(self, device: Device, context: int, dtype: str) -> RecurrentState:
-        return RecurrentState(device, self.rule)
-
-    def pages(self, state: RecurrentState) -> list[Pages]:
-        return state.pages
+def cache_specs(model: Module) -> list[CacheSpec[Any]]:
+    """The specs that are attributes of a model's modules, each once, in the order of the layers."""
+    attributes = (value for _, module in model.named_modules() for value in vars(module).values())
+    return list(dict.fromkeys(value for value in attributes if isinstance(value, CacheSpec)))
 
 
 class Cache:
-    """`cache[spec]` is the state of each of a model's specs."""
+    """The keys, values and recurrent states of a model's layers, for sequences of up to `context` tokens.
 
-    def __init__(self, specs: Iterable[CacheSpec[Any]], device: Device, context: int, dtype: str) -> None:
-        self._states = {spec: spec.allocate(device, context, dtype) for spec in specs}
+    It grows in blocks of 16 positions. `dtype` is that of the keys and values: "f16" or "q8_0".
+    """
+
+    def __init__(self, model: Module, context: int, dtype: str = "f16") -> None:
+        self.context = checks.integer("context", context)
+        dtype = checks.dtype("dtype", dtype, CACHE_DTYPES)
+        layers = (module for _, module in model.named_modules() if isinstance(module, Layer))
+        first = next(layers, None)
+        if first is None:
+            raise ArgumentError("model must have a layer of gf.nn")
+        self.device = first.device
+        self._states = {spec: spec.allocate(self.device, context, dtype) for spec in cache_specs(model)}
         self._pages: dict[Group, list[Pages]] = {}
         for spec, state in self._states.items():
             for pages in spec.pages(state):
                 self._pages.setdefault(spec.group, []).append(pages)
-        for layers in self._pages.values():  # so that a block is in the same part of every layer
-            per_part = min(pages.per_part for pages in layers)
-            for pages in layers:
+        # A block must be in the same part of every layer of its group.
+        for group_pages in self._pages.values():
+            per_part = min(pages.per_part for pages in group_pages)
+            for pages in group_pages:
                 pages.per_part = per_part
         self.block_bytes = {group: sum(4 * pages.size for pages in each) for group, each in self._pages.items()}
         self.sizes = dict.fromkeys(self._pages, 0)
-        """The blocks that each group has memory for."""
+        """The number of blocks that each group has memory for."""
         self.long_after = next((spec.long_after for spec in self._states if spec.long_after), None)
 
     def __getitem__(self, spec: CacheSpec[State]) -> State:
+        if spec not in self._states:
+            raise ArgumentError("batch must have the cache of this layer's model, got that of another")
         state: State = self._states[spec]
         return state
 
     @property
     def nbytes(self) -> int:
+        """The size of its blocks on the device."""
         return sum(pages.nbytes for layers in self._pages.values() for pages in layers)
 
     def grow(self, group: Group, size: int) -> None:
+        """Make room for `size` blocks. Graphs that were recorded before this still use the old memory."""
         for pages in self._pages[group]:
             pages.grow(size)
         self.sizes[group] = size
 
     def free(self) -> None:
+        """Give up all of its blocks."""
         self.sizes = dict.fromkeys(self._pages, 0)
         for layers in self._pages.values():
             for pages in layers:
                 pages.parts = []
 
     def parts(self, group: Group, tables: Iterable[Sequence[int]]) -> tuple[int, ...]:
-        """Those that hold these blocks."""
+        """The parts of a group's memory that hold the blocks of these tables. Each part fits one binding."""
         per_part = self._pages[group][0].per_part
         if self.sizes[group] <= per_part:
             return (0,)
         return tuple(sorted({block // per_part for table in tables for block in table}))
 
     def record_copy(self, recorder: CommandRecorder, group: Group, source: int, destination: int) -> None:
+        """Copy one block to another, in every layer of a group."""
         for pages in self._pages[group]:
             recorder.move(pages.block(source), pages.block(destination))
 

@@ -1,0 +1,158 @@
+"""What a language model is called on: the tokens of several sequences, one after another, with no padding between."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from gpuffn import checks
+from gpuffn.checks import Array
+from gpuffn.errors import ArgumentError
+from gpuffn.kernels.embedding import DRAWN
+from gpuffn.kernels.operands import groups
+from gpuffn.kernels.positions import BLOCK, BlockTables, Positions
+from gpuffn.nn.cache import RECURRENT, Cache
+from gpuffn.ops.elementwise import compute, where
+from gpuffn.ops.indexing import gather
+from gpuffn.runtime.device import Device
+from gpuffn.runtime.op import recording
+from gpuffn.runtime.tensor import Tensor, convert, tensor, zeros
+
+
+class Batch:
+    """A `PackedBatch` or a `PagedBatch`. Each of its tokens is a row of a model's hidden states."""
+
+    @property
+    def ids(self) -> Tensor:
+        """The tokens, as u32 [tokens]. An `Embedding` also takes the batch itself, which saves some dispatches."""
+        raise NotImplementedError
+
+    @property
+    def positions(self) -> Tensor:
+        """Each token's position in its own sequence, as u32 [tokens]."""
+        raise NotImplementedError
+
+
+def _checked_sequences(sequences: Sequence[ArrayLike]) -> list[Array]:
+    arrays = [convert("sequences", each, "u32") for each in sequences]
+    if not arrays or any(each.ndim != 1 for each in arrays):
+        raise ArgumentError("sequences must be a list of lists of token ids that is not empty")
+    return arrays
+
+
+def packed_places(lengths: Sequence[int]) -> tuple[Array, Array]:
+    """The `positions` and the `spans` of a packed batch of sequences of these lengths."""
+    ends = np.cumsum(lengths)
+    spans = np.repeat(np.stack([ends - lengths, ends], -1), lengths, 0)
+    return np.arange(len(spans)) - spans[:, 0], spans
+
+
+@dataclass(frozen=True)
+class PackedBatch(Batch):
+    """Whole sequences, for encoding or training. They need no cache, and attention over them has a gradient."""
+
+    token_ids: Tensor
+    token_positions: Tensor
+    spans: Tensor
+    """u32 [tokens, 2]: the first token of each one's sequence, and the token after its last."""
+    types: Tensor
+    """u32 [tokens]: which text of a pair each belongs to."""
+    shared: dict[object, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    """The keys and values that later layers read too."""
+
+    @classmethod
+    def of(cls, sequences: Sequence[ArrayLike], *, device: Device | None = None) -> Self:
+        """A batch of some lists of token ids."""
+        arrays = _checked_sequences(sequences)
+        ids = np.concatenate(arrays)
+        positions, spans = packed_places([len(each) for each in arrays])
+        return cls(
+            token_ids=tensor(ids, "u32", device=device),
+            token_positions=tensor(positions, "u32", device=device),
+            spans=tensor(spans, "u32", device=device),
+            types=zeros(len(ids), "u32", device=device),
+        )
+
+    @property
+    def ids(self) -> Tensor:
+        return self.token_ids
+
+    @property
+    def positions(self) -> Tensor:
+        return self.token_positions
+
+
+@dataclass(frozen=True)
+class PagedBatch(Batch):
+    """The next tokens of some sequences, whose earlier tokens are in a cache."""
+
+    given_ids: Tensor
+    places: Positions
+    cache: Cache
+    drawn: Tensor | None = None
+    """The tokens that the previous step drew, which the host has not read yet. An id of `DRAWN + i` is the i-th."""
+
+    @classmethod
+    def of(cls, cache: Cache, sequences: Sequence[ArrayLike], starts: Sequence[int] | None = None) -> Self:
+        """A batch of some lists of token ids, which go on from the positions `starts`, or else from 0.
+
+        The i-th list always has the same place in the cache, which grows to hold it. A list may be empty.
+        """
+        arrays = _checked_sequences(sequences)
+        starts = [0] * len(arrays) if starts is None else [checks.integer("starts", each, 0) for each in starts]
+        checks.same_shape("starts", (len(starts),), (len(arrays),))
+        spans = [range(start, start + len(ids)) for start, ids in zip(starts, arrays, strict=True)]
+        if not any(spans):
+            raise ArgumentError("sequences must have a token")
+        ids = tensor(np.concatenate(arrays), "u32", device=cache.device)
+        return cls(ids, _fixed_places(cache, spans), cache)
+
+    @property
+    def ids(self) -> Tensor:
+        given = self.given_ids
+        drawn = self.drawn
+        if drawn is None:
+            return given
+
+        def resolved(_: object) -> Tensor:
+            rows = compute("drawn_rows", f"a % {DRAWN}u", [given], "u32", "u32")
+            return where(given == rows, given, gather(drawn, rows))
+
+        return recording(None, given.device, "ids", resolved)
+
+    @property
+    def positions(self) -> Tensor:
+        return self.places.tokens[:, 0]
+
+
+def _fixed_places(cache: Cache, spans: Sequence[range]) -> Positions:
+    """Give each sequence the blocks of a whole context. `spans` has the positions of each one's new tokens."""
+    width = groups(cache.context, BLOCK)
+    tokens: list[tuple[int, ...]] = []
+    sequences = []
+    for index, span in enumerate(spans):
+        if span.stop > cache.context:
+            raise ArgumentError(f"a sequence must fit the cache's context of {cache.context}, got {span.stop} tokens")
+        is_long = cache.long_after is not None and span.stop > cache.long_after
+        if is_long and cache.long_after and 0 < span.start <= cache.long_after:
+            raise ArgumentError(f"a sequence that grows past {cache.long_after} tokens must be read again from 0")
+        if span:
+            sequences.append((len(tokens), len(span), index, span.start))
+            tokens += [(position, index * width, is_long, 1) for position in span]
+
+    blocks = np.arange(len(spans) * width)
+    tables = {}
+    for group, size in cache.sizes.items():
+        cache.grow(group, max(size, len(spans) if group == RECURRENT else len(blocks)))
+        if group != RECURRENT:
+            parts = cache.parts(group, [blocks.tolist()])
+            tables[group.window] = BlockTables(tensor(blocks, "u32", device=cache.device), parts)
+    return Positions(
+        tokens=tensor(tokens, "u32", device=cache.device),
+        sequences=tensor(sequences, "u32", device=cache.device),
+        length=width * BLOCK,
+        is_decode=len(tokens) == len(sequences),
+        block_tables=tables,
+    )

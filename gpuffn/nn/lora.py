@@ -1,0 +1,107 @@
+"""A low-rank term beside a linear layer, for training and for decoding."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+from numpy.typing import ArrayLike
+
+from gpuffn import checks
+from gpuffn.checks import Array
+from gpuffn.errors import ArgumentTypeError
+from gpuffn.kernels.lora import Factors
+from gpuffn.kernels.operands import Operand
+from gpuffn.nn.dropout import Dropout
+from gpuffn.nn.layer import FeedForward, Initializer
+from gpuffn.nn.linear import FFN, Linear
+from gpuffn.nn.module import Parameter
+from gpuffn.nn.norms import Norm, folded
+from gpuffn.nn.placeholders import constant
+from gpuffn.ops.indexing import unpacked
+from gpuffn.ops.lora import Term, frozen_low_rank, trained_low_rank
+from gpuffn.runtime.recorder import CommandRecorder
+from gpuffn.runtime.tensor import Tensor
+
+
+class LoRA(FeedForward):
+    """base_layer(x) + dropout(x) · lora_Aᵀ · lora_Bᵀ · alpha / rank. It takes the options of a `Linear`, and fuses them.
+
+    As in PEFT, `lora_A` starts random and `lora_B` as zeros. The base layer's weight may be packed.
+    """
+
+    base_layer: Linear | FFN
+    _terms: Sequence[Term] | None = None
+    _frozen: Factors | None = None
+
+    def __init__(
+        self,
+        base_layer: Linear,
+        rank: int = 8,
+        alpha: float = 16.0,
+        dropout: float = 0.0,
+        *,
+        key: ArrayLike | None = None,
+    ) -> None:
+        if not isinstance(base_layer, Linear):
+            raise ArgumentTypeError(f"base_layer must be an nn.Linear, got {base_layer!r:.60}")
+        self._wrap(base_layer)
+        self.scale = checks.real("alpha", alpha) / checks.integer("rank", rank)
+        initial = Initializer(key, self.device)
+        self.lora_A = initial.uniform((rank, base_layer.in_features), base_layer.in_features)
+        self.lora_B = Parameter(constant(0.0, base_layer.out_features, rank), device=self.device)
+        self.dropout = Dropout(dropout, key=initial.key(), device=self.device)
+        self.train(base_layer.training)
+
+    def _wrap(self, base_layer: Linear | FFN) -> None:
+        super().__init__(base_layer.device)
+        self.base_layer = base_layer
+        self.training = base_layer.training
+
+    @classmethod
+    def of_terms(cls, base_layer: Linear, terms: Sequence[Term]) -> Self:
+        """A layer that trains factors which its caller keeps, one pair for each of the base's projections."""
+        layer = cls.__new__(cls)
+        layer._wrap(base_layer)
+        layer._terms = terms
+        return layer
+
+    @classmethod
+    def frozen(cls, base_layer: Linear | FFN, parts: Sequence[tuple[Array, Array, Array]]) -> Self:
+        """A layer whose factors are joined on the device, so that a decode step adds them all in one dispatch.
+
+        Each part is an a, a scaled b, and the output that each row of b is added to. The outputs of an FFN are those of
+        its gate and its up projection, in turns.
+        """
+        layer = cls.__new__(cls)
+        layer._wrap(base_layer)
+        is_gated = isinstance(base_layer, FFN)
+        outputs = 2 * base_layer.gate_proj.out_features if is_gated else base_layer.out_features
+        layer._frozen = Factors.joined(base_layer.device, outputs, parts)
+        return layer
+
+    def _own_terms(self) -> Sequence[Term]:
+        if self._terms is not None:
+            return self._terms
+        columns = range(self.base_layer.out_features)
+        return [Term(unpacked(self.lora_A), unpacked(self.lora_B), self.scale, columns, self.dropout)]
+
+    def _forward(self, x: Tensor, norm: Norm | None, options: dict[str, Any]) -> Tensor:
+        base = self.base_layer
+        if self._frozen is not None:
+            x, rms_norm = folded(x, norm)
+            rows = x if x.ndim == 2 else x.reshape(-1, x.shape[-1])
+            added = frozen_low_rank(rows, self._frozen, rms_norm, None if isinstance(base, FFN) else base.bias)
+            columns = (-1, 2) if isinstance(base, FFN) else (-1,)
+            return base(x, norm=rms_norm, bias=added.reshape(*x.shape[:-1], *columns), **options)
+        # The factors' gradients need the normed input, so the norm is not folded.
+        x = norm(x) if norm else x
+        checks.same_shape("the last axis of input", x.shape[-1:], (base.in_features,))
+        rows = x if x.ndim == 2 else x.reshape(-1, base.in_features)
+        added = trained_low_rank(rows, self._own_terms(), base.out_features, base.label)
+        if x.ndim != 2:
+            added = added.reshape(*x.shape[:-1], base.out_features)
+        return base(x, bias=added if base.bias is None else added + base.bias, **options)
+
+    def __call__(
+        self, input: Operand, *, norm: Norm | None = None, recorder: CommandRecorder | None = None, **options: Any
+    ) -> Tensor:
+        return self._apply(input, recorder, lambda x: self._forward(x, norm, options))
