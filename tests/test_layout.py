@@ -10,7 +10,8 @@ import gpuffn as gf
 from tests.support import ROOT
 
 SOURCE = ROOT / "gpuffn"
-FAMILY_NAMES = r"(?<!o)llama(?!\.cpp|-)|m[i]\w?tral|qwen|gemma|phi-?3|granite|gpt|smollm|bert(?!_config\.json)|mpnet"
+# llama.cpp and Ollama are programs, and sentence-transformers has "bert" in the names of a file and of a key.
+FAMILY_NAMES = r"(?<!o)llama(?!\.cpp|-)|mi[sx]tral|qwen|gemma|phi-?3|granite|gpt|smollm|(?<!s)bert(?!_config)|mpnet"
 
 
 def lines(path):

@@ -3,14 +3,12 @@
 import gc
 import io
 import os
-import runpy
 import sys
 import warnings
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand, TyperOption
+from typer.core import TyperCommand
 
 from gpuffn.cli import bench, chat, doctor, finetune, perplexity, plan, quantize, run, savings, serve, tune, wgsl
 from gpuffn.cli.common import note
@@ -28,32 +26,11 @@ app = typer.Typer(
 _NOT_TO_OVERRIDE = {"lora", "draft", "embedding_model", "rerank_model", "eval_data", "system"}
 
 
-def _run_families(ctx: Any, _: Any, paths: list[str]) -> None:
-    for path in paths or ():
-        if not Path(path).is_file():
-            ctx.fail(f"--family must be a Python file, got {path}")
-        runpy.run_path(path)
-
-
 class _Command(TyperCommand):
     """It refuses a second LoRA, model, file or message, which the parser would silently put in the first one's place.
 
     A later setting, such as a seed, still overrides an earlier one, as scripts expect.
     """
-
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        """Every command that takes a model also takes `--family`."""
-        super().__init__(*arguments, **options)
-        if any(parameter.name == "model" for parameter in self.params):
-            family = TyperOption(
-                param_decls=["--family"],
-                metavar="FILE",
-                multiple=True,
-                expose_value=False,
-                callback=_run_families,
-                help="Run a Python file that registers a family of models.",
-            )
-            self.params.append(family)
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         _, _, given = self.make_parser(ctx).parse_args(list(args))

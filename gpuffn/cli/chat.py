@@ -102,6 +102,7 @@ def chat(
     draft: common.Draft = None,
     lora: common.Lora = None,
     chat_template: common.ChatTemplateOption = None,
+    family: common.FamilyFiles = None,
 ) -> None:
     """Hold a conversation."""
     options = {"max_tokens": max_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}

@@ -2,8 +2,10 @@
 
 import json
 import re
+import runpy
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -19,6 +21,21 @@ from gpuffn.llm.stream import Stream
 from gpuffn.runtime.device import Device, default_device
 from gpuffn.text.templates import start_template_worker
 
+
+def _run_family_files(paths: list[Path] | None) -> None:
+    for path in paths or ():
+        runpy.run_path(str(path))
+
+
+FamilyFiles = Annotated[
+    list[Path] | None,
+    typer.Option(
+        exists=True,
+        dir_okay=False,
+        callback=_run_family_files,
+        help="Run a Python file that registers a family of models.",
+    ),
+]
 ModelArgument = Annotated[
     str, typer.Argument(help="A GGUF file, a Hugging Face folder, a Hub id or URL, or ID:Q4_K_M.")
 ]

@@ -40,6 +40,7 @@ def doctor(
     cache_dtype: common.CacheDtype = "f16",
     adapter: common.Adapter = None,
     json: common.Json = False,
+    family: common.FamilyFiles = None,
 ) -> None:
     """List the adapters, and check every kernel and schedule against NumPy. The report suits a bug tracker."""
     show = common.report_writer(json)

@@ -91,6 +91,7 @@ def finetune(
     precision: common.Precision = "fast",
     lora: common.Lora = None,
     chat_template: common.ChatTemplateOption = None,
+    family: common.FamilyFiles = None,
 ) -> None:
     """Teach a model from examples, by training a LoRA."""
     given: dict[str, Any] = locals() | {

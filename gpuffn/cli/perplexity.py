@@ -23,6 +23,7 @@ def perplexity(
     cache_dtype: common.CacheDtype = "f16",
     lora: common.Lora = None,
     json: common.Json = False,
+    family: common.FamilyFiles = None,
 ) -> None:
     """Measure how well a model predicts a text. Lower is better."""
     text, cut = file_text(file), list[list[int]]()

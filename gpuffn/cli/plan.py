@@ -19,6 +19,7 @@ def plan(
     sequences: Annotated[int, typer.Option(min=1, help="How many fill the context at once.")] = 1,
     budget: Annotated[str | None, typer.Option(help="Find the longest context that fits this, such as 8GB.")] = None,
     json: common.Json = False,
+    family: common.FamilyFiles = None,
 ) -> None:
     """Show the device memory that a model needs, from its headers alone."""
     limit = None if budget is None else common.parse_bytes("--budget", budget)

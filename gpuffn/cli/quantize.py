@@ -14,6 +14,7 @@ def quantize(
     out: Annotated[Path, typer.Argument(help="The GGUF file to write.")],
     dtype: Annotated[str, typer.Option("--type", help="q4_k, q5_0, q6_k, q8_0, f16, bf16 or f32.")] = "q4_k",
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace OUT if it exists.")] = False,
+    family: common.FamilyFiles = None,
 ) -> None:
     """Write a model as a quantized GGUF, which llama.cpp reads too."""
     from gpuffn.export.writer import write_gguf  # the gguf package is slow to import

@@ -35,6 +35,7 @@ def run(
     lora: common.Lora = None,
     chat_template: common.ChatTemplateOption = None,
     profile: Annotated[bool, typer.Option("--profile", help="Show the GPU time of each kernel afterwards.")] = False,
+    family: common.FamilyFiles = None,
 ) -> None:
     """Answer one prompt."""
     if raw and system is not None:

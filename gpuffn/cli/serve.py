@@ -53,6 +53,7 @@ def serve(
     draft: common.Draft = None,
     lora: common.Lora = None,
     chat_template: common.ChatTemplateOption = None,
+    family: common.FamilyFiles = None,
 ) -> None:
     """Serve OpenAI's API: chats with tools, completions, responses, embeddings and reranking."""
     try:

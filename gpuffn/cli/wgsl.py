@@ -19,6 +19,7 @@ def wgsl(
     precision: common.Precision = "fast",
     cache_dtype: common.CacheDtype = "f16",
     lora: common.Lora = None,
+    family: common.FamilyFiles = None,
 ) -> None:
     """Print the WGSL that a model runs on this adapter."""
     loading = LoadOptions(quantize, context, precision, cache_dtype, lora=lora)

@@ -13,9 +13,9 @@ from gpuffn.checks import Array
 from gpuffn.errors import ArgumentError, ArgumentTypeError
 from gpuffn.kernels.operands import Operand
 from gpuffn.kernels.rnn.recurrence import GATES
-from gpuffn.nn.batches import Batch
 from gpuffn.nn.layer import Initializer, Layer
 from gpuffn.nn.module import DropoutKey
+from gpuffn.nn.recurrent_batch import RecurrentBatch
 from gpuffn.ops.common import float_operand
 from gpuffn.ops.recurrent import Weights, recurrent_layer
 from gpuffn.ops.shapes import concat
@@ -91,7 +91,7 @@ class _Recurrent(Layer, Generic[State]):
             raise ArgumentTypeError(f"{name} must be a pair (h, c) for an LSTM, got {type(state).__name__}")
         return state or (None, None)
 
-    def _initial(self, h0: object, batch: Batch) -> list[Tensor]:
+    def _initial(self, h0: object, batch: RecurrentBatch) -> list[Tensor]:
         states = []
         for part, size in zip(
             self._parts("h0", h0), (self.proj_size or self.hidden_size, self.hidden_size), strict=False
@@ -105,7 +105,7 @@ class _Recurrent(Layer, Generic[State]):
         return cast(State, tuple(states) if self.kind == "lstm" else states[0])
 
     def _forward(
-        self, x: Tensor, initial: list[Tensor], batch: Batch, key: Operand | None, is_biased: bool
+        self, x: Tensor, initial: list[Tensor], batch: RecurrentBatch, key: Operand | None, is_biased: bool
     ) -> list[Tensor]:
         shape = self.num_layers, len(self._suffixes), batch.layout.batch
         values = batch.pack(widened(x))
@@ -145,7 +145,7 @@ class _Recurrent(Layer, Generic[State]):
                 if isinstance(x, Tensor)
                 else tensor(x, "f32", device=self.device)
             )
-            batch = Batch(input, self.batch_first, len(self._suffixes), lengths, batch_sizes)
+            batch = RecurrentBatch(input, self.batch_first, len(self._suffixes), lengths, batch_sizes)
             checks.same_shape("x", input.shape, (*batch.leading_shape, self.input_size))
             initial, is_biased = self._initial(h0, batch), self.first_step_bias or h0 is not None
             return self._taped([input, *initial], lambda: self._forward(input, initial, batch, key, is_biased))

@@ -66,7 +66,7 @@ def torch_losses(oracle, folder, steps, make_optimizer, schedule="linear"):
         ("gemma3", True, {}),
         ("gemma4 edge", False, {}),
         ("granite", False, {}),
-        ("granite moe", False, {}),
+        ("qwen3 moe", False, {}),
         ("gpt-oss", True, {}),
         ("gpt2", False, {}),
     ],
@@ -76,7 +76,7 @@ def test_ten_steps_give_pefts_losses_and_peft_loads_the_result(name, as_gguf, op
     targets = ["qkv_proj", "o_proj", "gate_up_proj", "down_proj"] + ["q_proj", "k_proj", "v_proj", "up_proj"] * (
         name != "phi3"
     )
-    targets = {"granite moe": ATTENTION, "gpt-oss": ATTENTION, "gpt2": ["c_attn", "c_proj", "c_fc"]}.get(name, targets)
+    targets = {"qwen3 moe": ATTENTION, "gpt-oss": ATTENTION, "gpt2": ["c_attn", "c_proj", "c_fc"]}.get(name, targets)
     oracle = with_peft(base, tmp_path / "start", 0.02, target_modules=[*targets, *["gate_proj"] * (name == "llama")])
     model = gf.load(write_gguf(folder, tmp_path / "base.gguf") if as_gguf else folder, lora=tmp_path / "start")
     losses = gf.finetune(

@@ -26,7 +26,7 @@ def _counts(name: str, values: ArrayLike) -> Array:
     return counts
 
 
-class Batch:
+class RecurrentBatch:
     def __init__(
         self, x: Tensor, batch_first: bool, directions: int, lengths: Operand | None, batch_sizes: Operand | None
     ) -> None:
