@@ -1,5 +1,6 @@
 """The keys and the tensors of the GGUF that stands for a checkpoint."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import gguf
@@ -19,6 +20,7 @@ from gpuffn.models.pooled import Pooled
 from gpuffn.text.vocabularies.writing import vocabulary_keys
 
 _TYPES = gguf.GGUFValueType
+_FILE_TYPES = {"f32": 0, "f16": 1, "q8_0": 7, "q5_0": 8, "q4_k": 15, "q6_k": 18, "bf16": 32}
 
 
 class Written(NamedTuple):
@@ -37,7 +39,7 @@ class Contents(NamedTuple):
     tensors: dict[str, Written]
 
 
-def typed(value: Any) -> gguf.GGUFValue:
+def _typed(value: Any) -> gguf.GGUFValue:
     if isinstance(value, np.int32):
         return gguf.GGUFValue(int(value), _TYPES.INT32)
     if isinstance(value, bytes):
@@ -55,14 +57,14 @@ def _of_values(name: str, values: Array) -> Written:
     return Written(StoredTensor(name, values.shape, "f32", lambda *_: data), FORMATS["f32"])
 
 
-def _copied(plan: BasePlan, source: GGUFCheckpoint) -> Contents:
+def _copied(own_targets: Mapping[str, Format], source: GGUFCheckpoint) -> Contents:
     """A GGUF keeps its own keys and names."""
     metadata = {}
     for key, value in source.header.metadata.items():
         kind, item_kind = source.header.types[key]
         if not key.startswith("split.") and key != "general.alignment" and value not in ([], ""):
             metadata[key] = gguf.GGUFValue(value, _TYPES(kind), None if item_kind is None else _TYPES(item_kind))
-    targets = {source.tensors[name].name: target for name, target in plan.targets.items()}
+    targets = {source.tensors[name].name: target for name, target in own_targets.items()}
     tensors = {}
     for name, stored in source.own_tensors.items():
         if stored.dtype not in FORMATS:
@@ -83,7 +85,7 @@ def _table(plan: BasePlan) -> GGUFTable:
     return table
 
 
-def _converted(plan: BasePlan, name: str) -> Contents:
+def _converted(plan: BasePlan, targets: Mapping[str, Format], name: str) -> Contents:
     checkpoint = plan.checkpoint
     table = _table(plan)
     keys: Keys = {"general.architecture": table.architecture, "general.name": name}
@@ -103,15 +105,24 @@ def _converted(plan: BasePlan, name: str) -> Contents:
     vocabulary = (model.body if isinstance(model, Pooled) else model).vocabulary
     keys |= vocabulary_keys(checkpoint, table.architecture, vocabulary)
 
-    for own_name, target in plan.targets.items():
+    for own_name, target in targets.items():
+        file_name = table.file_name(own_name)
+        if file_name is None:
+            raise UnsupportedError(f"The GGUF table of {checkpoint.model_type} has no name for {own_name}")
         stored = checkpoint.tensors[own_name]
         if table.orders:
             stored = reordered(stored, *table.orders(own_name, stored.shape, plan.config))
-        tensors[table.file_name(own_name)] = _written(stored, target)
-    return Contents({key: typed(value) for key, value in keys.items() if value is not None}, tensors)
+        tensors[file_name] = _written(stored, target)
+    return Contents({key: _typed(value) for key, value in keys.items() if value is not None}, tensors)
 
 
-def contents_of(plan: BasePlan, name: str) -> Contents:
-    """`name` is what a new file calls the model."""
+def contents_of(plan: BasePlan, targets: Mapping[str, Format], name: str) -> Contents:
+    """`targets` has the dtype of each tensor that the model takes, and `name` is what a new file calls the model."""
     checkpoint = plan.checkpoint
-    return _copied(plan, checkpoint) if isinstance(checkpoint, GGUFCheckpoint) else _converted(plan, name)
+    assert plan.quantize
+    contents = (
+        _copied(targets, checkpoint) if isinstance(checkpoint, GGUFCheckpoint) else _converted(plan, targets, name)
+    )
+    contents.metadata["general.file_type"] = _typed(_FILE_TYPES[plan.quantize.name])
+    contents.metadata["general.quantization_version"] = _typed(gguf.GGML_QUANT_VERSION)
+    return contents

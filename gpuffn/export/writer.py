@@ -12,7 +12,7 @@ import numpy as np
 from gpuffn.errors import ArgumentError, UnsupportedError
 from gpuffn.export.caveats import caveats_of
 from gpuffn.export.comparison import require_same_model
-from gpuffn.export.contents import Contents, Written, contents_of, typed
+from gpuffn.export.contents import Contents, Written, contents_of
 from gpuffn.formats.convert import map_slices
 from gpuffn.io.atomic import replacing
 from gpuffn.io.checkpoint import Checkpoint
@@ -23,8 +23,6 @@ from gpuffn.io.source import Source
 from gpuffn.llm.loading import make_plan
 from gpuffn.llm.plan import BasePlan
 from gpuffn.progress import progress_bar
-
-_FILE_TYPES = {"f32": 0, "f16": 1, "q8_0": 7, "q5_0": 8, "q4_k": 15, "q6_k": 18, "bf16": 32}
 
 
 def _aligned(size: int) -> int:
@@ -87,13 +85,15 @@ def write_gguf(source: Source, path: Path, dtype: str, overwrite: bool = False, 
         raise UnsupportedError(
             f"{checkpoint.lora.name} is a LoRA, and merging one is not implemented: quantize its base"
         )
-    contents = contents_of(plan, path.stem)
-    contents.metadata["general.file_type"] = typed(_FILE_TYPES[plan.quantize.name])
-    contents.metadata["general.quantization_version"] = typed(gguf.GGML_QUANT_VERSION)
+    contents = contents_of(plan, plan.targets, path.stem)
     with replacing(path) as partial:
         _write_header(partial, contents)
         _check_header(partial, contents, plan)
         checkpoint.fetch()
+        targets = plan.loader.checked_matching().targets
+        if targets != plan.targets:  # A head that looked like a copy of the embedding is none.
+            contents = contents_of(plan, targets, path.stem)
+            _write_header(partial, contents)
         _append_tensors(partial, contents.tensors.values(), f"Quantizing to {plan.quantize.name}", progress)
         checkpoint.require_unchanged()
         _require_free(path, checkpoint, overwrite)

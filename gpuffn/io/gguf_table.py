@@ -14,6 +14,8 @@ MAX_LAYERS = 1024
 Keys = dict[str, Any]
 Orders = Callable[[str, tuple[int, ...], Any], tuple[Array | None, Array | None]]
 """From a tensor's name, its shape and the config, to which of transformers' rows and columns is at each place."""
+TensorOrders = Callable[[str, tuple[int, ...]], tuple[Array | None, Array | None]]
+"""The same, for one config."""
 
 # These keys change the maths. Unless a table translates one, it may have only the values that change nothing.
 NEUTRAL_KEYS: dict[str, tuple[object, ...]] = {
@@ -27,10 +29,14 @@ NEUTRAL_KEYS: dict[str, tuple[object, ...]] = {
     "logit_scale": (0, 1),
     "embedding_scale": (0, 1),
     "residual_scale": (0, 1),
+    "rope.scaling.type": ("none",),
+    "rope.scaling.factor": (0, 1),
+    "rope.scale_linear": (0, 1),
     "rope.scaling.alpha": (0,),
     "rope.scaling.yarn_ext_factor": (1, -1),
     "ssm.v_head_reordered": (True,),
 }
+_LONGEST_NAME = 256
 _LAYER_NUMBER = re.compile(r"(?<=\.)[0-9]{1,4}(?=\.)")
 
 
@@ -43,10 +49,10 @@ class Rule(NamedTuple):
     """From the config to keys. A NumPy array among them is written as a tensor."""
 
 
-def _translated(name: str, table: Mapping[str, str]) -> str:
-    """A table has a tensor's whole name or its start, with N for a layer's number. What it lacks stays as it is."""
-    if name in table:
-        return table[name]
+def _translated(name: str, table: Mapping[str, str]) -> str | None:
+    """A table has a tensor's whole name or its start, with N for a layer's number."""
+    if len(name) > _LONGEST_NAME:
+        return None
     number = _LAYER_NUMBER.search(name)
     general = _LAYER_NUMBER.sub("N", name, count=1)
     for candidate in (name, general):
@@ -56,7 +62,7 @@ def _translated(name: str, table: Mapping[str, str]) -> str:
         if stem:
             own = table[stem].replace(".N.", f".{number[0]}.") if number else table[stem]
             return own + candidate.removeprefix(stem)
-    return name
+    return None
 
 
 @dataclass(frozen=True)
@@ -71,6 +77,8 @@ class GGUFTable:
     """From a tensor's name in the file to its name in the model, such as "blk.N.attn_q" to "layers.N.q_proj". Of two
     names for one tensor, the later is written."""
     rules: Sequence[Rule] = ()
+    ruled_keys: Collection[str] = ()
+    """Keys that would change the maths, and that its rules translate."""
     orders: Orders | None = None
     """For tensors whose rows or columns llama.cpp's converter reorders. They stay so, and the model reads them so."""
     causal: bool = True
@@ -107,18 +115,18 @@ class GGUFTable:
         )
 
     def model_name(self, name: str) -> str:
-        """The name in the model of one of the file's tensors."""
-        return _translated(name, self.tensors)
+        """The name in the model of one of the file's tensors. A name that the table lacks stays as it is."""
+        return _translated(name, self.tensors) or name
 
     @functools.cached_property
     def _file_names(self) -> dict[str, str]:
         return {ours: theirs for theirs, ours in self.tensors.items()}
 
-    def file_name(self, name: str) -> str:
+    def file_name(self, name: str) -> str | None:
         """The name in a file of one of the model's tensors."""
         return _translated(name, self._file_names)
 
-    def orders_for(self, config: Any) -> Callable[[str, tuple[int, ...]], tuple[Array | None, Array | None]] | None:
+    def orders_for(self, config: Any) -> TensorOrders | None:
         """Its `orders`, for one config."""
         orders = self.orders
         return orders and (lambda name, shape: orders(name, shape, config))
@@ -126,10 +134,10 @@ class GGUFTable:
     def read_settings(self, own: Settings, tensors: Collection[str]) -> Settings:
         """Translate a file's keys, which are without their architecture's prefix."""
         for key, neutral in NEUTRAL_KEYS.items():
-            if key not in self.keys:
+            if key not in self.keys and key not in self.ruled_keys:
                 own.require(key, *neutral)
         own.require("attention.causal", self.causal)
-        own = own.updated({"block_count": layer_count(own)})
+        own = own.updated({"block_count": decoding_blocks(own)})
         values = {setting: own.values[key] for key, setting in self.keys.items() if key in own.values}
         values["tie_word_embeddings"] = "output.weight" not in tensors
         for rule in self.rules:
@@ -146,7 +154,7 @@ class GGUFTable:
         return {key: value for key, value in keys.items() if value is not None}
 
 
-def layer_count(own: Settings) -> int:
+def decoding_blocks(own: Settings) -> int:
     """A file's last blocks may be for predicting further tokens, which plain decoding does not use."""
     blocks = own.integer("block_count", None, 1, MAX_LAYERS)
     return blocks - own.integer("nextn_predict_layers", 0, 0, blocks - 1)

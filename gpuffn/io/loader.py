@@ -136,10 +136,14 @@ class Loader(Generic[M]):
         weights, _ = _allocate(self.matching.matches, device, _stand_in_values)
         return self._placed(self.matching, weights, device)
 
+    def checked_matching(self) -> Matching:
+        """The matching, once each stored copy of a tied weight has been compared with it in full."""
+        differing = self.matching.differing_copies()
+        return self._match(differing) if differing else self.matching
+
     def filled(self, device: Device, progress: bool) -> M:
         """The model with the checkpoint's values."""
-        differing = self.matching.differing_copies()
-        matching = self._match(differing) if differing else self.matching
+        matching = self.checked_matching()
         title = f"Quantizing to {matching.quantize.name}" if matching.quantize else "Loading"
         with blaming(matching.origin):
             weights, uploads = _allocate(matching.matches, device, _stored_values)

@@ -99,6 +99,7 @@ class Matching:
         self.quantize = quantize
         self._shapes = checkpoint.shapes
         self._layers = checkpoint.settings.integer("num_hidden_layers", 32)
+        """It decides which layers get more bits, among those that have the usual names."""
         self._root = root
         self.matches: list[Match] = []
         self.targets: dict[str, Format] = {}
@@ -130,7 +131,8 @@ class Matching:
         return is_copy
 
     def _match_all(self, placeholder: Placeholder, names: list[str], untied: Collection[str]) -> None:
-        first, *others = names
+        first = next(filter(self._shapes.has, names), names[0])
+        others = [name for name in names if name != first]
         tied = [name for name in others if name not in untied and self._is_tied(name, first, placeholder.shape)]
         self.tied_names |= dict.fromkeys(tied, first)
         self._match(first, placeholder, is_head=HEAD in (first, *tied))

@@ -10,7 +10,9 @@ class Pages:
     """Blocks of `size` values of 4 bytes, in parts that each fit a binding. It starts with none."""
 
     def __init__(self, device: Device, size: int, dtype: str) -> None:
-        self.device, self.size, self.dtype = device, size, dtype
+        self.device = device
+        self.size = size
+        self.dtype = dtype
         self.per_part = max(1, device.span_bytes // (4 * size))
         self.parts: list[Tensor] = []
 
@@ -22,7 +24,7 @@ class Pages:
         return self.parts[index // self.per_part].span(index % self.per_part * self.size, self.size)
 
     def grow(self, count: int) -> None:
-        """Keep the values. Recordings that were made before this still use the old memory."""
+        """Keep the values. Graphs that were recorded on the old memory refuse to run."""
         for index, (_, blocks) in enumerate(chunks(count, self.per_part)):
             if index == len(self.parts):
                 self.parts.append(zeros((blocks, self.size), self.dtype, device=self.device))
@@ -32,3 +34,4 @@ class Pages:
                     recorder.move(old, new.span(0, *old.shape))
                 self.parts[index] = new
                 self.device.wait(self.device.milestone(), run_tasks=False)  # so that one layer at a time is held twice
+                old.memory.retire()

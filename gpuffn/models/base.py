@@ -1,12 +1,12 @@
 """What the engine needs of a language model, and what `embed` and `rerank` need of an encoder."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import TypeVar
 
 from gpuffn import nn
-from gpuffn.checks import Array
 from gpuffn.errors import ArgumentTypeError
+from gpuffn.io.gguf_table import TensorOrders
 from gpuffn.nn.cache import RECURRENT, cache_specs
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.tensor import Tensor
@@ -31,7 +31,7 @@ class Decoder(nn.Module, ABC):
 
     ignored: Collection[str] = ()
     """The names of modules that a checkpoint may have, and that the model never runs."""
-    stored_orders: Callable[[str, tuple[int, ...]], tuple[Array | None, Array | None]] | None = None
+    stored_orders: TensorOrders | None = None
     """It is set where the weights came in the `orders` of a GGUF table."""
     generates = True
 
@@ -44,7 +44,7 @@ class Decoder(nn.Module, ABC):
         return self.lm_head(x, norm=self.norm, output_buffer=output_buffer)
 
     def require_attributes(self) -> None:
-        missing = [name for name in ("layers", "lm_head", "max_positions") if not hasattr(self, name)]
+        missing = [name for name in ("layers", "norm", "lm_head", "max_positions") if not hasattr(self, name)]
         if missing:
             raise ArgumentTypeError(f"{type(self).__name__} must set the attributes {', '.join(missing)}")
 

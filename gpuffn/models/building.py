@@ -18,7 +18,8 @@ from gpuffn.nn.placeholders import from_sizes
 def read_config(checkpoint: Checkpoint) -> Any:
     family = checkpoint.family
     settings = checkpoint.settings
-    settings.require("is_causal", True)
+    if family.generates:
+        settings.require("is_causal", True)
     if checkpoint.generates:
         settings.require("use_bidirectional_attention", False, "vision")
     with blaming(settings.origin):

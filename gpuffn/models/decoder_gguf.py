@@ -149,6 +149,7 @@ DECODER = GGUFTable(
         "blk.N.ffn_down": "layers.N.mlp.down_proj",
     },
     rules=[Rule(_read_attention, _write_attention), Rule(_read_rope, _write_rope)],
+    ruled_keys=["rope.scaling.type", *_ROPE_KEYS],
 )
 """A family makes its own table from this one, with `extended`."""
 

@@ -36,7 +36,7 @@ class Gemma4Config(GemmaConfig):
     """Global layers have no v_proj: their values are their keys."""
     num_kv_shared_layers: int
     """So many of the last layers each read the cache of the last earlier layer of their type."""
-    has_layer_scalars: bool
+    has_layer_scalar: tuple[bool, ...]
 
     @property
     def first_kv_shared_layer(self) -> int:
@@ -86,7 +86,7 @@ def gemma4_config(settings: Settings, shapes: Shapes) -> Gemma4Config:
         hidden_size_per_layer_input=settings.integer("hidden_size_per_layer_input", 0, 0),
         attention_k_eq_v=bool(settings.get("attention_k_eq_v")),
         num_kv_shared_layers=shared_layers,
-        has_layer_scalars=shapes.has("layers.0.layer_scalar"),
+        has_layer_scalar=tuple(shapes.has(f"layers.{index}.layer_scalar") for index in range(len(types))),
     )
 
 
@@ -110,12 +110,12 @@ class Gemma4Attention(Attention):
 
 
 class Gemma4Layer(GemmaLayer):
-    def __init__(self, config: Gemma4Config, self_attn: Attention, width: int | None) -> None:
-        super().__init__(config, self_attn, width)
+    def __init__(self, config: Gemma4Config, self_attn: Attention, index: int) -> None:
+        super().__init__(config, self_attn, config.intermediate_sizes[index])
         hidden = config.hidden_size
         eps = config.rms_norm_eps
         self.activation = config.hidden_act
-        self.layer_scalar = nn.host_array([1.0]) if config.has_layer_scalars else [1.0]
+        self.layer_scalar = nn.host_array([1.0]) if config.has_layer_scalar[index] else [1.0]
         if size := config.hidden_size_per_layer_input:
             self.per_layer_input_gate = nn.Linear(hidden, size, bias=False, label="layer_input")
             self.per_layer_projection = nn.Linear(size, hidden, bias=False, label="layer_input")
@@ -171,7 +171,7 @@ class Gemma4(Llama):
             shares = latest[kind] if index >= config.first_kv_shared_layer else None
             self_attn = Gemma4Attention(config, config.heads[index], ropes[kind], shares)
             latest[kind] = self_attn.attention
-            layers.append(Gemma4Layer(config, self_attn, config.intermediate_sizes[index]))
+            layers.append(Gemma4Layer(config, self_attn, index))
         return layers
 
     def per_layer_inputs(self, x: Tensor, batch: nn.Batch) -> Tensor:
@@ -239,6 +239,7 @@ _GGUF = with_experts(GEMMA_GGUF, "gemma4", name="experts").extended(
         "blk.N.inp_gate": "layers.N.per_layer_input_gate",
         "blk.N.proj": "layers.N.per_layer_projection",
         "blk.N.post_norm": "layers.N.post_per_layer_input_norm",
+        "blk.N.layer_scalar": "layers.N.layer_scalar",
         "blk.N.layer_output_scale.weight": "layers.N.layer_scalar",
         "blk.N.ffn_gate_inp.scale": "layers.N.router_norm.weight",
         "blk.N.pre_ffw_norm_2": "layers.N.pre_feedforward_layernorm_2",

@@ -1,6 +1,6 @@
 """A checkpoint's LoRA on a decoder. The result is another decoder, which shares the first one's weights."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,12 +9,11 @@ from gpuffn import nn
 from gpuffn.checks import Array
 from gpuffn.errors import FileError, UnsupportedError
 from gpuffn.io.checkpoint import Checkpoint
+from gpuffn.io.gguf_table import TensorOrders
 from gpuffn.io.lora import LoRA, Pair
 from gpuffn.models.base import Decoder
 from gpuffn.nn.module import dotted
 from gpuffn.nn.trees import rebuilt
-
-Orders = Callable[[str, tuple[int, ...]], tuple[Array | None, Array | None]]
 
 
 def without_lora(decoder: Decoder) -> Decoder:
@@ -42,7 +41,7 @@ def projection_shapes(module: nn.Module, prefix: str = "", exact_too: bool = Tru
     }
 
 
-def reordered(pairs: Mapping[str, Pair], orders: Orders | None, back: bool = False) -> dict[str, Pair]:
+def reordered_pairs(pairs: Mapping[str, Pair], orders: TensorOrders | None, back: bool = False) -> dict[str, Pair]:
     """Put the factors from transformers' order of rows and columns into that of a GGUF, or `back`."""
     if orders is None:
         return dict(pairs)
@@ -68,6 +67,8 @@ def fitted(lora: LoRA, decoder: Decoder, checkpoint: Checkpoint, config: Any) ->
     pairs = {}
     for stored_name, pair in lora.pairs.items():
         name = table.model_name(stored_name) if table else stored_name.removeprefix(checkpoint.family.prefix)
+        if name == checkpoint.family.head:
+            name = "lm_head"
         shape = len(pair.b), pair.a.shape[1]
         if shapes.get(name) == shape:
             pairs[name] = pair
@@ -78,7 +79,7 @@ def fitted(lora: LoRA, decoder: Decoder, checkpoint: Checkpoint, config: Any) ->
             raise FileError(f"{lora.name} does not fit {checkpoint.name}: it is for {name} of {shape}, which {found}")
     if not pairs:
         raise FileError(f"{lora.name} does not fit {checkpoint.name}: it changes none of the text model's weights")
-    return LoRA(lora.name, reordered(pairs, table.orders_for(config) if table else None, back=True))
+    return LoRA(lora.name, reordered_pairs(pairs, table.orders_for(config) if table else None, back=True))
 
 
 def _parts(layers: Mapping[str, nn.Linear], pairs: Mapping[str, Pair]) -> list[tuple[Array, Array, Array]]:
@@ -110,7 +111,7 @@ def with_lora(decoder: Decoder, lora: LoRA | None) -> Decoder:
     if lora is None:
         return decoder
     base = without_lora(decoder)
-    pairs = reordered(lora.pairs, decoder.stored_orders)
+    pairs = reordered_pairs(lora.pairs, decoder.stored_orders)
     gated = set(_gated_layers(base))
 
     def wrap(name: str, module: Any) -> Any:

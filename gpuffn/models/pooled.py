@@ -13,7 +13,7 @@ from gpuffn.runtime.tensor import Tensor
 
 
 class Pooled(nn.Module):
-    """A body, the pooling of each text's tokens, and any dense layers after that."""
+    """A body, the pooling of each text's tokens, and any dense layers after that. A decoder gives up its head."""
 
     def __init__(self, body: TextEncoder | Decoder, pooling: Pooling, shapes: Shapes) -> None:
         self.body = body

@@ -52,8 +52,9 @@ def qwen3_5_config(settings: Settings, shapes: Shapes, experts: ExpertsConfig | 
     period = settings.integer("full_attention_interval", 4)
     types = layer_types(settings, full_every(period, layer_count(settings), _LINEAR), _LINEAR)
     heads = read_heads(settings)
-    if FULL in types:  # A layer lists the rows of each head, so their number must be right first.
-        shapes.of(f"layers.{types.index(FULL)}.self_attn.q_proj.weight", 2 * heads.count * heads.size, None)
+    for index, kind in enumerate(types):
+        if kind == FULL:  # Such a layer lists the rows of each head, so their number must be right first.
+            shapes.of(f"layers.{index}.self_attn.q_proj.weight", 2 * heads.count * heads.size, None)
     rope = read_rope(settings, shapes, heads.size)  # For text, the sections of its multimodal RoPE agree.
     shared_width = shapes.of("layers.0.mlp.shared_expert.down_proj.weight", None, None)[1] if experts else None
     return Qwen35Config(

@@ -52,6 +52,8 @@ class PagedAttention(FeedForward):
     that earlier layer.
     """
 
+    keeps_floats = True
+
     def __init__(
         self,
         heads: Heads,
@@ -68,13 +70,16 @@ class PagedAttention(FeedForward):
             raise ArgumentError(f"rope must turn at most a head's {heads.size} values, got {rope.size}")
         if shares and shares.heads != heads:
             raise ArgumentError(f"shares must be a layer with the same heads, got {shares.heads}")
+        if norms_values and norm_eps is None:
+            raise ArgumentError("norms_values needs norm_eps")
         super().__init__(device)
         self.heads: Heads = heads
         self.has_rope = rope is not None
         self.rope = rope or _NO_TURN
         self.reads_shared = shares is not None
         self.kv: KVSpec = shares.kv if shares else KVSpec(heads)
-        self.kv.is_shared = self.reads_shared
+        if shares:
+            shares.kv.is_shared = True
         self.norm_eps = norm_eps
         self.norms_values = norms_values
         self.norm_weights = None
@@ -109,6 +114,8 @@ class PagedAttention(FeedForward):
 
     def _packed(self, qkv: Tensor, batch: PackedBatch, distance_bias: Tensor | None) -> Tensor:
         self._require_rows(qkv, len(batch.ids))
+        if self.rope.long_after and batch.longest > self.rope.long_after:
+            raise UnsupportedError(f"Under LongRoPE, a packed sequence has at most {self.rope.long_after} tokens")
         heads = self.heads
         by_head = qkv.reshape(len(qkv), -1, heads.size)
         if self.reads_shared:
@@ -124,6 +131,8 @@ class PagedAttention(FeedForward):
 
     def _paged(self, qkv: Tensor, batch: PagedBatch) -> Tensor:
         self._require_rows(qkv, len(batch.given_ids))
+        if not self.reads_shared:
+            batch.claim(self.kv)
         norms = None
         if self.norm_weights is not None and self.norm_eps is not None:
             norms = HeadNorms(self.norm_weights, self.norm_eps, self.norms_values)

@@ -95,6 +95,8 @@ class Cache:
         self.block_bytes = {group: sum(4 * pages.size for pages in each) for group, each in self._pages.items()}
         self.sizes = dict.fromkeys(self._pages, 0)
         """The number of blocks that each group has memory for."""
+        self.lengths: dict[int, int] = {}
+        """The number of tokens that `PagedBatch.of` has given to each sequence."""
         self.long_after = next((spec.long_after for spec in self._states if spec.long_after), None)
 
     def __getitem__(self, spec: CacheSpec[State]) -> State:
@@ -109,7 +111,7 @@ class Cache:
         return sum(pages.nbytes for layers in self._pages.values() for pages in layers)
 
     def grow(self, group: Group, size: int) -> None:
-        """Make room for `size` blocks. Graphs that were recorded before this still use the old memory."""
+        """Make room for `size` blocks. Graphs that were recorded on the old memory refuse to run."""
         for pages in self._pages[group]:
             pages.grow(size)
         self.sizes[group] = size
@@ -117,6 +119,7 @@ class Cache:
     def free(self) -> None:
         """Give up all of its blocks."""
         self.sizes = dict.fromkeys(self._pages, 0)
+        self.lengths = {}
         for layers in self._pages.values():
             for pages in layers:
                 pages.parts = []

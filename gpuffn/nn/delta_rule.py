@@ -42,6 +42,8 @@ class DeltaRule(FeedForward):
     this layer, as "conv1d.weight", "A" and "dt_bias".
     """
 
+    keeps_floats = True
+
     def __init__(
         self,
         key_heads: int,
@@ -100,6 +102,7 @@ class DeltaRule(FeedForward):
 
         def forward(x: Tensor) -> Tensor:
             checks.same_shape("input", x.shape, (len(batch.given_ids), self.channels + 2 * self.value_heads))
+            batch.claim(self.state)
             return delta_rule(x, batch.places, rule, batch.cache[self.state])
 
         return self._apply(input, recorder, forward)

@@ -23,7 +23,7 @@ from gpuffn.runtime.weight import WeightBuffer
 class Embedding(Layer):
     """A row of `weight` for each id. The row `padding_idx` starts as zeros, and gets no gradient.
 
-    `gf.load` never quantizes an `exact` table.
+    An `exact` table is never quantized.
     """
 
     def __init__(
@@ -48,6 +48,7 @@ class Embedding(Layer):
             None if padding_idx is None else checks.integer("padding_idx", padding_idx, -rows, rows - 1) % rows
         )
         super().__init__(device)
+        self.keeps_floats = exact
         self.weight = stored_as(Initializer(key, self.device).normal((rows, columns)), kind=Kind.TABLE, exact=exact)
         if self.padding_idx is not None and not is_sizing():
             self.weight.span(self.padding_idx * columns, columns).write(np.zeros(columns))

@@ -1,21 +1,23 @@
 """A mixture of experts in place of the FFN: a router picks a few of many small FFNs for each token."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from gpuffn import checks
+from gpuffn.checks import Array
 from gpuffn.errors import ArgumentError
 from gpuffn.kernels.experts import MAX_EXPERTS
 from gpuffn.kernels.ffn import ACTIVATIONS
 from gpuffn.kernels.operands import Operand
 from gpuffn.nn.layer import FeedForward, Initializer
 from gpuffn.nn.linear import Linear
-from gpuffn.nn.module import Parameter
+from gpuffn.nn.module import own_copy
 from gpuffn.nn.norms import Norm, folded
-from gpuffn.nn.placeholders import Kind, Source, constant, is_sizing, stored_as
+from gpuffn.nn.placeholders import Kind, Placeholder, Source, constant, is_sizing, stored_as
 from gpuffn.ops.experts import ExpertWeights, mixture_of_experts, stacks_of
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.recorder import CommandRecorder
@@ -31,6 +33,8 @@ class Experts(FeedForward):
     `gate_proj`, `up_proj` and `down_proj` are packed, as [experts, out, in]. Gradients pass through them to the input
     and to the router, but they are not trained.
     """
+
+    keeps_floats = True
 
     def __init__(
         self,
@@ -63,20 +67,27 @@ class Experts(FeedForward):
         self.gate_proj = self._stack("gate_proj", (count, width, hidden), initial)
         self.up_proj = self._stack("up_proj", (count, width, hidden), initial)
         self.down_proj = self._stack("down_proj", (count, hidden, width), initial)
-        self.gate_up_bias = None
-        self.down_bias = None
-        self.scales = None
+        self.gate_up_bias: Tensor | None = None
+        self.down_bias: Tensor | None = None
+        self.scales: Tensor | None = None
         if bias:
-            self.gate_up_bias = stored_as(
-                Parameter(constant(0.0, count, width, 2), device=self.device),
-                sources=[Source("gate_proj.bias", (count, width)), Source("up_proj.bias", (count, width))],
-                combine=functools.partial(np.stack, axis=-1),
+            sources = [Source("gate_proj.bias", (count, width)), Source("up_proj.bias", (count, width))]
+            self._add_frozen(
+                "gate_up_bias", constant(0.0, count, width, 2), sources, functools.partial(np.stack, axis=-1)
             )
-            self.down_bias = Parameter(constant(0.0, count, hidden), device=self.device)
-            stored_as(self.down_bias, sources=[Source("down_proj.bias", (count, hidden))])
+            self._add_frozen("down_bias", constant(0.0, count, hidden), [Source("down_proj.bias", (count, hidden))])
         if scales:
-            self.scales = Parameter(constant(1.0, count), device=self.device)
-            stored_as(self.scales, sources=[Source("down_proj.scale", (count,))])
+            self._add_frozen("scales", constant(1.0, count), [Source("down_proj.scale", (count,))])
+
+    def _add_frozen(
+        self, name: str, values: Array, sources: list[Source], combine: Callable[..., Array] = np.concatenate
+    ) -> None:
+        """It is a buffer, since nothing of the experts is trained."""
+        if is_sizing():
+            setattr(self, name, Placeholder(values.shape, sources=sources, combine=combine))
+        else:
+            delattr(self, name)
+            self.register_buffer(name, own_copy(values, "f32", self.device))
 
     def _stack(self, name: str, shape: tuple[int, int, int], initial: Initializer) -> Any:
         values = initial.uniform(shape, shape[-1])

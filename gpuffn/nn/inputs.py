@@ -2,18 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from gpuffn import checks
 from gpuffn.checks import Array
-from gpuffn.errors import ArgumentError
+from gpuffn.errors import ArgumentError, StateError
 from gpuffn.kernels.embedding import DRAWN
 from gpuffn.kernels.operands import groups
 from gpuffn.kernels.positions import BLOCK, BlockTables, Positions
-from gpuffn.nn.cache import RECURRENT, Cache
+from gpuffn.nn.cache import RECURRENT, Cache, CacheSpec
 from gpuffn.ops.elementwise import compute, where
 from gpuffn.ops.indexing import gather
 from gpuffn.runtime.device import Device
@@ -37,8 +37,8 @@ class Batch:
 
 def _checked_sequences(sequences: Sequence[ArrayLike]) -> list[Array]:
     arrays = [convert("sequences", each, "u32") for each in sequences]
-    if not arrays or any(each.ndim != 1 for each in arrays):
-        raise ArgumentError("sequences must be a list of lists of token ids that is not empty")
+    if any(each.ndim != 1 for each in arrays) or not sum(map(len, arrays)):
+        raise ArgumentError("sequences must be a list of lists of token ids, with at least one token")
     return arrays
 
 
@@ -61,6 +61,8 @@ class PackedBatch(Batch):
     """u32 [tokens]: which text of a pair each belongs to."""
     shared: dict[object, tuple[Tensor, Tensor]] = field(default_factory=dict)
     """The keys and values that later layers read too."""
+    longest: int = 0
+    """The length of its longest sequence, or 0 where its maker checks the lengths."""
 
     @classmethod
     def of(cls, sequences: Sequence[ArrayLike], *, device: Device | None = None) -> Self:
@@ -73,6 +75,7 @@ class PackedBatch(Batch):
             token_positions=tensor(positions, "u32", device=device),
             spans=tensor(spans, "u32", device=device),
             types=zeros(len(ids), "u32", device=device),
+            longest=max(map(len, arrays)),
         )
 
     @property
@@ -93,6 +96,7 @@ class PagedBatch(Batch):
     cache: Cache
     drawn: Tensor | None = None
     """The tokens that the previous step drew, which the host has not read yet. An id of `DRAWN + i` is the i-th."""
+    _claimed: set[CacheSpec[Any]] = field(default_factory=set, init=False)
 
     @classmethod
     def of(cls, cache: Cache, sequences: Sequence[ArrayLike], starts: Sequence[int] | None = None) -> Self:
@@ -104,10 +108,20 @@ class PagedBatch(Batch):
         starts = [0] * len(arrays) if starts is None else [checks.integer("starts", each, 0) for each in starts]
         checks.same_shape("starts", (len(starts),), (len(arrays),))
         spans = [range(start, start + len(ids)) for start, ids in zip(starts, arrays, strict=True)]
-        if not any(spans):
-            raise ArgumentError("sequences must have a token")
+        _require_continuations(cache, spans)
         ids = tensor(np.concatenate(arrays), "u32", device=cache.device)
-        return cls(ids, _fixed_places(cache, spans), cache)
+        places = _fixed_places(cache, spans)
+        cache.lengths |= {index: span.stop for index, span in enumerate(spans) if span}
+        return cls(ids, places, cache)
+
+    def claim(self, spec: CacheSpec[Any]) -> None:
+        """A layer calls this before it writes its state. A second write would replace the first."""
+        if spec in self._claimed:
+            raise StateError(
+                "This layer has been called on this batch already, and has one place in the cache. "
+                "Make a new batch for each step, and a new layer for each place in the model."
+            )
+        self._claimed.add(spec)
 
     @property
     def ids(self) -> Tensor:
@@ -127,17 +141,31 @@ class PagedBatch(Batch):
         return self.places.tokens[:, 0]
 
 
+def _require_continuations(cache: Cache, spans: Sequence[range]) -> None:
+    """Each sequence must start again, or go on from tokens that are in the cache."""
+    for index, span in enumerate(spans):
+        if not span:
+            continue
+        if span.stop > cache.context:
+            raise ArgumentError(f"a sequence must fit the cache's context of {cache.context}, got {span.stop} tokens")
+        length = cache.lengths.get(index, 0)
+        # A recurrent state cannot be wound back.
+        is_held = span.start == length if RECURRENT in cache.sizes else span.start <= length
+        if span.start and not is_held:
+            raise ArgumentError(
+                f"starts[{index}] must be 0, or where its {length} tokens in the cache end, got {span.start}"
+            )
+        if span.start and cache.long_after and (length > cache.long_after) != (span.stop > cache.long_after):
+            raise ArgumentError(f"a sequence that crosses {cache.long_after} tokens must be read again from 0")
+
+
 def _fixed_places(cache: Cache, spans: Sequence[range]) -> Positions:
     """Give each sequence the blocks of a whole context. `spans` has the positions of each one's new tokens."""
     width = groups(cache.context, BLOCK)
     tokens: list[tuple[int, ...]] = []
     sequences = []
     for index, span in enumerate(spans):
-        if span.stop > cache.context:
-            raise ArgumentError(f"a sequence must fit the cache's context of {cache.context}, got {span.stop} tokens")
         is_long = cache.long_after is not None and span.stop > cache.long_after
-        if is_long and cache.long_after and 0 < span.start <= cache.long_after:
-            raise ArgumentError(f"a sequence that grows past {cache.long_after} tokens must be read again from 0")
         if span:
             sequences.append((len(tokens), len(span), index, span.start))
             tokens += [(position, index * width, is_long, 1) for position in span]

@@ -21,7 +21,7 @@ from gpuffn.runtime.tensor import Tensor
 class Linear(FeedForward):
     """x · weightᵀ + bias.
 
-    `label` names it in a profile. `gf.load` neither quantizes an `exact` layer nor rounds its input.
+    `label` names it in a profile. An `exact` layer is never quantized, and `gf.load` never rounds its input.
     """
 
     def __init__(
@@ -39,6 +39,7 @@ class Linear(FeedForward):
         self.in_features = checks.integer("in_features", in_features)
         self.label = checks.text("label", label)
         self.exact = exact
+        self.keeps_floats = exact
         super().__init__(device)
         initial = key if isinstance(key, Initializer) else Initializer(key, self.device)
         weight = initial.uniform((self.out_features, self.in_features), in_features)
@@ -173,5 +174,6 @@ class FFN(FeedForward):
         return self._apply(input, recorder, forward)
 
 
-def _is_plain(layer: object) -> bool:
-    return isinstance(layer, Linear) and layer.bias is None and not isinstance(layer.weight, tuple)
+def _is_plain(layer: Linear) -> bool:
+    is_linear = isinstance(layer, Linear) and type(layer).__call__ is Linear.__call__
+    return is_linear and layer.bias is None and not isinstance(layer.weight, tuple)

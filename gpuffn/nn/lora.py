@@ -16,7 +16,6 @@ from gpuffn.nn.linear import FFN, Linear
 from gpuffn.nn.module import Parameter
 from gpuffn.nn.norms import Norm, folded
 from gpuffn.nn.placeholders import constant
-from gpuffn.ops.indexing import unpacked
 from gpuffn.ops.lora import Term, frozen_low_rank, trained_low_rank
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor
@@ -25,10 +24,13 @@ from gpuffn.runtime.tensor import Tensor
 class LoRA(FeedForward):
     """base_layer(x) + dropout(x) · lora_Aᵀ · lora_Bᵀ · alpha / rank. It takes the options of a `Linear`, and fuses them.
 
-    As in PEFT, `lora_A` starts random and `lora_B` as zeros. The base layer's weight may be packed.
+    As in PEFT, `lora_A` starts random and `lora_B` as zeros. The base layer's weight may be packed. If it is not, it is
+    among the `parameters` too.
     """
 
+    keeps_floats = True
     base_layer: Linear | FFN
+    """Only a `frozen` LoRA may be around an FFN."""
     _terms: Sequence[Term] | None = None
     _frozen: Factors | None = None
 
@@ -82,14 +84,17 @@ class LoRA(FeedForward):
         if self._terms is not None:
             return self._terms
         columns = range(self.base_layer.out_features)
-        return [Term(unpacked(self.lora_A), unpacked(self.lora_B), self.scale, columns, self.dropout)]
+        return [Term(self.lora_A, self.lora_B, self.scale, columns, self.dropout)]
 
     def _forward(self, x: Tensor, norm: Norm | None, options: dict[str, Any]) -> Tensor:
         base = self.base_layer
+        bias = options.pop("bias", None if isinstance(base, FFN) else base.bias)
+        if not x.size:
+            return base(x, norm=norm, **options)
         if self._frozen is not None:
             x, rms_norm = folded(x, norm)
             rows = x if x.ndim == 2 else x.reshape(-1, x.shape[-1])
-            added = frozen_low_rank(rows, self._frozen, rms_norm, None if isinstance(base, FFN) else base.bias)
+            added = frozen_low_rank(rows, self._frozen, rms_norm, bias)
             columns = (-1, 2) if isinstance(base, FFN) else (-1,)
             return base(x, norm=rms_norm, bias=added.reshape(*x.shape[:-1], *columns), **options)
         # The factors' gradients need the normed input, so the norm is not folded.
@@ -99,7 +104,7 @@ class LoRA(FeedForward):
         added = trained_low_rank(rows, self._own_terms(), base.out_features, base.label)
         if x.ndim != 2:
             added = added.reshape(*x.shape[:-1], base.out_features)
-        return base(x, bias=added if base.bias is None else added + base.bias, **options)
+        return base(x, bias=added if bias is None else added + bias, **options)
 
     def __call__(
         self, input: Operand, *, norm: Norm | None = None, recorder: CommandRecorder | None = None, **options: Any

@@ -25,7 +25,7 @@ from gpuffn.runtime.tensor import Tensor, convert, require_device, tensor, tenso
 from gpuffn.runtime.weight import WeightBuffer, weight
 
 
-def _own_copy(array: ArrayLike, dtype: str, device: Device | None) -> Tensor:
+def own_copy(array: ArrayLike, dtype: str, device: Device | None) -> Tensor:
     """A module's first values. They are not copied in the open recorder, whose every replay would put them back."""
 
     def work(recorder: CommandRecorder) -> Tensor:
@@ -46,7 +46,7 @@ class Parameter(Tensor):
         return Placeholder(np.shape(array)) if is_sizing() else super().__new__(cls)
 
     def __init__(self, array: ArrayLike, *, device: Device | None = None) -> None:
-        values = _own_copy(array, "f32", device)
+        values = own_copy(array, "f32", device)
         super().__init__(values.memory, values.shape, "f32")
         self.is_attached = False
 
@@ -76,7 +76,7 @@ class DropoutKey(Tensor):
     __slots__ = ("is_used",)
 
     def __init__(self, key: ArrayLike, device: Device) -> None:
-        own = _own_copy(key, "u32", device)
+        own = own_copy(key, "u32", device)
         checks.same_shape("key", own.shape, (2,))
         super().__init__(own.memory, own.shape, own.dtype)
         self.is_used = False
@@ -128,6 +128,8 @@ class Module:
     """
 
     training = True
+    keeps_floats = False
+    """`quantize` leaves its own parameters as they are."""
     _buffer_names: Mapping[str, bool] = MappingProxyType({})
     """Whether each buffer is in the state dict. It is replaced and never changed, so `__init__` need not be called."""
 
@@ -280,8 +282,11 @@ class Module:
 
     def quantize(self, dtype: str) -> Self:
         """Pack the matrices as `dtype`. Gradients still pass through them, but they are no longer trained."""
-        held = {name: each for name, (module, attribute, each) in self._weights().items() if attribute in vars(module)}
-        matrices = {id(each): each for each in held.values() if len(each.shape) == 2}
+        matrices = {
+            id(each): each
+            for module, attribute, each in self._weights().values()
+            if len(each.shape) == 2 and attribute in vars(module) and not module.keeps_floats
+        }
         packed = {key: weight(_values(each), dtype, device=each.device) for key, each in matrices.items()}
         for module, attribute, each in self._weights().values():
             if id(each) in packed and attribute in vars(module):

@@ -76,7 +76,10 @@ def stored_as(weight: T, **fields: Any) -> T:
 
 
 def host_array(values: ArrayLike) -> Any:
-    """A small NumPy array that a checkpoint fills, for a value that `__call__` needs as a number. It starts as `values`."""
+    """A small NumPy array that a checkpoint fills, for a value that `__call__` needs as a number. It starts as `values`.
+
+    It is not in a state dict.
+    """
     return Placeholder(np.shape(values), Kind.HOST_ARRAY) if is_sizing() else np.array(values, np.float32)
 
 

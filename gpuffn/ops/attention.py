@@ -18,7 +18,7 @@ from gpuffn.ops.common import broadcast, float_operand, operand, recorder, summe
 from gpuffn.ops.elementwise import compute, exp, result_dtype
 from gpuffn.ops.shapes import concat
 from gpuffn.runtime.elementwise import record_elementwise
-from gpuffn.runtime.tape import track, track_without_rule, untracked
+from gpuffn.runtime.tape import track, untracked
 from gpuffn.runtime.tensor import Tensor, tensors_device
 from gpuffn.verify.attention import FlashAttentionUse
 from gpuffn.verify.proof import proving
@@ -133,7 +133,7 @@ def banded_attention(
     """`attention` in the terms of its kernel, within an open recorder. `sinks` has each head's score for no key."""
     leading, grouped = _leading_shapes(query, key, value)
     (queries, key_size), (keys, value_size) = query.shape[-2:], value.shape[-2:]
-    operands = [query, key, value, bias]
+    operands = [query, key, value, bias, sinks]
     shape = (*leading, queries, value_size)
     dtype = result_dtype([query, key, value])
     if 0 in (*shape, keys):
@@ -181,8 +181,11 @@ def banded_attention(
             results[2] = over_groups(both[..., inputs.k.shape[-1] :], value) if wanted[2] else None
         if wanted[3] and bias is not None:
             results[3] = summed_to(ungrouped(backward("grad_mask")), bias.shape)
+        if wanted[4] and sinks is not None:
+            largest, total, dot = (known[..., column] for column in range(3))
+            shares = exp(sinks.reshape(*grouped[-2:], 1) - largest) / total
+            results[4] = -summed_to(shares * dot, (*grouped[-2:], 1)).reshape(sinks.shape)
         return results
 
     track(operands, [output], rule, [*operands, wide])
-    track_without_rule("Attention's sinks", [sinks], [output])
     return output

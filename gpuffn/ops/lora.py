@@ -76,13 +76,14 @@ def trained_low_rank(x: Tensor, terms: Sequence[Term], width: int, label: str) -
         grad = Strided.of(recorder().contiguous(grads[0]))
         input_grads: dict[int, Tensor | None] = dict.fromkeys(map(id, distinct_inputs))
         factor_grads: list[Tensor | None] = []
+        wants_input_grad = any(wanted[: len(distinct_inputs)])
         for term, projection, input, low in zip(terms, projections, inputs, lows, strict=True):
             grad_a, grad_b = term.grads or (_zeros(term.a.shape), _zeros(term.b.shape))
             own_grad = grad.columns(term.columns.start, term.columns.stop)
             factor_grads += [None, None] if term.grads else [grad_a, grad_b]
             with proven(x.device, TrainedLoRAUse()):
                 grad_low = projection.backward(recorder(), input, low, own_grad, grad_a, grad_b)
-                if wanted[0]:
+                if wants_input_grad:
                     input_grads[id(input)] = projection.input_gradient(recorder(), grad_low, input_grads[id(input)])
         return [*input_grads.values(), *factor_grads]
 

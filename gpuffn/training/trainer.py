@@ -13,7 +13,7 @@ from gpuffn.engine.profile import Profiler
 from gpuffn.io.lora import Pair
 from gpuffn.kernels.gather import NO_ROW, record_gather
 from gpuffn.models.base import Decoder
-from gpuffn.models.lora import reordered, without_lora
+from gpuffn.models.lora import reordered_pairs, without_lora
 from gpuffn.nn.trees import rebuilt
 from gpuffn.ops.common import recorder
 from gpuffn.ops.gradients import value_and_grad
@@ -96,7 +96,7 @@ class Trainer:
         self._dropout = SharedDropout(pairs, zeros(2, "u32", device=device))
 
         base = without_lora(decoder)
-        factors = layer_factors(base, reordered(pairs, decoder.stored_orders), self._dropout)
+        factors = layer_factors(base, reordered_pairs(pairs, decoder.stored_orders), self._dropout)
         adapted = with_factors(base, factors)
         self._recomputation = Recomputation(adapted.layers, [each.values for each in factors], self._most_tokens)
         checkpointed = dict(zip(named_layers(adapted), self._recomputation.layers, strict=True))
@@ -115,7 +115,7 @@ class Trainer:
     def pairs(self) -> dict[str, Pair]:
         """The LoRA's factors as they are now, in transformers' order."""
         pairs = {name: pair for each in self._factors for name, pair in each.pairs().items()}
-        return reordered(pairs, self._base.stored_orders, back=True)
+        return reordered_pairs(pairs, self._base.stored_orders, back=True)
 
     def _forward(self, tokens: int, trains: bool) -> _Forward:
         """Without dropout, one graph serves both training and evaluation."""

@@ -26,7 +26,7 @@ def turned(x, size, base):
     )
 
 
-def attended(layer, qkv, distance_bias=None):
+def attended(layer, qkv, distance_bias=None, sinks=None):
     """One sequence, in float64."""
     heads, tokens = layer.heads, len(qkv)
     q, k, v = qkv.reshape(tokens, -1, heads.size).split([heads.count, heads.kv_count, heads.kv_count], 1)
@@ -42,7 +42,8 @@ def attended(layer, qkv, distance_bias=None):
         scores = scores + torch.tensor(distance_bias)[:, ahead + distance_bias.shape[1] // 2]
     scores = scores.masked_fill(((ahead > 0) & heads.causal) | (ahead.abs() >= (heads.window or tokens)), -torch.inf)
     if layer.sinks is not None:
-        scores = torch.cat([scores, torch.tensor(layer.sinks.numpy())[:, None, None].expand(-1, tokens, 1)], -1)
+        sinks = double(layer.sinks.numpy()) if sinks is None else sinks
+        scores = torch.cat([scores, sinks[:, None, None].expand(-1, tokens, 1)], -1)
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., :tokens], v).flatten(1)
 
 
@@ -77,19 +78,52 @@ def test_attention_over_a_cache_in_two_steps(plain, rng):
         nn.PagedBatch.of(cache, [[1, 2]], [39])
     with pytest.raises(gf.ArgumentError, match="qkv must have shape"):
         layer(rows[:2], batch)
+    with pytest.raises(gf.StateError, match="called on this batch already"):
+        layer(rows, batch)
+    with pytest.raises(gf.ArgumentError, match="its 19 tokens in the cache end, got 20"):
+        nn.PagedBatch.of(cache, [[1]], [20])
+
+
+def test_a_graph_refuses_to_run_on_a_cache_that_has_grown(rng):
+    layer = attention_layer(rng, plain=True).eval()
+    cache = nn.Cache(layer, 16)
+    batch, qkv = nn.PagedBatch.of(cache, [[1]]), gf.ones((1, 108))
+    with gf.CommandRecorder() as recorder:
+        layer(qkv, batch)
+        graph = recorder.capture()
+    graph.replay()
+    nn.PagedBatch.of(cache, [[1], [2]])
+    with pytest.raises(gf.StateError):
+        graph.replay()
+
+
+def test_quantizing_leaves_small_and_trained_parameters():
+    layers = nn.Sequential(
+        nn.PagedAttention(nn.Heads(1, 1, 32, 1.0), norm_eps=1e-6),
+        nn.DeltaRule(1, 1, 4, 4),
+        nn.Experts(32, 32, 2, 1, bias=True, scales=True),
+        nn.LoRA(nn.Linear(32, 32, bias=False)),
+    )
+    names = ["0.norm_weights", "1.conv1d", "1.rates", "2.router.weight", "3.lora_A", "3.lora_B"]
+    assert [name for name, _ in layers.quantize("q8_0").named_parameters()] == names
+    assert layers[2].backward(layers[2](gf.ones((3, 32)))).shape == (3, 32)
 
 
 def test_packed_attention_and_its_gradient(rng, schedules):
     layer = attention_layer(rng, plain=False)
     sequences = inputs_for(layer, rng)
     theirs = [double(each) for each in sequences]
-    expected = torch.cat([attended(layer, each) for each in theirs])
+    sinks = double(layer.sinks.numpy())
+    expected = torch.cat([attended(layer, each, sinks=sinks) for each in theirs])
     grad = rng.standard_normal(expected.shape)
     expected.backward(torch.tensor(grad))
     qkv, batch = gf.tensor(np.concatenate(sequences)), nn.PackedBatch.of([[0] * each for each in LENGTHS])
-    (_, output), (found,) = gf.value_and_grad(lambda: (((y := layer(qkv, batch)) * grad).sum(), y), [qkv], has_aux=True)
+    (_, output), (found, of_sinks) = gf.value_and_grad(
+        lambda: (((y := layer(qkv, batch)) * grad).sum(), y), [qkv, layer.sinks], has_aux=True
+    )
     assert_close(output, expected.detach())
     assert_close(found, torch.cat([each.grad for each in theirs]))
+    assert_close(of_sinks, sinks.grad)
 
 
 def test_a_bias_by_distance(rng, schedules):

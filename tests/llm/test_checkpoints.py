@@ -10,6 +10,7 @@ import transformers
 from safetensors.numpy import load_file, save_file
 
 import gpuffn as gf
+from gpuffn.export.writer import write_gguf as export_gguf
 from gpuffn.io.hf import generation_keys
 from gpuffn.runtime.weight import WeightBuffer
 from tests.support import assert_close
@@ -47,6 +48,8 @@ def test_an_equal_copy_of_the_embedding_costs_no_memory(folder, model, device, m
     head[7] *= 2
     save_file(weights, folder / "model.safetensors")
     assert_close(gf.load(folder).logits(IDS)[:, 7], 2 * tied.logits(IDS)[:, 7])
+    export_gguf(folder, path := folder.parent / "untied.gguf", "f32")
+    assert_close(gf.load(path).logits(IDS)[:, 7], 2 * tied.logits(IDS)[:, 7], 1e-3)
 
 
 def test_the_file_that_is_named_loads(folder, model, tmp_path):

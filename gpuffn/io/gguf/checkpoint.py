@@ -11,7 +11,7 @@ from gpuffn.io.files import Folder
 from gpuffn.io.gguf.header import Header, read_header
 from gpuffn.io.gguf.pooling import read_pooling
 from gpuffn.io.gguf.repairs import OTHER_MODELS, respelled
-from gpuffn.io.gguf_table import GGUFTable, layer_count, own_keys
+from gpuffn.io.gguf_table import GGUFTable, decoding_blocks, own_keys
 from gpuffn.io.pooling import Pooling
 from gpuffn.io.shapes import Shapes
 from gpuffn.io.tensors import TensorEntry, Tensors, stored_tensor
@@ -107,7 +107,7 @@ class GGUFCheckpoint(Checkpoint):
     @functools.cached_property
     def tensors(self) -> Tensors:
         own = own_keys(self._metadata)
-        predicting_further = (f"blk.{index}." for index in range(layer_count(own), own.integer("block_count")))
+        predicting_further = (f"blk.{index}." for index in range(decoding_blocks(own), own.integer("block_count")))
         skipped = (*OTHER_MODELS, *predicting_further)
         table = self.table
         tensors = {

@@ -108,7 +108,7 @@ def _target_modules(modules: Collection[str], base: Checkpoint) -> list[str]:
         return sorted(modules)
     kinds = {module.rpartition(".")[2] for module in modules}
     in_base = [name for name in base.tensors if name.endswith(tuple(f".{kind}.weight" for kind in kinds))]
-    in_layers = [module for module in modules if module != "lm_head"]
+    in_layers = [module for module in modules if module != base.family.head]
     return sorted(kinds if len(in_base) == len(in_layers) else modules)
 
 
@@ -158,7 +158,8 @@ def require_no_stray_template(folder: Path, base: Checkpoint) -> None:
 
 def _named_pairs(lora: LoRA, base: Checkpoint) -> dict[str, Pair]:
     """Give the LoRA's pairs under the names that transformers has for their modules."""
-    return {name if name == "lm_head" else base.module_prefix + name: pair for name, pair in lora.pairs.items()}
+    head = base.family.head
+    return {head if name == "lm_head" else base.module_prefix + name: pair for name, pair in lora.pairs.items()}
 
 
 def _weights_file(pairs: Mapping[str, Pair]) -> bytes:
