@@ -8,6 +8,8 @@ from gpuffn.errors import FileError, UnsupportedError
 
 
 class Settings:
+    """A file's settings, read by type. A value of the wrong type is an error that names the file and the key."""
+
     def __init__(self, origin: str, values: object) -> None:
         if not isinstance(values, Mapping):
             raise FileError(f"{origin}: expected a mapping of settings, got {values!r:.60}")

@@ -22,6 +22,7 @@ class EncoderPlan(BasePlan):
         self.loader = pooled_loader(self.checkpoint, self.config, self.quantize, self.precision)
         self.network = self.loader.unfilled(self._device)
         self.max_positions = self.network.max_positions
+        self._footprints: dict[tuple[int, int], Footprint] = {}
 
     def checked_context(self, context: int | None) -> int:
         if context is None:
@@ -32,9 +33,14 @@ class EncoderPlan(BasePlan):
         def rehearse() -> EncoderRunner:
             runner = EncoderRunner(self.network, Graphs(self._device, (), Profiler()))
             runner.rehearse(tokens, texts)
+            if tokens == STEP_TOKENS:
+                # A real step starts with all the scratch buffers at hand. It then picks others, and may need one more.
+                runner.rehearse(tokens, texts)
             return runner
 
-        return dry_run(self._device, rehearse)
+        if (tokens, texts) not in self._footprints:
+            self._footprints[tokens, texts] = dry_run(self._device, rehearse)
+        return self._footprints[tokens, texts]
 
     def scratch_sizes(self) -> list[int]:
         return self._footprint(STEP_TOKENS, STEP_TEXTS).scratch
@@ -50,5 +56,5 @@ class EncoderPlan(BasePlan):
 
     def uses(self, context: int, token_counts: Iterable[int] = ()) -> list[Use]:
         for count in token_counts:
-            self._footprint(count, 1)
+            self._footprint(count, STEP_TEXTS)
         return uses_on(self._device)

@@ -135,7 +135,7 @@ def test_the_op_cuts_up_tokens_that_are_past_a_binding(rng, small_device):
         ({"clamped_swiglu": (1.7, 0)}, "limit must be"),
         ({"shared": (np.zeros((2, 32)), np.zeros(3))}, "shared's gate must have shape"),
         ({"residual": np.zeros(32)}, "residual must have shape"),
-        ({"norm": 1e-6}, "norm must be an RMSNorm"),
+        ({"norm": 1e-6}, "norm must be an nn.RMSNorm"),
         ({"weights": ()}, "weights must be ExpertWeights"),
     ],
 )

@@ -97,7 +97,7 @@ def every_work(model, folder, embedder_folder):
         "a draft model": Work(lambda: drafted(drafting, [5, 6, 7]), 6),
         "drafts from the prompt": Work(lambda: drafted(guessing, [9] * 6, logit_bias={9: 100.0}), 4),
         "embedding": Work(embedding, 4),
-        "a first embedding": Work(embedding, 3, lambda: embedder._runner._graphs.clear()),
+        "a first embedding": Work(embedding, 3, lambda: embedder._runner.graphs.clear()),
         "a block": Work(block, 8),
         "a model in a block": Work(model_in_a_block, 3),
     }
