@@ -27,17 +27,11 @@ from gpuffn.runtime.weight import LEAST_DEVICE_BYTES, repacks_on_device, weight_
 from gpuffn.verify import families, lora, norms, steps
 from gpuffn.verify.case import Case, checked
 from gpuffn.verify.experts import ExpertsUse
+from gpuffn.verify.indexing import EmbeddingUse
+from gpuffn.verify.products import MatmulUse, tolerance_of
 from gpuffn.verify.proof import as_a_check
-from gpuffn.verify.uses import (
-    AttentionUse,
-    EmbeddingUse,
-    LogitsUse,
-    MatmulUse,
-    PoolingUse,
-    RepackUse,
-    Use,
-    tolerance_of,
-)
+from gpuffn.verify.use import Use
+from gpuffn.verify.uses import AttentionUse, LogitsUse, PoolingUse, RepackUse
 
 
 class Finding(NamedTuple):

@@ -23,8 +23,8 @@ from gpuffn.ops.common import recorder
 from gpuffn.ops.widening import widened
 from gpuffn.runtime.graph import Graph
 from gpuffn.runtime.kernel import Kernel, Shader
+from gpuffn.verify.indexing import GatherUse
 from gpuffn.verify.proof import proven
-from gpuffn.verify.uses import GatherUse
 
 _LOGITS_AT_ONCE = 1 << 24
 

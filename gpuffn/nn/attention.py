@@ -8,8 +8,9 @@ from gpuffn.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from gpuffn.kernels.kv_cache import MAX_HEAD_SIZE, Heads
 from gpuffn.kernels.operands import Operand
 from gpuffn.kernels.rotation import HeadNorms
+from gpuffn.nn.batch import Batch
 from gpuffn.nn.cache import KVSpec
-from gpuffn.nn.inputs import Batch, PackedBatch, PagedBatch
+from gpuffn.nn.inputs import PackedBatch, PagedBatch
 from gpuffn.nn.layer import FeedForward
 from gpuffn.nn.module import Parameter
 from gpuffn.nn.placeholders import Scope, Source, constant, stored_as

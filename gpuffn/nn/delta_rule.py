@@ -8,8 +8,9 @@ from gpuffn.errors import ArgumentError, UnsupportedError
 from gpuffn.kernels import delta_net
 from gpuffn.kernels.operands import Operand
 from gpuffn.kernels.pages import Pages
+from gpuffn.nn.batch import Batch
 from gpuffn.nn.cache import RECURRENT, CacheSpec
-from gpuffn.nn.inputs import Batch, PagedBatch
+from gpuffn.nn.inputs import PagedBatch
 from gpuffn.nn.layer import FeedForward, Initializer
 from gpuffn.nn.module import Parameter
 from gpuffn.nn.placeholders import Scope, Source, constant, stored_as

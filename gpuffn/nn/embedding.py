@@ -6,12 +6,12 @@ from numpy.typing import ArrayLike
 from gpuffn import checks
 from gpuffn.errors import UnsupportedError
 from gpuffn.kernels.operands import Operand
-from gpuffn.nn.inputs import Batch, PagedBatch
+from gpuffn.nn.batch import Batch
 from gpuffn.nn.layer import Initializer, Layer
 from gpuffn.nn.placeholders import Kind, is_sizing, stored_as
 from gpuffn.ops.common import operand
 from gpuffn.ops.elementwise import where
-from gpuffn.ops.indexing import embedding, token_rows
+from gpuffn.ops.indexing import embedding
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.op import recording
 from gpuffn.runtime.recorder import CommandRecorder
@@ -54,8 +54,8 @@ class Embedding(Layer):
             self.weight.span(self.padding_idx * columns, columns).write(np.zeros(columns))
 
     def _forward(self, input: Operand | Batch, scale: float) -> Tensor:
-        if isinstance(input, PagedBatch) and isinstance(self.weight, WeightBuffer):
-            return token_rows(input.given_ids, self.weight, scale, input.drawn)
+        if isinstance(input, Batch) and isinstance(self.weight, WeightBuffer):
+            return input.rows_of(self.weight, scale)
         ids = input.ids if isinstance(input, Batch) else input
         rows = embedding(ids, self.weight, scale=scale)
         if self.padding_idx is None or not is_taping():

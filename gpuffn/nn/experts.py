@@ -18,7 +18,8 @@ from gpuffn.nn.linear import Linear
 from gpuffn.nn.module import own_copy
 from gpuffn.nn.norms import Norm, folded
 from gpuffn.nn.placeholders import Kind, Placeholder, Source, constant, is_sizing, stored_as
-from gpuffn.ops.experts import ExpertWeights, mixture_of_experts, stacks_of
+from gpuffn.ops.experts import ExpertWeights, mixture_of_experts
+from gpuffn.ops.stacks import stacks_of
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor

@@ -13,26 +13,14 @@ from gpuffn.errors import ArgumentError, StateError
 from gpuffn.kernels.embedding import DRAWN
 from gpuffn.kernels.operands import groups
 from gpuffn.kernels.positions import BLOCK, BlockTables, Positions
+from gpuffn.nn.batch import Batch
 from gpuffn.nn.cache import RECURRENT, Cache, CacheSpec
 from gpuffn.ops.elementwise import compute, where
-from gpuffn.ops.indexing import gather
+from gpuffn.ops.indexing import gather, token_rows
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.op import recording
 from gpuffn.runtime.tensor import Tensor, convert, tensor, zeros
-
-
-class Batch:
-    """A `PackedBatch` or a `PagedBatch`. Each of its tokens is a row of a model's hidden states."""
-
-    @property
-    def ids(self) -> Tensor:
-        """The tokens, as u32 [tokens]. An `Embedding` also takes the batch itself, which saves some dispatches."""
-        raise NotImplementedError
-
-    @property
-    def positions(self) -> Tensor:
-        """Each token's position in its own sequence, as u32 [tokens]."""
-        raise NotImplementedError
+from gpuffn.runtime.weight import WeightBuffer
 
 
 def _checked_sequences(sequences: Sequence[ArrayLike]) -> list[Array]:
@@ -135,6 +123,9 @@ class PagedBatch(Batch):
             return where(given == rows, given, gather(drawn, rows))
 
         return recording(None, given.device, "ids", resolved)
+
+    def rows_of(self, table: WeightBuffer, scale: float) -> Tensor:
+        return token_rows(self.given_ids, table, scale, self.drawn)
 
     @property
     def positions(self) -> Tensor:

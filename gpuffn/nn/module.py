@@ -15,8 +15,8 @@ from gpuffn.errors import ArgumentError, ArgumentTypeError
 from gpuffn.kernels.experts import Stack
 from gpuffn.kernels.operands import chunks
 from gpuffn.nn.placeholders import Placeholder, is_sizing
-from gpuffn.ops.experts import stacks_of, values_of
 from gpuffn.ops.indexing import unpacked
+from gpuffn.ops.stacks import stacks_of, values_of
 from gpuffn.runtime.device import Device, resolve_device
 from gpuffn.runtime.op import recording, submitted
 from gpuffn.runtime.recorder import CommandRecorder

@@ -1,4 +1,4 @@
-"""The uses of the kernels that only language models have. The uses of the tensor ops can be imported from here too."""
+"""The uses of the kernels that only language models have."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -9,13 +9,7 @@ from gpuffn.kernels.sampling import Sampling
 from gpuffn.runtime.device import Device
 from gpuffn.verify import lora, steps, weights
 from gpuffn.verify.case import Case
-from gpuffn.verify.indexing import EmbeddingUse as EmbeddingUse
-from gpuffn.verify.indexing import GatherUse as GatherUse
-from gpuffn.verify.norms import NormUse as NormUse
-from gpuffn.verify.products import MatmulUse as MatmulUse
-from gpuffn.verify.products import tolerance_of as tolerance_of
-from gpuffn.verify.use import Use as Use
-from gpuffn.verify.use import options_on
+from gpuffn.verify.use import Use, options_on
 
 
 def _worst(*cases: Case) -> Case:

@@ -60,7 +60,7 @@ def _set_units(dtype: str, blocks: Array, draw: Callable[[], Array]) -> None:
             blocks[name] = draw()
 
 
-def random_matrix(dtype: str, rows: int, columns: int, rng: np.random.Generator) -> RandomMatrix:
+def random_matrix(dtype: str, rows: int, columns: int, rng: "np.random.Generator") -> RandomMatrix:
     """Values have a spread of 1/√columns, which keeps a product's of about 1."""
     format = get_format(dtype)
     count = min(rows, _DISTINCT_ROWS)

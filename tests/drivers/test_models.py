@@ -13,7 +13,7 @@ from gpuffn.kernels.problem import Problem
 from gpuffn.kernels.stages import Stage
 from gpuffn.verify import steps
 from gpuffn.verify.experts import ExpertsBackwardUse, ExpertsUse
-from gpuffn.verify.uses import MatmulUse
+from gpuffn.verify.products import MatmulUse
 from tests.drivers.compiler import GPU
 from tests.support import llama_cpp
 from tests.support.tiny_models import tiny_model

@@ -12,7 +12,8 @@ from gpuffn.kernels.experts_routing import record_routing
 from gpuffn.kernels.matmul import Epilogue, Norm
 from gpuffn.kernels.problem import Problem
 from gpuffn.kernels.stages import Stage
-from gpuffn.ops.experts import ExpertWeights, mixture_of_experts, stacks_of, values_of
+from gpuffn.ops.experts import ExpertWeights, mixture_of_experts
+from gpuffn.ops.stacks import stacks_of, values_of
 from gpuffn.verify import references
 from gpuffn.verify.case import WrongResultError
 from gpuffn.verify.experts import ExpertsBackwardUse, ExpertsUse

@@ -13,7 +13,7 @@ from gpuffn.llm.plan import Plan
 from gpuffn.runtime import adapters
 from gpuffn.runtime import device as device_module
 from gpuffn.runtime.declaration import KernelDeclaration
-from gpuffn.verify import proof, uses
+from gpuffn.verify import indexing, products, proof, uses
 from tests.llm.test_architectures import IDS, decoded_logits, oracle_logits
 from tests.support import ROOT, assert_close, run_python, set_family
 
@@ -85,7 +85,14 @@ def test_a_check_is_made_once_for_an_adapter_a_driver_and_a_text(tiny, checks_ru
         return {type(use) for use in checks_run}
 
     kinds, info = (
-        {uses.MatmulUse, uses.AttentionUse, uses.EmbeddingUse, uses.GatherUse, uses.LogitsUse, uses.SamplingUse},
+        {
+            products.MatmulUse,
+            uses.AttentionUse,
+            indexing.EmbeddingUse,
+            indexing.GatherUse,
+            uses.LogitsUse,
+            uses.SamplingUse,
+        },
         gf.default_device().info,
     )
     assert checks_of_a_new_device() == kinds
