@@ -28,10 +28,25 @@ def require_one_vulkan_adapter(adapters):
         raise UnavailableError("there are several adapters: choose one with VK_ICD_FILENAMES")
 
 
+def webgpu_session(model, allows_cpu_nodes=False):
+    """With `allows_cpu_nodes`, it may keep an exported model's arithmetic on shapes on the CPU, as it does by default."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.disable_cpu_ep_fallback", "0" if allows_cpu_nodes else "1")
+    options.log_severity_level = 4
+    try:
+        session = onnxruntime.InferenceSession(model, options, ["WebGpuExecutionProvider"], enable_fallback=False)
+    except Exception as error:
+        raise UnavailableError(f"its WebGPU provider does not start here: {str(error)[:80]}") from error
+    if session.get_providers()[0] != "WebGpuExecutionProvider":
+        raise UnavailableError("it fell back to the CPU")
+    return session
+
+
 def onnx_runtime(hidden, intermediate):
     """MatMulNBits with 4 bits and blocks of 32, in f32. Gives a function from the batch size to the work."""
     require("onnxruntime")
-    import onnxruntime
     from onnx import TensorProto, helper, numpy_helper
 
     rng, nodes, stored, last = np.random.default_rng(0), [], [], []
@@ -53,17 +68,7 @@ def onnx_runtime(hidden, intermediate):
     ]
     opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
     model = helper.make_model(helper.make_graph(nodes, "ffn", *ends, stored), opset_imports=opsets, ir_version=10)
-    options = onnxruntime.SessionOptions()
-    options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-    options.log_severity_level = 4
-    try:
-        session = onnxruntime.InferenceSession(
-            model.SerializeToString(), options, ["WebGpuExecutionProvider"], enable_fallback=False
-        )
-    except Exception as error:
-        raise UnavailableError(f"its WebGPU provider does not start here: {str(error)[:80]}") from error
-    if session.get_providers()[0] != "WebGpuExecutionProvider":
-        raise UnavailableError("it fell back to the CPU")
+    session = webgpu_session(model.SerializeToString())
     gate, up = (
         ((np.stack([q & 15, q >> 4], -1).reshape(*s.shape, 32) - np.float32(8)) * s[..., None]).reshape(-1, hidden)
         for q, s in last
