@@ -2,6 +2,7 @@
 // counts, its largest logit and its sum of exponentials. The second divides by the count, for the mean and the gradient.
 {% import "lib/rows.wgsl" as rows with context %}
 {{ rows.prelude(teams) }}
+{{- use("lib/lowest.wgsl") }}
 
 @compute @workgroup_size(WORKGROUP_SIZE)
 fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index) local: u32) {
@@ -21,7 +22,7 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
         loss_store(0u, totals_load(0u) / count);
     }
 {%- else %}
-    var own = -3e38;
+    var own = LOWEST;
     for (var i = local % LANES; i < params.columns; i += LANES) {
         own = max(own, logits_load(first + i));
     }

@@ -1,5 +1,6 @@
 // One vector for each text, from its tokens'. An invocation takes one column of one text. Tokens that are over a
 // binding take several dispatches, and each goes on from the result of the one before.
+{{ use("lib/lowest.wgsl") }}
 
 @compute @workgroup_size(64)
 fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index) local: u32) {
@@ -13,7 +14,7 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     let count = f32(end - first);
     let column = index % params.columns;
     let at = index / params.columns * params.stride + column;
-    var result = select(output_load(at), {{ "-3e38" if mode == "max" else "0.0" }}, params.first_token == 0u);
+    var result = select(output_load(at), {{ "LOWEST" if mode == "max" else "0.0" }}, params.first_token == 0u);
     for (var token = max(first, params.first_token); token < min(end, params.end_token); token++) {
         let value = input_load((token - params.first_token) * params.columns + column);
 {%- if mode == "max" %}

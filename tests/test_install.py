@@ -1,10 +1,12 @@
 """What users install, each in a new environment outside the checkout."""
 
+import importlib.util
 import json
 import os
 import platform
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -14,6 +16,13 @@ from tests.support import ROOT, SMOLLM2
 pytestmark = pytest.mark.install
 MESA_26 = {"VK_ICD_FILENAMES": f"{ROOT}/.cache/mesa26/share/vulkan/icd.d/lvp_icd.{platform.machine()}.json"}
 ASK = "env/bin/gpuffn", "run", SMOLLM2, "What is the capital of France?"
+COMPILING = """
+import sys
+sys.path.append(sys.argv[1])
+import torch
+print(torch.compile(lambda x: (x * 2).sum(), backend="gpuffn")(torch.ones(3)).item())
+print(sys.modules["gpuffn"].__file__.startswith(sys.prefix))
+"""
 
 
 @pytest.fixture
@@ -43,10 +52,15 @@ def test_a_plain_install_answers_on_every_adapter(kind, run, tmp_path):
         (package,) = tmp_path.glob("*.whl")
     run("env/bin/pip", "install", package)
     assert implementation_on_mesa_26(run) == "wgpu"
+    assert "torch" not in run("env/bin/pip", "freeze").stdout
     for adapter in gf.adapters():
         done = run(*ASK, "--adapter", adapter.name)
         assert "Paris" in done.stdout
         assert adapter.name in done.stderr
+    if kind == "wheel":
+        # The tests' own PyTorch is lent to the new environment, after that one's own packages.
+        borrowed = str(Path(importlib.util.find_spec("torch").origin).parents[1])
+        assert run("env/bin/python", "-c", COMPILING, borrowed).stdout.split() == ["6.0", "True"]
 
 
 def test_the_dawn_extra_answers_through_matrix_units(run):

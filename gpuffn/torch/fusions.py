@@ -122,7 +122,9 @@ def _find_products(graph: Graph, weights: Collection[Node]) -> None:
         if is_usual and _is_float(node):
             _replace(node, layers.linear, x, operand(node, weight, False), bias)
     for node in _nodes(graph, aten.mm, aten.addmm):
-        bias, x, matrix = node.args if len(node.args) == 3 else (None, *node.args)
+        operands: tuple[Any, ...] = node.args
+        x, matrix = operands[-2:]
+        bias = operands[0] if len(operands) == 3 else None
         is_usual = bias is None or _example(bias).shape == _example(matrix).shape[1:]
         weight = matrix.args[0] if _is_transpose(matrix) else matrix
         if weight in weights and is_usual and _is_float(node) and not node.kwargs:

@@ -1,7 +1,6 @@
 // The parts of a softmax whose largest score is found along the way.
 {{- use("lib/math.wgsl") }}
-
-const LOWEST = -0x1.fffffep+127f;  // a mask may hold this, and still hide nothing
+{{- use("lib/lowest.wgsl") }}
 
 // exp(x) for x ≤ 0, which is exactly 0 for −∞ and keeps a NaN on every driver.
 fn decay(x: vec4f) -> vec4f {

@@ -2,9 +2,9 @@
 {% import "lib/rows.wgsl" as rows with context %}
 {{ rows.prelude(teams) }}
 {{- use("lib/math.wgsl") }}
+{{- use("lib/lowest.wgsl") }}
 {{- use("lib/exponentials.wgsl") if kind == "log_softmax" }}
 
-const LOWEST = -3.0e38;
 const PARTS = {{ "vec4f(1.0)" if quads else "vec4f(1.0, 0.0, 0.0, 0.0)" }};  // a ragged row is taken a value at a time
 
 {% for name in bindings if name not in ("output", "means") %}

@@ -64,7 +64,7 @@ fn combined(a: Total, b: Total) -> Total {
 }
 {%- elif kind == "exponentials" -%}
 // The largest value, and the sum of the exponentials below it. Starting above −∞ keeps the differences from being NaN.
-const LOWEST = -3.4028234e38;
+{{ use("lib/lowest.wgsl") }}
 
 fn nothing() -> Total {
     return Total(LOWEST, 0.0);

@@ -249,3 +249,12 @@ def test_ops_join_the_open_recorder_of_their_own_thread_or_task():
 def test_errors(call, words):
     with pytest.raises(gf.Error, match=words):
         call(gf.ones((2, 3)))
+
+
+@pytest.mark.parametrize("columns", [7, 520])
+def test_a_row_of_the_lowest_float_has_an_even_softmax(columns, schedules):
+    """transformers masks a padding token's whole row so."""
+    x = gf.full((2, columns), float(np.finfo(np.float32).min))
+    assert_close(gf.softmax(x), np.full(x.shape, 1 / columns))
+    assert_close(gf.log_softmax(x), np.full(x.shape, -np.log(columns)))
+    assert_close(gf.cross_entropy(x, [0, 1]), np.log(columns))

@@ -99,5 +99,5 @@ def test_it_gives_pytorchs_values(name, captured):
 @pytest.mark.large
 def test_mixtral_is_refused_by_its_experts():
     model, inputs = model_and_inputs("mixtral")
-    with pytest.raises(gf.UnsupportedError, match=r"grouped_mm.*\(MixtralExperts\)"):
+    with pytest.raises(gf.UnsupportedError, match=r"aten\.histc.* layers\.0\.mlp\.experts \(MixtralExperts\)"):
         torch.compile(model, backend="gpuffn")(**inputs)

@@ -39,6 +39,7 @@ def assert_generates_the_same(model, captured, **inputs):
     assert sum(labels["attention"] > 0 for labels in captured) > len(expected.logits)
 
 
+@pytest.mark.slowest
 def test_whisper_through_its_own_generate(captured):
     name = "openai/whisper-tiny"
     time = np.arange(32000) / 16000

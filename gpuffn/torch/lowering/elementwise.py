@@ -21,6 +21,14 @@ def _scaled(x: Any, alpha: float) -> Any:
     return x if alpha == 1 else x * alpha
 
 
+def _add(x: Any, y: Any, alpha: float = 1) -> gf.Tensor:
+    return gf.add(x, _scaled(y, alpha))
+
+
+def _subtract(x: Any, y: Any, alpha: float = 1) -> gf.Tensor:
+    return gf.subtract(x, _scaled(y, alpha))
+
+
 def _fmod(x: gf.Tensor, y: Any) -> gf.Tensor:
     """The remainder with the sign of x."""
     size = gf.remainder(gf.abs(x), abs(y))
@@ -39,6 +47,12 @@ def _clamp(x: gf.Tensor, min: Any = None, max: Any = None) -> gf.Tensor:
     """Where the bounds cross, the upper one wins."""
     x = x if min is None else gf.maximum(x, min)
     return x if max is None else gf.minimum(x, max)
+
+
+def _shifted_left(x: gf.Tensor, places: Any) -> gf.Tensor:
+    """A product, since that is defined for floats too, in which an overflow is looked for."""
+    factor = gf.pow(2, places) if isinstance(places, gf.Tensor) else 2**places
+    return gf.multiply(x, factor)
 
 
 def _round(x: gf.Tensor, *, decimals: int = 0) -> gf.Tensor:
@@ -66,12 +80,12 @@ _ARITHMETIC: dict[Any, Callable[..., gf.Tensor]] = {
 }
 # These too, and where PyTorch has 64 bits for the result, it is checked against the same in floats.
 _GROWING: dict[Any, Callable[..., gf.Tensor]] = {
-    aten.add: lambda x, y, alpha=1: gf.add(x, _scaled(y, alpha)),
-    aten.sub: lambda x, y, alpha=1: gf.subtract(x, _scaled(y, alpha)),
+    aten.add: _add,
+    aten.sub: _subtract,
     aten.mul: gf.multiply,
     aten.pow: gf.pow,
-    aten.bitwise_left_shift: lambda x, y: x * gf.pow(2, y) if isinstance(y, gf.Tensor) else x * 2**y,
-    aten.__lshift__: lambda x, y: x * gf.pow(2, y) if isinstance(y, gf.Tensor) else x * 2**y,
+    aten.bitwise_left_shift: _shifted_left,
+    aten.__lshift__: _shifted_left,
 }
 # These read their operands as they are.
 _TESTS: dict[Any, Callable[..., gf.Tensor]] = {
