@@ -249,6 +249,7 @@ def other_variants():
         gather.scatter_kernel("bf16", "bf16"): combinations(adds=[False], batched=[False]),
         convolution.KERNELS["direct"]: combinations(pixels=[4, 9]),
         convolution.KERNELS["narrow"]: combinations(features=convolution_schedules.NARROW_FEATURES),
+        convolution.KERNELS["software"]: [convolution_schedules.SOFTWARE_TEMPLATE],
         convolution.KERNELS["tiled"]: [
             Schedule("tiled", 256, 8, tokens, "convert", 16).template | convolution_schedules.TILED_TEMPLATE
             for tokens in (2, 4)

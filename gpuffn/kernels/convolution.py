@@ -37,7 +37,7 @@ _PARAMS = (
 )
 KERNELS = {
     shader: builtin(f"convolution/{shader}.wgsl", _BINDINGS, _PARAMS, checked=False)
-    for shader in ("tiled", "narrow", "direct")
+    for shader in ("tiled", "narrow", "direct", "software")
 }
 
 

@@ -13,6 +13,7 @@ from gpuffn.runtime.device import Device
 MOST_TERMS = 1 << 15  # summed by one invocation, under the drivers' loop cap
 TILED_TEMPLATE = {"products": (("windows",),), "gated": False}
 NARROW_FEATURES = (4, 8, 16)
+SOFTWARE_TEMPLATE = {"size": 8, "features": 32, "pixels": 7, "taps": 4}
 
 _TILED_SIZE = 256  # In a smaller workgroup each invocation has more pixels than it has registers for.
 _TILED_COST = 2  # of a multiply-add
@@ -24,6 +25,10 @@ _SOLO_DIRECT_PIXELS = 4
 _LEAST_DIRECT_TERMS = 32  # worth an invocation of their own
 _LEAST_SOLO_DIRECT_TERMS = 64
 _BUSY_INVOCATIONS = 1024  # of the direct kernel, for each workgroup that a tiled product needs
+
+_SOFTWARE_COST = 1  # of a multiply-add
+_SOFTWARE_WORKGROUPS = 32  # keep a CPU's cores busy
+_LEAST_SOFTWARE_TERMS = 256  # worth a workgroup of their own
 
 _NARROW_SIZE = 64  # invocations, and taps in a run
 _NARROW_HANDICAP = 1.3  # It reads each window more often than the tiled kernel does.
@@ -86,6 +91,15 @@ def direct_launch(device: Device, sizes: Sizes) -> Launch:
     return Launch("direct", {"pixels": pixels}, groups(invocations * splits, _DIRECT_SIZE), splits, cost)
 
 
+def software_launch(device: Device, sizes: Sizes) -> Launch:
+    features = SOFTWARE_TEMPLATE["features"]
+    pixels = SOFTWARE_TEMPLATE["size"] * SOFTWARE_TEMPLATE["pixels"]
+    tiles = sizes.tiles(features, pixels)
+    splits = _splits(device, sizes, min(sizes.taps // _LEAST_SOFTWARE_TERMS, groups(_SOFTWARE_WORKGROUPS, tiles)))
+    cost = _SOFTWARE_COST * tiles * features * pixels * sizes.taps
+    return Launch("software", SOFTWARE_TEMPLATE, tiles * splits, splits, cost)
+
+
 def _narrow_geometry(sizes: Sizes, features: int, team_bits: int, splits: int) -> Launch:
     teams = _NARROW_SIZE >> team_bits
     taps = groups(sizes.taps, splits)
@@ -121,7 +135,7 @@ def choose_launch(device: Device, sizes: Sizes) -> Launch:
     tiled = tiled_launch(device, sizes)
     direct = direct_launch(device, sizes)
     if not family.cooperative:
-        launches = [tiled, direct]
+        launches = [software_launch(device, sizes), direct]
     elif sizes.features > _MOST_NARROW_FEATURES and tiled.workgroups >= family.busy_workgroups:
         launches = [tiled, narrow_launch(device, sizes), direct]
     else:

@@ -31,7 +31,7 @@ CASES = {
 }
 
 
-@pytest.fixture(params=["tiled", "narrow", "direct"])
+@pytest.fixture(params=["tiled", "narrow", "direct", "software"])
 def kernel(request, monkeypatch):
     """Every product goes to one kernel, whatever its size."""
     monkeypatch.setattr(convolution, "choose_launch", getattr(convolution_schedules, f"{request.param}_launch"))
