@@ -63,7 +63,9 @@ def _warn_of_a_break(module: torch.fx.GraphModule) -> None:
 
 def _lowered(module: torch.fx.GraphModule, inputs: Sequence[Any], options: Options) -> Callable[..., Sequence[Any]]:
     def compile_aten(aten_module: torch.fx.GraphModule, _: Sequence[Any]) -> CompiledGraph:
-        weights = TracingContext.get().fw_metadata.static_input_indices
+        facts = TracingContext.get().fw_metadata
+        # A buffer that the model itself changes, such as a counter or a cache, is an input.
+        weights = [index for index in facts.static_input_indices if not facts.input_info[index].mutates_data]
         return CompiledGraph(aten_module, weights, options)
 
     _detach_inputs(module.graph)

@@ -1,6 +1,5 @@
 """Runs one graph of ATen ops. Each shape of its inputs is recorded once, and then replayed."""
 
-import functools
 import threading
 import weakref
 from collections import OrderedDict
@@ -19,7 +18,7 @@ from gpuffn.torch.lowering.shapes import memory_order
 from gpuffn.torch.lowering.table import Session
 from gpuffn.torch.options import Options
 from gpuffn.torch.program import Stage, Step, Values, stages_of, steps_by_stage
-from gpuffn.torch.weights import Weight, current_weights
+from gpuffn.torch.weights import Weight, current_weight
 
 MOST_CAPTURES = 8
 MOST_CAPTURED_BYTES = 1 << 30
@@ -72,6 +71,7 @@ class CompiledGraph:
         self._weights = {index: placeholders[index] for index in weight_indices}
         self._inputs = {index: node for index, node in enumerate(placeholders) if index not in self._weights}
         self._results = [self._result(each) for each in module.graph.output_node().args[0]]
+        self._steps: dict[Stage, list[Step]] = {}
         self._without_weights: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
     @staticmethod
@@ -79,9 +79,7 @@ class CompiledGraph:
         example = output.meta["val"] if isinstance(output, Node) else None
         return _Result(example.dtype, memory_order(example)) if isinstance(example, torch.Tensor) else None
 
-    @functools.cached_property
-    def _steps(self) -> dict[Stage, list[Step]]:
-        """They are made at the first call, where PyTorch neither wraps an error nor hides it."""
+    def _make_steps(self) -> dict[Stage, list[Step]]:
         graph = self._module.graph
         weights = set(self._weights.values())
         fuse(graph, weights)
@@ -145,8 +143,9 @@ class CompiledGraph:
         return _Capture(graph, buffers, outputs, session, device.allocated_bytes - before)
 
     def _run(self, arguments: list[Any]) -> list[Any]:
-        self._steps  # noqa: B018 (An op that we lack is refused before any weight is uploaded.)
-        weights = current_weights([arguments[index] for index in self._weights])
+        # An op that we lack is refused here, where PyTorch neither wraps the error nor hides it.
+        self._steps = self._steps or self._make_steps()
+        weights = [current_weight(arguments[index]) for index in self._weights]
         binding = self._binding(weights)
         inputs = [arguments[index] for index in self._inputs]
         key = tuple(each.shape if isinstance(each, torch.Tensor) else each for each in inputs)

@@ -13,7 +13,6 @@ aten = torch.ops.aten
 # These are beyond the usual set. Each comes to ops that have lowerings.
 _MORE = [
     aten._native_batch_norm_legit_functional,
-    aten.diagonal,
     aten.elu,
     aten.grid_sampler_2d,
     aten.hardtanh,

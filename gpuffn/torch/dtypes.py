@@ -32,12 +32,16 @@ def in_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x
 
 
+def is_double(value: object) -> bool:
+    """A tensor with no axis does not count, since that is how PyTorch passes a Python float."""
+    return isinstance(value, torch.Tensor) and value.dtype == torch.float64 and value.ndim > 0
+
+
 def host_values(value: torch.Tensor) -> Array:
     """A tensor's values in the dtype that the device gets. They may share its memory."""
     if value.device.type != "cpu":
         raise ArgumentError(f"The gpuffn back end takes tensors on the CPU, got one on {value.device}")
-    # PyTorch passes a Python float as a tensor of float64 with no axis.
-    if value.dtype == torch.float64 and value.ndim:
+    if is_double(value):
         raise UnsupportedError("gpuffn has no float64. Convert the model and its inputs with .float().")
     if device_dtype(value.dtype) == "f32":
         value = value.float()

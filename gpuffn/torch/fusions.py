@@ -65,6 +65,9 @@ def _replace(old: Node, target: Callable[..., Any], *args: Any, **kwargs: Any) -
 
 def _drop_identities(graph: Graph) -> None:
     """Every float is f32 on the device, so a cast between two of them is nothing either."""
+    # A copy may lie otherwise in memory than its source does.
+    for node in _nodes(graph, aten.as_strided):
+        node.meta["operand"] = _example(node.args[0])
     for node in _nodes(graph, *_IDENTITIES, *_CASTS):
         if _calls(node, *_IDENTITIES) or (_is_float(node) and _is_float(node.args[0])):
             node.replace_all_uses_with(node.args[0])
@@ -126,9 +129,11 @@ def _find_products(graph: Graph, weights: Collection[Node]) -> None:
         x, matrix = operands[-2:]
         bias = operands[0] if len(operands) == 3 else None
         is_usual = bias is None or _example(bias).shape == _example(matrix).shape[1:]
-        weight = matrix.args[0] if _is_transpose(matrix) else matrix
+        # A weight has a row for each output, so a matrix that is not a transpose must be made one.
+        needs_transposing = not _is_transpose(matrix)
+        weight = matrix if needs_transposing else matrix.args[0]
         if weight in weights and is_usual and _is_float(node) and not node.kwargs:
-            _replace(node, layers.linear, x, operand(node, weight, weight is matrix), bias)
+            _replace(node, layers.linear, x, operand(node, weight, needs_transposing), bias)
     for node in _nodes(graph, aten.embedding):
         table, ids = node.args[:2]
         if table in weights and _is_float(table):

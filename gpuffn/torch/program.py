@@ -10,6 +10,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from gpuffn.errors import Error, UnsupportedError
+from gpuffn.torch.dtypes import is_double
 from gpuffn.torch.lowering import lowering_of
 from gpuffn.torch.lowering.table import Call, Lowering, Session
 from gpuffn.torch.weights import Weight
@@ -54,7 +55,7 @@ def _described(node: Node) -> str:
 class Step(NamedTuple):
     node: Node
     lowering: Lowering
-    options: Mapping[str, Any]
+    keywords: Mapping[str, Any]
     last_uses: Sequence[Node]
     """No later step needs these. Once they are dropped, elementwise ops fuse and their memory is used again."""
 
@@ -71,7 +72,7 @@ class Step(NamedTuple):
         call = Call(self.node, session)
         try:
             values[self.node] = self.lowering.run(
-                call, map_arg(self.node.args, operand), map_arg(self.options, operand)
+                call, map_arg(self.node.args, operand), map_arg(self.keywords, operand)
             )
         except Error as error:
             raise type(error)(f"gpuffn cannot run {_described(self.node)}: {error}") from error
@@ -80,12 +81,19 @@ class Step(NamedTuple):
 
 
 def _lowering(node: Node) -> Lowering:
+    if is_double(node.meta.get("val")):
+        raise UnsupportedError(f"gpuffn has no float64, which is the result of {_described(node)}")
     lowering = lowering_of(node.target)
     if lowering is not None:
         return lowering
     is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
     advice = " It draws random numbers. If that is dropout, call model.eval() first." if is_random else ""
     raise UnsupportedError(f"gpuffn does not have {_described(node)}.{advice}")
+
+
+def _is_local(node: Node, stages: Mapping[Node, Stage]) -> bool:
+    """Whether only the steps of its own stage read it."""
+    return all(user.op != "output" and stages[user] == stages[node] for user in node.users)
 
 
 def steps_by_stage(graph: torch.fx.Graph, stages: Mapping[Node, Stage]) -> dict[Stage, list[Step]]:
@@ -97,14 +105,8 @@ def steps_by_stage(graph: torch.fx.Graph, stages: Mapping[Node, Stage]) -> dict[
     for node in reversed(graph.nodes):
         stage = stages[node]
         if node.op == "call_function":
-            last_uses = [
-                each
-                for each in node.all_input_nodes
-                if each not in needed_later
-                and all(user.op != "output" and stages[user] == stage for user in each.users)
-                if stages[each] == stage
-            ]
-            options = {name: value for name, value in node.kwargs.items() if name not in _PLACEMENT}
-            steps[stage].append(Step(node, lowerings[node], options, last_uses))
+            last_uses = [each for each in node.all_input_nodes if each not in needed_later and _is_local(each, stages)]
+            keywords = {name: value for name, value in node.kwargs.items() if name not in _PLACEMENT}
+            steps[stage].append(Step(node, lowerings[node], keywords, last_uses))
         needed_later.update(node.all_input_nodes)
     return {stage: own[::-1] for stage, own in steps.items()}

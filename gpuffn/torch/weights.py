@@ -8,7 +8,6 @@ import ml_dtypes
 import numpy as np
 import torch
 
-from gpuffn.checks import Array
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.tensor import Tensor, tensor
 from gpuffn.runtime.weight import WeightBuffer, weight
@@ -18,35 +17,49 @@ _SAMPLES = 61
 _WHOLLY_COMPARED = 4096
 _serials = itertools.count()
 _by_identity: dict[int, "Weight"] = {}
+_marks: "weakref.WeakKeyDictionary[torch.UntypedStorage, _Mark]" = weakref.WeakKeyDictionary()
 
 
-def _state(value: torch.Tensor) -> tuple[object, ...]:
-    """What PyTorch itself notes of a change. A write through `.data` or NumPy changes none of it."""
-    return value.const_data_ptr(), value.stride(), value.shape, 0 if value.is_inference() else value._version
+class _Mark:
+    """PyTorch's mark that some memory is copy-on-write. Any write clears it, and with no copy alive costs nothing."""
 
-
-def _mark(value: torch.Tensor) -> bool:
-    """Have PyTorch mark a tensor's memory as copy-on-write. Any write clears that mark, and with no copy alive costs nothing.
-
-    It cannot mark memory that it does not own, such as a mapped file's. Nor would a mark tell which of several
-    tensors in one memory was written.
-    """
-    if value.untyped_storage().nbytes() != value.nbytes:
-        return False
-    try:
+    def __init__(self, value: torch.Tensor) -> None:
         torch._lazy_clone(value.detach())
+        self.is_replaced = False
+        """The memory was written, and then marked again for another tensor that lies in it."""
+
+    def holds(self, value: torch.Tensor) -> bool:
+        return not self.is_replaced and bool(torch._C._is_cow_tensor(value))
+
+
+class _Sample:
+    """All the values of a small tensor, or a few from all over a large one."""
+
+    def __init__(self, value: torch.Tensor) -> None:
+        bits = value.detach().view(torch.int16) if value.dtype == torch.bfloat16 else value.detach()
+        view = bits.numpy()
+        if view.size > _WHOLLY_COMPARED and view.flags.forc:
+            view = view.ravel("K")[:: view.size // _SAMPLES | 1]
+        self._view = view
+        self._bytes: bytes = view.tobytes()
+
+    def holds(self, value: torch.Tensor) -> bool:
+        return bool(self._view.tobytes() == self._bytes)
+
+
+def _witness(value: torch.Tensor) -> _Mark | _Sample:
+    """What shows a write that PyTorch does not count, as one through `.data` or NumPy."""
+    memory = value.untyped_storage()
+    if memory in _marks:
+        if _marks[memory].holds(value):
+            return _marks[memory]
+        _marks.pop(memory).is_replaced = True
+    try:
+        _marks[memory] = _Mark(value)
     except RuntimeError:
-        return False
-    return True
-
-
-def _sample(value: torch.Tensor) -> Array:
-    """A view of all the values of a small tensor, or of a few from all over a large one."""
-    bits = value.detach().view(torch.int16) if value.dtype == torch.bfloat16 else value.detach()
-    values: Array = bits.numpy()
-    if values.size <= _WHOLLY_COMPARED or not values.flags.forc:
-        return values
-    return values.ravel("K")[:: values.size // _SAMPLES | 1]
+        # PyTorch cannot mark memory that it does not own, such as a mapped file's.
+        return _Sample(value)
+    return _marks[memory]
 
 
 class Weight:
@@ -58,17 +71,16 @@ class Weight:
         self.dependents: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         """What was made from it, and should be freed with it."""
         self._value = weakref.ref(value, lambda _: _by_identity.pop(identity, None))
-        self._state = _state(value)
+        self._has_version = not value.is_inference()
+        self._state = self._state_of(value)
+        self._witness = _witness(value)
         self._forms: dict[object, Any] = {}
-        self._sample = None if _mark(value) else _sample(value)
-        self._sampled_bytes = b"" if self._sample is None else self._sample.tobytes()
+
+    def _state_of(self, value: torch.Tensor) -> tuple[object, ...]:
+        return value.const_data_ptr(), value.stride(), value.shape, self._has_version and value._version
 
     def is_current(self, value: torch.Tensor) -> bool:
-        if _state(value) != self._state:
-            return False
-        if self._sample is None:
-            return bool(torch._C._is_cow_tensor(value))
-        return self._sample.tobytes() == self._sampled_bytes
+        return self._state_of(value) == self._state and self._witness.holds(value)
 
     def _copy(self) -> torch.Tensor:
         """Handing the tensor itself to NumPy would clear its mark."""
@@ -96,15 +108,8 @@ class Weight:
         return uploaded
 
 
-def current_weights(values: list[torch.Tensor]) -> list[Weight]:
-    # All are checked first, since marking one would hide a write to another in the same memory.
-    for value in values:
-        known = _by_identity.get(id(value))
-        if known and not known.is_current(value):
-            del _by_identity[id(value)]
-    weights = []
-    for value in values:
-        if id(value) not in _by_identity:
-            _by_identity[id(value)] = Weight(value)
-        weights.append(_by_identity[id(value)])
-    return weights
+def current_weight(value: torch.Tensor) -> Weight:
+    known = _by_identity.get(id(value))
+    if known is None or not known.is_current(value):
+        known = _by_identity[id(value)] = Weight(value)
+    return known

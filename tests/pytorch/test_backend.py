@@ -69,6 +69,35 @@ def test_weights_are_uploaded_once_and_followed(captured, monkeypatch):
         assert_same(fast(x[:2]), layer(x[:2]))
 
 
+@torch.inference_mode()
+def test_weights_that_share_their_memory_are_all_followed():
+    memory, x = torch.randn(2, 70, 70), torch.randn(3, 70)
+    layers = [nn.Linear(70, 70) for _ in range(3)]
+    for layer, values in zip(layers, [memory[0], memory[0], memory[1]], strict=True):
+        layer.weight.data = values
+    fast = [compile(layer) for layer in layers]
+    for value in (50, -50):
+        for ours, layer in zip(fast, layers, strict=True):
+            assert_same(ours(x), layer(x))
+        memory[:, 0, 1] = value
+
+
+class Counter(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.calls = nn.Buffer(torch.zeros(1))
+
+    def forward(self, x):
+        self.calls.add_(1)
+        return x * self.calls
+
+
+def test_a_buffer_that_the_model_changes_is_recorded_once(captured):
+    fast = compile(Counter())
+    assert [fast(torch.ones(1)).item() for _ in range(3)] == [1, 2, 3]
+    assert len(captured) == 1
+
+
 def test_models_of_one_class_are_kept_apart_and_freed(device):
     x = torch.randn(2, 256)
     gc.collect()
@@ -164,6 +193,11 @@ class Spectrum(nn.Module):
 def test_what_we_lack_is_named(layer, words):
     with pytest.raises(gf.UnsupportedError, match=words):
         compile(nn.Sequential(nn.ReLU(), layer))(torch.ones(2, 4, 4, 4))
+
+
+def test_arithmetic_in_float64_is_refused():
+    with pytest.raises(gf.UnsupportedError, match="no float64"):
+        compile(lambda x: (x.double() + 1e9 - 1e9).float())(torch.ones(3))
 
 
 def test_what_pytorch_runs_itself_is_said():

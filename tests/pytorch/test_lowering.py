@@ -21,6 +21,7 @@ def floats(x, y):
         x.clamp(y, y - 1) + x.clamp(max=0.5) + x.div(y, rounding_mode="trunc"),
         (x / 0).nan_to_num(posinf=7.0, neginf=-7.0),
         x.masked_fill(y > 0, -torch.inf).tril(1),
+        x.masked_fill(y > 0, torch.nan).sign(),
     ]
 
 
@@ -43,8 +44,10 @@ def shapes(x, y):
         z, x.T, x[None].expand(2, -1, -1), x[:, None].squeeze(), *x.split(3, 1), *x.unbind(), x.roll(2, 1), x.flip(0, 1),
         torch.cat([torch.tensor([]), x, x.long()], 1), torch.stack([y, y], -1), x.repeat(2, 1, 2), x.repeat_interleave(2, 0),
         f.pad(x, (2, -3, -1, 1), value=4), f.pad(x[None], (2, 3), "reflect"), f.pad(x[None], (1, 1), "replicate"),
-        x.unfold(1, 3, 2) * 1, (x * 2).T.as_strided((2, 3), (5, 2), 1) + 1, x.diagonal() + 1, torch.eye(3), x[:0] * 2,
+        x.unfold(1, 3, 2) * 1, (x * 2).T.as_strided((2, 3), (5, 2), 1) + 1, torch.eye(3), x[:0] * 2,
         torch.einsum("ij,kj,j->ik", x, x, y), x @ y, torch.linspace(0, 1, 5), x.new_ones(2, 2), x.half(),
+        x.diagonal() + 1, x.T.contiguous().diagonal(-2) + 1, x[1:].diagonal(3, 1, 0) + 1,
+        x.T.contiguous().as_strided((2, 3), (5, 2), 1) + 1, x.expand(2, 3, 7).diagonal(1, 2, 0) + 1,
     ]  # fmt: skip
 
 
@@ -54,7 +57,7 @@ def indices(x, y):
     return [
         x[i], x[:, i - 3], x[i, i + 2], x.index_select(1, i), x.gather(1, both[:, :4]), f.embedding(both, x),
         x.scatter(0, i[None], 9.0), x.scatter(0, i[None], y[None]), x.scatter_add(0, both, x), x.index_add(0, i, x[i]),
-        x.index_put((i[:1], i[1:2]), y[0]), torch.bucketize(x, y.sort().values),
+        x.index_put((i[:1], i[1:2]), y[0]), torch.bucketize(x, y.sort().values), torch.searchsorted(y, x, sorter=y.argsort()),
     ]  # fmt: skip
 
 
@@ -64,6 +67,7 @@ def reductions(x, y):
         *torch.var_mean(x, 0, correction=0), x.cumprod(1), x.softmax(0), x.log_softmax(1), x.logsumexp(1), x.norm(dim=1),
         *x.topk(2, 0), *x.topk(3, largest=False), *x.sort(descending=True), x.argsort(dim=0, stable=True), f.normalize(x),
         f.layer_norm(x, x.shape), f.rms_norm(x, (7,), y), f.cross_entropy(x, x.argmin(1)), y[0].sum(0),
+        y[0].softmax(0), (x > 0).any(dim=()), (x > 0).all(dim=(0, 1)),
     ]  # fmt: skip
 
 
@@ -92,6 +96,12 @@ def test_images():
         ]
     ).eval()
     assert_compiles(lambda x: [layer(x) for layer in layers], torch.randn(2, 4, 9, 11))
+
+
+def test_uneven_pooling_keeps_an_infinity_in_its_windows():
+    x = torch.randn(2, 3, 7, 11)
+    x[0, 1, 2, 3] = -torch.inf
+    assert_compiles(lambda x: [f.adaptive_avg_pool2d(x, (3, 4)), f.adaptive_max_pool2d(x, (9, 3))], x)
 
 
 def test_attention():

@@ -2,7 +2,10 @@
 
 from collections.abc import Sequence
 
+import torch
+
 import gpuffn as gf
+from gpuffn.torch.dtypes import host_values
 from gpuffn.torch.lowering.table import Call, aten, lowers, prims
 
 _NUMBER_TYPES = {"f32": float, "i32": int, "bool": bool}
@@ -11,7 +14,8 @@ _NUMBER_TYPES = {"f32": float, "i32": int, "bool": bool}
 @lowers(aten.full)
 def full(call: Call, size: Sequence[int], value: float) -> gf.Tensor:
     """It is a view of one value, which costs no memory."""
-    one = gf.tensor(_NUMBER_TYPES[call.dtype](value), call.dtype, device=call.device)
+    number = torch.tensor(_NUMBER_TYPES[call.dtype](value))
+    one = gf.tensor(host_values(number), call.dtype, device=call.device)
     return gf.broadcast_to(one, tuple(size))
 
 

@@ -62,7 +62,7 @@ def _round(x: gf.Tensor, *, decimals: int = 0) -> gf.Tensor:
 _SAME_NAMES = """
     abs acos acosh asin asinh atan atan2 atanh bitwise_and bitwise_or bitwise_xor bitwise_right_shift ceil copysign cos cosh
     exp expm1 floor floor_divide gelu hypot log log10 log1p log2 logaddexp maximum minimum reciprocal relu remainder sigmoid
-    sign silu sin sinh sqrt tan tanh trunc
+    silu sin sinh sqrt tan tanh trunc
 """
 # The operands of these are first converted to the dtype of the result.
 _ARITHMETIC: dict[Any, Callable[..., gf.Tensor]] = {
@@ -76,6 +76,7 @@ _ARITHMETIC: dict[Any, Callable[..., gf.Tensor]] = {
     aten.fmod: _fmod,
     aten.neg: gf.negative,
     aten.round: _round,
+    aten.sign: lambda x: (x > 0).astype("i32") - (x < 0).astype("i32"),  # That of NaN is 0.
     aten.rsqrt: lambda x: 1 / gf.sqrt(x),
 }
 # These too, and where PyTorch has 64 bits for the result, it is checked against the same in floats.

@@ -27,10 +27,17 @@ _add_reduction([aten.prod], gf.prod, converts=True)
 _add_reduction([aten.mean], gf.mean, converts=True)
 _add_reduction([aten.amax, aten.max.default], gf.max, converts=False)
 _add_reduction([aten.amin, aten.min.default], gf.min, converts=False)
-_add_reduction([aten.any], gf.any, converts=False)
-_add_reduction([aten.all], gf.all, converts=False)
 _add_reduction([aten.argmax], gf.argmax, converts=False)
 _add_reduction([aten.argmin], gf.argmin, converts=False)
+
+
+@lowers(aten.any, aten.all)
+def truth(call: Call, x: gf.Tensor, axes: Axes = None, keepdim: bool = False) -> gf.Tensor:
+    """For these two alone, an empty list stands for no axis."""
+    if isinstance(axes, Sequence) and not axes:
+        return x.astype("bool")
+    function = gf.any if call.node.target.overloadpacket is aten.any else gf.all
+    return function(x, _axes(x, axes), keepdim)
 
 
 @lowers(aten.max.dim)
@@ -75,7 +82,7 @@ def cumulative_product(call: Call, x: gf.Tensor, axis: int) -> gf.Tensor:
 @lowers(aten._softmax, aten._log_softmax)
 def softmax(call: Call, x: gf.Tensor, axis: int, half_to_float: bool) -> gf.Tensor:
     function = gf.softmax if call.node.target is aten._softmax.default else gf.log_softmax
-    return function(x, axis)
+    return function(x, axis) if x.ndim else function(x[None], 0)[0]
 
 
 @lowers(aten.sort.default)
@@ -107,7 +114,10 @@ def searchsorted(
     out_int32: bool = False,
     right: bool = False,
     side: str | None = None,
+    sorter: gf.Tensor | None = None,
 ) -> gf.Tensor:
+    if sorter is not None:
+        bounds = gf.take_along_axis(bounds, sorter, axis=-1)
     return gf.searchsorted(bounds, x, "right" if right or side == "right" else "left")
 
 

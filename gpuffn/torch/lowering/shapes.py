@@ -151,12 +151,19 @@ def unfold(call: Call, x: gf.Tensor, axis: int, size: int, step: int) -> gf.Tens
     return gf.moveaxis(x[along(axis, x.ndim, windows)], axis + 1, -1)
 
 
+@lowers(aten.diagonal, aten.diagonal_copy)
+def diagonal(call: Call, x: gf.Tensor, offset: int = 0, first: int = 0, second: int = 1) -> gf.Tensor:
+    matrices = gf.moveaxis(x, (first, second), (-2, -1))[..., max(-offset, 0) :, max(offset, 0) :]
+    places = np.arange(min(matrices.shape[-2:]))
+    return matrices[..., places, places]
+
+
 @lowers(aten.as_strided)
 def as_strided(
     call: Call, x: gf.Tensor, size: Sequence[int], strides: Sequence[int], offset: int | None = None
 ) -> gf.Tensor:
     """The strides are of PyTorch's memory, which is known only where the tensor is the whole of it."""
-    example = call.node.args[0].meta["val"]
+    example = call.node.meta["operand"]
     if optimization_hint(example.untyped_storage().nbytes()) != optimization_hint(example.numel()) * example.itemsize:
         raise gf.UnsupportedError("its input is a view of a larger or a smaller tensor")
     memory = gf.permute_dims(x, tuple(memory_order(example))).reshape(-1)

@@ -90,13 +90,14 @@ def average_pool(
     return gf.avg_pool2d(x, _sizes(kernel), _sizes(stride or kernel), _sizes(padding), *options)
 
 
-def _averaging(outputs: int, inputs: int) -> Array:
-    """A matrix whose rows average the windows of adaptive pooling."""
-    rows = np.arange(outputs)[:, None]
-    columns = np.arange(inputs)
-    is_inside = (columns >= rows * inputs // outputs) & (columns * outputs < (rows + 1) * inputs)
-    weights: Array = (is_inside / is_inside.sum(1, keepdims=True)).astype(np.float32)
-    return weights
+def _adaptive_windows(x: gf.Tensor, axis: int, count: int) -> tuple[gf.Tensor, Array]:
+    """The axis becomes the last two: the windows and their values. The mask is false where a short window repeats one."""
+    size = x.shape[axis]
+    windows = np.arange(count)[:, None]
+    firsts = windows * size // count
+    ends = -(-(windows + 1) * size // count)
+    places = firsts + np.arange((ends - firsts).max())
+    return gf.moveaxis(x, axis, -1)[..., np.minimum(places, ends - 1)], places < ends
 
 
 @lowers(aten._adaptive_avg_pool2d)
@@ -104,7 +105,19 @@ def adaptive_average_pool(call: Call, x: gf.Tensor, size: Sequence[int]) -> gf.T
     height, width = x.shape[-2:]
     if height % size[0] == 0 and width % size[1] == 0:
         return gf.avg_pool2d(x, (height // size[0], width // size[1]))
-    return gf.matmul(_averaging(size[0], height), x @ _averaging(size[1], width).T)
+    # Each pass moves its axis to the end, so two put them back in order.
+    for count in size:
+        windows, is_inside = _adaptive_windows(x, -2, count)
+        x = gf.where(is_inside, windows, 0.0).sum(-1) / is_inside.sum(-1, dtype=np.float32)
+    return x
+
+
+@lowers(aten.adaptive_max_pool2d)
+def adaptive_max_pool(call: Call, x: gf.Tensor, size: Sequence[int]) -> tuple[gf.Tensor, None]:
+    for count in size:
+        windows, _ = _adaptive_windows(x, -2, count)
+        x = windows.max(-1)
+    return x, None
 
 
 def _factors(factors: Sequence[float] | None) -> tuple[float, ...] | None:
