@@ -1,5 +1,6 @@
 """A model's parameters and buffers on the device. Each is uploaded once, and again after it has changed."""
 
+import functools
 import itertools
 import weakref
 from typing import Any
@@ -66,11 +67,11 @@ class Weight:
     """One version of a PyTorch tensor, with each form of it that a device holds. It lives as long as that tensor."""
 
     def __init__(self, value: torch.Tensor) -> None:
-        identity = id(value)
         self.serial = next(_serials)
         self.dependents: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         """What was made from it, and should be freed with it."""
-        self._value = weakref.ref(value, lambda _: _by_identity.pop(identity, None))
+        # The callback may run as Python exits, when this module's names are gone.
+        self._value = weakref.ref(value, functools.partial(_by_identity.pop, id(value)))
         self._has_version = not value.is_inference()
         self._state = self._state_of(value)
         self._witness = _witness(value)
