@@ -195,6 +195,16 @@ def test_what_we_lack_is_named(layer, words):
         compile(nn.Sequential(nn.ReLU(), layer))(torch.ones(2, 4, 4, 4))
 
 
+def test_results_have_the_dtypes_of_autocast():
+    layer = nn.Linear(16, 8)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_compiles(
+            lambda x: [layer(x), nn.functional.scaled_dot_product_attention(x, x, x)],
+            torch.randn(1, 2, 5, 16),
+            tolerance=2e-2,
+        )
+
+
 def test_arithmetic_in_float64_is_refused():
     with pytest.raises(gf.UnsupportedError, match="no float64"):
         compile(lambda x: (x.double() + 1e9 - 1e9).float())(torch.ones(3))
