@@ -125,8 +125,10 @@ def test_the_real_gpt2():
     model = gf.load(name)
     ids = model.tokenizer.encode(TEXTS[4])[:24]
     expected = oracle_logits(transformers.AutoModelForCausalLM.from_pretrained(name), ids)
-    assert_close(model.logits(ids), expected, 1e-3)
-    assert_close(decoded_logits(model, ids, 21), expected[20:], 1e-3)
+    for found, wanted in [(model.logits(ids), expected), (decoded_logits(model, ids, 21), expected[20:])]:
+        assert_close(*(torch.tensor(each).log_softmax(-1) for each in (found, wanted)), 1e-3)
+        # A row of GPT-2's logits has a large offset. With keys and values in f16, transformers' own moves by up to 2.3e-3.
+        assert_close(found, wanted, 3e-3)
 
 
 @pytest.mark.large

@@ -41,6 +41,7 @@ def test_logits_are_transformers():
     assert errors[is_clear].max() < 3e-3
 
 
+@pytest.mark.slowest
 def test_llama_cpp_gives_the_same_text_from_the_file_that_we_wrote():
     path, prompt = llama_cpp.quantized(GRANITE, "q4_k"), "The days of the week are Monday, Tuesday,"
     with gf.load(path) as model:
@@ -86,6 +87,7 @@ def test_fine_tuning_gives_pefts_losses(tmp_path):
     assert expected[4] < 0.8 * expected[0]
 
 
+@pytest.mark.slowest
 def test_the_retrieval_demo():
     done = run_python("demos/retrieval.py", llama_cpp.quantized(GRANITE, "q4_k"))
     assert "heron42" in done.stdout.splitlines()[-1], done.stdout + done.stderr
