@@ -132,12 +132,12 @@ def narrow_launch(device: Device, sizes: Sizes) -> Launch:
 def choose_launch(device: Device, sizes: Sizes) -> Launch:
     """The cheapest kernel, with its sums split until they fill the GPU."""
     family = family_of(device)
-    tiled = tiled_launch(device, sizes)
     direct = direct_launch(device, sizes)
-    if not family.cooperative:
-        launches = [software_launch(device, sizes), direct]
-    elif sizes.features > _MOST_NARROW_FEATURES and tiled.workgroups >= family.busy_workgroups:
-        launches = [tiled, narrow_launch(device, sizes), direct]
-    else:
+    if family.cooperative:
         launches = [narrow_launch(device, sizes), direct]
+        tiled = tiled_launch(device, sizes)
+        if sizes.features > _MOST_NARROW_FEATURES and tiled.workgroups >= family.busy_workgroups:
+            launches.insert(0, tiled)
+    else:
+        launches = [software_launch(device, sizes), direct]
     return min(launches, key=lambda launch: launch.cost)
