@@ -115,7 +115,9 @@ class RandomLlama(Checkpoint):
         x = convert.decode_rows(rows, FORMATS[self._table.dtype], self.shape.hidden).astype(float)
         for _ in range(self.shape.layers):
             queries, keys, values = (each(references.normed(x)).reshape(len(ids), -1, size) for each in (q, k, v))
-            x = x + o(references.attention(queries, keys, values, _THETA ** (-np.arange(0, size, 2) / size)))
+            positions = np.arange(len(keys))
+            angles = positions[:, None] * _THETA ** (-np.arange(0, size, 2) / size)
+            x = x + o(references.attention(queries, keys, values, angles, positions[-len(queries) :]))
             x = x + down(references.silu(gate(references.normed(x))) * up(references.normed(x)))
         return self._table.product(references.normed(x))
 

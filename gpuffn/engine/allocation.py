@@ -137,7 +137,7 @@ class Allocation:
         """The mark is on a block, so that it cannot outlive the prompt and lead on into another request's blocks."""
         prompt_length = self._request.prompt_length
         index = (prompt_length - 2) // BLOCK
-        end = tuple(self._request.history[index * BLOCK : prompt_length])
+        end = tuple(self._request.identities(index * BLOCK, prompt_length))
         for blocks in self._held.values():
             if index in blocks:
                 blocks[index].prompt_ends |= {end}

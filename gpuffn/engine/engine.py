@@ -1,5 +1,6 @@
 """One loop for every way of using a model: a scheduler, a runner, and recovery from whatever stops them."""
 
+import functools
 import threading
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -199,6 +200,8 @@ class Engine:
             self.runner.copy(step.copies)
         if step.chunks:
             pending_outputs = self.runner.run(step.chunks, self._settle)
+            for request in self.runner.failed:
+                self._bookkeeping(functools.partial(self.scheduler.spoil, request))
             self._in_flight = (step, pending_outputs)
         else:
             self._settle()

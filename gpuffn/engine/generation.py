@@ -8,6 +8,7 @@ import numpy as np
 from gpuffn import checks
 from gpuffn.checks import Array
 from gpuffn.engine.completion import Completion, Stats
+from gpuffn.engine.images import ImageSpans
 from gpuffn.engine.options import LogitsHook
 from gpuffn.engine.penalties import Penalties, Tally
 from gpuffn.engine.request import Output, Request, TokenLogprob
@@ -37,9 +38,11 @@ class Generation(Request):
         logprobs: int | None = None,
         stable: int = 0,
         salt: bytes = b"",
+        images: ImageSpans = Request.images,
     ) -> None:
         # The history has every token drawn, even after the end: the cache may have been fed those.
         super().__init__(list(prompt), max_positions=limit - 1, stable=stable, salt=salt)
+        self.images = images
         self.sampling = sampling
         self.logprobs = logprobs
         self.is_plain = penalties.are_off and not constraint

@@ -4,7 +4,6 @@ A block is known by its own tokens, and by a digest of all the tokens before the
 """
 
 import hashlib
-from array import array
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -28,6 +27,8 @@ def reusable_tokens(request: Request, source: Request) -> int:
     if request.salt != source.salt:
         return 0
     common = common_prefix(source.history, request.history)
+    if source.images or request.images:
+        common = common_prefix(source.identities(0, common), request.identities(0, common))
     allowed = request.whole_messages(common)
     if common >= source.prompt_length:
         allowed = max(allowed, source.prompt_length - 1)
@@ -54,8 +55,8 @@ class PrefixLookup:
         """Return the digest of the block at `index`, and those of its tokens that come before `length`."""
         while len(self._digests) <= index:
             end = len(self._digests) * BLOCK
-            tokens = array("I", self._marked_tokens(end - BLOCK, end))
-            self._digests.append(hashlib.sha256(self._digests[-1] + tokens.tobytes()).digest())
+            tokens = repr(self._marked_tokens(end - BLOCK, end)).encode()
+            self._digests.append(hashlib.sha256(self._digests[-1] + tokens).digest())
         start = index * BLOCK
         return self._digests[index], tuple(self._marked_tokens(start, min(start + BLOCK, length)))
 
@@ -80,7 +81,7 @@ class PrefixLookup:
 
     def _marked_tokens(self, start: int, stop: int) -> list[int]:
         """Return a slice of the history, in which the tokens of the answer differ from those of any prompt."""
-        tokens = self._history[start:stop]
+        tokens = self.request.identities(start, stop)
         if self._answer_start is None or stop <= self._answer_start:
             return tokens
         prompt_count = max(0, self._answer_start - start)
@@ -100,7 +101,7 @@ class PrefixLookup:
         """Return the length, less its last token, of the longest cached prompt with which the history starts."""
         for start in reversed(range(0, seen, BLOCK)):
             digest, tokens = self.key(start // BLOCK, seen)
-            own = tuple(self._history[start : start + BLOCK + 1])
+            own = tuple(self.request.identities(start, start + BLOCK + 1))
             lengths = []
             for pool in self.attention_pools:
                 for block in pool.starting_like(digest, tokens):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuffn.checks import Array
+from gpuffn.engine.images import ImageSpans
 from gpuffn.kernels.sampling import Sampling
 
 
@@ -27,6 +28,7 @@ class Request:
     """The scheduler and the sampler know requests only by this class. A subclass says what becomes of the outputs."""
 
     sampling = Sampling()
+    images = ImageSpans()
     logprobs: int | None = None
     """Each output lists this many of the likeliest tokens. With None, it has no log-probabilities at all."""
     is_plain = True
@@ -71,6 +73,11 @@ class Request:
     def first_output(self) -> int:
         """The first position whose output is still needed."""
         return len(self.history) - 1
+
+    def identities(self, start: int, stop: int) -> list[int]:
+        """Return a slice of the history as the cache knows it. All images have the same ids, but differ here."""
+        tokens = self.history[start:stop]
+        return self.images.identified(tokens, start) if self.images else tokens
 
     def whole_messages(self, length: int) -> int:
         """Round `length` down to the end of a message, if the request may reuse only whole messages."""

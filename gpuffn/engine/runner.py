@@ -12,11 +12,13 @@ from gpuffn.engine.request import Request
 from gpuffn.engine.sampler import PendingOutputs, Sampler
 from gpuffn.engine.step import Chunk, with_rows
 from gpuffn.engine.step_inputs import StepInputs, StepShape, length_bound, padded
+from gpuffn.engine.tower_runner import TowerRunner
 from gpuffn.kernels.fast_schedules import rounds_prompts_to_bytes
 from gpuffn.kernels.gather import record_gather
 from gpuffn.kernels.operands import power_of_two
 from gpuffn.kernels.stages import STEP_TOKENS, Stage, in_stage
 from gpuffn.models.base import Decoder
+from gpuffn.models.vision import Tower
 from gpuffn.nn import Experts, Linear
 from gpuffn.nn.cache import RECURRENT, Cache, Group
 from gpuffn.ops.common import recorder
@@ -46,7 +48,13 @@ def _survey(decoder: Decoder) -> tuple[int, set[str]]:
 
 class Runner:
     def __init__(
-        self, decoder: Decoder, context: int, dtype: str, scratch: Sequence[int] = (), profiler: Profiler | None = None
+        self,
+        decoder: Decoder,
+        context: int,
+        dtype: str,
+        scratch: Sequence[int] = (),
+        profiler: Profiler | None = None,
+        tower: Tower | None = None,
     ) -> None:
         self.decoder = decoder
         self.context = context
@@ -59,6 +67,9 @@ class Runner:
         self.sizing = CacheSizing(self.cache.block_bytes, self.step_tokens)
         self.graphs = Graphs(self.device, scratch, profiler or Profiler())
         self.sampler = Sampler(self.graphs, decoder.vocabulary, self.max_outputs)
+        self.vision = TowerRunner(tower, self.device, self.step_tokens) if tower else None
+        self.failed: list[Request] = []
+        """The images of these requests failed in the latest step, so nothing that it computed for them is right."""
         self._attention_groups = [group for group in self.cache.sizes if group != RECURRENT]
         self._drawn_rows: dict[Request, int] = {}
         """Each request's latest token is at this row of the sampler's `drawn`."""
@@ -114,7 +125,8 @@ class Runner:
             tables = (chunk.visible_blocks(group) for chunk in chunks)
             parts.append((group, self.cache.parts(group, tables) or (0,)))
         rows = min(padded(tokens, stage), self.step_tokens)
-        is_decode = tokens == sequences and stage is not Stage.PROMPT
+        has_images = self.vision is not None and any(chunk.tile_spans for chunk in chunks)
+        is_decode = tokens == sequences and stage is not Stage.PROMPT and not has_images
         return StepShape(
             tokens=rows,
             sequences=rows if is_decode else power_of_two(sequences),
@@ -124,6 +136,7 @@ class Runner:
             gathers=0 < outputs < tokens,
             parts=tuple(parts),
             stage=stage,
+            has_images=has_images,
         )
 
     def prefill_shapes(self, tokens: int, sequences: int, outputs: int, length: int) -> list[StepShape]:
@@ -138,7 +151,8 @@ class Runner:
         return in_stage(shape.stage, lambda: self._record(shape, draws))
 
     def _record(self, shape: StepShape, draws: bool) -> StepInputs:
-        inputs = StepInputs(shape, self.cache, self.sampler.drawn)
+        image_rows = self.vision.rows(shape.tokens) if self.vision and shape.has_images else None
+        inputs = StepInputs(shape, self.cache, self.sampler.drawn, image_rows)
         x = recorder().contiguous(widened(self.decoder(inputs.batch)))
         if shape.gathers:
             with proven(self.device, GatherUse()):
@@ -162,6 +176,8 @@ class Runner:
             outputs += chunk.outputs
             length = max(length, chunk.end)
         shape = self.shape(tokens, len(chunks), outputs, length, chunks, is_prompt)
+        if self.vision and shape.has_images:
+            self.failed += self.vision.write_rows(chunks)
         graph, inputs = self.graphs.get((shape, draws), lambda: self.record(shape, draws))
         words = np.frombuffer(inputs.packed(chunks, self._drawn_rows), np.uint8)
         self.device.upload(inputs.words.memory.storage, 0, words)
@@ -184,6 +200,7 @@ class Runner:
     def run(self, chunks: Sequence[Chunk], read_earlier_tokens: Callable[[], None]) -> PendingOutputs:
         """Queue a step. The model's part is queued first, so the GPU is busy while the host prepares a draw."""
         self.graphs.timed = []
+        self.failed = []
         draws = self.sampler.is_plain(chunks)
         prompts, answers = self._by_stage(chunks)
         if prompts and answers:

@@ -160,10 +160,11 @@ class Scheduler:
         first_output = max(start, request.first_output)
         ends = [request.max_positions, start + tokens_left, first_output + outputs_left]
         if sequence.allocation.state:  # A recurrent state can only be saved between two chunks.
-            ends += [point for point in sequence.allocation.resume_points if point > start]
+            points = (request.images.last_cut(start, point) for point in sequence.allocation.resume_points)
+            ends += [point for point in points if point > start]
         if self._long_after and not sequence.long_rope:
             ends.append(self._long_after)
-        return min(ends)
+        return request.images.last_cut(start, min(ends))
 
     def _next_chunk(self, sequence: _Sequence, tokens_left: int, outputs_left: int) -> Chunk | None:
         """Return what the sequence can compute now in that much of a step, if anything. Nothing is changed."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gpuffn.engine.blocks import BlockCopy
+from gpuffn.engine.images import TileSpan
 from gpuffn.engine.quotas import Quota
 from gpuffn.engine.request import Request
 from gpuffn.kernels.operands import groups
@@ -45,6 +46,12 @@ class Chunk(NamedTuple):
     @property
     def is_prefill(self) -> bool:
         return len(self.tokens) - len(self.drafts) > 1 or not self.outputs
+
+    @property
+    def tile_spans(self) -> list[TileSpan]:
+        """The tiles of images to which some of the chunk's tokens belong."""
+        images = self.request.images
+        return images.within(self.start, self.end) if images else []
 
     def visible_blocks(self, group: Group) -> Sequence[int]:
         """Return the part of the block table that the chunk's tokens attend to."""

@@ -59,6 +59,7 @@ class StepShape(NamedTuple):
     parts: tuple[tuple[Group, tuple[int, ...]], ...]
     """A large cache is split over several buffers. Each group of attention layers reads these ones."""
     stage: Stage
+    has_images: bool = False
 
     @property
     def sections(self) -> list[int]:
@@ -75,7 +76,7 @@ class StepShape(NamedTuple):
 class StepInputs:
     """One tensor has all that differs between two steps of a shape, so that a step needs only one upload."""
 
-    def __init__(self, shape: StepShape, cache: Cache, drawn: Tensor) -> None:
+    def __init__(self, shape: StepShape, cache: Cache, drawn: Tensor, image_rows: Tensor | None = None) -> None:
         self._shape = shape
         self._sizes = shape.sections
         *starts, total = itertools.accumulate(self._sizes, initial=0)
@@ -90,8 +91,9 @@ class StepInputs:
             shape.length,
             shape.is_decode,
             by_window,
+            shape.has_images,
         )
-        self.batch = PagedBatch(ids, positions, cache, drawn)
+        self.batch = PagedBatch(ids, positions, cache, drawn, image_rows)
         self.settings = settings.span(0, shape.outputs, SETTINGS_WORDS)
         self.output_rows = output_rows
 
@@ -105,9 +107,14 @@ class StepInputs:
             count = len(chunk.tokens)
             end_row = first_row + count
             table_start = index * table_width
-            for position in range(chunk.start, chunk.start + count):
-                # The last word tells a token from padding.
-                places.extend((position, table_start, chunk.long_rope, 1))
+            images = chunk.request.images
+            if images:
+                for position in range(chunk.start, chunk.start + count):
+                    places.extend(images.place(position).words(table_start, chunk.long_rope))
+            else:
+                for position in range(chunk.start, chunk.start + count):
+                    # The last word tells a token from padding.
+                    places.extend((position, table_start, chunk.long_rope, 1))
             sequences.extend((first_row, count, chunk.state, chunk.start))
             settings.frombytes(chunk.settings)
             if chunk.tokens[0] == UNREAD:

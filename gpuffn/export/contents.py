@@ -11,7 +11,7 @@ from gpuffn.errors import FileError, UnsupportedError
 from gpuffn.export.settings import pooling_keys, sampling_keys
 from gpuffn.formats.format import Format
 from gpuffn.formats.table import FORMATS
-from gpuffn.io.gguf.checkpoint import MULTIMODAL_KEY, GGUFCheckpoint
+from gpuffn.io.gguf.checkpoint import MODULE_PREFIX_KEY, MULTIMODAL_KEY, GGUFCheckpoint
 from gpuffn.io.gguf.pooling import gpuffn_keys
 from gpuffn.io.gguf_table import GGUFTable, Keys
 from gpuffn.io.tensors import StoredTensor, reordered
@@ -93,6 +93,8 @@ def _converted(plan: BasePlan, targets: Mapping[str, Format], name: str) -> Cont
     if checkpoint.family.generates:
         keys |= sampling_keys(checkpoint.generation)
         keys[MULTIMODAL_KEY] = checkpoint.is_multimodal
+        if checkpoint.is_multimodal:
+            keys[MODULE_PREFIX_KEY] = checkpoint.module_prefix
     if checkpoint.pooling:
         keys |= gpuffn_keys(checkpoint.pooling)
         keys["gpuffn.max_length"] = plan.checked_context(None)

@@ -13,6 +13,7 @@ from gpuffn.io.lora import LoRA
 from gpuffn.io.pooling import Pooling
 from gpuffn.io.shapes import Shapes
 from gpuffn.io.tensors import StoredTensor
+from gpuffn.io.vision import TowerFiles
 from gpuffn.settings import Settings
 from gpuffn.text.tokenizer import Tokenizer
 
@@ -36,6 +37,8 @@ class Checkpoint(ABC):
     """One that came with it, as in a PEFT folder, or that was asked for."""
     chat_template: str = ""
     """The text of one that takes the place of all the checkpoint's own templates."""
+    vision: bool | TowerFiles = True
+    """Whether its own vision tower is wanted, or else the one that was named in its place."""
     _other_tokenizer: Callable[[str], Tokenizer] | None = None
 
     @property
@@ -94,6 +97,10 @@ class Checkpoint(ABC):
     def module_prefix(self) -> str:
         """What transformers and PEFT put before the names of the text model's modules."""
         return "model.language_model." if self.is_multimodal else self.family.prefix
+
+    def towers(self) -> list[Callable[[], TowerFiles]]:
+        """For each vision tower that may be its own, a function that reads the headers."""
+        return []
 
     def has_read(self, path: Path) -> bool:
         """Whether `path` is one of the files that it has read so far."""

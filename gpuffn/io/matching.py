@@ -12,6 +12,7 @@ from gpuffn.formats.table import FORMATS
 from gpuffn.io.checkpoint import Checkpoint
 from gpuffn.io.mix import target_format
 from gpuffn.io.tensors import StoredTensor
+from gpuffn.io.vision import TowerFiles
 from gpuffn.kernels.operands import chunks
 from gpuffn.nn.module import Module, dotted
 from gpuffn.nn.placeholders import Kind, Placeholder, Scope, Source
@@ -87,7 +88,7 @@ class Matching:
     def __init__(
         self,
         model: Module,
-        checkpoint: Checkpoint,
+        checkpoint: Checkpoint | TowerFiles,
         quantize: Format | None,
         untied: Collection[str] = (),
         *,

@@ -14,12 +14,14 @@ from gpuffn.io.family import Families
 from gpuffn.io.files import Folder
 from gpuffn.io.gguf.checkpoint import SHARD, GGUFCheckpoint
 from gpuffn.io.gguf.lora import read_gguf_lora
+from gpuffn.io.gguf.mmproj import mmproj_files, read_mmproj
 from gpuffn.io.given_template import read_template, require_rendering
 from gpuffn.io.hf import peft
 from gpuffn.io.hf.checkpoint import WEIGHT_FILES, SafetensorsCheckpoint, unquantized_name
 from gpuffn.io.hf.hub_address import MAIN, HubAddress, hub_address
 from gpuffn.io.hf.tokenizer import build_tokenizer
 from gpuffn.io.lora import LoRA
+from gpuffn.io.vision import TowerFiles
 
 T = TypeVar("T")
 Source = str | os.PathLike[str]
@@ -197,14 +199,27 @@ def _apply_lora(checkpoint: Checkpoint, source: Source) -> None:
         _apply_peft(checkpoint, folder, lora)
 
 
+def _read_tower(folder: Folder, file: str, tag: str | None) -> TowerFiles:
+    files = [file] if file else mmproj_files(folder)
+    if len(files) != 1:
+        raise ArgumentError(f"vision must name one mmproj file, got {folder}, which has {len(files)} towers")
+    return read_mmproj(folder, files[0])
+
+
 def open_source(
-    families: Families, source: Source | Checkpoint, lora: Source | None, chat_template: Source | None
+    families: Families,
+    source: Source | Checkpoint,
+    lora: Source | None,
+    chat_template: Source | None,
+    vision: bool | Source,
 ) -> Checkpoint:
     """`source` is a model's file, a Hugging Face folder, a Hub id or URL, or `id:Q4_K_M` for one GGUF of a repository."""
     template = None if chat_template is None else read_template(chat_template)
     checkpoint = source if isinstance(source, Checkpoint) else _open(families, _located("source", source))
     if lora is not None:
         _apply_lora(checkpoint, lora)
+    if vision is not True:
+        checkpoint.vision = vision is not False and _read_from(_located("vision", vision), _read_tower)[0]
     if template is not None:
         checkpoint.use_chat_template(template)
         require_rendering(checkpoint.tokenizer)

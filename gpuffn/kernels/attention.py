@@ -59,6 +59,8 @@ def record_attention(
     schedule = choose_schedule(device, positions, heads, cache.dtype, precision)
     template = rotation.head_template(heads, cache) | schedule.template
     template["in_passes"] = len(passes) > 1
+    if positions.looks_ahead:
+        template["looks_ahead"] = True
     arguments: dict[str, Any] = rotation.cache_arguments(positions, heads)
     # In decode a workgroup needs no key that another one rotates, so RoPE needs no dispatch of its own.
     if positions.is_decode and len(passes) == 1 and cache.dtype == "f16" and heads.size <= 256:

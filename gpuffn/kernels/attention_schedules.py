@@ -52,6 +52,8 @@ class Schedule(NamedTuple):
 def _seen(positions: Positions, heads: Heads) -> int:
     """The most positions that the queries of one workgroup see."""
     span = 0 if positions.is_decode else _MAX_TILE_QUERIES
+    if positions.looks_ahead:
+        span += positions.tokens.shape[0]
     return min(positions.length, (heads.window or positions.length) + span)
 
 

@@ -51,12 +51,14 @@ class Angles:
         interleaved: bool,
         magnitude: float = 1.0,
         query_growth: QueryGrowth = QueryGrowth(),  # noqa: B008 (immutable)
+        sections: tuple[int, ...] | None = None,
     ) -> None:
         positions = np.concatenate([np.arange(_FINE_POSITIONS), np.arange(0, context, _FINE_POSITIONS)])
         angles = positions[:, None] * np.array(frequencies, np.float64)[:, None]
         rotations = np.stack([np.cos(angles), np.sin(angles)], axis=-1)
         rotations[:, :_FINE_POSITIONS] *= magnitude
         self.query_growth = query_growth
+        self.sections = sections
         self.table = tensor(rotations, device=device)
         self.pairs, self.interleaved = angles.shape[-1], interleaved
         self.long_start = len(positions) * (len(frequencies) - 1)
@@ -114,6 +116,8 @@ def record_rotation(
     tokens, arguments = projections.shape[0], rope_arguments(projections, heads, angles, norms)
     queries, stored = recorder.empty((tokens, heads.count, heads.padded_size)), arguments["stored_heads"]
     template = head_template(heads, cache) | {"interleaved": angles.interleaved}
+    if positions.has_images and angles.sections:
+        template["sections"] = angles.sections
     workgroups, options = row_launch(recorder.device, tokens * (heads.count + 2 * stored), heads.size, **template)
     for part in positions.block_tables[heads.window].parts[: None if stored else 1]:
         ROTATE[cache.dtype].record(

@@ -2,17 +2,22 @@
 
 import re
 import sys
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
 
+from gpuffn.engine.blocks import common_prefix
+from gpuffn.engine.images import ImageSpans
 from gpuffn.engine.schema import json_schema
+from gpuffn.errors import ArgumentError
 from gpuffn.text.call_grammar import MAX_CALLS, CallGrammar
 from gpuffn.text.grammar import Grammar
-from gpuffn.text.messages import Messages, checked_messages
+from gpuffn.text.image_parts import ImagePart, with_placeholders
+from gpuffn.text.messages import Messages, checked_messages, listed_messages
 from gpuffn.text.replies import ReplyParser
 from gpuffn.text.tokenizer import Tokenizer, far_too_long
 from gpuffn.text.tools import checked_choice, checked_tools
 
+EncodeWithImages = Callable[[str, Sequence[ImagePart]], tuple[list[int], ImageSpans]]
 _OPENING_TOKENS = 64  # No template writes this many tokens to begin a reply.
 
 
@@ -26,6 +31,10 @@ def _require_room(tokenizer: Tokenizer, messages: Messages, context: int) -> Non
         raise far_too_long("prompt", context)
 
 
+def _refuse_images(text: str, images: Sequence[ImagePart]) -> NoReturn:
+    raise ArgumentError(f"{images[0].name} is an image, which needs a model that can see")
+
+
 class Chat:
     """One conversation as a prompt, with the parser and the grammar of its reply."""
 
@@ -36,6 +45,7 @@ class Chat:
         options: Mapping[str, Any],
         variables: Mapping[str, Any],
         context: int = sys.maxsize,
+        encode_with_images: EncodeWithImages = _refuse_images,
     ) -> None:
         self._tokenizer = tokenizer
         self._template = tokenizer.template
@@ -48,9 +58,15 @@ class Chat:
             self._variables["reasoning_effort"] = self._template.nearest_effort(options["reasoning_effort"], thinking)
         if self._callable_tools:
             self._variables["tools"] = [each.as_dict() for each in tools.values()]
+        messages, image_parts = with_placeholders(listed_messages(messages))
         self._messages = checked_messages(messages)
         _require_room(tokenizer, self._messages, context)
-        self.ids = tokenizer.ids_of(tokenizer.chat_text(self._messages, self._variables), context)
+        self._text = tokenizer.chat_text(self._messages, self._variables)
+        if image_parts:
+            self.ids, self.images = encode_with_images(self._text, image_parts)
+        else:
+            self.ids = tokenizer.ids_of(self._text, context)
+            self.images = ImageSpans()
         self.starts_turn = not variables.get("continue_final_message")
 
         if self.starts_turn:
@@ -79,9 +95,13 @@ class Chat:
         is_held = self._mode != "auto" or "schema" in self._options or any(tool.strict for tool in self._callable_tools)
         return MAX_CALLS if is_held else None
 
-    def ids_before_the_reply(self) -> list[int]:
+    def length_before_the_reply(self) -> int:
+        """Count the prompt's first tokens that it would also have if it did not open the model's turn."""
         variables = self._variables | {"add_generation_prompt": False}
-        return self._tokenizer.ids_of(self._tokenizer.chat_text(self._messages, variables, refuses_loss=False))
+        closed = self._tokenizer.ids_of(self._tokenizer.chat_text(self._messages, variables, refuses_loss=False))
+        # Images come before the end, where the two differ, so their placeholders can stand in for them.
+        opened = self._tokenizer.ids_of(self._text) if self.images else self.ids
+        return max(0, len(self.ids) - len(opened) + common_prefix(opened[:-1], closed))
 
     def split_stops(self, stops: Sequence[str]) -> tuple[list[str], list[str]]:
         """Return the stop strings that name a marker, which end the reply anywhere, and those that end only its answer."""

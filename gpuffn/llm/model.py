@@ -33,7 +33,7 @@ from gpuffn.models.base import Decoder
 from gpuffn.models.lora import with_lora
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.kernel import Shader
-from gpuffn.text.messages import Messages, checked_messages
+from gpuffn.text.messages import Messages, listed_messages
 
 _LAYER_BYTES = 4e6  # A layer's dispatches take about as long as reading this much more.
 
@@ -56,6 +56,7 @@ class Model(Loaded):
         self.draft: Model | str | None = None
         self._prompts = Prompts(plan, context)
         self._decoder: Decoder | None = plan.load(device, progress)
+        self._tower = plan.vision.load(device, progress) if plan.vision else None
         self.fingerprint = plan.read_fingerprint()
         self._engine: Engine | None = None
         self._lock = threading.Lock()
@@ -66,6 +67,11 @@ class Model(Loaded):
         if not decoder:
             raise StateError(CLOSED)
         return decoder
+
+    @property
+    def sees_images(self) -> bool:
+        """Whether its messages may have images."""
+        return self.plan.vision is not None
 
     def drop_cache(self) -> None:
         """Free the cache. A generation that is under way keeps it until it ends."""
@@ -98,7 +104,7 @@ class Model(Loaded):
             decoder = self.decoder
             if not self._engine:
                 scratch = self.plan.scratch_sizes(self.context)
-                runner = Runner(decoder, self.context, self.plan.cache_dtype, scratch, self._profiler)
+                runner = Runner(decoder, self.context, self.plan.cache_dtype, scratch, self._profiler, self._tower)
                 self._engine = Engine(runner, self._usual_limits(runner), self._speculation())
             return self._engine
 
@@ -116,6 +122,7 @@ class Model(Loaded):
         if self._engine:
             self._engine.close()
         self._decoder = None
+        self._tower = None
         self._engine = None
         self.draft = None
 
@@ -161,7 +168,7 @@ class Model(Loaded):
     @takes_options
     def chat(self, messages: Messages, **options: Unpack[Options]) -> Completion:
         """The assistant's next turn, through the model's own template."""
-        return self._complete(self.prepare(checked_messages(messages), options))
+        return self._complete(self.prepare(listed_messages(messages), options))
 
     def _complete(self, generation: Generation) -> Completion:
         self.engine.finish(generation)
@@ -205,7 +212,7 @@ class Model(Loaded):
         outcomes: list[Generation | Exception] = []
         for index, (prompt, own) in enumerate(zip(prompts, each, strict=True)):
             try:
-                outcomes.append(self.prepare(prompt, {**options, **own}))
+                outcomes.append(self._prompts.prepare(prompt, {**options, **own}, runs_soon=index < most))
             except Error as error:
                 if not return_errors:
                     raise type(error)(f"prompts[{index}]: {error}") from error

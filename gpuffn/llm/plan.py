@@ -24,10 +24,12 @@ from gpuffn.kernels.operands import MAX_CLASSES
 from gpuffn.kernels.problem import PRECISIONS
 from gpuffn.kernels.sampling import ALL_FILTERS
 from gpuffn.llm.dry_run import Footprint, dry_run, in_gigabytes, room_for
+from gpuffn.llm.tower_plan import TowerPlan
 from gpuffn.models.base import Decoder
 from gpuffn.models.building import decoder_loader, read_config
 from gpuffn.models.lora import fitted, with_lora
 from gpuffn.models.registry import open_checkpoint
+from gpuffn.models.towers import find_tower
 from gpuffn.runtime.current import within
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.planning import PlanningDevice
@@ -146,6 +148,9 @@ class Plan(BasePlan):
         self._most_context = MAX_CONTEXT if self.decoder.has_rope else min(MAX_CONTEXT, self.max_positions)
         self._sizing = Runner(self.decoder, 1, self.cache_dtype).sizing
         self._footprints: dict[tuple[int, int], Footprint] = {}
+        found = find_tower(self.checkpoint, self.decoder, self.precision)
+        self.vision = None if isinstance(found, str) else TowerPlan(found, None)
+        self.why_blind = found if isinstance(found, str) else ""
 
     def load(self, device: Device, progress: bool) -> Decoder:
         return with_lora(self.loader.filled(device, progress), self.lora)

@@ -1,5 +1,6 @@
 """From a caller's prompt and options to a sequence to generate. It needs no weights, so a fault can show before those load."""
 
+import functools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -7,17 +8,19 @@ from numpy.typing import ArrayLike
 
 from gpuffn import checks
 from gpuffn.engine import options as option_checks
-from gpuffn.engine.blocks import common_prefix
 from gpuffn.engine.generation import Generation
+from gpuffn.engine.images import ImageSpans
 from gpuffn.engine.penalties import Penalties
 from gpuffn.engine.request import Scoring
 from gpuffn.engine.schema import Constraint, json_schema
 from gpuffn.errors import ArgumentError, MissingFileError, UnsupportedError, too_long
 from gpuffn.llm.chats import Chat
 from gpuffn.llm.generation_config import read_generation_config
+from gpuffn.llm.image_prompts import ImagePrompts
 from gpuffn.llm.plan import Plan
 from gpuffn.nn.cache import cache_specs
 from gpuffn.text.grammar import Grammar
+from gpuffn.text.image_parts import ImagePart
 from gpuffn.text.messages import Messages
 from gpuffn.text.stops import StoppingParser
 from gpuffn.text.stream import TextStream
@@ -52,6 +55,12 @@ class Prompts:
     def tokenizer(self) -> Tokenizer:
         return self.plan.checkpoint.tokenizer
 
+    @functools.cached_property
+    def _image_prompts(self) -> ImagePrompts:
+        if not self.plan.vision:
+            raise ArgumentError(f"{self.plan.checkpoint.name} cannot see images: {self.plan.why_blind}")
+        return ImagePrompts(self.plan.vision.tower, self.plan.decoder, self.tokenizer, self.context)
+
     def _optional_tokenizer(self) -> Tokenizer | None:
         try:
             return self.tokenizer
@@ -82,13 +91,19 @@ class Prompts:
             )
         return ids
 
-    def prepare(self, prompt: Prompt | Messages, options: Mapping[str, Any], text: bool = False) -> Generation:
-        """Check a prompt and its options, and return their generation. With `text`, the model needs a tokenizer."""
+    def prepare(
+        self, prompt: Prompt | Messages, options: Mapping[str, Any], text: bool = False, runs_soon: bool = True
+    ) -> Generation:
+        """Check a prompt and its options, and return their generation. With `text`, the model needs a tokenizer.
+
+        Unless it `runs_soon`, its images stay compressed.
+        """
         options = option_checks.given_options(options)
         sampling = option_checks.checked_sampling(options, self.config.sampling)
         stop = option_checks.checked_stop(options.get("stop", self.config.stop))
         max_tokens = checks.integer("max_tokens", options.get("max_tokens", self.context), 0)
-        chat = self._chat(prompt, options)
+        salt = option_checks.salt_of(options)
+        chat = self._chat(prompt, options, salt, runs_soon)
         ids = self.checked_ids("prompt", chat.ids if chat else self._opened("prompt", prompt), needs_reply=True)
         stable = self._stable_length(ids, chat)
 
@@ -97,7 +112,6 @@ class Prompts:
         end_tokens = self.config.end_tokens
         if tokenizer:
             end_tokens |= tokenizer.end_ids
-        salt = option_checks.salt_of(options)
         constraint = self._constraint(chat, options, end_tokens, salt)
         if chat:
             end_tokens |= chat.end_tokens
@@ -127,13 +141,18 @@ class Prompts:
             logprobs=logprobs,
             stable=stable,
             salt=salt,
+            images=chat.images if chat else ImageSpans(),
         )
 
-    def _chat(self, prompt: Prompt | Messages, options: Mapping[str, Any]) -> Chat | None:
+    def _chat(self, prompt: Prompt | Messages, options: Mapping[str, Any], salt: bytes, runs_soon: bool) -> Chat | None:
         """Return None for a plain prompt, which must not come with the options of a chat."""
+
+        def encode_with_images(text: str, images: Sequence[ImagePart]) -> tuple[list[int], ImageSpans]:
+            return self._image_prompts.encode(text, images, salt, cuts=runs_soon)
+
         variables = option_checks.template_variables(options)
         if messages := _messages(prompt):
-            return Chat(self.tokenizer, messages, options, variables, self.context)
+            return Chat(self.tokenizer, messages, options, variables, self.context, encode_with_images)
         chat_options = list(variables) + [name for name in ("tools", "tool_choice") if name in options]
         if chat_options:
             raise ArgumentError(f"{', '.join(chat_options)} needs messages for a chat template, got a plain prompt")
@@ -143,7 +162,7 @@ class Prompts:
         """Return how many of the prompt's tokens a later request is likely to take from the cache."""
         if chat and chat.starts_turn and self._forgets:
             # The next turn may spell the start of this answer differently.
-            return common_prefix(ids[:-1], chat.ids_before_the_reply())
+            return chat.length_before_the_reply()
         return len(ids) - 1
 
     def _constraint(
@@ -168,9 +187,8 @@ class Prompts:
         )
 
     def scorings(self, context: Prompt | Messages, continuations: Iterable[Prompt]) -> list[Scoring]:
-        if messages := _messages(context):
-            context = Chat(self.tokenizer, messages, {}, {}, self.context).ids
-        ids = self.checked_ids("context", self._opened("context", context))
+        chat = self._chat(context, {}, b"", runs_soon=True)
+        ids = self.checked_ids("context", chat.ids if chat else self._opened("context", context))
         scorings = []
         for index, each in enumerate(continuations):
             name = f"continuations[{index}]"
@@ -179,4 +197,6 @@ class Prompts:
             else:
                 own = token_ids(name, each, self._vocabulary)
             scorings.append(Scoring(self.checked_ids(f"{name} with its context", ids + own), start=len(ids)))
+            if chat:
+                scorings[-1].images = chat.images
         return scorings

@@ -79,6 +79,16 @@ class Decoder(nn.Module, ABC):
         return any(layer.has_rope for layer in modules_of(self, nn.PagedAttention))
 
     @property
+    def sees_images_whole(self) -> bool:
+        """In some layer an image's tokens attend to later ones, so one step must compute them all."""
+        return any(layer.sees_images_whole for layer in modules_of(self, nn.PagedAttention))
+
+    @property
+    def has_grid_positions(self) -> bool:
+        """RoPE turns an image's tokens by their rows and columns."""
+        return any(layer.rope.sections for layer in modules_of(self, nn.PagedAttention))
+
+    @property
     def is_recurrent(self) -> bool:
         """Recurrent layers cannot be wound back, and cannot run on a packed batch."""
         return any(spec.group == RECURRENT for spec in cache_specs(self))

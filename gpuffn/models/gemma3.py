@@ -1,15 +1,18 @@
 """Gemma 3: five sliding layers to each global one, norms on Q and K, and a norm after each sublayer as well as before."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gpuffn import nn
+from gpuffn.errors import FileError
 from gpuffn.io.family import Family
 from gpuffn.io.gguf.repairs import OTHER_MODELS
 from gpuffn.io.gguf_table import Keys, Rule
 from gpuffn.io.shapes import Shapes
-from gpuffn.io.tensors import Tensors
+from gpuffn.io.tensors import Tensors, renamed, transposed
+from gpuffn.io.vision import TowerFamily
 from gpuffn.models.config import (
     FULL,
     SLIDING,
@@ -24,8 +27,9 @@ from gpuffn.models.config import (
 from gpuffn.models.decoder_gguf import DECODER, WINDOW
 from gpuffn.models.experts import ExpertsConfig
 from gpuffn.models.llama import Attention, Llama
-from gpuffn.models.qwen import Qwen3Attention
 from gpuffn.models.rope import RopeConfig, read_rope, rope_settings
+from gpuffn.models.siglip import Siglip, SiglipConfig, siglip_config, siglip_from_mmproj, siglip_from_safetensors
+from gpuffn.models.vision import BILINEAR, PixelFormat, Tile, Tower, mmproj_processor, read_pixel_format, squares
 from gpuffn.runtime.tensor import Tensor
 from gpuffn.settings import Settings
 
@@ -84,6 +88,11 @@ def gemma3_config(settings: Settings, shapes: Shapes) -> GemmaConfig:
     return gemma_config(settings, shapes, types, heads)
 
 
+class Gemma3Attention(Attention):
+    def make_attention(self, config: DecoderConfig, heads: nn.Heads, rope: nn.RoPE | None) -> nn.PagedAttention:
+        return nn.PagedAttention(heads, rope, norm_eps=config.rms_norm_eps, sees_images_whole=True)
+
+
 class GemmaLayer(nn.Module):
     def __init__(self, config: DecoderConfig, self_attn: Attention, width: int | None) -> None:
         hidden = config.hidden_size
@@ -109,12 +118,12 @@ class Gemma3(Llama):
         config = self.config
         ropes = {kind: rope.build() for kind, rope in config.ropes.items()}
         return [
-            GemmaLayer(config, Qwen3Attention(config, heads, ropes[kind]), width)
+            GemmaLayer(config, Gemma3Attention(config, heads, ropes[kind]), width)
             for kind, heads, width in zip(config.layer_types, config.heads, config.intermediate_sizes, strict=True)
         ]
 
     def __call__(self, batch: nn.Batch) -> Tensor:
-        x = self.embed_tokens(batch, scale=self.config.hidden_size**0.5)
+        x = batch.with_images(self.embed_tokens(batch, scale=self.config.hidden_size**0.5))
         for layer in self.layers:
             x = layer(x, batch)
         return x
@@ -199,3 +208,95 @@ _EMBEDDING_GGUF = GEMMA_GGUF.extended(
     causal=False,
 )
 FAMILIES = [Family("gemma3_text", gemma3_config, Gemma3, [_CAUSAL_GGUF, _EMBEDDING_GGUF], convert=_convert)]
+
+
+# The vision tower
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gemma3TowerConfig:
+    siglip: SiglipConfig
+    tokens_a_side: int
+    output_size: int
+    pixel_format: PixelFormat
+
+
+def tower_config(settings: Settings, shapes: Shapes) -> Gemma3TowerConfig:
+    siglip = siglip_config(
+        settings.section("vision_config").with_defaults(num_attention_heads=12, patch_size=16), shapes
+    )
+    processor = settings.section("image_processor")
+    processor.require("size", {"height": siglip.image_size, "width": siglip.image_size})
+    tokens = settings.integer("mm_tokens_per_image", 256)
+    side = math.isqrt(tokens)
+    if side**2 != tokens or siglip.side % side:
+        raise FileError(f"{settings.origin}: {siglip.side}² patches cannot be pooled into {tokens} tokens")
+    return Gemma3TowerConfig(
+        siglip=siglip,
+        tokens_a_side=side,
+        output_size=shapes.of("projection.weight", None, None)[0],
+        pixel_format=read_pixel_format(processor, BILINEAR),
+    )
+
+
+class Gemma3Tower(Tower):
+    """It squeezes an image into one square, and averages squares of patches into tokens."""
+
+    marker = "<start_of_image>"
+    token = "<image_soft_token>"
+
+    def __init__(self, config: Gemma3TowerConfig) -> None:
+        siglip = config.siglip
+        self.output_size = config.output_size
+        self.pixel_format = config.pixel_format
+        self.tile = Tile(siglip.image_size, siglip.image_size, config.tokens_a_side, config.tokens_a_side)
+        self.siglip = Siglip(siglip)
+        self.norm = nn.RMSNorm(siglip.hidden_size, siglip.layer_norm_eps)
+        self.projection = nn.Linear(siglip.hidden_size, config.output_size, bias=False, label="vision_projection")
+
+    def layout(self, height: int, width: int) -> list[str | Tile]:
+        return ["\n\n<start_of_image>", self.tile, "<end_of_image>\n\n"]
+
+    def largest_tile(self, tokens: int) -> Tile:
+        return self.tile
+
+    def __call__(self, pixels: Tensor) -> Tensor:
+        patches = self.siglip(pixels)
+        pooled = squares(patches, len(patches) // self.tile.rows).mean((2, 3))
+        return self.projection(pooled.reshape(self.tile.tokens, -1), norm=self.norm)
+
+
+def _tower_from_safetensors(tensors: Tensors) -> Tensors:
+    names = {
+        r"^(model\.)?multi_modal_projector\.mm_input_projection_weight": "projection.weight",
+        r"^(model\.)?multi_modal_projector\.mm_soft_emb_norm": "norm",
+    }
+    tensors = transposed(renamed(siglip_from_safetensors(tensors), names), r"^projection\.")
+    if norm := tensors.get("norm.weight"):
+        tensors["norm.weight"] = norm.mapped(lambda values: values + 1)
+    return tensors
+
+
+def _tower_from_mmproj(keys: Settings, tensors: Tensors) -> tuple[dict[str, Any], Tensors]:
+    vision_config, tensors = siglip_from_mmproj(keys, tensors)
+    side = keys.integer("image_size") // keys.integer("patch_size") // keys.integer("projector.scale_factor", 4)
+    settings = {
+        "vision_config": vision_config,
+        "mm_tokens_per_image": side**2,
+        "image_processor": mmproj_processor(keys),
+    }
+    tensors = renamed(tensors, {r"^mm\.input_projection": "projection", r"^mm\.soft_emb_norm": "norm"})
+    return settings, transposed(tensors, r"^projection\.")
+
+
+TOWERS = [
+    TowerFamily(
+        model_types=("gemma3",),
+        text_types=("gemma3_text",),
+        projector="gemma3",
+        read_config=tower_config,
+        tower=Gemma3Tower,
+        from_safetensors=_tower_from_safetensors,
+        from_mmproj=_tower_from_mmproj,
+    )
+]

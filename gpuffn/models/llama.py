@@ -93,7 +93,7 @@ class Llama(Decoder):
         return SparseMLP(config.experts, config.hidden_size, config.hidden_act)
 
     def __call__(self, batch: nn.Batch) -> Tensor:
-        x = self.embed_tokens(batch)
+        x = batch.with_images(self.embed_tokens(batch))
         for layer in self.layers:
             x = layer(x, batch)
         return x

@@ -6,9 +6,11 @@ from gpuffn.errors import ArgumentTypeError
 from gpuffn.io.checkpoint import Checkpoint
 from gpuffn.io.family import Family
 from gpuffn.io.source import Source, open_source
+from gpuffn.io.vision import TowerFamily
 from gpuffn.models.base import Decoder, TextEncoder
 
-# Each of these files has a list `FAMILIES`. Of two with one GGUF architecture, the earlier reads its files.
+# Each of these files has a list `FAMILIES`, a list `TOWERS`, or both.
+# Of two families with one GGUF architecture, the earlier reads its files.
 _FILES = (
     "llama",
     "mistral",
@@ -20,13 +22,16 @@ _FILES = (
     "granite",
     "gpt_oss",
     "smollm3",
+    "smolvlm",
     "gpt2",
     "bert",
     "mpnet",
 )
+_MODULES = [importlib.import_module(f"gpuffn.models.{file}") for file in _FILES]
 FAMILIES: dict[str, Family] = {
-    family.model_type: family for file in _FILES for family in importlib.import_module(f"gpuffn.models.{file}").FAMILIES
+    family.model_type: family for module in _MODULES for family in getattr(module, "FAMILIES", ())
 }
+TOWERS: list[TowerFamily] = [tower for module in _MODULES for tower in getattr(module, "TOWERS", ())]
 
 
 def register(family: Family) -> None:
@@ -39,7 +44,10 @@ def register(family: Family) -> None:
 
 
 def open_checkpoint(
-    source: Source | Checkpoint, lora: Source | None = None, chat_template: Source | None = None
+    source: Source | Checkpoint,
+    lora: Source | None = None,
+    chat_template: Source | None = None,
+    vision: bool | Source = True,
 ) -> Checkpoint:
     """Find a model's files, as `gf.load` does."""
-    return open_source(FAMILIES, source, lora, chat_template)
+    return open_source(FAMILIES, source, lora, chat_template, vision)

@@ -1,5 +1,7 @@
 """What lies between a transformer layer's Q, K and V and its output projection."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from gpuffn import checks
@@ -50,7 +52,7 @@ class PagedAttention(FeedForward):
     With `norm_eps`, each head of Q and K goes through an RMSNorm first, and with `norms_values` each head of V too.
     A checkpoint has those weights beside this layer, as "q_norm.weight" and "k_norm.weight". With `sinks`, each head
     has a score for attending to nothing, which is beside this layer too. With `shares`, it reads the keys and values of
-    that earlier layer.
+    that earlier layer. With `sees_images_whole`, an image's tokens also attend to the later ones of that image.
     """
 
     keeps_floats = True
@@ -64,6 +66,7 @@ class PagedAttention(FeedForward):
         norms_values: bool = False,
         sinks: bool = False,
         shares: "PagedAttention | None" = None,
+        sees_images_whole: bool = False,
         device: Device | None = None,
     ) -> None:
         _require_heads(heads)
@@ -81,6 +84,7 @@ class PagedAttention(FeedForward):
         self.kv: KVSpec = shares.kv if shares else KVSpec(heads)
         if shares:
             shares.kv.is_shared = True
+        self.sees_images_whole = sees_images_whole
         self.norm_eps = norm_eps
         self.norms_values = norms_values
         self.norm_weights = None
@@ -139,7 +143,7 @@ class PagedAttention(FeedForward):
             norms = HeadNorms(self.norm_weights, self.norm_eps, self.norms_values)
         return paged_attention(
             qkv,
-            batch.places,
+            replace(batch.places, looks_ahead=self.sees_images_whole and batch.places.has_images),
             batch.cache[self.kv],
             batch.cache[self.rope],
             norms=norms,

@@ -18,6 +18,10 @@ class Batch:
         """Each token's position in its own sequence, as u32 [tokens]."""
         raise NotImplementedError
 
+    def with_images(self, embeddings: Tensor) -> Tensor:
+        """Put a vision tower's output in place of the embeddings of the tokens that belong to images."""
+        return embeddings
+
     def rows_of(self, table: WeightBuffer, scale: float) -> Tensor:
         """Each token's row of a packed table, times `scale`. It joins the open recorder."""
         return embedding(self.ids, table, scale=scale)

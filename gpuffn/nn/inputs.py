@@ -12,7 +12,7 @@ from gpuffn.checks import Array
 from gpuffn.errors import ArgumentError, StateError
 from gpuffn.kernels.embedding import DRAWN
 from gpuffn.kernels.operands import groups
-from gpuffn.kernels.positions import BLOCK, BlockTables, Positions
+from gpuffn.kernels.positions import BLOCK, IN_IMAGE, BlockTables, Positions
 from gpuffn.nn.batch import Batch
 from gpuffn.nn.cache import RECURRENT, Cache, CacheSpec
 from gpuffn.ops.elementwise import compute, where
@@ -84,6 +84,8 @@ class PagedBatch(Batch):
     cache: Cache
     drawn: Tensor | None = None
     """The tokens that the previous step drew, which the host has not read yet. An id of `DRAWN + i` is the i-th."""
+    image_rows: Tensor | None = None
+    """[tokens, hidden size], with the embedding of each token that belongs to an image."""
     _claimed: set[CacheSpec[Any]] = field(default_factory=set, init=False)
 
     @classmethod
@@ -123,6 +125,11 @@ class PagedBatch(Batch):
             return where(given == rows, given, gather(drawn, rows))
 
         return recording(None, given.device, "ids", resolved)
+
+    def with_images(self, embeddings: Tensor) -> Tensor:
+        if self.image_rows is None:
+            return embeddings
+        return where((self.places.tokens[:, 3:] & IN_IMAGE) != 0, self.image_rows, embeddings)
 
     def rows_of(self, table: WeightBuffer, scale: float) -> Tensor:
         return token_rows(self.given_ids, table, scale, self.drawn)

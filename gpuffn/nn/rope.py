@@ -35,6 +35,8 @@ class RoPE(Module, CacheSpec[Angles]):
     values. LongRoPE has a second row of frequencies, for all of a sequence that is longer than `long_after`.
     With `query_growth`, a pair (beta, period), a query is multiplied by 1 + beta · ln(1 + ⌊position / period⌋).
     `factor_names` are the checkpoint's tensors by which the rows of frequencies are divided.
+    With `sections`, an image's tokens lie on a grid: the pairs take turns to follow the image's start, the token's row
+    and its column, and these are the numbers of pairs for each.
     """
 
     group = Group("table")
@@ -50,6 +52,7 @@ class RoPE(Module, CacheSpec[Angles]):
         long_after: int | None = None,
         query_growth: tuple[float, int] = (0.0, 1),
         factor_names: Sequence[str] = (),
+        sections: Sequence[int] | None = None,
     ) -> None:
         self.size = checks.integer("size", size, 2, MAX_SIZE)
         if size % 2:
@@ -62,6 +65,10 @@ class RoPE(Module, CacheSpec[Angles]):
         self.magnitude = magnitude
         self.long_after = long_after
         self.query_growth = QueryGrowth(*query_growth)
+        self.sections = None
+        if sections is not None:
+            checks.same_shape("sections", (len(sections),), (3,))
+            self.sections = tuple(checks.integer("sections", each, 0) for each in sections)
         self.factors = None
         if factor_names:
             self.factors = stored_as(
@@ -78,7 +85,8 @@ class RoPE(Module, CacheSpec[Angles]):
         return self._frequencies if self.factors is None else self._frequencies / self.factors
 
     def allocate(self, device: Device, context: int, dtype: str) -> Angles:
-        return Angles(device, list(self.frequencies), context, self.interleaved, self.magnitude, self.query_growth)
+        frequencies = list(self.frequencies)
+        return Angles(device, frequencies, context, self.interleaved, self.magnitude, self.query_growth, self.sections)
 
     def turned(self, x: Tensor, positions: Tensor) -> Tensor:
         """Turn the queries or keys of a packed batch, which are [tokens, heads, head size]."""

@@ -37,6 +37,8 @@ def paged_attention(
         in_passes=len(attention_passes(active.device, places, heads)) > 1,
         sinks=sinks is not None,
         on_matrices=takes_matrix_units(active.device, places, heads, precision),
+        looks_ahead=places.looks_ahead,
+        sections=angles.sections if places.has_images else None,
     )
     rows = active.contiguous(widened(qkv))
     with proven(active.device, use):

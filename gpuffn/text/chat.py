@@ -15,7 +15,8 @@ from gpuffn.text.calls import call_fields
 from gpuffn.text.fields import SECONDS, Field, Pattern, read_fields, read_response_template
 from gpuffn.text.fitting import QUESTION, Steps, Variables, fitting_steps
 from gpuffn.text.forms import CALLS, GENERIC, HERMES, THINKING, Calls
-from gpuffn.text.messages import Messages
+from gpuffn.text.image_parts import as_parts, has_placeholder
+from gpuffn.text.messages import Message, Messages
 from gpuffn.text.named_templates import NAMED_TEMPLATES
 from gpuffn.text.templates import TemplateError, render_template
 from gpuffn.text.tools import Tool
@@ -55,6 +56,7 @@ class ChatTemplate:
         self.calls = next((form for form in CALLS if all(sign in self._tool_source for sign in form.signs)), GENERIC)
         self._declares_calls = "tool_calls" in templates.response and "tool_calls" in self._tool_source
         self._shown: dict[str, _Shown] = {}
+        self._shown_contents: dict[tuple[str, bool], bool] = {}
 
     @property
     def has_unknown_calls(self) -> bool:
@@ -148,12 +150,33 @@ class ChatTemplate:
         for step in steps or ():
             conversation = step(conversation)
         texts = self._taken_texts(conversation, variables)
-        template_variables["messages"] = [
-            history.with_reasoning_placed(each, self.thinking, source) for each in conversation
-        ]
+        conversation = [history.with_reasoning_placed(each, self.thinking, source) for each in conversation]
+        template_variables["messages"] = [self._with_content_shaped(each, source) for each in conversation]
         text = render_template(source, template_variables, self._origin)
         text = history.with_texts_before_calls(text, texts, form)
         return history.with_turns_opened(text, form, bool(variables.get("add_generation_prompt")))
+
+    def _shows(self, source: str, as_list: bool) -> bool:
+        """Whether a template shows a user's content that is a list of parts, or else one that is a string."""
+        if (source, as_list) not in self._shown_contents:
+            words = [secrets.token_hex(8), secrets.token_hex(8)]
+            content = [{"type": "text", "text": word} for word in words] if as_list else "".join(words)
+            variables = {**self._named_tokens, "tools": None, "messages": [{"role": "user", "content": content}]}
+            try:
+                is_shown = "".join(words) in render_template(source, variables, self._origin)
+            except (ArgumentError, TemplateError):
+                is_shown = False
+            self._shown_contents[source, as_list] = is_shown
+        return self._shown_contents[source, as_list]
+
+    def _with_content_shaped(self, message: Message, source: str) -> Message:
+        """A template lays out a user's images itself, if it takes parts. Some templates take nothing but parts."""
+        if not re.search(r"""["']image["']""", source):
+            return message
+        has_images = message["role"] == "user" and has_placeholder(message["content"])
+        if (has_images or not self._shows(source, as_list=False)) and self._shows(source, as_list=True):
+            return message | {"content": as_parts(message["content"])}
+        return message
 
     def _taken_texts(self, conversation: Conversation, variables: Variables) -> dict[str, str]:
         """Many templates drop the text of a message that has calls. It is taken out, and put back after rendering."""

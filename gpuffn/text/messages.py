@@ -6,6 +6,7 @@ from typing import Any
 
 from gpuffn import checks
 from gpuffn.errors import ArgumentError, ArgumentTypeError
+from gpuffn.text.image_parts import is_image
 from gpuffn.text.tools import checked_call
 
 Message = dict[str, Any]
@@ -22,8 +23,10 @@ def _content(name: str, content: object, role: str) -> str:
         except (TypeError, ValueError, RecursionError) as error:
             raise ArgumentTypeError(f"{name}['content'] must be text or JSON data: {error}") from error
     if isinstance(content, list):
+        if any(map(is_image, content)):
+            raise ArgumentError(f"{name} has an image, which only a model's chat can take")
         if not all(isinstance(part, Mapping) and part.get("type") == "text" for part in content):
-            raise ArgumentError(f"{name} must have only text parts, got {content!r:.80}")
+            raise ArgumentError(f"{name} must have only parts of text or images, got {content!r:.80}")
         content = "".join(checks.text(f"{name}'s text", part.get("text")) for part in content)
     return checks.text(f"{name}['content']", "" if content is None and role == "assistant" else content)
 
@@ -35,6 +38,8 @@ def _checked(name: str, given: object) -> Message:
     role = _ROLES.get(role.strip().lower(), role)
     if "content" not in given and role != "assistant":
         raise ArgumentTypeError(f"{name} must be a dict with a role and content, got {given!r:.60}")
+    if given.get("images"):  # This is Ollama's form.
+        raise ArgumentError(f"{name} must have its images as parts of its content, got the key 'images'")
     # Templates ask whether a key is there, and not whether it holds anything.
     message = {key: value for key, value in given.items() if value is not None}
     message["role"] = role
@@ -57,7 +62,12 @@ def _checked(name: str, given: object) -> Message:
     return message
 
 
-def checked_messages(messages: object) -> list[Message]:
-    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
+def listed_messages(messages: object) -> Messages:
+    """Check only that `messages` is a list that starts with a dict, which no plain prompt is."""
+    if not (isinstance(messages, Sequence) and messages and isinstance(messages[0], Mapping)):
         raise ArgumentTypeError(f"messages must be a list of dicts with a role and content, got {messages!r:.60}")
-    return [_checked(f"messages[{index}]", message) for index, message in enumerate(messages)]
+    return messages
+
+
+def checked_messages(messages: object) -> list[Message]:
+    return [_checked(f"messages[{index}]", message) for index, message in enumerate(listed_messages(messages))]

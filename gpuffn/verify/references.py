@@ -40,12 +40,15 @@ def softmax(x: Array) -> Array:
     return np.asarray(weights / weights.sum(-1, keepdims=True))
 
 
-def attention(q: Array, k: Array, v: Array, frequencies: Array, sinks: Array | None = None) -> Array:
-    """Of the last queries of a sequence. Each is [tokens, heads, size]; RoPE turns the two halves of a head."""
+def attention(q: Array, k: Array, v: Array, angles: Array, last_seen: Array, sinks: Array | None = None) -> Array:
+    """Of the last queries of a sequence. Each is [tokens, heads, size]; RoPE turns the two halves of a head.
+
+    `angles` is [positions, pairs], and each query attends to the positions up to its entry of `last_seen`.
+    """
 
     def rotated(x: Array, first: int) -> Array:
         low, high = np.split(x, 2, -1)
-        turned = (low + 1j * high) * np.exp(1j * np.arange(first, first + len(x))[:, None, None] * frequencies)
+        turned = (low + 1j * high) * np.exp(1j * angles[first:, None])
         return np.concatenate([turned.real, turned.imag], -1)
 
     first = len(k) - len(q)
@@ -53,7 +56,7 @@ def attention(q: Array, k: Array, v: Array, frequencies: Array, sinks: Array | N
     queries = rotated(q, first).reshape(len(q), k.shape[1], -1, size).transpose(1, 2, 0, 3)
     keys, values = (x.astype(np.float16).astype(float).transpose(1, 0, 2)[:, None] for x in (rotated(k, 0), v))
     scores = queries @ keys.swapaxes(-1, -2) * size**-0.5
-    scores[..., np.arange(len(k)) > np.arange(first, len(k))[:, None]] = -np.inf
+    scores[..., np.arange(len(k)) > last_seen[:, None]] = -np.inf
     weights = softmax(scores)
     if sinks is not None:
         weights *= sigmoid(np.logaddexp.reduce(scores, -1, keepdims=True) - sinks.reshape(k.shape[1], -1, 1, 1))

@@ -1,5 +1,7 @@
 """The kernels of a model's step that work on the cache or on the logits, on random data of any size."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from gpuffn.checks import Array
@@ -9,7 +11,7 @@ from gpuffn.kernels.kv_cache import Heads, KVCache
 from gpuffn.kernels.logits import EDIT_FIELDS, LOGPROB_FIELDS, record_edits, record_logprobs, record_masks
 from gpuffn.kernels.operands import chunks, groups
 from gpuffn.kernels.pooling import record_pooling
-from gpuffn.kernels.positions import BLOCK, BlockTables, Positions
+from gpuffn.kernels.positions import BLOCK, BlockTables, Place, Positions
 from gpuffn.kernels.rotation import Angles, HeadNorms, record_rotation
 from gpuffn.kernels.sampling import Sampling, filters_for, record_sampling
 from gpuffn.kernels.threefry import derive_on_host, key_words
@@ -31,6 +33,23 @@ def _positions(device: Device, first: int, count: int, length: int, parts: int =
     return Positions(places, tensor([(0, count, 0, first)], "u32", device=device), length, count == 1, {None: tables})
 
 
+def _with_an_image(first: int, count: int, looks_ahead: bool, on_grid: bool) -> list[Place]:
+    """The places of some tokens, of which all but the first and the last are an image that is three tokens wide."""
+    places = [Place(position) for position in range(first, first + count)]
+    for offset in range(count - 2):
+        place = Place(first + 1 + offset, in_image=True, ahead=count - 3 - offset if looks_ahead else 0)
+        places[1 + offset] = place._replace(lag=offset, row=offset // 3, column=offset % 3) if on_grid else place
+    return places
+
+
+def _angles_of(places: list[Place], frequencies: Array, sections: tuple[int, ...] | None) -> Array:
+    positions = np.array([[place.position - place.lag] * len(frequencies) for place in places])
+    if sections:
+        positions[:, 1 : 3 * sections[1] : 3] += [[place.row] for place in places]
+        positions[:, 2 : 3 * sections[2] : 3] += [[place.column] for place in places]
+    return np.asarray(positions * frequencies)
+
+
 def attention(
     device: Device,
     heads: Heads,
@@ -42,11 +61,14 @@ def attention(
     parts: int = 1,
     with_sinks: bool = False,
     precision: str = "exact",
+    looks_ahead: bool = False,
+    sections: tuple[int, ...] | None = None,
 ) -> Case:
-    """The last `tokens` of a sequence of `length`."""
+    """The last `tokens` of a sequence of `length`. With `looks_ahead` or `sections`, most of them are an image."""
     frequencies = 1e4 ** -np.linspace(0, 1, heads.size // 2)
     inputs, weights = normal(length, heads.count + 2 * heads.kv_count, heads.size), 1 + normal(3, heads.size) / 8
-    angles, cache = Angles(device, [frequencies], length, interleaved), KVCache(device, heads, dtype)
+    angles = Angles(device, [frequencies], length, interleaved, sections=sections)
+    cache = KVCache(device, heads, dtype)
     cache.pages.per_part = min(cache.pages.per_part, groups(groups(length, BLOCK), parts))
     cache.pages.grow(groups(length, BLOCK))
     norms = HeadNorms(tensor(weights, device=device), 1e-6, False) if normed else None
@@ -65,9 +87,16 @@ def attention(
         q, k = (np.concatenate([each[..., ::2], each[..., 1::2]], -1) for each in (q, k))
     recorder, sinks = CommandRecorder(device), 4 + normal(heads.count) if with_sinks else None
     given = None if sinks is None else tensor(sinks, device=device)
-    last = operands(length - tokens, tokens)
-    output = record_attention(recorder, *last, heads, angles, cache, norms, given, precision)
-    results = [(output, references.attention(q[-tokens:], k, v, frequencies, sinks))]
+    projections, positions = operands(length - tokens, tokens)
+    places = [Place(position) for position in range(length)]
+    if looks_ahead or sections:
+        places[-tokens:] = _with_an_image(length - tokens, tokens, looks_ahead, bool(sections))
+        words = tensor([place.words(0, False) for place in places[-tokens:]], "u32", device=device)
+        positions = replace(positions, tokens=words, has_images=True, looks_ahead=looks_ahead)
+    output = record_attention(recorder, projections, positions, heads, angles, cache, norms, given, precision)
+    last_seen = np.array([place.position + place.ahead for place in places[-tokens:]])
+    expected = references.attention(q[-tokens:], k, v, _angles_of(places, frequencies, sections), last_seen, sinks)
+    results = [(output, expected)]
     work = 2 * heads.count * heads.size * sum(range(length - tokens + 1, length + 1))
     tolerance = 1e-3 if dtype == "f16" else 3e-2  # a key may round the other way, and the reference has no 8-bit cache
     if precision == "fast":

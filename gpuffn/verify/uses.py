@@ -26,6 +26,8 @@ class AttentionUse(Use):
     in_passes: bool = False
     sinks: bool = False
     on_matrices: bool = False
+    looks_ahead: bool = False
+    sections: tuple[int, ...] | None = None
 
     def describe(self, device: Device) -> str:
         options = options_on(
@@ -34,13 +36,15 @@ class AttentionUse(Use):
             in_passes=self.in_passes,
             sinks=self.sinks,
             on_matrix_units=self.on_matrices,
+            images_seen_whole=self.looks_ahead,
+            images_on_a_grid=bool(self.sections),
         )
         sizes = f"heads of {self.head_size} in groups of {self.group_size}"
         return ", ".join(["attention", sizes, f"{self.cache_dtype} cache", *options])
 
     def _steps(self) -> list[tuple[int, int]]:
         """The context and the new tokens of each case: decode and prefill, each short and then long enough to be split."""
-        if self.on_matrices:
+        if self.on_matrices or self.looks_ahead or self.sections:
             return [(70, 19), (SHORT_CONTEXT + 9, 19)]
         sizes = [(70, 1), (70, 9), (2 * SHORT_CONTEXT + 9, 1), (SHORT_CONTEXT + 9, 9)]
         if self.group_size > 4:  # A long context gives a workgroup more queries.
@@ -58,6 +62,8 @@ class AttentionUse(Use):
             parts=2 if self.in_passes else 1,
             with_sinks=self.sinks,
             precision="fast" if self.on_matrices else "exact",
+            looks_ahead=self.looks_ahead,
+            sections=self.sections,
         )
         return _worst(*(case(length, tokens) for length, tokens in self._steps()))
 

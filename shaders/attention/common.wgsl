@@ -25,6 +25,7 @@ struct Query {
     exists: bool,  // one that does not repeats the last, and is not stored
     index: u32,    // token · heads + head
     position: u32,
+    ahead: u32,    // it also sees this many later positions
 }
 
 fn group_size() -> u32 {
@@ -35,7 +36,8 @@ fn query_of(tile: Tile, offset: u32) -> Query {
     let number = tile.first_query + min(offset, max(tile.queries, 1u) - 1u);
     let token = number / group_size();
     let index = (tile.first_token + token) * params.heads + tile.kv_head * group_size() + number % group_size();
-    return Query(offset < tile.queries, index, tile.first_position + token);
+    let ahead = {{ "token_info(tile.first_token + token).ahead" if looks_ahead is defined else "0u" }};
+    return Query(offset < tile.queries, index, tile.first_position + token, ahead);
 }
 
 // As if every earlier sequence ended in a tile of one query. So some tiles are idle, and the host needs no list of them.
@@ -64,7 +66,8 @@ fn tile_of(group: u32) -> Tile {
         tile.first_query = first;
         tile.queries = min(QUERIES, count - first);
         let earliest = max(query_of(tile, 0u).position + 1u, params.window) - params.window;
-        let end = min(query_of(tile, QUERIES).position + 1u, earliest + params.end_position);
+        let last = query_of(tile, QUERIES);
+        let end = min(last.position + last.ahead + 1u, earliest + params.end_position);
         let start = min(earliest + params.first_position, end);
         let share = max((end - start + params.splits - 1u) / params.splits, params.least_share);
         tile.start = min(start + tile.split * share, end);
@@ -73,9 +76,9 @@ fn tile_of(group: u32) -> Tile {
     return tile;
 }
 
-// The wrapping difference is large for a position after the query's.
-fn sees(query_position: u32, position: u32) -> bool {
-    return query_position - position < params.window;
+// The wrapping difference is large for a position after the last that the query sees.
+fn sees(query: Query, position: u32) -> bool {
+    return query.position + query.ahead - position < params.window + query.ahead;
 }
 
 fn partial_at(tile: Tile, query: Query) -> u32 {

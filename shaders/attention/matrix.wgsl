@@ -199,7 +199,7 @@ fn main(
         var own = vec4f(largest);
 {%- for s in shares %}{% for half in range(2) %}
         let keys{{ s }}_{{ half }} = 8u * ({{ s }}u * TEAM + local % TEAM) + {{ 4 * half }}u + vec4u(0u, 1u, 2u, 3u);
-        let visible{{ s }}_{{ half }} = visible_among(keys{{ s }}_{{ half }}, start, tile.stop, query.position);
+        let visible{{ s }}_{{ half }} = visible_among(keys{{ s }}_{{ half }}, start, tile.stop, query);
         let scores{{ s }}_{{ half }} = result_octet(local, {{ s }}u)[{{ half }}] * query_factor;
         own = max(own, select(vec4f(LOWEST), scores{{ s }}_{{ half }}, visible{{ s }}_{{ half }}));
 {%- endfor %}{% endfor %}
@@ -243,8 +243,9 @@ fn main(
 }
 
 // `keys` count from `start`.
-fn visible_among(keys: vec4u, start: u32, stop: u32, position: u32) -> vec4<bool> {
-    let visible = (position - start - keys < vec4u(params.window)) & (keys < vec4u(stop - start));
+fn visible_among(keys: vec4u, start: u32, stop: u32, query: Query) -> vec4<bool> {
+    let in_window = query.position + query.ahead - start - keys < vec4u(params.window + query.ahead);
+    let visible = in_window & (keys < vec4u(stop - start));
 {%- if in_passes %}
     return visible & (vec4u(key_starts[keys.x], key_starts[keys.y], key_starts[keys.z], key_starts[keys.w]) != vec4u(ELSEWHERE));
 {%- else %}

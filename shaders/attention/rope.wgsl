@@ -40,12 +40,24 @@ fn normed(head: Head, dimension: u32) -> f32 {
 {%- endif %}
 }
 
+// With sections, the pairs take turns to follow an image's start, its rows and its columns.
+fn turned_position(info: TokenInfo, pair: u32) -> u32 {
+{%- if sections is defined %}
+    let row = select(0u, info.row, pair % 3u == 1u && pair / 3u < {{ sections[1] }}u);
+    let column = select(0u, info.column, pair % 3u == 2u && pair / 3u < {{ sections[2] }}u);
+    return info.position - info.lag + row + column;
+{%- else %}
+    return info.position - info.lag;
+{%- endif %}
+}
+
 // An f32 angle is too coarse at large positions. So the host gives (cos, sin) for the multiples of 128 and for the
 // remainders, from f64, and the two rotations are composed.
 fn rotation(info: TokenInfo, pair: u32) -> vec2f {
     let table = select(0u, params.long_angles, info.long_rope);
-    let fine = 2u * ((table + info.position % 128u) * params.pairs + pair);
-    let coarse = 2u * ((table + 128u + info.position / 128u) * params.pairs + pair);
+    let position = turned_position(info, pair);
+    let fine = 2u * ((table + position % 128u) * params.pairs + pair);
+    let coarse = 2u * ((table + 128u + position / 128u) * params.pairs + pair);
     let a = vec2f(angles_load(fine), angles_load(fine + 1u));
     let b = vec2f(angles_load(coarse), angles_load(coarse + 1u));
     return vec2f(a.x * b.x - a.y * b.y, a.x * b.y + a.y * b.x);

@@ -32,7 +32,7 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
         let key{{ o }} = unpacked(load_octet(at, {{ o }}u));
         products += key{{ o }}[0] * query{{ 2 * o }} + key{{ o }}[1] * query{{ 2 * o + 1 }};
 {%- endfor %}
-        let visible = sees(query.position, position);
+        let visible = sees(query, position);
         let score = select(LOWEST, dot(products, vec4f(1.0)), visible);
         let largest = max(softmax.x, score);
         let decay = exp(softmax.x - largest);

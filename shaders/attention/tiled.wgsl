@@ -67,7 +67,8 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     let member = local / BANDS;
     let octet = member % OCTETS;
     let phase = member / OCTETS;
-    let ends = vec4u({% for q in range(4) %}query_of(tile, {{ q }}u * BANDS + band).position, {% endfor %});
+    let ahead = vec4u({% for q in range(4) %}query_of(tile, {{ q }}u * BANDS + band).ahead, {% endfor %});
+    let ends = vec4u({% for q in range(4) %}query_of(tile, {{ q }}u * BANDS + band).position, {% endfor %}) + ahead;
     var largest = vec4f(LOWEST);
     var total = vec4f();
 {%- for q in range(4) %}
@@ -95,8 +96,8 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
         var own = largest;
 {%- for k in range(keys) %}
         let position{{ k }} = start + {{ k }}u * TEAM + member;
-        let window{{ k }} = select(0u, params.window, position{{ k }} - tile.start < tile.stop - tile.start && key{{ k }} != ELSEWHERE);
-        let visible{{ k }} = ends - position{{ k }} < vec4u(window{{ k }});
+        let is_here{{ k }} = position{{ k }} - tile.start < tile.stop - tile.start && key{{ k }} != ELSEWHERE;
+        let visible{{ k }} = ends - position{{ k }} < select(vec4u(), params.window + ahead, is_here{{ k }});
         own = max(own, select(vec4f(LOWEST), scores{{ k }}, visible{{ k }}));
 {%- endfor %}
 

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from gpuffn.errors import FileError, UnsupportedError
@@ -9,17 +10,20 @@ from gpuffn.io.checkpoint import Checkpoint, blaming
 from gpuffn.io.family import Families
 from gpuffn.io.files import Folder
 from gpuffn.io.gguf.header import Header, read_header
+from gpuffn.io.gguf.mmproj import mmproj_files, read_mmproj
 from gpuffn.io.gguf.pooling import read_pooling
 from gpuffn.io.gguf.repairs import OTHER_MODELS, respelled
 from gpuffn.io.gguf_table import GGUFTable, decoding_blocks, own_keys
 from gpuffn.io.pooling import Pooling
 from gpuffn.io.shapes import Shapes
 from gpuffn.io.tensors import TensorEntry, Tensors, stored_tensor
+from gpuffn.io.vision import TowerFiles
 from gpuffn.settings import Settings
 from gpuffn.text.tokenizer import Tokenizer
 from gpuffn.text.vocabularies.reading import build_tokenizer, named_end_tokens
 
 MULTIMODAL_KEY = "gpuffn.multimodal"
+MODULE_PREFIX_KEY = "gpuffn.module_prefix"
 SHARD = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})\.gguf", re.DOTALL)
 SAMPLING = {
     "temp": "temperature",
@@ -135,6 +139,15 @@ class GGUFCheckpoint(Checkpoint):
         if any(name.startswith("v.") for name in self._entries):  # Ollama keeps the vision tower in the same file.
             return True
         return bool(self.table.is_multimodal and self.table.is_multimodal(self._metadata))
+
+    @property
+    def module_prefix(self) -> str:
+        return self._metadata.text(MODULE_PREFIX_KEY, super().module_prefix)
+
+    def towers(self) -> list[Callable[[], TowerFiles]]:
+        return [
+            functools.partial(read_mmproj, self._folder, file) for file in mmproj_files(self._folder, self._files[0])
+        ]
 
     def has_read(self, path: Path) -> bool:
         return self._folder.has_read(path)

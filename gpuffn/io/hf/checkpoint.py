@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from gpuffn.errors import FileError, UnsupportedError
@@ -14,13 +15,15 @@ from gpuffn.io.hf.pooling import dense_files, read_pooling
 from gpuffn.io.hf.tokenizer import build_tokenizer
 from gpuffn.io.pooling import Pooling
 from gpuffn.io.tensors import TensorEntry, Tensors, stored_tensor
+from gpuffn.io.vision import TowerFiles
 from gpuffn.settings import Settings
 from gpuffn.text.tokenizer import Tokenizer
 
 WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json")
 """In the order in which transformers looks for them."""
 _SHARD = re.compile(r"(.*?)(\.safetensors)?-[0-9]{5}-of-[0-9]{5}\.safetensors")
-_MULTIMODAL_PREFIXES = ("model.language_model.", "language_model.model.")
+_TEXT_MODEL = "model.text_model."
+_MULTIMODAL_PREFIXES = ("model.language_model.", "language_model.model.", _TEXT_MODEL)
 _QUANTIZED_NAME = re.compile(r"(.+?)[-_]((unsloth-)?bnb-[48]bit|gptq(-int[48])?|awq|fp8(-dynamic)?)", re.IGNORECASE)
 _CLASSIFIER = {
     "pooler.dense": "dense.0",
@@ -146,10 +149,18 @@ class SafetensorsCheckpoint(Checkpoint):
                 names[name.removeprefix(prefix)] = name
         return names
 
+    @property
+    def module_prefix(self) -> str:
+        is_text_model = any(name.startswith(_TEXT_MODEL) for name in self._locations)
+        return _TEXT_MODEL if is_text_model else super().module_prefix
+
     @functools.cached_property
     def own_tensors(self) -> Tensors:
+        return self._stored(self._text_names.values())
+
+    def _stored(self, names: Iterable[str]) -> Tensors:
         tensors = {}
-        for name in self._text_names.values():
+        for name in names:
             file = self._locations[name]
             if name not in self._header(file):
                 raise FileError(f"{self._folder.describe(file)} lacks {name}, which the index says that it has")
@@ -166,6 +177,25 @@ class SafetensorsCheckpoint(Checkpoint):
         convert = self.family.convert
         with blaming(self.name):
             return convert(tensors, self.settings) if convert else tensors
+
+    def towers(self) -> list[Callable[[], TowerFiles]]:
+        return [self._tower_files] if self._config.get("vision_config") is not None else []
+
+    def _tower_files(self) -> TowerFiles:
+        # Older checkpoints keep the image processor's settings in a file of their own.
+        processor = self._folder.settings("processor_config.json", optional=True).get("image_processor")
+        processor = processor or self._folder.settings("preprocessor_config.json").values
+        text_names = set(self._text_names.values())
+        names = [name for name in self._locations if name not in text_names]
+        return TowerFiles(
+            name=self.name,
+            kind=self._config.text("model_type"),
+            is_gguf=False,
+            settings=self._config.updated({"image_processor": processor}),
+            tensors=self._stored(names),
+            folder=self._folder,
+            files=sorted({self._locations[name] for name in names}),
+        )
 
     def has_read(self, path: Path) -> bool:
         return self._folder.has_read(path)

@@ -40,7 +40,7 @@ _VALUES = {
 }
 _TENSOR = re.compile(r"(?:base_model\.model\.)?(.+?)\.(?:lora_([AB])|base_layer)\.weight")
 _COPY = re.compile(r"(?:.*\.)?((?:embed_tokens|lm_head)\.weight)")
-_TEXT_PREFIX = re.compile(r"^(?:model\.|language_model\.)*")
+_TEXT_PREFIX = re.compile(r"^(?:model\.|language_model\.|text_model\.)*")
 _OTHER_MODELS = re.compile(r"vision|visual|audio|multi_modal")
 
 
