@@ -28,6 +28,7 @@ from gpuffn.serve.response_requests import ResponsesRequest
 from gpuffn.serve.responses import ResponsesReply
 from gpuffn.serve.worker import Job, Worker
 
+_IMAGE_BYTES = 64 << 20
 _ADVICE = {
     "generate": "Its model is an encoder.",
     "embed": "Start it with --embedding-model.",
@@ -57,6 +58,10 @@ async def _cancel_when_the_client_leaves(request: Request, job: Job) -> None:
             pass
     finally:
         job.cancel()
+
+
+def _body_limit(model: Model) -> int:
+    return max(1 << 20, 64 * model.context) + (_IMAGE_BYTES if model.sees_images else 0)
 
 
 def _prepare(
@@ -103,7 +108,7 @@ class _Routes:
         name, model = served
         assert isinstance(model, Model)
         body: ChatRequest | CompletionRequest | ResponsesRequest
-        body = await run_in_threadpool(kind.parse, await read_body(request, max(1 << 20, 64 * model.context)))
+        body = await run_in_threadpool(kind.parse, await read_body(request, _body_limit(model)))
         self._worker.require_room(body.prompt_count * body.choices)
         with served.refusing():
             sequences = await run_in_threadpool(body.sequences, await self._access.check_key(request))

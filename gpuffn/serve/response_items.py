@@ -7,6 +7,7 @@ import pydantic
 
 from gpuffn.serve.protocol import Body, Items, RequestError, unsupported
 from gpuffn.serve.toolbox import SEARCH, Json, Tool, function_name, function_names
+from gpuffn.text.image_parts import is_image
 
 STATELESS = ": this server stores nothing, so send the whole conversation as input"
 _TEXT_PARTS = ("input_text", "output_text", "reasoning_text", "summary_text", "text")
@@ -47,8 +48,15 @@ def _text(content: Content) -> str:
     if not isinstance(content, list):
         return content or ""
     if not all(part.get("type") in _TEXT_PARTS and isinstance(part.get("text"), str) for part in content):
-        raise RequestError(400, f"input must have only text parts, got {content!r:.80}", "input")
+        raise RequestError(400, f"input must have only parts of text or images, got {content!r:.80}", "input")
     return "".join(part["text"] for part in content)
+
+
+def _with_images(content: Content) -> str | list[Json]:
+    """A user's message and a tool's result may have images too."""
+    if not isinstance(content, list) or not any(map(is_image, content)):
+        return _text(content)
+    return [part if is_image(part) else {"type": "text", "text": _text([part])} for part in content]
 
 
 def _call(item: Item) -> Json:
@@ -57,10 +65,10 @@ def _call(item: Item) -> Json:
     return {"id": item.call_id, "name": name, "arguments": arguments}
 
 
-def _result(item: Item) -> str:
+def _result(item: Item) -> str | list[Json]:
     if item.kind == "tool_search_output":
         return f"Found: {', '.join(function_names(item.tools or ())) or 'nothing'}"
-    return _text(item.output)
+    return _with_images(item.output)
 
 
 def _add(messages: list[Json], item: Item) -> None:
@@ -71,7 +79,7 @@ def _add(messages: list[Json], item: Item) -> None:
     if kind in _RESULTS:
         messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _result(item)})
     elif kind == "message" and item.role != "assistant":
-        messages.append({"role": item.role, "content": _text(item.content)})
+        messages.append({"role": item.role, "content": _with_images(item.content)})
     elif kind in ("message", "reasoning", *_CALLS):
         if not messages or messages[-1]["role"] != "assistant":
             messages.append({"role": "assistant", "content": "", "reasoning_content": "", "tool_calls": []})
