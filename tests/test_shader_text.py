@@ -289,6 +289,7 @@ def other_variants():
             for teams in BOTH
             for present in ([], ["norm_weights"])
         ]
+        table[kernel][0]["sections"] = (2, 1, 1)
     for (shader, source), kernel in attention.ATTEND.items():
         options = head | {"cache_dtype": source.replace("fused", "f16"), "interleaved": False, "queries": 8, "keys": 1}
         wide = {"queries": 32, "keys": 3} if shader == "tiled" and source != "fused" else {}
@@ -300,6 +301,8 @@ def other_variants():
             options | {"in_passes": False, "present": ["output"]},
             options | wide | {"in_passes": source != "fused", "present": ["partials", "norm_weights"]},
         ]
+        if source != "fused":
+            table[kernel][1]["looks_ahead"] = True
     ending = {"activation": "silu", "gated": False, "soft_limit": True, "accumulate": True}
     ending["present"] = ["output", "bias", "multiplier", "residual"]
     readings = {"left_reading": dense.Reading(False, True), "right_reading": dense.Reading(True, False)}

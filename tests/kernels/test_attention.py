@@ -1,13 +1,17 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import gpuffn as gf
+from gpuffn.engine.images import ImageSpans, TileSpan
 from gpuffn.kernels import attention_schedules
 from gpuffn.kernels.attention import record_attention
 from gpuffn.kernels.kv_cache import Heads, KVCache
 from gpuffn.kernels.positions import BLOCK, BlockTables, Positions
 from gpuffn.kernels.rotation import Angles, HeadNorms, record_rotation
 from gpuffn.kernels.stages import Stage, in_stage
+from gpuffn.models.vision import Tile
 from tests.support import assert_close, set_family
 from tests.support.oracles import inv_rms
 
@@ -109,6 +113,46 @@ def check(
 )
 def test_against_float64(heads, pairs, interleaved, normed, schedules, device, rng):
     check(device, rng, heads, pairs, interleaved, normed)
+
+
+def check_images(device, rng, heads, precision="exact"):
+    """Two images in one step, after some text that is in the cache. Each is seen whole, and lies on a grid."""
+    length, cached, sections = 190, 20, (3, 3, 2)
+    tiles = {30: Tile(0, 0, 9, 11), 140: Tile(0, 0, 8, 5)}
+    spans = [TileSpan(start, tile, 0, None) for start, tile in tiles.items()]
+    images = ImageSpans(spans, seen_whole=True, on_grid=True)
+
+    places, image_of = [], []
+    while len(places) < length:
+        start = int(np.max(places, initial=-1)) + 1
+        tile = tiles.get(len(places), Tile(0, 0, 1, 1))
+        image_of += [len(places)] * tile.tokens
+        places += [(start, start + row, start + column) for row, column in np.ndindex(tile.rows, tile.columns)]
+    frequencies = 100.0 ** -np.linspace(0, 1, 8)
+    turns = np.exp(1j * np.array(places)[:, None, [0, 1, 2, 0, 1, 2, 0, 1]] * frequencies)
+    x = rng.normal(size=(length, heads.count + 2 * heads.kv_count, 16)).astype("f4")
+    turned = (x[..., :8] + 1j * x[..., 8:]) * turns
+    q, k, _ = np.split(np.concatenate([turned.real, turned.imag], -1), [heads.count, heads.count + heads.kv_count], 1)
+    k, v = (np.repeat(stored(each, "f16"), heads.count // heads.kv_count, 1) for each in (k, x[:, -heads.kv_count :]))
+    distance = np.subtract.outer(np.arange(length), np.arange(length))
+    is_seen = ((distance >= 0) | np.equal.outer(image_of, image_of)) & (distance < (heads.window or np.inf))
+    weights = np.where(is_seen, np.exp(np.einsum("qhd,khd->hqk", q, k) * heads.scale), 0)
+    expected = np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), v).reshape(length, -1)
+
+    tables = rng.permutation(12)[None]
+    angles, cache = Angles(device, [frequencies], 192, False, sections=sections), cache_of(device, heads, 12)
+    for span in (range(cached), range(cached, length)):
+        words = gf.tensor([images.place(position).words(0, False) for position in span], "u32", device=device)
+        positions = replace(positions_of(cache, [span], tables), tokens=words, has_images=True, looks_ahead=True)
+        with gf.CommandRecorder(device) as recorder:
+            rows = gf.tensor(x[span].reshape(len(span), -1), device=device)
+            got = record_attention(recorder, rows, positions, heads, angles, cache, precision=precision)
+        assert_close(got, expected[span], 1e-3 if precision == "exact" else 3e-3)
+
+
+@pytest.mark.parametrize("window", [None, 25])
+def test_images_that_are_seen_whole_and_lie_on_a_grid(window, schedules, device, rng):
+    check_images(device, rng, Heads(4, 2, 16, 0.25, window))
 
 
 def test_a_large_group_decodes_past_the_narrow_context(device, rng, monkeypatch):

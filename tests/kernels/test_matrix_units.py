@@ -132,6 +132,10 @@ def test_attention_over_ragged_prompts(heads, dtype, device, rng):
     test_attention.check(device, rng, heads, 4, False, False, **options)
 
 
+def test_attention_over_images(device, rng):
+    test_attention.check_images(device, rng, Heads(4, 2, 16, 0.25, window=25), precision="fast")
+
+
 def test_attention_over_a_cache_in_parts(rng, monkeypatch):
     device = gf.Device(limits={"max-storage-buffer-binding-size": 64 << 10})
     use_matrix_units(monkeypatch, device)
