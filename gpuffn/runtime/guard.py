@@ -59,7 +59,8 @@ class Guard:
         self._saw_loss |= self._backend.has_heard_loss() or (is_from_webgpu and is_loss(error))
         if self._saw_loss and (error is None or is_from_webgpu):
             raise DeviceError(self._message) from error
-        if isinstance(error, api.GPUOutOfMemoryError):
+        # wgpu-native reports a buffer that the driver refused as a validation error.
+        if isinstance(error, api.GPUOutOfMemoryError) or (is_from_webgpu and "Not enough memory left" in str(error)):
             raise OutOfMemoryError(f"The device is out of memory: {error}") from error
         if is_from_webgpu:
             raise DeviceError(f"The device refused the work: {error}") from error
