@@ -12,7 +12,7 @@ import numpy as np
 from gpuffn.checks import Array
 from gpuffn.formats.format import Format
 from gpuffn.io.checkpoint import blaming
-from gpuffn.io.matching import Match, Matching, Part
+from gpuffn.io.matching import Match, Matching
 from gpuffn.io.tensors import StoredTensor
 from gpuffn.kernels.experts import Stack
 from gpuffn.kernels.operands import chunks
@@ -22,6 +22,7 @@ from gpuffn.nn.placeholders import Kind, Placeholder, constant
 from gpuffn.nn.trees import rebuilt
 from gpuffn.progress import progress_bar
 from gpuffn.runtime.device import Device
+from gpuffn.runtime.memory import Memory
 from gpuffn.runtime.tensor import Tensor, tensor
 from gpuffn.runtime.weight import WeightBuffer, repacks_on_device
 from gpuffn.verify.proof import proven
@@ -29,6 +30,18 @@ from gpuffn.verify.uses import RepackUse
 
 M = TypeVar("M", bound=Module)
 _CACHED_WEIGHTS = 1 << 19
+
+
+class Placement(NamedTuple):
+    """Which packed weights lie in the host's memory."""
+
+    on_host: frozenset[str] = frozenset()
+    staging: tuple[int, ...] = ()
+    """The sizes of the buffers on the GPU through which a prompt reads them. They are all equal."""
+
+
+_Stagings = Mapping[str, tuple[Memory, ...]]
+"""The `staging` of each weight in the host's memory, by its name."""
 
 
 class _Upload(NamedTuple):
@@ -45,21 +58,24 @@ def _stand_in_values(match: Match) -> Array:
     return constant(1.0, *match.placeholder.shape)
 
 
-def _matrix(parts: Sequence[Part], device: Device, uploads: list[_Upload]) -> WeightBuffer | tuple[WeightBuffer, ...]:
+def _matrix(
+    match: Match, device: Device, stagings: _Stagings, uploads: list[_Upload]
+) -> WeightBuffer | tuple[WeightBuffer, ...]:
     """Neighbouring parts of one dtype become one packed weight."""
     weights = []
-    for target, group in itertools.groupby(parts, lambda part: part.target):
+    for target, group in itertools.groupby(match.parts, lambda part: part.target):
         sources = [part.taken for part in group]
         shape = sum(source.shape[0] for source in sources), sources[0].shape[1]
-        weights.append(WeightBuffer(device, target, shape))
+        weights.append(WeightBuffer(device, target, shape, stagings.get(match.name)))
         uploads.append(_Upload(weights[-1], sources))
     return weights[0] if len(weights) == 1 else tuple(weights)
 
 
-def _stacks(matches: Sequence[Match], device: Device, uploads: list[_Upload]) -> dict[str, Stack]:
+def _stacks(matches: Sequence[Match], device: Device, stagings: _Stagings, uploads: list[_Upload]) -> dict[str, Stack]:
     """One kernel reads a layer's stacks of one shape together, so they are cut between the same experts."""
     count, rows, columns = matches[0].placeholder.shape
-    stacks = Stack.empty(device, [match.parts[0].target for match in matches], (count, rows, columns))
+    formats = [match.parts[0].target for match in matches]
+    stacks = Stack.empty(device, formats, (count, rows, columns), [stagings.get(match.name) for match in matches])
     for match, stack in zip(matches, stacks, strict=True):
         for index, buffer in enumerate(stack.buffers):
             source = match.parts[0].taken.rows(index * stack.per_buffer * rows, buffer.shape[0])
@@ -68,9 +84,11 @@ def _stacks(matches: Sequence[Match], device: Device, uploads: list[_Upload]) ->
 
 
 def _allocate(
-    matches: Sequence[Match], device: Device, values: Callable[[Match], Array]
+    matches: Sequence[Match], device: Device, values: Callable[[Match], Array], placement: Placement
 ) -> tuple[dict[str, Any], list[_Upload]]:
     """Each weight by its name, and what must still be uploaded into the packed ones."""
+    staging = tuple(Memory(device, device.allocate(size), size) for size in placement.staging)
+    stagings = dict.fromkeys(placement.on_host, staging)
     weights: dict[str, Any] = {}
     uploads: list[_Upload] = []
     experts: dict[object, list[Match]] = {}
@@ -84,10 +102,18 @@ def _allocate(
             layer = match.name.rpartition(".")[0]
             experts.setdefault((layer, match.placeholder.shape), []).append(match)
         else:
-            weights[match.name] = _matrix(match.parts, device, uploads)
+            weights[match.name] = _matrix(match, device, stagings, uploads)
     for group in experts.values():
-        weights |= _stacks(group, device, uploads)
+        weights |= _stacks(group, device, stagings, uploads)
     return weights, uploads
+
+
+def _packed(weight: object) -> Sequence[WeightBuffer]:
+    if isinstance(weight, Stack):
+        return weight.buffers
+    if isinstance(weight, WeightBuffer):
+        return [weight]
+    return weight if isinstance(weight, tuple) else []
 
 
 def _read_as(source: StoredTensor, target: Format, start: int, stop: int) -> Array:
@@ -116,6 +142,7 @@ class Loader(Generic[M]):
         self._match = match
         self._precision = precision
         self.matching = match(())
+        self.placement = Placement()
 
     def _placed(self, matching: Matching, weights: Mapping[str, Any], device: Device) -> M:
         def place(name: str, value: Any) -> Any:
@@ -133,8 +160,17 @@ class Loader(Generic[M]):
 
     def unfilled(self, device: Device) -> M:
         """The model with all of its memory and none of its values, for a device that only counts."""
-        weights, _ = _allocate(self.matching.matches, device, _stand_in_values)
+        weights, _ = _allocate(self.matching.matches, device, _stand_in_values, self.placement)
         return self._placed(self.matching, weights, device)
+
+    def buffer_sizes(self, device: Device) -> dict[str, list[int]]:
+        """The bytes of each packed weight's buffers, in the order in which they are made. `device` only counts."""
+        weights, _ = _allocate(self.matching.matches, device, _stand_in_values, Placement())
+        sizes = {
+            name: [part.storage.nbytes for each in _packed(weight) for part in each.parts]
+            for name, weight in weights.items()
+        }
+        return {name: own for name, own in sizes.items() if own}
 
     def checked_matching(self) -> Matching:
         """The matching, once each stored copy of a tied weight has been compared with it in full."""
@@ -146,7 +182,7 @@ class Loader(Generic[M]):
         matching = self.checked_matching()
         title = f"Quantizing to {matching.quantize.name}" if matching.quantize else "Loading"
         with blaming(matching.origin):
-            weights, uploads = _allocate(matching.matches, device, _stored_values)
+            weights, uploads = _allocate(matching.matches, device, _stored_values, self.placement)
             with progress_bar(title, sum(math.prod(each.weight.shape) for each in uploads), progress) as advance:
                 for upload in uploads:
                     with _repacking(upload.weight):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 
 from gpuffn.formats.format import Format
 from gpuffn.kernels.matmul import Epilogue, Norm, ending_settings, segments
@@ -10,8 +10,10 @@ from gpuffn.kernels.matmul_kernels import Activations, Ending, Routes, record_di
 from gpuffn.kernels.operands import chunks
 from gpuffn.kernels.problem import VECTOR_BATCH, Schedule
 from gpuffn.kernels.rmsnorm import record_rmsnorm_stats
+from gpuffn.kernels.staging import Part, staged_pieces
 from gpuffn.kernels.transposed import record_routed_transposed
 from gpuffn.runtime.device import Device
+from gpuffn.runtime.memory import Memory
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor
 from gpuffn.runtime.weight import Strided, WeightBuffer, rows_in_a_binding
@@ -36,15 +38,25 @@ class Stack:
         return self.buffers[0].device
 
     @classmethod
-    def empty(cls, device: Device, formats: Sequence[Format], shape: tuple[int, int, int]) -> list["Stack"]:
-        """A stack for each format, all cut between the same experts. An expert over a binding has its own buffer."""
+    def empty(
+        cls,
+        device: Device,
+        formats: Sequence[Format],
+        shape: tuple[int, int, int],
+        stagings: Sequence[tuple[Memory, ...] | None] = (),
+    ) -> list["Stack"]:
+        """A stack for each format, all cut between the same experts. An expert over a binding has its own buffer.
+
+        `stagings` has the `staging` of each stack's buffers.
+        """
         experts, rows, columns = shape
         fitting_rows = min(rows_in_a_binding(device, format, columns) for format in formats)
         per_buffer = max(1, fitting_rows // rows)
         stacks = []
-        for format in formats:
+        for format, staging in zip_longest(formats, stagings):
             buffers = [
-                WeightBuffer(device, format, (count * rows, columns)) for _, count in chunks(experts, per_buffer)
+                WeightBuffer(device, format, (count * rows, columns), staging)
+                for _, count in chunks(experts, per_buffer)
             ]
             stacks.append(cls(buffers, per_buffer, shape))
         return stacks
@@ -57,6 +69,14 @@ class Stack:
 
 def _from(tensor: Tensor, start: int) -> Tensor:
     return tensor.span(start, tensor.size - start)
+
+
+def _staged_experts(
+    recorder: CommandRecorder, parts: list[Part], routes: Routes, rows: int
+) -> Iterator[tuple[list[Part], Routes]]:
+    """Experts of `rows` rows, a few at a time where they lie in the host's memory, and the routes to those."""
+    for first, count, pieces in staged_pieces(recorder, parts, routes.experts * rows, rows):
+        yield pieces, routes._replace(first_expert=routes.first_expert + first // rows, experts=count // rows)
 
 
 def record_stack_product(
@@ -75,7 +95,7 @@ def record_stack_product(
 
     `output` has a row for each pair of a token and an expert. `input` has one for each pair, or one for each token.
     """
-    _, rows, columns = stacks[0].shape
+    experts, rows, columns = stacks[0].shape
     bias = None if epilogue.bias is None else recorder.contiguous(epilogue.bias)
     inv_rms = None
     if norm and not schedule.sums_squares:
@@ -83,6 +103,7 @@ def record_stack_product(
     activations = Activations(Strided.of(input), norm.weight if norm else None, norm_offset=False)
     activations, inv_rms = record_rounding(recorder, label, schedule, activations, norm.eps if norm else 0.0, inv_rms)
     template, params = ending_settings(epilogue, norm, rows)
+    is_staged = len(output) > experts  # Fewer pairs read less of the host's memory than a copy of every expert would.
     for index, routes in enumerate(stacks[0].routes(tiles, len(output) // len(input))):
         buffers = [stack.buffers[index] for stack in stacks]
         column = 0
@@ -93,8 +114,10 @@ def record_stack_product(
                 tensors["bias"] = _from(bias, len(stacks) * column)
             ending = Ending(template, params, tensors)
             tile_work = len(stacks) * width * columns * max(VECTOR_BATCH, schedule.group_tokens)
-            for some in routes.within_budget(tile_work):
-                record_dispatches(recorder, label, schedule, activations, parts, [width], ending, some)
+            pieces = _staged_experts(recorder, parts, routes, width) if is_staged else [(parts, routes)]
+            for own_parts, own_routes in pieces:
+                for some in own_routes.within_budget(tile_work):
+                    record_dispatches(recorder, label, schedule, activations, own_parts, [width], ending, some)
             column += width
     return output
 

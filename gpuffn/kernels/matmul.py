@@ -15,10 +15,11 @@ from gpuffn.kernels.problem import Problem, Schedule
 from gpuffn.kernels.rmsnorm import record_rmsnorm_stats
 from gpuffn.kernels.schedules import choose_schedule
 from gpuffn.kernels.stages import Stage, current_stage
+from gpuffn.kernels.staging import Segment, staged_segments
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor
 from gpuffn.runtime.tracing import traced
-from gpuffn.runtime.weight import Matrix, PackedRows, Strided
+from gpuffn.runtime.weight import Matrix, Strided
 
 
 @dataclass(frozen=True)
@@ -64,9 +65,7 @@ def problem_of(tokens: int, weights: Sequence[Matrix], gated: bool, precision: s
     return Problem(tokens, rows, weights[0].shape[1], dtypes, gated, precision, current_stage())
 
 
-def segments(
-    weights: Sequence[Matrix], gated: bool, slots: int = len(SLOTS)
-) -> Iterator[tuple[list[PackedRows | Strided], list[int]]]:
+def segments(weights: Sequence[Matrix], gated: bool, slots: int = len(SLOTS)) -> Iterator[Segment]:
     """For each dispatch, in the order of the output's columns: the rows that it binds, and the columns of each."""
     if gated:
         cuts = sorted({*weights[0].boundaries, *weights[1].boundaries, weights[0].shape[0]})
@@ -151,7 +150,10 @@ def record_matmul(
     norm_weight, norm_offset = (norm.weight, norm.offset) if norm else (None, False)
     column = 0
     prepared = None
-    for parts, widths in segments(weights, gated, 1 if is_dense else len(SLOTS)):
+    each_segment = segments(weights, gated, 1 if is_dense else len(SLOTS))
+    if tokens > schedule.group_tokens:  # Each tile of tokens reads all the weights.
+        each_segment = staged_segments(recorder, each_segment)
+    for parts, widths in each_segment:
         width = sum(widths)
         work = sums * width * columns
         for token, count in chunks(

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 from gpuffn.formats.format import RUN
 from gpuffn.kernels.operands import chunks, groups
 from gpuffn.kernels.problem import VECTOR_BATCH, Schedule
+from gpuffn.kernels.staging import bytes_on_host
 from gpuffn.runtime.bindings import Read, Weights, Write
+from gpuffn.runtime.commands import BUS_BYTE_COST
 from gpuffn.runtime.kernel import builtin
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor
@@ -156,13 +158,15 @@ def record_dispatches(
     own_ending = ending.template | ({"activation": None, "soft_limit": False, "accumulate": False} if shares else {})
     products = (slots,) if gated else tuple((slot,) for slot in slots)
     params: dict[str, Any] = ending.params | {"width": width, "splits": splits}
+    bus_bytes = bytes_on_host(weights) * token_tiles // (routes.experts if routes else 1)
     KERNELS[schedule.shader, routes is not None].record(
         recorder,
         splits * token_tiles * sum(groups(each, schedule.group_rows) for each in widths),
         label=label,
         cost=sums
         * columns
-        * (token_tiles * max(schedule.group_tokens, VECTOR_BATCH) if routes else max(tokens, VECTOR_BATCH)),
+        * (token_tiles * max(schedule.group_tokens, VECTOR_BATCH) if routes else max(tokens, VECTOR_BATCH))
+        + BUS_BYTE_COST * bus_bytes,
         constants=schedule.constants,
         template={**schedule.template, **input.template, **own_ending, "products": products},
         **(arguments | params | (shares or ending.tensors)),

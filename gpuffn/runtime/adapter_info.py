@@ -38,6 +38,11 @@ class AdapterInfo:
         """Whether its shaders run on the CPU."""
         return self.kind == "software"
 
+    @property
+    def may_use_host_memory(self) -> bool:
+        """Only a GPU with memory of its own gains from that. A software adapter stands in for one, to check values."""
+        return self.kind in ("discrete", "software")
+
 
 def describe(adapter: Any) -> AdapterInfo:
     """`adapter` is a `GPUAdapter` of either implementation."""

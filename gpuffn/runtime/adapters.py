@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 from gpuffn import checks
 from gpuffn.errors import ArgumentError, ArgumentTypeError, DeviceError
+from gpuffn.runtime import vulkan_memory
 from gpuffn.runtime.adapter_info import AdapterInfo
 from gpuffn.runtime.backends import BACKENDS, dawn
 from gpuffn.runtime.process import require_first_process
@@ -79,6 +80,12 @@ def adapters() -> list[AdapterInfo]:
     return list(_enumerate())
 
 
+def free_gpu_bytes(info: AdapterInfo) -> int | None:
+    """How much of the adapter's own memory is free, where that can be known."""
+    with _runtime_folder():
+        return vulkan_memory.free_bytes(info)
+
+
 def driver_advice() -> str:
     if sys.platform == "linux":
         return (
@@ -122,6 +129,11 @@ def choose_adapter(wanted: int | str | AdapterInfo | None, webgpu: str | None = 
     raise DeviceError(f"{info.name} cannot be opened with webgpu={webgpu!r}, which has {offered}")
 
 
+def stand_in_for_dawn(info: AdapterInfo) -> AdapterInfo | None:
+    """An adapter of Dawn's through wgpu-native, unless $GPUFFN_WEBGPU asks for Dawn."""
+    return _twin(info, "wgpu") if info.webgpu == "dawn" and not _named_implementation() else None
+
+
 def default_adapters() -> Iterator[AdapterInfo]:
     """The adapters that may serve as the default, best first. One that $GPUFFN_ADAPTER names has no stand-in.
 
@@ -131,7 +143,5 @@ def default_adapters() -> Iterator[AdapterInfo]:
     candidates = [first] if os.environ.get("GPUFFN_ADAPTER") else _enumerate()
     for info in candidates:
         yield info
-        if info.webgpu == "dawn" and not _named_implementation():
-            twin = _twin(info, "wgpu")
-            if twin:
-                yield twin
+        if twin := stand_in_for_dawn(info):
+            yield twin

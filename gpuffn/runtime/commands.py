@@ -10,6 +10,8 @@ PARAMS_BYTES = ALIGNMENT
 """The size of a parameter slot."""
 BYTE_COST = 8
 """Moving a byte takes a GPU at least as long as this many multiply-adds."""
+BUS_BYTE_COST = 64
+"""The same for a byte from the host's memory. The longest submit then reads 2 GiB, in well under a second."""
 Grid = tuple[int, int, int]
 
 

@@ -58,7 +58,8 @@ class Device:
         self.backend = BACKENDS[self.info.webgpu](self.info, self.features, self.limits, cache_folder() / "pipelines")
         self.wgpu = self.backend.gpu
         implementation = f"{self.info.webgpu} {self.backend.api.__version__}"
-        self.adapter_cache = AdapterCache(self.info, self.features, implementation)
+        # Where a buffer lies changes no check and no tuning.
+        self.adapter_cache = AdapterCache(self.info, self.features - {self.backend.host_feature}, implementation)
         self.own_capabilities = detect(self.info, self.features, self.limits)
         self.checks_every_shader = os.environ.get("GPUFFN_CHECKED_SHADERS", "0") != "0"
         self.params_space = _params_space(self.info, self.limits)
@@ -72,6 +73,9 @@ class Device:
         self.transfers = 0
         """Counts the uploads, reads and submits of recordings, which tells whether a call made any."""
         self._ledger: Ledger = {}
+        self._host_ledger: Ledger = {}
+        self.refused_at: int | None = None
+        """What `allocated_bytes` was when the GPU last had no room for a buffer."""
         self.spares = Spares(self._ledger)
         self.staged_bytes = 0
         """The bytes of the uploads that wait for the next submit."""
@@ -115,10 +119,20 @@ class Device:
         return sum(self._ledger.copy().values())
 
     @property
+    def host_bytes(self) -> int:
+        """The host's memory that its weights hold now. It is not part of `allocated_bytes`."""
+        return sum(self._host_ledger.copy().values())
+
+    @property
+    def has_host_buffers(self) -> bool:
+        """Whether weights can lie in the host's memory."""
+        return self.info.may_use_host_memory and self.backend.host_feature in self.features
+
+    @property
     def free_bytes(self) -> int | None:
         """How much more fits, where the memory is the host's. WebGPU does not tell, but other drivers report a failure."""
         if self.info.is_software:
-            return free_host_bytes(self.allocated_bytes) + self.spares.nbytes
+            return free_host_bytes(self.allocated_bytes + self.host_bytes) + self.spares.nbytes
         return total_host_bytes() - self.allocated_bytes if self.info.backend == "Metal" else None
 
     @functools.cached_property
@@ -140,7 +154,17 @@ class Device:
         except OutOfMemoryError:
             self.spares.release_all()
             self.wait(self.milestone(), run_tasks=False)  # A buffer is freed only once the work that uses it is done.
+        try:
             return self._new_storage(size, usage)
+        except OutOfMemoryError:
+            self.refused_at = self.allocated_bytes
+            raise
+
+    def allocate_on_host(self, nbytes: int) -> Storage:
+        """Zeroed memory of the host's, which shaders read over the bus. It must fit one binding."""
+        size = storage_size(nbytes)
+        with self.lock, self.guard:
+            return Storage(self.backend.host_buffer(size), size, self._host_ledger, on_host=True)
 
     def take(self, nbytes: int) -> Storage:
         """Memory whose first `nbytes` are arbitrary. It may become a spare."""
@@ -265,6 +289,8 @@ def _checked_limits(info: AdapterInfo, limits: Mapping[str, int]) -> dict[str, i
 def _checked_features(info: AdapterInfo, features: Iterable[str] | None) -> frozenset[str]:
     if features is None:
         offered = _USED_FEATURES & info.features
+        if info.may_use_host_memory:
+            offered |= {BACKENDS[info.webgpu].host_feature} & info.features
         return offered | MATRIX_FEATURES if info.matrix_units else offered
     if isinstance(features, str) or not isinstance(features, Iterable):
         raise ArgumentTypeError(f"features must be a list of names, got {features!r}")

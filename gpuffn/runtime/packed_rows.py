@@ -16,3 +16,9 @@ class PackedRows(NamedTuple):
     first: int
     rows: int
     columns: int
+    staging: tuple[Memory, ...] = ()
+    """For rows in the host's memory, the buffers on the GPU into which they may be copied."""
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows * self.format.packed_row_bytes(self.columns)

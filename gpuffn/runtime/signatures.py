@@ -96,6 +96,8 @@ class Signature:
 
     def _add_weight(self, weight: WeightBuffer) -> None:
         self.parts += weight.dtype, weight.shape, *map(self._number, weight.parts)
+        if weight.on_host:
+            self.parts.append(tuple((self._number(slot), slot.nbytes) for slot in weight.staging))
 
     def _add_function(self, function: Any) -> None:
         if not getattr(function, "is_tensor_op", False):

@@ -15,11 +15,23 @@ _serials = itertools.count()
 class Storage:
     """A buffer that counts towards `Device.allocated_bytes` for as long as it is referenced, unless it is a spare."""
 
-    __slots__ = ("__weakref__", "buffer", "entry", "filled_bytes", "is_exposed", "is_stale", "nbytes", "serial")
+    __slots__ = (
+        "__weakref__",
+        "buffer",
+        "entry",
+        "filled_bytes",
+        "is_exposed",
+        "is_stale",
+        "nbytes",
+        "on_host",
+        "serial",
+    )
 
-    def __init__(self, buffer: Any, nbytes: int, ledger: Ledger) -> None:
+    def __init__(self, buffer: Any, nbytes: int, ledger: Ledger, on_host: bool = False) -> None:
         self.buffer = buffer
         self.nbytes = nbytes
+        self.on_host = on_host
+        """It lies in the host's memory, which the GPU reads over the bus, and counts towards `Device.host_bytes`."""
         self.filled_bytes = nbytes
         """The size of the largest tensor that it has served. All that follows is still zero."""
         self.is_stale = False

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from gpuffn.runtime.backends.base import Backend
-from gpuffn.runtime.commands import Command, Copy, Dispatch
+from gpuffn.runtime.commands import BUS_BYTE_COST, Command, Copy, Dispatch
 from gpuffn.runtime.pass_counter import PassCounter
 from gpuffn.runtime.passes import ComputePass, Launch
 
@@ -34,7 +34,11 @@ PassOrCopy = ComputePass | BufferCopy
 
 
 def cost_of(command: Command) -> int:
-    return command.cost if type(command) is Dispatch and command.cost > LEAST_COST else LEAST_COST
+    if type(command) is Dispatch:
+        return command.cost if command.cost > LEAST_COST else LEAST_COST
+    if type(command) is Copy and command.source.storage.on_host:
+        return max(LEAST_COST, BUS_BYTE_COST * command.source.size)
+    return LEAST_COST
 
 
 def cut(commands: Iterable[Command], work_budget: int, is_timed: bool = False) -> Iterator[list[Command]]:

@@ -50,7 +50,7 @@ class _Device(_Destroyable):
             super().destroy()
 
     def _create_buffer(self, *args: object) -> Any:
-        return extended(super()._create_buffer(*args), _Destroyable)  # type: ignore[misc]
+        return watch_buffer(super()._create_buffer(*args))  # type: ignore[misc]
 
     def create_bind_group(self, *, entries: Any, **options: object) -> Any:
         group = super().create_bind_group(entries=entries, **options)  # type: ignore[misc]
@@ -87,6 +87,10 @@ _METHODS_THAT_USE_BUFFERS = (
 )
 for _name in _METHODS_THAT_USE_BUFFERS:
     setattr(_Encoder, _name, _noting(_name))
+
+
+def watch_buffer(buffer: Any) -> Any:
+    return extended(buffer, _Destroyable)
 
 
 def watch_device(device: Any) -> Any:

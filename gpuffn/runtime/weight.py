@@ -82,10 +82,15 @@ def repacks_on_device(device: Device, nbytes: int) -> bool:
 class WeightBuffer:
     """A matrix of shape (out, in), packed as its dtype is. Make one with `weight` or `weight_from_blocks`."""
 
-    def __init__(self, device: Device, format: Format, shape: tuple[int, int]) -> None:
+    def __init__(
+        self, device: Device, format: Format, shape: tuple[int, int], staging: tuple[Memory, ...] | None = None
+    ) -> None:
+        """With `staging`, even an empty one, it lies in the host's memory. kernels/staging.py uses those buffers."""
         self.device = device
         self.format = format
         self.shape = shape
+        self.on_host = staging is not None
+        self.staging = staging or ()
         self._row_bytes = format.packed_row_bytes(shape[1])
         self._part_rows = rows_in_a_binding(device, format, shape[1])
         if self._part_rows < 1:
@@ -95,7 +100,8 @@ class WeightBuffer:
         self.boundaries = range(0, shape[0], self._part_rows)
         """The first row of each part. A part is a buffer that fits one binding."""
         sizes = [min(self._part_rows, shape[0] - start) * self._row_bytes for start in self.boundaries]
-        self.parts = [Memory(device, device.allocate(format.grid_bytes + size), size) for size in sizes]
+        allocate = device.allocate_on_host if self.on_host else device.allocate
+        self.parts = [Memory(device, allocate(format.grid_bytes + size), size) for size in sizes]
         for part in self.parts:
             if format.grid:
                 device.upload(part.storage, 0, format.grid.packed())
@@ -115,7 +121,7 @@ class WeightBuffer:
 
     def rows(self, start: int, stop: int) -> PackedRows:
         part, first = divmod(start, self._part_rows)
-        return PackedRows(self.device, self.format, self.parts[part], first, stop - start, self.shape[1])
+        return PackedRows(self.device, self.format, self.parts[part], first, stop - start, self.shape[1], self.staging)
 
     def retire(self) -> None:
         """Make the graphs that use it refuse to run."""

@@ -31,6 +31,8 @@ class Backend(ABC):
     gpu: Any
     """The `GPUDevice`."""
     runs_shaders = True
+    host_feature: ClassVar[str]
+    """The feature that `host_buffer` needs."""
 
     @abstractmethod
     def __init__(self, info: AdapterInfo, features: frozenset[str], limits: Mapping[str, int], cache: Path) -> None:
@@ -46,6 +48,10 @@ class Backend(ABC):
 
         `width` is the size of its workgroup if that has one axis, and otherwise 1.
         """
+
+    @abstractmethod
+    def host_buffer(self, size: int) -> Any:
+        """A zeroed storage buffer in the host's memory."""
 
     def build_pipeline(self, build: Callable[[], Compiled]) -> Compiled:
         """Get a kernel's pipeline. `build` composes and compiles its text, which is slow, so it is called only if needed."""

@@ -30,6 +30,7 @@ class _NeverRaisedError(Exception):
 class Counting(Backend):
     name = "none"
     runs_shaders = False
+    host_feature = ""
     api = SimpleNamespace(__version__="", GPUError=_NeverRaisedError, GPUOutOfMemoryError=_NeverRaisedError)
 
     def __init__(self, info: AdapterInfo, features: frozenset[str], limits: Mapping[str, int], cache: Path) -> None:
@@ -40,6 +41,9 @@ class Counting(Backend):
         return []
 
     def compile(self, label: str, code: str, checked: bool, width: int) -> Any:
+        return self.gpu
+
+    def host_buffer(self, size: int) -> Any:
         return self.gpu
 
     def build_pipeline(self, build: Callable[[], Compiled]) -> Compiled:

@@ -18,7 +18,8 @@ from gpuffn.runtime.backends.base import Backend
 from gpuffn.runtime.backends.common import Signal, opening, submit_with_receipt, take_mapped
 from gpuffn.runtime.backends.dawn_cache import keeping_pipelines
 from gpuffn.runtime.process import require_first_process
-from gpuffn.runtime.watch import extended, watch_device
+from gpuffn.runtime.usage import STORAGE_USAGE
+from gpuffn.runtime.watch import extended, watch_buffer, watch_device
 
 MATRIX_FEATURES = frozenset(
     {"chromium-experimental-subgroup-matrix", "shader-f16", "subgroup", "subgroup-size-control"}
@@ -110,6 +111,7 @@ class _Queue:
 
 class Dawn(Backend):
     name = "dawn"
+    host_feature = "host-mapped-pointer"
 
     def __init__(self, info: AdapterInfo, features: frozenset[str], limits: Mapping[str, int], cache: Path) -> None:
         import wgpudawn
@@ -140,6 +142,13 @@ class Dawn(Backend):
             directives = f"enable subgroup_size_control; {self._directives}"
             code = code.replace("@compute", f"@compute @subgroup_size({self._lanes})")
         return self.gpu.create_shader_module(label=label, code=directives + code)
+
+    def host_buffer(self, size: int) -> Any:
+        """Dawn keeps a storage buffer of its own making on the GPU even if it can be mapped, so it gets our pages."""
+        from wgpudawn.backends.dawn import extras
+
+        pages = extras.allocate_host_memory(self.gpu, size)
+        return watch_buffer(extras.create_buffer_from_host_memory(self.gpu, pages, usage=STORAGE_USAGE))
 
     def write(self, buffer: Any, offset: int, data: Array) -> None:
         """wgpudawn's own call leaves a pinned memoryview in a traceback, and Python crashes when it collects that."""

@@ -1,6 +1,7 @@
 """wgpu-native, which the plain install has. This uses wgpu-py's private layer, so wgpu is pinned."""
 
 import functools
+import logging
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -12,6 +13,7 @@ from gpuffn.runtime.backends.base import Backend
 from gpuffn.runtime.backends.common import Signal, opening, submit_with_receipt, take_mapped
 from gpuffn.runtime.backends.native_loading import load_bindings
 from gpuffn.runtime.process import require_first_process
+from gpuffn.runtime.usage import STORAGE_USAGE, Usage
 from gpuffn.runtime.watch import extended, watch_device
 
 _SPIN_SECONDS = 0.002  # a sleep may overshoot by a good part of this
@@ -23,6 +25,11 @@ class _Reports(threading.local):
 
 _reports = _Reports()
 """`loss` is set when a call of this thread finds its device lost."""
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """wgpu warns of the feature behind `host_buffer` as a device opens, though it changes no other buffer."""
+    return "MAPPABLE_PRIMARY_BUFFERS enabled" not in record.getMessage()
 
 
 @functools.cache
@@ -37,6 +44,7 @@ def _bindings() -> Any:
         log(message)
 
     api.error_handler.log_error = log_error
+    logging.getLogger("wgpu").addFilter(_is_worth_logging)
     return api
 
 
@@ -56,6 +64,7 @@ class _Fence(NamedTuple):
 
 class WgpuNative(Backend):
     name = "wgpu"
+    host_feature = "mappable-primary-buffers"
 
     def __init__(self, info: AdapterInfo, features: frozenset[str], limits: Mapping[str, int], cache: Path) -> None:
         import wgpu
@@ -89,6 +98,10 @@ class WgpuNative(Backend):
         )
         handle = api.libf.wgpuDeviceCreateShaderModuleTrusted(self.gpu._internal, descriptor, 0)
         return api.GPUShaderModule(label, handle, self.gpu)
+
+    def host_buffer(self, size: int) -> Any:
+        """It is never mapped. wgpu gives a buffer that the host may read the host's own cached memory."""
+        return self.gpu.create_buffer(size=size, usage=STORAGE_USAGE | Usage.MAP_READ)
 
     def fence(self) -> _Fence:
         if not self.can_be_lost:
