@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import re
 from collections.abc import Collection, Iterable
 from typing import Any
 
@@ -42,6 +43,17 @@ def positive(name: str, value: object) -> float:
     if number <= 0:
         raise ArgumentError(f"{name} must be above 0, got {value}")
     return number
+
+
+def byte_count(name: str, value: object) -> int:
+    """A number of bytes, or a text in which GB is 10⁹ bytes and GiB 2³⁰."""
+    if not isinstance(value, str):
+        return int(real(name, value, 1, 2.0**62))
+    match = re.fullmatch(r"\s*([0-9]{1,15}(?:\.[0-9]+)?)\s*(?:([kmgt])(i?))?b?\s*", value, re.IGNORECASE)
+    if not match:
+        raise ArgumentError(f"{name} must be a size such as 8GB, 1.5GiB or 512MB, got {value!r}")
+    power = "kmgt".index(match[2].lower()) + 1 if match[2] else 0
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
 
 
 def choice(name: str, value: object, options: Collection[str]) -> str:

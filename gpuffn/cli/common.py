@@ -12,7 +12,6 @@ import typer
 from rich import filesize
 
 from gpuffn.engine.completion import Completion
-from gpuffn.errors import ArgumentError
 from gpuffn.io.checkpoint import Checkpoint
 from gpuffn.llm.loading import LoadOptions, load_for
 from gpuffn.llm.model import Model
@@ -50,6 +49,9 @@ Draft = Annotated[str | None, typer.Option(help="Speed up decoding with a smalle
 Lora = Annotated[str | None, typer.Option(help="A LoRA to apply: a PEFT folder or Hub id, or a GGUF.")]
 ChatTemplateOption = Annotated[
     str | None, typer.Option(help="A chat template to use in place of the model's own: a name, a file or its text.")
+]
+GpuMemory = Annotated[
+    str | None, typer.Option(help="The most of the GPU's memory to use, such as 8GB. Other weights stay in the host's.")
 ]
 MaxTokens = Annotated[
     int | None, typer.Option(help="The most tokens in an answer. Default: until the context is full.")
@@ -156,12 +158,3 @@ def print_json(report: object) -> None:
 
 def byte_size(count: float) -> str:
     return filesize.decimal(round(count))
-
-
-def parse_bytes(name: str, text: str) -> int:
-    """GB is 10⁹ bytes and GiB 2³⁰."""
-    match = re.fullmatch(r"\s*([0-9]{1,15}(?:\.[0-9]+)?)\s*(?:([kmgt])(i?))?b?\s*", text, re.IGNORECASE)
-    if not match:
-        raise ArgumentError(f"{name} must be a size such as 8GB, 1.5GiB or 512MB, got {text!r}")
-    power = "kmgt".index(match[2].lower()) + 1 if match[2] else 0
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)

@@ -6,24 +6,37 @@ from gpuffn.engine.generation import Generation
 from gpuffn.engine.limits import DEFAULT_CACHE_BUDGET, Limits
 from gpuffn.engine.runner import Runner
 from gpuffn.errors import ArgumentError
+from gpuffn.llm.memory_limit import Room
 from gpuffn.llm.plan import USUAL_CONTEXT
 from gpuffn.runtime.block import Block
 
 
 class CacheBudget:
-    """The cache for up to `sequences` of up to `length` tokens, in `nbytes`. The default always holds one sequence."""
+    """The cache for up to `sequences` of up to `length` tokens, in `nbytes`. The default always holds one sequence.
 
-    def __init__(self, runner: Runner, sequences: int, length: int, nbytes: int | None) -> None:
+    `room` is what the model's `gpu_memory` leaves, and lowers both.
+    """
+
+    def __init__(
+        self, runner: Runner, sequences: int, length: int, nbytes: int | None, room: Room | None = None
+    ) -> None:
         sizing = runner.sizing
         self._sizing = sizing
         self.nbytes = None if nbytes is None else checks.integer("cache_budget", nbytes)
         budget = self.nbytes or max(DEFAULT_CACHE_BUDGET, sizing.one_sequence(length))
+        if room:
+            sequences = min(sequences, room.sequences)
+            budget = min(budget, room.cache_bytes)
         self.longest = sizing.longest(budget, length)
         self._require(min(length, USUAL_CONTEXT))
         blocks = sizing.within(budget, sequences, self.longest)
         if nbytes is None:
             whole_context = sizing.blocks(1, runner.context)
             blocks = {group: max(count, whole_context[group]) for group, count in blocks.items()}
+        if room:
+            if sizing.nbytes(blocks) > room.cache_bytes:  # Only the whole context can have taken it there.
+                blocks = sizing.within(room.cache_bytes, sequences, runner.context)
+            self.nbytes = min(self.nbytes or room.cache_bytes, room.cache_bytes)
         self.limits: Limits = runner.limits(sequences, blocks)
 
     def _require(self, length: int) -> None:

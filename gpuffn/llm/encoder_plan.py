@@ -45,10 +45,15 @@ class EncoderPlan(BasePlan):
     def scratch_sizes(self) -> list[int]:
         return self._footprint(STEP_TOKENS, STEP_TEXTS).scratch
 
+    def scratch_buffers(self, context: int, sequences: int) -> list[int]:
+        return self._footprint(STEP_TOKENS, STEP_TEXTS).buffers
+
+    def cache_buffers(self, tokens: int, sequences: int) -> list[int]:
+        """It has no cache, but a text that is longer than a step has scratch memory of its own."""
+        return list(self._footprint(tokens, 1).scratch) if tokens > STEP_TOKENS else []
+
     def _estimate(self, context: int, sequences: int) -> MemoryEstimate:
-        scratch = self._footprint(STEP_TOKENS, STEP_TEXTS).total
-        if context > STEP_TOKENS:  # A longer text has scratch memory of its own.
-            scratch += sum(self._footprint(context, 1).scratch)
+        scratch = sum(self.scratch_buffers(context, sequences) + self.cache_buffers(context, sequences))
         return MemoryEstimate(self.weights, 0, scratch, context, sequences)
 
     def _least(self, context: int, needed: int) -> MemoryEstimate:

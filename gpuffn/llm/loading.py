@@ -1,10 +1,11 @@
 """From a source to a model on a device that can be trusted."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from gpuffn import checks
 from gpuffn.errors import ArgumentError, UnsupportedError
 from gpuffn.io.checkpoint import Checkpoint
 from gpuffn.io.hf.lora_copies import require_unchanged_copies
@@ -12,8 +13,10 @@ from gpuffn.io.source import Source
 from gpuffn.llm.encoder import Encoder, cannot_generate
 from gpuffn.llm.encoder_plan import EncoderPlan
 from gpuffn.llm.encoder_runner import STEP_TOKENS
+from gpuffn.llm.fitting import Fitting, report_split
+from gpuffn.llm.memory_limit import Companion
 from gpuffn.llm.model import Model, no_pooling
-from gpuffn.llm.plan import USUAL_CONTEXT, BasePlan, MemoryEstimate, Plan
+from gpuffn.llm.plan import BasePlan, MemoryEstimate, Plan
 from gpuffn.llm.prompts import Prompts
 from gpuffn.models.registry import open_checkpoint
 from gpuffn.runtime.device import Device
@@ -32,6 +35,9 @@ class LoadOptions:
     draft: Source | Checkpoint | Model | None = None
     lora: Source | None = None
     chat_template: Source | None = None
+    gpu_memory: int | float | str | None = None
+    companions: Sequence[Companion] = ()
+    """Models that will be loaded later, and must fit beside this one."""
 
 
 def load(
@@ -46,6 +52,7 @@ def load(
     draft: Source | Checkpoint | Model | None = None,
     lora: Source | None = None,
     chat_template: Source | None = None,
+    gpu_memory: int | float | str | None = None,
 ) -> Model | Encoder:
     """Load a GGUF file, a Hugging Face folder, a Hub id or URL, or `id:Q4_K_M` for one file of a GGUF repository.
 
@@ -56,10 +63,14 @@ def load(
     sequence's own earlier text.
     `lora` is a PEFT folder or Hub id, or a GGUF LoRA. As `source`, a PEFT folder brings its own base.
     `chat_template` is a template's name, file or text, which takes the place of the model's own.
+    Weights that do not fit the GPU lie in the host's memory. `gpu_memory` is the most bytes of the GPU's own to use, as a
+    number or as "8GB".
 
     An embedding model or a reranker gives an `Encoder`, and any other a `Model`.
     """
-    options = LoadOptions(quantize, context, precision, cache_dtype, draft, chat_template=chat_template)
+    options = LoadOptions(
+        quantize, context, precision, cache_dtype, draft, chat_template=chat_template, gpu_memory=gpu_memory
+    )
     checkpoint = open_checkpoint(source, lora)
     if checkpoint.generates:
         return load_for(lambda prompts: None, checkpoint, options, device, progress)
@@ -86,12 +97,17 @@ def estimate_memory(
     cache_dtype: str = "f16",
     sequences: int = 1,
     lora: Source | None = None,
+    gpu_memory: int | float | str | None = None,
 ) -> MemoryEstimate:
     """What `load` with these arguments would hold on the device, once `sequences` have each filled the context.
 
-    Of the base it reads headers only, and needs no adapter.
+    Of the base it reads headers only, and needs no adapter. With `gpu_memory`, `host` has the weights that do not fit.
     """
-    return make_plan(open_checkpoint(source, lora), quantize, cache_dtype=cache_dtype).estimate(context, sequences)
+    limit = None if gpu_memory is None else checks.byte_count("gpu_memory", gpu_memory)
+    plan = make_plan(open_checkpoint(source, lora), quantize, cache_dtype=cache_dtype)
+    if limit is not None:
+        context = plan.keep_within(limit, context, sequences)
+    return plan.estimate(context, sequences)
 
 
 def _require_rewinding(plan: Plan) -> None:
@@ -116,9 +132,8 @@ def _require_one_vocabulary(plan: Plan, draft: Plan) -> None:
         raise ArgumentError(f"draft must have the vocabulary of {plan.checkpoint.name}, got {draft.checkpoint.name}")
 
 
-def _uploaded(kind: type[M], plan: Any, context: int, is_asked_for: bool, device: Device, progress: bool) -> M:
-    needed = context if is_asked_for else min(context, USUAL_CONTEXT)
-    with plan.fitting(device, context, needed):
+def _uploaded(kind: type[M], plan: Any, context: int, asked: int | None, device: Device, progress: bool) -> M:
+    with plan.fitting(device, context, asked is not None):
         plan.checkpoint.has_tokenizer  # noqa: B018 (read now, so that the model needs no file later)
         plan.checkpoint.fetch()
         require_unchanged_copies(plan.checkpoint, plan.loader.matching.tied_names)
@@ -137,13 +152,20 @@ def load_encoder(source: Source | Checkpoint, options: LoadOptions, device: Devi
         raise ArgumentError(f"chat_template is for generating, and {cannot_generate(checkpoint.name)}")
     checkpoint.tokenizer  # noqa: B018 (it takes only text, so a fault shows before the weights load)
 
-    def proven_plan(device: Device) -> EncoderPlan:
+    fitting = Fitting(options.gpu_memory, device)
+
+    def proven_plan(device: Device) -> tuple[EncoderPlan, int]:
         plan = EncoderPlan(checkpoint, options.quantize, device, options.precision, options.cache_dtype)
         prove(device, plan.uses(plan.checked_context(options.context), [STEP_TOKENS]))
-        return plan
+        return plan, fitting.fit(plan, device, options.context, options.companions)
 
-    device, plan = on_a_sound_device(device, proven_plan)
-    return _uploaded(Encoder, plan, plan.checked_context(options.context), bool(options.context), device, progress)
+    def attempt(device: Device | None) -> Encoder:
+        device, (plan, context) = on_a_sound_device(device, proven_plan)
+        return _uploaded(Encoder, plan, context, options.context, device, progress)
+
+    encoder = fitting.run(attempt)
+    report_split(encoder.plan, encoder.context, options.context)
+    return encoder
 
 
 def _opened_draft(draft: Source | Checkpoint | Model | None) -> Checkpoint | Model | str | None:
@@ -166,10 +188,15 @@ def load_for(
         if isinstance(each, Checkpoint) and not each.generates:
             raise UnsupportedError(cannot_generate(each.name))
 
-    def proven_plans(device: Device) -> list[Plan]:
+    fitting = Fitting(options.gpu_memory, device)
+
+    def proven_plans(device: Device) -> tuple[list[Plan], int]:
         sources = [checkpoint, draft] if isinstance(draft, Checkpoint) else [checkpoint]
         plans = [Plan(each, options.quantize, device, options.precision, options.cache_dtype) for each in sources]
-        context = plans[0].checked_context(options.context)
+        companions = [*options.companions, *map(Companion, plans[1:])]
+        if isinstance(draft, Model) and options.gpu_memory is not None:  # What is free leaves it out already.
+            companions.append(Companion(draft.plan, draft.context))
+        context = fitting.fit(plans[0], device, options.context, companions)
         check(Prompts(plans[0], context))
         if draft:
             _require_rewinding(plans[0])
@@ -178,17 +205,17 @@ def load_for(
             _require_one_vocabulary(plans[0], other)
         for each in plans:
             prove(device, each.uses(context))
-        return plans
+        return plans, context
 
-    device, (plan, *others) = on_a_sound_device(device, proven_plans)
-    context = plan.checked_context(options.context)
-    if context > plan.decoder.max_positions:
-        warnings.warn(
-            f"{checkpoint.name} was trained on {plan.decoder.max_positions} tokens, not {context}", stacklevel=3
-        )
-    model, *drafts = (
-        _uploaded(Model, each, context, bool(options.context), device, progress) for each in (plan, *others)
-    )
+    def attempt(device: Device | None) -> list[Model]:
+        device, (plans, context) = on_a_sound_device(device, proven_plans)
+        trained = plans[0].decoder.max_positions
+        if context > trained:
+            warnings.warn(f"{checkpoint.name} was trained on {trained} tokens, not {context}", stacklevel=5)
+        return [_uploaded(Model, each, context, options.context, device, progress) for each in plans]
+
+    model, *drafts = fitting.run(attempt)
+    report_split(model.plan, model.context, options.context)
     model.draft = draft if isinstance(draft, Model | str) else next(iter(drafts), None)
     return model
 

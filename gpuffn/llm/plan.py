@@ -1,9 +1,12 @@
 """How much memory a model needs: the weights from its tree, the cache from its specs, and the rest from a dry run."""
 
 import bisect
+import copy
+import functools
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,7 +14,7 @@ from typing import Any
 from gpuffn import checks
 from gpuffn.engine.runner import Runner
 from gpuffn.engine.sampler import Draw
-from gpuffn.errors import UnsupportedError
+from gpuffn.errors import OutOfMemoryError, UnsupportedError
 from gpuffn.formats import convert
 from gpuffn.formats.format import Format
 from gpuffn.io.checkpoint import Checkpoint
@@ -23,11 +26,14 @@ from gpuffn.kernels.matrix_choice import decide_on_matrix_units
 from gpuffn.kernels.operands import MAX_CLASSES
 from gpuffn.kernels.problem import PRECISIONS
 from gpuffn.kernels.sampling import ALL_FILTERS
-from gpuffn.llm.dry_run import Footprint, dry_run, in_gigabytes, room_for
+from gpuffn.llm.dry_run import Footprint, dry_run, in_gigabytes, readable, room_for
+from gpuffn.llm.host_weights import Movable, bus_bytes, movable_weights, placement_of
+from gpuffn.llm.memory_limit import Companion, MemoryLimit, Room
 from gpuffn.models.base import Decoder
 from gpuffn.models.building import decoder_loader, read_config
 from gpuffn.models.lora import fitted, with_lora
 from gpuffn.models.registry import open_checkpoint
+from gpuffn.nn.cache import cache_specs
 from gpuffn.runtime.current import within
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.planning import PlanningDevice
@@ -52,11 +58,23 @@ class MemoryEstimate:
     scratch: int
     context: int
     sequences: int = 1
+    host: int = 0
+    """The weights that lie in the host's memory. They are not part of `weights` or `total`."""
+    bus_per_token: int = 0
+    """How much of those the GPU reads for each token that one sequence decodes."""
 
     @property
     def total(self) -> int:
         """The weights, the cache and the scratch memory together."""
         return self.weights + self.kv_cache + self.scratch
+
+
+def needed_context(context: int, is_asked_for: bool) -> int:
+    return context if is_asked_for else min(context, USUAL_CONTEXT)
+
+
+def _checked_sequences(sequences: int) -> int:
+    return checks.integer("sequences", sequences, 1, 1 << 20)
 
 
 class BasePlan(ABC):
@@ -83,6 +101,10 @@ class BasePlan(ABC):
         self._device = PlanningDevice(like)
         self._build()
         self.weights = self._device.allocated_bytes
+        """The bytes of all the weights, wherever they lie."""
+        self.moved: Sequence[Movable] = ()
+        """The weights that lie in the host's memory."""
+        self.limit: MemoryLimit | None = None
 
     @property
     def targets(self) -> dict[str, Format]:
@@ -102,27 +124,81 @@ class BasePlan(ABC):
 
     @abstractmethod
     def _least(self, context: int, needed: int) -> MemoryEstimate:
-        """What must fit for the model to start."""
+        """The estimate where only `needed` tokens of the context are used."""
 
     @abstractmethod
     def uses(self, context: int, token_counts: Iterable[int] = ()) -> list[Use]:
         """What the model asks of each op in its usual steps, and in steps of `token_counts`."""
 
+    @abstractmethod
+    def scratch_buffers(self, context: int, sequences: int) -> list[int]: ...
+
+    @abstractmethod
+    def cache_buffers(self, tokens: int, sequences: int) -> list[int]:
+        """The buffers that grow with the length of a sequence."""
+
+    @functools.cached_property
+    def _packed_sizes(self) -> dict[str, list[int]]:
+        return self.loader.buffer_sizes(self._device)
+
+    def weight_buffers(self, moved: Sequence[Movable]) -> list[int]:
+        """The sizes of the buffers on the GPU where those weights have moved. The small ones count as one."""
+        placement = placement_of(moved)
+        packed = self._packed_sizes
+        small = self.weights - sum(map(sum, packed.values()))
+        kept = [size for name, sizes in packed.items() if name not in placement.on_host for size in sizes]
+        return [*placement.staging, small, *kept]
+
+    def keep_within(
+        self,
+        nbytes: int,
+        context: int | None,
+        sequences: int = 1,
+        companions: Sequence[Companion] = (),
+        may_move: bool = True,
+    ) -> int:
+        """Move the weights that must move for the model to fit, and return its context.
+
+        No weight moves for more than the usual context, unless that was asked for.
+        """
+        longest = self.checked_context(context)
+        contexts = range(needed_context(longest, context is not None), longest + 1)
+        limit = MemoryLimit(nbytes, self.checkpoint.name, companions)
+        movable = movable_weights(self.loader, self._packed_sizes) if may_move else []
+        self.moved, fitting_context = limit.split(self, movable, contexts, _checked_sequences(sequences))
+        self.loader.placement = placement_of(self.moved)
+        self.limit = limit
+        return fitting_context
+
+    def _with_split(self, whole: MemoryEstimate) -> MemoryEstimate:
+        host = sum(sum(weight.buffers) for weight in self.moved)
+        scratch = whole.scratch + sum(self.loader.placement.staging)
+        return replace(
+            whole, weights=whole.weights - host, scratch=scratch, host=host, bus_per_token=bus_bytes(self.moved)
+        )
+
     def estimate(self, context: int | None = None, sequences: int = 1) -> MemoryEstimate:
-        return self._estimate(self.checked_context(context), checks.integer("sequences", sequences, 1, 1 << 20))
+        return self._with_split(self._estimate(self.checked_context(context), _checked_sequences(sequences)))
+
+    def least(self, context: int, is_asked_for: bool) -> MemoryEstimate:
+        """What must fit for the model to start."""
+        needed = needed_context(context, is_asked_for)
+        return replace(self._with_split(self._least(context, needed)), context=needed)
 
     def longest_context(self, budget: int, sequences: int = 1) -> int:
         """The longest context, up to the model's own, that fits `budget` bytes. It is 0 if none does."""
         contexts = range(1, min(self.max_positions, MAX_CONTEXT) + 1)
         return bisect.bisect_right(contexts, budget, key=lambda context: self.estimate(context, sequences).total)
 
-    def fitting(self, device: Device, context: int, needed: int) -> AbstractContextManager[None]:
-        """A block in which the model is loaded, if `needed` tokens of the `context` fit the device."""
-        least = self._least(context, needed)
+    def fitting(self, device: Device, context: int, is_asked_for: bool) -> AbstractContextManager[None]:
+        """A block in which the model is loaded, if what it needs to start fits the device."""
+        least = self.least(context, is_asked_for)
         parts = in_gigabytes({"weights": least.weights, "cache": least.kv_cache, "scratch": least.scratch})
-        size = f"{least.total / 1e9:,.2f} GB with a context of {needed:,}"
+        size = f"{least.total / 1e9:,.2f} GB with a context of {least.context:,}"
         estimate = f"{self.checkpoint.name} needs an estimated {size} ({parts})"
-        return room_for(device, least.total, estimate, "Use a shorter context, or quantize.")
+        if least.host:
+            estimate += f", and {least.host / 1e9:,.2f} GB of host memory"
+        return room_for(device, least.total, estimate, "Use a shorter context, or quantize.", least.host)
 
 
 class Plan(BasePlan):
@@ -168,6 +244,22 @@ class Plan(BasePlan):
         self.weights += self._device.allocated_bytes - before
         self._footprints = {}
 
+    def require_room_for(self, lora: LoRA, context: int) -> None:
+        """Refuse a LoRA with which the model would be over its limit."""
+        if not self.limit:
+            return
+        adapted = copy.copy(self)
+        adapted.set_lora(lora)
+        if not self.limit.holds(adapted, context):
+            raise OutOfMemoryError(
+                f"With this LoRA, {self.checkpoint.name} does not fit {readable(self.limit.nbytes)} of the GPU's "
+                "memory. Use a shorter context or a lower rank, or raise gpu_memory."
+            )
+
+    def room(self, context: int, sequences: int) -> Room | None:
+        """What the limit, if there is one, leaves for a batch."""
+        return self.limit.room(self, context, sequences) if self.limit else None
+
     def checked_context(self, context: int | None) -> int:
         if context is None:
             return min(DEFAULT_CONTEXT, self.max_positions)
@@ -189,7 +281,7 @@ class Plan(BasePlan):
     def _footprint(self, context: int, sequences: int) -> Footprint:
         if (context, sequences) not in self._footprints:
             footprint = dry_run(self._device, lambda: self._rehearse(context, sequences))
-            self._footprints = {(context, sequences): footprint}
+            self._footprints[context, sequences] = footprint
         return self._footprints[context, sequences]
 
     def _estimate(self, context: int, sequences: int) -> MemoryEstimate:
@@ -198,6 +290,16 @@ class Plan(BasePlan):
 
     def _least(self, context: int, needed: int) -> MemoryEstimate:
         return replace(self.estimate(context), kv_cache=self._sizing.one_sequence(needed))
+
+    def scratch_buffers(self, context: int, sequences: int) -> list[int]:
+        return self._footprint(context, sequences).buffers
+
+    def cache_buffers(self, tokens: int, sequences: int) -> list[int]:
+        layers = Counter(spec.group for spec in cache_specs(self.decoder))
+        buffers = []
+        for group, blocks in self._sizing.blocks(sequences, tokens).items():
+            buffers += [-(-self._sizing.nbytes({group: blocks}) // layers[group])] * layers[group]
+        return buffers
 
     def scratch_sizes(self, context: int) -> list[int]:
         return self._footprint(context, 1).scratch
