@@ -82,6 +82,7 @@ class Generate:
         cache_dtype: str = "f16",
         lora: Source | None = None,
         chat_template: Source | None = None,
+        gpu_memory: int | float | str | None = None,
         family: Family | None = None,
         **options: Unpack[Options],
     ) -> None:
@@ -94,7 +95,9 @@ class Generate:
         self._budget = cache_budget
         self._options = options
         trial = self._prompt("?")  # a fault in the options is the job's, and no row's
-        loading = LoadOptions(quantize, context, precision, cache_dtype, lora=lora, chat_template=chat_template)
+        loading = LoadOptions(
+            quantize, context, precision, cache_dtype, lora=lora, chat_template=chat_template, gpu_memory=gpu_memory
+        )
         self._model = load_for(lambda prompts: prompts.prepare(trial, options), source, loading, device, False)
 
     def _prompt(self, value: Any) -> Any:

@@ -102,6 +102,7 @@ def chat(
     draft: common.Draft = None,
     lora: common.Lora = None,
     chat_template: common.ChatTemplateOption = None,
+    gpu_memory: common.GpuMemory = None,
     family: common.FamilyFiles = None,
 ) -> None:
     """Hold a conversation."""
@@ -109,6 +110,6 @@ def chat(
     options |= {"repetition_penalty": repetition_penalty, "seed": seed, "enable_thinking": thinking}
     opening = [{"role": "system", "content": system}] if system is not None else []
     trial = [*opening, {"role": "user", "content": "?"}]
-    loading = LoadOptions(quantize, context, precision, cache_dtype, draft, lora, chat_template)
+    loading = LoadOptions(quantize, context, precision, cache_dtype, draft, lora, chat_template, gpu_memory)
     loaded = common.load_model(lambda prompts: prompts.prepare(trial, options), model, adapter, loading)
     _Conversation(loaded, opening, options).hold(message_reader())

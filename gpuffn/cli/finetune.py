@@ -91,6 +91,7 @@ def finetune(
     precision: common.Precision = "fast",
     lora: common.Lora = None,
     chat_template: common.ChatTemplateOption = None,
+    gpu_memory: common.GpuMemory = None,
     family: common.FamilyFiles = None,
 ) -> None:
     """Teach a model from examples, by training a LoRA."""
@@ -112,7 +113,7 @@ def finetune(
             made_folder(plot.parent)
             job.losses.plot(plot)
 
-    options = LoadOptions(quantize, context, precision, lora=lora, chat_template=chat_template)
+    options = LoadOptions(quantize, context, precision, lora=lora, chat_template=chat_template, gpu_memory=gpu_memory)
     with contextlib.redirect_stderr(standard_error()):
         loaded = common.load_model(check, model, adapter, options)
         _train(jobs[-1], loaded, plot)

@@ -23,6 +23,7 @@ def perplexity(
     cache_dtype: common.CacheDtype = "f16",
     lora: common.Lora = None,
     json: common.Json = False,
+    gpu_memory: common.GpuMemory = None,
     family: common.FamilyFiles = None,
 ) -> None:
     """Measure how well a model predicts a text. Lower is better."""
@@ -32,7 +33,10 @@ def perplexity(
         cut[:] = scoring.text_windows(prompts.tokenizer, text, context)[:windows]
 
     loaded = common.load_model(
-        cut_the_text, model, adapter, LoadOptions(quantize, context, precision, cache_dtype, lora=lora)
+        cut_the_text,
+        model,
+        adapter,
+        LoadOptions(quantize, context, precision, cache_dtype, lora=lora, gpu_memory=gpu_memory),
     )
     result = scoring.perplexity(loaded, cut, progress=True)
     if json:

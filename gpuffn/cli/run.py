@@ -35,6 +35,7 @@ def run(
     lora: common.Lora = None,
     chat_template: common.ChatTemplateOption = None,
     profile: Annotated[bool, typer.Option("--profile", help="Show the GPU time of each kernel afterwards.")] = False,
+    gpu_memory: common.GpuMemory = None,
     family: common.FamilyFiles = None,
 ) -> None:
     """Answer one prompt."""
@@ -59,7 +60,7 @@ def run(
         "stop": stop or None,
         "enable_thinking": thinking,
     }
-    loading = LoadOptions(quantize, context, precision, cache_dtype, draft, lora, chat_template)
+    loading = LoadOptions(quantize, context, precision, cache_dtype, draft, lora, chat_template, gpu_memory)
     loaded = common.load_model(lambda prompts: prompts.prepare(request, options, text=True), model, adapter, loading)
     stream = loaded.stream(request, **options)
     with loaded.profile() if profile else contextlib.nullcontext() as timings:

@@ -2,15 +2,18 @@
 
 import os
 import socket
+from dataclasses import replace
 from typing import Annotated
 
 import typer
 
+from gpuffn import checks
 from gpuffn.cli import common
 from gpuffn.errors import ArgumentError, UnsupportedError
 from gpuffn.llm.cache_budget import CacheBudget
 from gpuffn.llm.encoder import Encoder, require_task
-from gpuffn.llm.loading import LoadOptions, load_encoder
+from gpuffn.llm.loading import LoadOptions, load_encoder, make_plan
+from gpuffn.llm.memory_limit import Companion
 from gpuffn.llm.model import Model
 from gpuffn.models.registry import open_checkpoint
 
@@ -53,6 +56,7 @@ def serve(
     draft: common.Draft = None,
     lora: common.Lora = None,
     chat_template: common.ChatTemplateOption = None,
+    gpu_memory: common.GpuMemory = None,
     family: common.FamilyFiles = None,
 ) -> None:
     """Serve OpenAI's API: chats with tools, completions, responses, embeddings and reranking."""
@@ -68,18 +72,22 @@ def serve(
         ) from error
     listed = os.environ.get("GPUFFN_API_KEYS", "").replace(",", " ").split()
     access = Access(host, api_key or [os.environ.get("GPUFFN_API_KEY", ""), *listed], allow_host or ())
-    nbytes = None if cache_budget is None else common.parse_bytes("--cache-budget", cache_budget)
+    nbytes = None if cache_budget is None else checks.byte_count("--cache-budget", cache_budget)
     with _bind(host, port) as listener:
         checkpoint = open_checkpoint(model)
-        loading = LoadOptions(quantize, context, precision, cache_dtype, draft, lora, chat_template)
+        loading = LoadOptions(quantize, context, precision, cache_dtype, draft, lora, chat_template, gpu_memory)
         sources = {"embed": embedding_model, "rerank": rerank_model}
         others = {task: (source, open_checkpoint(source)) for task, source in sources.items() if source}
         for task, (_, other) in others.items():
             require_task(other, task)
+        plans = [make_plan(other, precision=precision) for _, other in others.values()]
+        loading = replace(loading, companions=[Companion(each, each.checked_context(None)) for each in plans])
         main: Model | Encoder
         if checkpoint.generates:
             main = common.load_model(lambda prompts: prompts.tokenizer, checkpoint, adapter, loading)
-            budget = CacheBudget(main.engine.runner, parallel, main.context, nbytes)
+            budget = CacheBudget(
+                main.engine.runner, parallel, main.context, nbytes, main.plan.room(main.context, parallel)
+            )
             task, worker = "generate", Worker(main.device, budget.limits.sequences + queue, main.engine, budget)
             sizes = f"up to {budget.limits.sequences} sequences at once, of up to {budget.longest:,} tokens"
         else:

@@ -19,10 +19,11 @@ def wgsl(
     precision: common.Precision = "fast",
     cache_dtype: common.CacheDtype = "f16",
     lora: common.Lora = None,
+    gpu_memory: common.GpuMemory = None,
     family: common.FamilyFiles = None,
 ) -> None:
     """Print the WGSL that a model runs on this adapter."""
-    loading = LoadOptions(quantize, context, precision, cache_dtype, lora=lora)
+    loading = LoadOptions(quantize, context, precision, cache_dtype, lora=lora, gpu_memory=gpu_memory)
     loaded = common.load_model(lambda _: checks.integer("--tokens", tokens), model, adapter, loading)
     shaders = loaded.shaders(tokens)
     if label is None:

@@ -74,6 +74,7 @@ class Model(Loaded):
     def set_lora(self, lora: LoRA) -> None:
         """Later calls get another engine, so they find nothing that was cached without it."""
         with self._lock:
+            self.plan.require_room_for(lora, self.context)
             decoder = with_lora(self.decoder, lora)
             self._engine = None
             self._decoder = decoder
@@ -212,7 +213,8 @@ class Model(Loaded):
                 outcomes.append(detached(error))
         if generations := [outcome for outcome in outcomes if isinstance(outcome, Generation)]:
             length = max(generation.limit for generation in generations)
-            budget = CacheBudget(engine.runner, min(most, len(generations)), length, cache_budget)
+            count = min(most, len(generations))
+            budget = CacheBudget(engine.runner, count, length, cache_budget, self.plan.room(self.context, count))
             for generation in generations:
                 budget.fit(generation)
             with limited(engine, budget, usual):

@@ -49,6 +49,11 @@ class Job:
                 f"{plan.checkpoint.name} is a {plan.checkpoint.model_type} model, with recurrent layers, and fine-tuning "
                 "that is not implemented"
             )
+        if plan.moved:
+            raise UnsupportedError(
+                f"{plan.checkpoint.name} has weights in host memory, and fine-tuning needs them all on the GPU. "
+                "Quantize it, use a shorter context, or raise gpu_memory."
+            )
         self._base = plan.checkpoint
         checks.integer("save_every", keeping.save_every)
         if keeping.eval_every is not None:
@@ -62,6 +67,7 @@ class Job:
         self._identity = self._own_identity(prompts)
         self._checked_folder()
         self.plan = TrainingPlan.of(plan, self._pairs, self._settings, self.data.most_tokens)
+        plan.require_room_for(LoRA("trained", self._pairs), prompts.context)
         self.losses = Losses()
 
     def _own_identity(self, prompts: Prompts) -> dict[str, Any]:

@@ -4,12 +4,15 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
+from gpuffn.errors import OutOfMemoryError
 from gpuffn.io.lora import Pair
-from gpuffn.llm.dry_run import dry_run, in_gigabytes, room_for
+from gpuffn.llm.dry_run import dry_run, in_gigabytes, readable, room_for
 from gpuffn.llm.plan import Plan
 from gpuffn.runtime.device import Device
 from gpuffn.training.settings import Settings
 from gpuffn.training.trainer import Trainer
+
+_ADVICE = "Lower pack_tokens, max_length or the rank, or quantize."
 
 
 class TrainingPlan(NamedTuple):
@@ -29,7 +32,10 @@ class TrainingPlan(NamedTuple):
             return trainer
 
         state, scratch = dry_run(plan.decoder.device, rehearse)
-        return cls(plan.weights, state, scratch, tokens)
+        training = cls(plan.weights, state, scratch, tokens)
+        if plan.limit and not plan.limit.holds_beside(plan, [*scratch, state]):
+            raise OutOfMemoryError(f"{training}, which does not fit {readable(plan.limit.nbytes)}. {_ADVICE}")
+        return training
 
     @property
     def total(self) -> int:
@@ -42,4 +48,4 @@ class TrainingPlan(NamedTuple):
     def fitting(self, device: Device, is_loaded: bool) -> AbstractContextManager[None]:
         """A block in which the run goes on, if it fits the device. With `is_loaded`, the weights are there already."""
         needed = self.total - self.weights if is_loaded else self.total
-        return room_for(device, needed, str(self), "Lower pack_tokens, max_length or the rank, or quantize.")
+        return room_for(device, needed, str(self), _ADVICE)
