@@ -3,6 +3,7 @@
 import re
 import signal
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from gpuffn.cli import common
@@ -11,18 +12,26 @@ from gpuffn.errors import ArgumentError
 from gpuffn.llm.loading import LoadOptions
 from gpuffn.llm.model import Model
 from gpuffn.llm.stream import Stream
+from gpuffn.text.image_parts import user_message
+from gpuffn.text.pictures import Picture
 
 _HELP = """\
-/reset   Start over
-/exit    Leave, as Ctrl-D does
-/help    Show this
+/image FILE   Send this picture with your next message
+/reset        Start over
+/exit         Leave, as Ctrl-D does
+/help         Show this
 Ctrl-C stops an answer and keeps the conversation.
 For several lines, paste them, press Alt-Enter between them, or put \"\"\" before and after them."""
 
 
 class _Conversation:
     def __init__(self, model: Model, opening: list[dict[str, str]], options: dict[str, Any]) -> None:
-        self._model, self._opening, self._messages, self._options = model, opening, opening, options
+        self._model = model
+        self._opening = opening
+        self._messages: list[dict[str, Any]] = opening
+        self._options = options
+        self._pictures: list[Picture] = []
+        """These go with the next message."""
         self._stream: Stream | None = None
         self._is_interruptible = self._has_missed_one = False
 
@@ -33,8 +42,17 @@ class _Conversation:
             self._is_interruptible = False
             raise KeyboardInterrupt
 
+    def _attach(self, name: str) -> None:
+        # A terminal quotes the name of a file that is dropped on it, or escapes its spaces.
+        path = Path(name.strip("'\"").replace("\\ ", " "))
+        picture = Picture("/image", path)
+        self._model.prepare([user_message("", [picture])], {})  # A fault shows now, and costs no message.
+        self._pictures.append(picture)
+        common.note(f"{path.name} goes with your next message.")
+
     def _answer(self, question: str) -> None:
-        asked = [*self._messages, {"role": "user", "content": question}]
+        asked = [*self._messages, user_message(question, self._pictures)]
+        self._pictures = []
         self._stream = self._model.stream(asked, **self._options)
         try:
             common.write_reply(self._stream)
@@ -48,6 +66,11 @@ class _Conversation:
                 raise EOFError
             case "/reset":
                 self._messages = self._opening
+                self._pictures = []
+            case "/image":
+                common.note("/image needs the name of a file.")
+            case command if command.startswith("/image "):
+                self._attach(command.removeprefix("/image").strip())
             case "/help" | "/?":
                 common.note(_HELP)
             case command if re.fullmatch("/[a-z]+", command):
@@ -102,6 +125,9 @@ def chat(
     draft: common.Draft = None,
     lora: common.Lora = None,
     chat_template: common.ChatTemplateOption = None,
+    gpu_memory: common.GpuMemory = None,
+    vision: common.Vision = None,
+    no_vision: common.NoVision = False,
     family: common.FamilyFiles = None,
 ) -> None:
     """Hold a conversation."""
@@ -109,6 +135,16 @@ def chat(
     options |= {"repetition_penalty": repetition_penalty, "seed": seed, "enable_thinking": thinking}
     opening = [{"role": "system", "content": system}] if system is not None else []
     trial = [*opening, {"role": "user", "content": "?"}]
-    loading = LoadOptions(quantize, context, precision, cache_dtype, draft, lora, chat_template)
+    loading = LoadOptions(
+        quantize,
+        context,
+        precision,
+        cache_dtype,
+        draft,
+        lora,
+        chat_template,
+        gpu_memory,
+        common.vision_of(vision, no_vision),
+    )
     loaded = common.load_model(lambda prompts: prompts.prepare(trial, options), model, adapter, loading)
     _Conversation(loaded, opening, options).hold(message_reader())

@@ -51,6 +51,11 @@ Lora = Annotated[str | None, typer.Option(help="A LoRA to apply: a PEFT folder o
 ChatTemplateOption = Annotated[
     str | None, typer.Option(help="A chat template to use in place of the model's own: a name, a file or its text.")
 ]
+GpuMemory = Annotated[
+    str | None, typer.Option(help="The most of the GPU's memory to use, such as 8GB. Other weights stay in the host's.")
+]
+Vision = Annotated[str | None, typer.Option(help="A GGUF's mmproj file. Default: the one beside it.")]
+NoVision = Annotated[bool, typer.Option("--no-vision", help="Leave out the vision tower, to save its memory.")]
 MaxTokens = Annotated[
     int | None, typer.Option(help="The most tokens in an answer. Default: until the context is full.")
 ]
@@ -65,6 +70,13 @@ Thinking = Annotated[bool | None, typer.Option("--thinking/--no-thinking", help=
 Json = Annotated[bool, typer.Option("--json", help="Write the report as JSON.")]
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def vision_of(file: str | None, no_vision: bool) -> bool | str:
+    """The two flags, as `load` takes them."""
+    if file is not None and no_vision:
+        raise ArgumentError("Give --vision or --no-vision, not both")
+    return not no_vision if file is None else file
 
 
 def printable(text: str) -> str:
@@ -156,12 +168,3 @@ def print_json(report: object) -> None:
 
 def byte_size(count: float) -> str:
     return filesize.decimal(round(count))
-
-
-def parse_bytes(name: str, text: str) -> int:
-    """GB is 10⁹ bytes and GiB 2³⁰."""
-    match = re.fullmatch(r"\s*([0-9]{1,15}(?:\.[0-9]+)?)\s*(?:([kmgt])(i?))?b?\s*", text, re.IGNORECASE)
-    if not match:
-        raise ArgumentError(f"{name} must be a size such as 8GB, 1.5GiB or 512MB, got {text!r}")
-    power = "kmgt".index(match[2].lower()) + 1 if match[2] else 0
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)

@@ -67,7 +67,7 @@ class Runner:
         self.sizing = CacheSizing(self.cache.block_bytes, self.step_tokens)
         self.graphs = Graphs(self.device, scratch, profiler or Profiler())
         self.sampler = Sampler(self.graphs, decoder.vocabulary, self.max_outputs)
-        self.vision = TowerRunner(tower, self.device, self.step_tokens) if tower else None
+        self.vision = TowerRunner(tower, self.graphs, self.step_tokens) if tower else None
         self.failed: list[Request] = []
         """The images of these requests failed in the latest step, so nothing that it computed for them is right."""
         self._attention_groups = [group for group in self.cache.sizes if group != RECURRENT]

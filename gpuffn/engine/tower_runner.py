@@ -7,8 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuffn.checks import Array
-from gpuffn.engine.graphs import captured
+from gpuffn.engine.graphs import Graphs
 from gpuffn.engine.images import TileSpan
+from gpuffn.engine.profile import Profiler
 from gpuffn.engine.request import Request
 from gpuffn.engine.step import Chunk
 from gpuffn.errors import ArgumentError, OutOfMemoryError
@@ -17,7 +18,6 @@ from gpuffn.models.vision import Tile, Tower
 from gpuffn.ops.common import recorder
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.graph import Graph
-from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor, zeros
 
 REMEMBERED_BYTES = 256 << 20
@@ -29,12 +29,14 @@ class TowerPass(NamedTuple):
     """A recording of the tower, for tiles of one size."""
 
     tile: Tile
+    graphs: Graphs
+    """It has a pool of its own, since the model's steps never give theirs back."""
     graph: Graph
     pixels: Tensor
     embeddings: Tensor
 
 
-def record_tower(tower: Tower, tile: Tile, device: Device) -> TowerPass:
+def record_tower(tower: Tower, tile: Tile, device: Device, profiler: Profiler | None = None) -> TowerPass:
     pixels = zeros((tile.height, tile.width, 3), device=device)
     embeddings = zeros((tile.tokens, tower.output_size), device=device)
 
@@ -42,14 +44,17 @@ def record_tower(tower: Tower, tile: Tile, device: Device) -> TowerPass:
         # A tower's activations have outliers, so they are never rounded to bytes.
         recorder().copy(in_stage(Stage.ANSWER, lambda: tower(pixels)), embeddings)
 
-    graph, _ = captured(CommandRecorder(device, "vision"), record)
-    return TowerPass(tile, graph, pixels, embeddings)
+    graphs = Graphs(device, (), profiler or Profiler())
+    graph, _ = graphs.get(tile, record)
+    return TowerPass(tile, graphs, graph, pixels, embeddings)
 
 
 class TowerRunner:
-    def __init__(self, tower: Tower, device: Device, step_tokens: int) -> None:
+    def __init__(self, tower: Tower, steps: Graphs, step_tokens: int) -> None:
+        """`steps` has the model's recordings. In a profile, the tower's time counts among theirs."""
         self._tower = tower
-        self._device = device
+        self._steps = steps
+        self._device = steps.device
         self._step_tokens = step_tokens
         self._pass: TowerPass | None = None
         self._rows: Tensor | None = None
@@ -101,10 +106,12 @@ class TowerRunner:
 
     def encode(self, tile: Tile, pixels: Array) -> Array:
         """Run the tower on one tile, and wait for its embeddings."""
-        tower_pass = self._pass if self._pass and self._pass.tile == tile else None
+        profiler = self._steps.profiler
+        tower_pass = self._pass if self._pass and self._pass.tile == tile and not profiler.active else None
         self._pass = None  # Its memory is freed before that for another size is taken.
-        tower_pass = tower_pass or record_tower(self._tower, tile, self._device)
-        if tile.height * tile.width <= _KEPT_PIXELS:
+        tower_pass = tower_pass or record_tower(self._tower, tile, self._device, profiler)
+        self._steps.timed += tower_pass.graphs.timed
+        if tile.height * tile.width <= _KEPT_PIXELS and not profiler.active:
             self._pass = tower_pass
         tower_pass.pixels.write(pixels)
         tower_pass.graph.replay()

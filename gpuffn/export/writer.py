@@ -22,6 +22,7 @@ from gpuffn.io.gguf.checkpoint import GGUFCheckpoint
 from gpuffn.io.source import Source
 from gpuffn.llm.loading import make_plan
 from gpuffn.llm.plan import BasePlan
+from gpuffn.models.registry import open_checkpoint
 from gpuffn.progress import progress_bar
 
 
@@ -50,7 +51,7 @@ def _check_header(path: Path, contents: Contents, source: BasePlan) -> None:
     os.truncate(path, header_bytes + sum(_aligned(tensor.nbytes) for tensor in contents.tensors.values()))
     name = f"{source.checkpoint.name} as a GGUF"
     written = GGUFCheckpoint(source.checkpoint.families, Folder(path.parent), path.name, name)
-    require_same_model(source, make_plan(written))
+    require_same_model(source, make_plan(open_checkpoint(written, vision=False)))
     os.truncate(path, header_bytes)
 
 
@@ -77,7 +78,7 @@ def write_gguf(source: Source, path: Path, dtype: str, overwrite: bool = False, 
 
     The result says what llama.cpp will compute differently from the source.
     """
-    plan = make_plan(source, dtype)
+    plan = make_plan(open_checkpoint(source, vision=False), dtype)
     checkpoint = plan.checkpoint
     assert plan.quantize
     _require_free(path, checkpoint, overwrite)

@@ -31,6 +31,8 @@ class LoRA(NamedTuple):
     """Where its names and the order of its rows are still those of a GGUF."""
     copies: tuple[tuple[str, StoredTensor], ...] = ()
     """Whole tensors of the base that were saved with it, each after its name within the model."""
+    changes_vision: bool = False
+    """It was also trained on the vision tower, to which gpuffn does not apply it."""
 
 
 def read_factors(origin: str, name: str, stored: Mapping[str, StoredTensor]) -> tuple[Array, Array]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from gpuffn.checks import Array
 from gpuffn.engine.images import ImageSpans, TileSpan
+from gpuffn.errors import too_long
 from gpuffn.models.base import Decoder
 from gpuffn.models.vision import Tile, Tower
 from gpuffn.text.image_parts import ImagePart, split_at_images
@@ -54,11 +55,12 @@ class SeenImage:
 
 
 class ImagePrompts:
-    def __init__(self, tower: Tower, decoder: Decoder, tokenizer: Tokenizer, context: int) -> None:
+    def __init__(self, tower: Tower, decoder: Decoder, tokenizer: Tokenizer, context: int, tile_tokens: int) -> None:
         self._tower = tower
         self._decoder = decoder
         self._tokenizer = tokenizer
         self._context = context
+        self._tile_tokens = tile_tokens
         token = tokenizer.core.token_to_id(tower.token)
         self._filler = token if token is not None and token < decoder.vocabulary else 0
         self._known: OrderedDict[tuple[bytes, bytes], _Facts] = OrderedDict()
@@ -103,5 +105,10 @@ class ImagePrompts:
                 ids += [self._filler] * each.tokens
             if len(ids) > self._context:  # The later images are not even decoded.
                 raise far_too_long(f"prompt, with the image {piece.name},", self._context)
+            if (tokens := max(span.tile.tokens for span in spans)) > self._tile_tokens:
+                raise too_long(
+                    f"{piece.name} takes {tokens:,} tokens, and the GPU's memory has room for an image of "
+                    f"{self._tile_tokens:,}. Scale it down, or load the model with a context that holds it."
+                )
         ids += self._tokenizer.ids_of(unencoded, self._context)
         return ids, ImageSpans(spans, self._decoder.sees_images_whole, self._decoder.has_grid_positions)

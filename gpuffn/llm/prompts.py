@@ -59,7 +59,9 @@ class Prompts:
     def _image_prompts(self) -> ImagePrompts:
         if not self.plan.vision:
             raise ArgumentError(f"{self.plan.checkpoint.name} cannot see images: {self.plan.why_blind}")
-        return ImagePrompts(self.plan.vision.tower, self.plan.decoder, self.tokenizer, self.context)
+        return ImagePrompts(
+            self.plan.vision.tower, self.plan.decoder, self.tokenizer, self.context, self.plan.tile_tokens
+        )
 
     def _optional_tokenizer(self) -> Tokenizer | None:
         try:

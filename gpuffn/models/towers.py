@@ -61,6 +61,8 @@ def _candidates(checkpoint: Checkpoint) -> list[Callable[[], TowerFiles]]:
 
 def find_tower(checkpoint: Checkpoint, decoder: Decoder, precision: str) -> FoundTower | str:
     """Return the tower, or else why the model cannot see. Only a fault of a tower that was named is an error."""
+    if checkpoint.lora and checkpoint.lora.changes_vision:
+        return "its LoRA also changes the vision tower, which is not implemented"
     if isinstance(checkpoint.vision, TowerFiles):
         return _fitted(checkpoint.vision, checkpoint, decoder, precision)
     try:

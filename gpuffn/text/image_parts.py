@@ -19,10 +19,17 @@ class ImagePart(NamedTuple):
     part: Mapping[str, Any]
 
     def picture(self) -> Picture:
-        if self.part.get("image") is not None:
-            return Picture(self.name, self.part["image"])
+        image = self.part.get("image")
+        if image is not None:
+            return image if isinstance(image, Picture) else Picture(self.name, image)
         url = self.part.get("image_url") or self.part.get("url")
         return Picture(self.name, data_of_url(self.name, url.get("url") if isinstance(url, Mapping) else url))
+
+
+def user_message(text: str, images: Sequence[object]) -> dict[str, Any]:
+    """The images come before the text, as most models were trained."""
+    parts = [{"type": "image", "image": image} for image in images]
+    return {"role": "user", "content": [*parts, {"type": "text", "text": text}] if parts else text}
 
 
 def is_image(part: object) -> bool:

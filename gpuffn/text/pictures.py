@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from gpuffn.checks import Array
 from gpuffn.errors import ArgumentError, ArgumentTypeError
 
 if TYPE_CHECKING:
@@ -44,6 +45,10 @@ def _read_file(name: str, path: Path) -> bytes:
     return data
 
 
+def _are_pixels(array: Array) -> bool:
+    return array.dtype == np.uint8 and array.ndim >= 2 and array.shape[2:] in ((), (3,), (4,))
+
+
 def _as_rgb(image: "Image") -> "Image":
     """Turn it upright, and show what is transparent on white, as transformers' processors do."""
     from PIL import Image, ImageOps
@@ -66,13 +71,17 @@ class Picture:
         self._content: bytes | Image.Image
         if isinstance(source, Image.Image):
             self._content = self._decoded(source)
+        elif isinstance(source, np.ndarray) and _are_pixels(source):
+            self._content = self._decoded(Image.fromarray(source))
         elif isinstance(source, bytes | bytearray | memoryview):
             self._content = bytes(source)
         elif isinstance(source, os.PathLike):
             self.name = os.fspath(source)
             self._content = _read_file(self.name, Path(source))
         else:
-            raise ArgumentTypeError(f"{name} must be a Pillow image, bytes or a Path, got {source!r:.60}")
+            raise ArgumentTypeError(
+                f"{name} must be a Pillow image, bytes or a Path, or uint8 [height, width, 3], got {source!r:.60}"
+            )
 
     @property
     def file_digest(self) -> bytes | None:

@@ -12,6 +12,7 @@ import numpy as np
 import regex
 
 from gpuffn.errors import ArgumentError, FileError, UnsupportedError
+from gpuffn.formats.table import FORMATS
 from gpuffn.io.atomic import made_folder, replacing
 from gpuffn.io.checkpoint import Checkpoint
 from gpuffn.io.files import Folder
@@ -41,7 +42,7 @@ _VALUES = {
 _TENSOR = re.compile(r"(?:base_model\.model\.)?(.+?)\.(?:lora_([AB])|base_layer)\.weight")
 _COPY = re.compile(r"(?:.*\.)?((?:embed_tokens|lm_head)\.weight)")
 _TEXT_PREFIX = re.compile(r"^(?:model\.|language_model\.|text_model\.)*")
-_OTHER_MODELS = re.compile(r"vision|visual|audio|multi_modal")
+_OTHER_MODELS = re.compile(r"vision|visual|audio|multi_modal|connector")
 
 
 def _by_pattern(config: Settings, key: str, module: str, default: float) -> float:
@@ -63,8 +64,14 @@ def _stored_tensors(folder: Folder) -> list[StoredTensor]:
     folder.fetch([WEIGHTS])
     with folder.open(WEIGHTS) as stream:
         entries = read_header(stream, folder.describe(WEIGHTS))
-    names = [name for name in entries if not _OTHER_MODELS.search(name)]
-    return [stored_tensor(folder, WEIGHTS, name, entries[name]) for name in names]
+    return [stored_tensor(folder, WEIGHTS, name, entry) for name, entry in entries.items()]
+
+
+def _changes_vision(tensor: StoredTensor) -> bool:
+    """A LoRA that was put on every layer and trained on text alone still has zeros for each b of the tower."""
+    if not _OTHER_MODELS.search(tensor.name) or re.search(r"audio|\.lora_A\.", tensor.name):
+        return False
+    return tensor.dtype not in FORMATS or not tensor.shape or bool(tensor.floats().any())
 
 
 def _factors(folder: Folder, tensors: Iterable[StoredTensor]) -> dict[str, dict[str, StoredTensor]]:
@@ -87,7 +94,9 @@ def read_peft(folder: Folder) -> LoRA:
     for key in sorted(config.values.keys() - _FOLLOWED - _HARMLESS):
         if not key.startswith(_TRAINERS_NOTE):
             config.require(key, *_VALUES.get(key, (False, [], {})))
-    tensors = _stored_tensors(folder)
+    stored_tensors = _stored_tensors(folder)
+    tensors = [tensor for tensor in stored_tensors if not _OTHER_MODELS.search(tensor.name)]
+    changes_vision = any(map(_changes_vision, stored_tensors))
     pairs = {}
     for module, stored in _factors(folder, tensors).items():
         a, b = read_factors(str(folder), module, stored)
@@ -99,7 +108,7 @@ def read_peft(folder: Folder) -> LoRA:
         pairs[_TEXT_PREFIX.sub("", module)] = Pair(a, b, scale)
     folder.require_unchanged()
     copies = tuple((match[1], tensor) for tensor in tensors if (match := _COPY.fullmatch(tensor.name)))
-    return LoRA(str(folder), pairs, copies=copies)
+    return LoRA(str(folder), pairs, copies=copies, changes_vision=changes_vision)
 
 
 def _target_modules(modules: Collection[str], base: Checkpoint) -> list[str]:
