@@ -1,6 +1,7 @@
 """RoPE's frequencies, under each kind of scaling and each spelling of it."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -40,6 +41,8 @@ class RopeConfig:
     magnitude: float
     long_after: int | None
     query_growth: float
+    sections: tuple[int, ...] | None
+    """As `nn.RoPE` has them, for a model whose images lie on a grid."""
     settings: Settings = field(compare=False)
     """What it was read from."""
 
@@ -52,6 +55,7 @@ class RopeConfig:
             long_after=self.long_after,
             query_growth=(self.query_growth, self.settings.integer("original")),
             factor_names=self.factor_names,
+            sections=self.sections,
         )
 
 
@@ -145,6 +149,14 @@ def _magnitude(rope: Settings) -> float:
     return rope.real("attention_factor", usual)
 
 
+def _sections(rope: Settings, default: Sequence[int]) -> tuple[int, ...]:
+    sections = rope.listed("mrope_section", int) or default
+    # A GGUF has a fourth section, which is empty.
+    if len(sections) < 3 or any(sections[3:]) or min(sections) < 0:
+        raise FileError(f"{rope.origin}: mrope_section must be three numbers of pairs, got {sections!r:.60}")
+    return tuple(sections[:3])
+
+
 def read_rope(
     settings: Settings,
     shapes: Shapes,
@@ -153,8 +165,12 @@ def read_rope(
     *,
     default_theta: float = 1e4,
     interleaved: bool = False,
+    default_sections: Sequence[int] | None = None,
 ) -> RopeConfig:
-    """`rope` is what `rope_settings` gives, for a family that has several or must correct it."""
+    """`rope` is what `rope_settings` gives, for a family that has several or must correct it.
+
+    Only a family that gives `default_sections` puts an image's tokens on a grid.
+    """
     rope = rope or rope_settings(settings)
     rope.require_known(_SETTINGS)
     kind = rope.text("rope_type")
@@ -177,5 +193,6 @@ def read_rope(
         magnitude=_magnitude(rope) * rope.real("attn_factor", 1.0),
         long_after=rope.integer("original", minimum=2) if kind == "longrope" else None,
         query_growth=rope.real("llama_4_scaling_beta", 0, zero=True),
+        sections=_sections(rope, default_sections) if default_sections else None,
         settings=rope,
     )
