@@ -1,6 +1,7 @@
 import collections
 import os
 import random
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -52,6 +53,12 @@ def pytest_collection_modifyitems(config, items):
             left_out |= set(own) - set(own[part - 1 :: parts])
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def ctrl_c_raises():
+    """A shell starts its background jobs with SIGINT ignored."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -17,14 +17,6 @@ from tests.support import ROOT, run_python
 from tests.support.tiny_encoders import tiny_embedder
 
 
-@pytest.fixture(autouse=True)
-def ctrl_c_raises():
-    """A shell starts its background jobs with SIGINT ignored."""
-    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, earlier)
-
-
 @pytest.fixture(scope="module")
 def embedder_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("bert")

@@ -1,6 +1,5 @@
 """Images through the command line, the server and Ray."""
 
-
 import numpy as np
 import openai
 import pytest
