@@ -79,7 +79,8 @@ Tensors = dict[str, StoredTensor]
 
 def stored_tensor(folder: Folder, file: str, name: str, entry: TensorEntry) -> StoredTensor:
     def read(start: int, stop: int) -> Array:
-        size = entry.shape[-1] if entry.dtype == "u8" else FORMATS[entry.dtype].row_bytes(entry.shape[-1])
+        columns = entry.shape[-1] if entry.shape else 1
+        size = columns if entry.dtype == "u8" else FORMATS[entry.dtype].row_bytes(columns)
         data = np.empty((stop - start) * size, np.uint8)
         with folder.open(file) as stream:
             stream.seek(entry.offset + start * size)
