@@ -230,7 +230,7 @@ class Plan(BasePlan):
         self._most_context = MAX_CONTEXT if self.decoder.has_rope else min(MAX_CONTEXT, self.max_positions)
         self._sizing = Runner(self.decoder, 1, self.cache_dtype).sizing
         self._footprints: dict[tuple[int, int], Footprint] = {}
-        found = find_tower(self.checkpoint, self.decoder, self.precision)
+        found = find_tower(self.checkpoint, self.decoder, self._sizing.step_tokens)
         self.vision = None if isinstance(found, str) else TowerPlan(found, self._like)
         self.why_blind = found if isinstance(found, str) else ""
 

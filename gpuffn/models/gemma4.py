@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpuffn import nn
-from gpuffn.errors import FileError, UnsupportedError
+from gpuffn.errors import FileError
 from gpuffn.io.experts import stacked_experts
 from gpuffn.io.family import Family
 from gpuffn.io.gguf_table import Keys, Rule
@@ -83,16 +83,12 @@ def _layer_heads(settings: Settings, types: Sequence[str]) -> list[nn.Heads]:
     ]
 
 
-def _sees_images_whole(settings: Settings) -> bool:
-    settings.require("use_bidirectional_attention", "vision")
-    return settings.get("use_bidirectional_attention") is not None
-
-
 def gemma4_config(settings: Settings, shapes: Shapes) -> Gemma4Config:
     settings = settings.with_defaults(
         **DEFAULTS, num_hidden_layers=30, sliding_window=512, hidden_size_per_layer_input=256
     )
     settings = settings.updated({"rope_parameters": settings.get("rope_parameters", _ROPES)})
+    settings.require("use_bidirectional_attention", "vision")
     types = layer_types(settings, full_every(6, layer_count(settings)))
     if not shapes.is_gguf:  # transformers makes the last layer a global one, whatever the config says.
         types = (*types[:-1], FULL)
@@ -113,7 +109,7 @@ def gemma4_config(settings: Settings, shapes: Shapes) -> Gemma4Config:
         attention_k_eq_v=bool(settings.get("attention_k_eq_v")),
         num_kv_shared_layers=shared_layers,
         has_layer_scalar=tuple(shapes.has(f"layers.{index}.layer_scalar") for index in range(len(types))),
-        sees_images_whole=_sees_images_whole(settings),
+        sees_images_whole=settings.get("use_bidirectional_attention") is not None,
     )
 
 
@@ -308,7 +304,6 @@ FAMILIES = [
 
 _IMAGE_TOKENS = 280  # This is the processor's default. An mmproj has no setting for it.
 _POOLED_SIDE = 3
-_STEP_TOKENS = 512  # This is the engine's longest step.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -328,7 +323,7 @@ class PatchConfig:
     pixel_format: PixelFormat
 
 
-def _patch_config(settings: Settings, shapes: Shapes, text: Settings, pools: bool) -> PatchConfig:
+def _patch_config(settings: Settings, shapes: Shapes, pools: bool) -> PatchConfig:
     """With `pools`, a token is the mean of several patches. Otherwise those are one large patch."""
     defaults = {"patch_size": 16, "pooling_kernel_size": _POOLED_SIDE}
     vision = settings.section("vision_config").with_defaults(**defaults)
@@ -340,11 +335,6 @@ def _patch_config(settings: Settings, shapes: Shapes, text: Settings, pools: boo
     token_size = vision.integer("patch_size") * vision.integer("pooling_kernel_size")
     patch_size = vision.integer("patch_size") if pools else token_size
     max_tokens = processor.integer("max_soft_tokens", _IMAGE_TOKENS, maximum=MAX_SIDE)
-    if max_tokens > _STEP_TOKENS and _sees_images_whole(text):
-        raise UnsupportedError(
-            f"{processor.origin}: max_soft_tokens must be at most {_STEP_TOKENS}, "
-            f"since this model attends to a whole image in one step, got {max_tokens}"
-        )
     hidden, _ = shapes.of("patch_embedding.weight", None, 3 * patch_size**2)
     positions, _ = shapes.of("column_embedding.weight", None, hidden)
     if positions * patch_size < max_tokens * token_size:
@@ -476,7 +466,7 @@ def tower_config(settings: Settings, shapes: Shapes) -> Gemma4TowerConfig:
     text = settings.section("text_config")
     if text.get("hidden_size_per_layer_input") != 0:
         text.require("pad_token_id", 0)
-    patches = _patch_config(settings, shapes, text, pools=True)
+    patches = _patch_config(settings, shapes, pools=True)
     vision = settings.section("vision_config").with_defaults(
         hidden_size=patches.hidden_size,
         num_hidden_layers=16,
@@ -630,8 +620,7 @@ def _tower_from_mmproj(keys: Settings, tensors: Tensors) -> tuple[dict[str, Any]
 
 
 def unified_tower_config(settings: Settings, shapes: Shapes) -> PatchConfig:
-    text = settings.section("text_config").with_defaults(**_UNIFIED_DEFAULTS)
-    return _patch_config(settings, shapes, text, pools=False)
+    return _patch_config(settings, shapes, pools=False)
 
 
 class Gemma4UnifiedTower(PatchTower):

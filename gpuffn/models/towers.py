@@ -20,7 +20,7 @@ class FoundTower(NamedTuple):
     loader: Loader[Tower]
 
 
-def _fitted(files: TowerFiles, checkpoint: Checkpoint, decoder: Decoder, precision: str) -> FoundTower:
+def _fitted(files: TowerFiles, checkpoint: Checkpoint, decoder: Decoder, step_tokens: int) -> FoundTower:
     family = next((each for each in TOWERS if each.reads(files)), None)
     if family is None:
         raise UnsupportedError(f"{files.name}: the vision tower of {files.kind!r} is not implemented")
@@ -34,8 +34,13 @@ def _fitted(files: TowerFiles, checkpoint: Checkpoint, decoder: Decoder, precisi
     assert isinstance(tower, Tower)
     if tower.output_size != decoder.hidden_size or not _has_marker(checkpoint, tower):
         raise mismatch
+    tokens = tower.largest_tile(step_tokens + 1).tokens
+    if decoder.sees_images_whole and tokens > step_tokens:
+        raise UnsupportedError(
+            f"{files.name}: an image must take at most {step_tokens} tokens, since this model reads it in one step"
+        )
     # Towers lose much of their accuracy in few bits, so their weights stay as they are stored.
-    return FoundTower(files, Loader(tower, functools.partial(Matching, tower, files, None), precision))
+    return FoundTower(files, Loader(tower, functools.partial(Matching, tower, files, None), decoder.precision))
 
 
 def _has_marker(checkpoint: Checkpoint, tower: Tower) -> bool:
@@ -59,12 +64,12 @@ def _candidates(checkpoint: Checkpoint) -> list[Callable[[], TowerFiles]]:
     return candidates
 
 
-def find_tower(checkpoint: Checkpoint, decoder: Decoder, precision: str) -> FoundTower | str:
+def find_tower(checkpoint: Checkpoint, decoder: Decoder, step_tokens: int) -> FoundTower | str:
     """Return the tower, or else why the model cannot see. Only a fault of a tower that was named is an error."""
     if checkpoint.lora and checkpoint.lora.changes_vision:
         return "its LoRA also changes the vision tower, which is not implemented"
     if isinstance(checkpoint.vision, TowerFiles):
-        return _fitted(checkpoint.vision, checkpoint, decoder, precision)
+        return _fitted(checkpoint.vision, checkpoint, decoder, step_tokens)
     try:
         candidates = _candidates(checkpoint)
     except Error as fault:
@@ -73,7 +78,7 @@ def find_tower(checkpoint: Checkpoint, decoder: Decoder, precision: str) -> Foun
     faults = []
     for read in candidates:
         try:
-            found.append(_fitted(read(), checkpoint, decoder, precision))
+            found.append(_fitted(read(), checkpoint, decoder, step_tokens))
         except Error as fault:
             faults.append(str(fault))
     if len(found) > 1:

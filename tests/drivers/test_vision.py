@@ -9,7 +9,7 @@ from gpuffn.kernels.kv_cache import Heads
 from gpuffn.verify import steps
 from tests.drivers.compiler import GPU
 from tests.drivers.test_models import assert_within_bounds
-from tests.support.towers import common, gemma3, qwen3_5
+from tests.support.towers import common, gemma3, gemma4, qwen3_5
 
 pytestmark = pytest.mark.drivers
 
@@ -17,6 +17,12 @@ pytestmark = pytest.mark.drivers
 SIGLIP = {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 1, "num_attention_heads": 16}
 TOWERS = {
     "gemma3": (gemma3, SIGLIP | {"image_size": 896, "patch_size": 14}, {"size": {"height": 896, "width": 896}}),
+    "gemma4": (
+        gemma4,
+        {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 1, "head_dim": 72, "patch_size": 16}
+        | {"num_attention_heads": 16, "num_key_value_heads": 16},
+        {"patch_size": 16},
+    ),
     "qwen3.5": (
         qwen3_5,
         {"hidden_size": 1152, "intermediate_size": 4304, "depth": 1, "num_heads": 16, "patch_size": 16},
