@@ -18,6 +18,7 @@ from gpuffn.models.vision import Tile, Tower
 from gpuffn.ops.common import recorder
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.graph import Graph
+from gpuffn.runtime.memory import Pool
 from gpuffn.runtime.tensor import Tensor, zeros
 
 REMEMBERED_BYTES = 256 << 20
@@ -45,6 +46,7 @@ def record_tower(tower: Tower, tile: Tile, device: Device, profiler: Profiler | 
         recorder().copy(in_stage(Stage.ANSWER, lambda: tower(pixels)), embeddings)
 
     graphs = Graphs(device, (), profiler or Profiler())
+    graphs.pool = Pool(device)  # It serves one shape, so a small result need not take a large buffer.
     graph, _ = graphs.get(tile, record)
     return TowerPass(tile, graphs, graph, pixels, embeddings)
 

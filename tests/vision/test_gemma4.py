@@ -9,7 +9,6 @@ import transformers
 
 import gpuffn as gf
 from gpuffn.export.writer import write_gguf
-from gpuffn.kernels.stages import STEP_TOKENS
 from tests.support.towers.common import picture, user
 from tests.support.towers.gemma4 import PATCHES, write_mmproj
 
@@ -48,7 +47,6 @@ def test_pixels_are_the_processors(seeing):
 @pytest.mark.parametrize(
     ("variant", "file", "section", "key", "value"),
     [
-        ("gemma4", "processor_config.json", "image_processor", "max_soft_tokens", STEP_TOKENS + 1),
         ("gemma4-unified", "processor_config.json", "image_processor", "max_soft_tokens", 1120),
         ("gemma4", "processor_config.json", "image_processor", "pooling_kernel_size", 3),
         ("gemma4", "config.json", "vision_config", "hidden_activation", "silu"),
@@ -58,7 +56,7 @@ def test_pixels_are_the_processors(seeing):
 )
 def test_settings_that_are_refused(variant, file, section, key, value, seeing, tmp_path):
     model = gf.load(changed(seeing(variant)[0], tmp_path, file, section, **{key: value}))
-    with pytest.raises(gf.Error, match=key):
+    with pytest.raises(gf.Error, match="positions are too few" if key == "max_soft_tokens" else key):
         spans_of(model, picture(8, 8))
 
 
@@ -77,3 +75,10 @@ def test_a_gguf_keeps_attention_that_its_sizes_do_not_imply(variant, attention, 
     model = gf.load(tmp_path / "second.gguf")
     assert model.sees_images
     assert model.decoder.sees_images_whole == bool(attention)
+
+
+def test_an_image_that_is_seen_whole_must_fit_a_step(seeing, monkeypatch):
+    monkeypatch.setattr("gpuffn.engine.runner.STEP_TOKENS", 256)
+    assert gf.load(seeing("gemma4-edge")[0]).sees_images
+    with pytest.raises(gf.ArgumentError, match="an image must take at most 256 tokens"):
+        gf.load(seeing("gemma4")[0]).chat([user(picture(20, 20))])

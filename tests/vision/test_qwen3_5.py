@@ -143,5 +143,5 @@ def test_an_mmproj_as_the_converter_writes_it(seeing, tmp_path):
 def test_memory_is_linear_in_the_patches(folder, model):
     (folder / "processor_config.json").unlink()
     edit_json(folder / "preprocessor_config.json", max_pixels=1 << 24)
-    plan = TowerPlan(find_tower(open_checkpoint(folder), model.decoder, "exact"), None)
-    assert 2 < plan.scratch(16384) / plan.scratch(4096) <= 4
+    plan = TowerPlan(find_tower(open_checkpoint(folder), model.decoder, 512), None)
+    assert 2 < sum(plan.scratch_buffers(16384)) / sum(plan.scratch_buffers(4096)) <= 4
