@@ -35,7 +35,7 @@ class _Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         _, _, given = self.make_parser(ctx).parse_args(list(args))
         for option in given:
-            if option.name in _NOT_TO_OVERRIDE and given.count(option) > 1:
+            if option.name in _NOT_TO_OVERRIDE and not option.multiple and given.count(option) > 1:
                 ctx.fail(f"{max(option.opts, key=len)} takes one value, and was given {given.count(option)} times.")
         return super().parse_args(ctx, args)
 

@@ -2,7 +2,6 @@
 
 import os
 import socket
-from dataclasses import replace
 from typing import Annotated
 
 import typer
@@ -10,12 +9,9 @@ import typer
 from gpuffn import checks
 from gpuffn.cli import common
 from gpuffn.errors import ArgumentError, UnsupportedError
-from gpuffn.llm.cache_budget import CacheBudget
-from gpuffn.llm.encoder import Encoder, require_task
-from gpuffn.llm.loading import LoadOptions, load_encoder, make_plan
-from gpuffn.llm.memory_limit import Companion
-from gpuffn.llm.model import Model
-from gpuffn.models.registry import open_checkpoint
+from gpuffn.llm.fitting import usable_bytes
+from gpuffn.llm.loading import LoadOptions
+from gpuffn.text.templates import start_template_worker
 
 
 def _bind(host: str, port: int) -> socket.socket:
@@ -27,14 +23,21 @@ def _bind(host: str, port: int) -> socket.socket:
 
 
 def serve(
-    model: common.ModelArgument,
+    models: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="[NAME=]MODEL...", help="The first is loaded at once, and each other when a request names it."
+        ),
+    ],
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
     host: Annotated[str, typer.Option(help="Any address but a loopback one needs an API key.")] = "127.0.0.1",
     api_key: Annotated[
         list[str] | None,
-        typer.Option(help="A bearer token. May be repeated. Default: $GPUFFN_API_KEY and $GPUFFN_API_KEYS."),
+        typer.Option(
+            help="A key that requests must have. May be repeated. Default: $GPUFFN_API_KEY and $GPUFFN_API_KEYS."
+        ),
     ] = None,
-    name: Annotated[str | None, typer.Option(help="The model's name in replies. Default: from MODEL.")] = None,
+    name: Annotated[str | None, typer.Option(help="The first model's name. Default: from MODEL.")] = None,
     embedding_model: Annotated[str | None, typer.Option(help="Another model, for /v1/embeddings.")] = None,
     rerank_model: Annotated[str | None, typer.Option(help="Another model, for /v1/rerank.")] = None,
     truncate: Annotated[
@@ -43,10 +46,18 @@ def serve(
     allow_host: Annotated[
         list[str] | None, typer.Option(help="Another name for the Host header. May be repeated.")
     ] = None,
-    parallel: Annotated[int, typer.Option(min=1, help="The most sequences that run at once.")] = 8,
-    queue: Annotated[int, typer.Option(min=0, help="The most that wait. Beyond that the answer is 429.")] = 64,
+    cors_origin: Annotated[
+        list[str] | None, typer.Option(help="Let web pages of this origin call the server. May be repeated.")
+    ] = None,
+    max_loaded: Annotated[
+        int | None, typer.Option(min=1, help="The most models in memory at once. Default: as many as fit.")
+    ] = None,
+    parallel: Annotated[int, typer.Option(min=1, help="The most sequences that each model runs at once.")] = 8,
+    queue: Annotated[
+        int, typer.Option(min=0, help="The most that wait for each model. Beyond that the answer is 429.")
+    ] = 64,
     cache_budget: Annotated[
-        str | None, typer.Option(help="The most for the cache. Default: 1GiB, or one context.")
+        str | None, typer.Option(help="The most for each model's cache. Default: 1GiB, or one context.")
     ] = None,
     quantize: common.Quantize = None,
     context: common.Context = None,
@@ -54,65 +65,60 @@ def serve(
     precision: common.Precision = "fast",
     cache_dtype: common.CacheDtype = "f16",
     draft: common.Draft = None,
-    lora: common.Lora = None,
+    lora: Annotated[
+        list[str] | None,
+        typer.Option(metavar="[NAME=]PATH", help="A LoRA on the first model, served under its name. May be repeated."),
+    ] = None,
     chat_template: common.ChatTemplateOption = None,
     gpu_memory: common.GpuMemory = None,
     vision: common.Vision = None,
     no_vision: common.NoVision = False,
     family: common.FamilyFiles = None,
 ) -> None:
-    """Serve OpenAI's API: chats with tools, completions, responses, embeddings and reranking."""
+    """Serve OpenAI's and Anthropic's APIs: chats with tools and images, completions, embeddings and reranking."""
     try:
         from gpuffn.serve.access import Access
-        from gpuffn.serve.app import Served, create_app
-        from gpuffn.serve.names import known_name
+        from gpuffn.serve.app import create_app
+        from gpuffn.serve.catalog import Catalog
+        from gpuffn.serve.entries import Named, checked_entries, with_loras
+        from gpuffn.serve.loader import Loader
+        from gpuffn.serve.pool import Pool, Room
+        from gpuffn.serve.residents import Sizes
         from gpuffn.serve.server import run_server
-        from gpuffn.serve.worker import Worker
     except ImportError as error:
         raise UnsupportedError(
             f"Serving needs {error.name}: install gpuffn with its serve extra, gpuffn[serve]"
         ) from error
     listed = os.environ.get("GPUFFN_API_KEYS", "").replace(",", " ").split()
-    access = Access(host, api_key or [os.environ.get("GPUFFN_API_KEY", ""), *listed], allow_host or ())
-    nbytes = None if cache_budget is None else checks.byte_count("--cache-budget", cache_budget)
+    keys = api_key or [os.environ.get("GPUFFN_API_KEY", ""), *listed]
+    access = Access(host, keys, allow_host or (), cors_origin or ())
+    sizes = Sizes(parallel, None if cache_budget is None else checks.byte_count("--cache-budget", cache_budget))
+    named = [Named.parse(each) for each in models]
+    named[0] = named[0]._replace(name=name or named[0].name)
+    encoders = {"embed": embedding_model, "rerank": rerank_model}
+    companions = {task: Named.parse(source) for task, source in encoders.items() if source}
+    options = LoadOptions(
+        quantize,
+        context,
+        precision,
+        cache_dtype,
+        draft,
+        chat_template=chat_template,
+        gpu_memory=gpu_memory,
+        vision=common.vision_of(vision, no_vision),
+    )
+    options = with_loras(options, lora or ())
+
     with _bind(host, port) as listener:
-        checkpoint = open_checkpoint(model)
-        loading = LoadOptions(
-            quantize,
-            context,
-            precision,
-            cache_dtype,
-            draft,
-            lora,
-            chat_template,
-            gpu_memory,
-            common.vision_of(vision, no_vision),
-        )
-        sources = {"embed": embedding_model, "rerank": rerank_model}
-        others = {task: (source, open_checkpoint(source)) for task, source in sources.items() if source}
-        for task, (_, other) in others.items():
-            require_task(other, task)
-        plans = [make_plan(other, precision=precision) for _, other in others.values()]
-        loading = replace(loading, companions=[Companion(each, each.checked_context(None)) for each in plans])
-        main: Model | Encoder
-        if checkpoint.generates:
-            main = common.load_model(lambda prompts: prompts.tokenizer, checkpoint, adapter, loading)
-            budget = CacheBudget(
-                main.engine.runner, parallel, main.context, nbytes, main.plan.room(main.context, parallel)
-            )
-            task, worker = "generate", Worker(main.device, budget.limits.sequences + queue, main.engine, budget)
-            sizes = f"up to {budget.limits.sequences} sequences at once, of up to {budget.longest:,} tokens"
-        else:
-            require_task(checkpoint, task := checkpoint.pooling.task if checkpoint.pooling else "embed")
-            if task in others:
-                raise ArgumentError(f"The server takes one model to {task}, got {model} and {others[task][0]}")
-            main = load_encoder(checkpoint, loading, common.open_device(adapter), True)
-            worker, sizes = Worker(main.device, parallel + queue), f"texts of up to {main.context:,} tokens"
-        models = {task: Served(name or known_name(model, checkpoint), main)}
-        for task, (source, other) in others.items():
-            encoder = load_encoder(other, LoadOptions(precision=precision), main.device, True)
-            models[task] = Served(known_name(source, other), encoder)
-        app = create_app(models, access, worker, truncate)
+        start_template_worker()
+        device = common.open_device(adapter)
+        catalog = Catalog(checked_entries(named, companions, options, sizes, device))
+        nbytes = usable_bytes(device) if gpu_memory is None else checks.byte_count("--gpu-memory", gpu_memory)
+        loader = Loader(None if adapter is None else device, sizes)
+        pool = Pool(catalog.entries, loader.load, Room(max_loaded, nbytes), capacity=parallel + queue)
+        first = catalog.entries[0]
+        pool.add(first, loader.load(first, [], progress=True))
+        names = ", ".join(choice.name for choice in catalog.choices())
         address = f"{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-        common.note(f"Serving {', '.join(each.name for each in models.values())} at http://{address}/v1, {sizes}")
-        run_server(app, worker, listener)
+        common.note(f"Serving {names} at http://{address}/v1, {pool.residents[0]}")
+        run_server(create_app(catalog, pool, access, truncate), pool, listener)

@@ -2,6 +2,7 @@
 
 import contextlib
 import ipaddress
+import re
 import secrets
 import socket
 from collections.abc import Collection
@@ -25,12 +26,25 @@ def is_loopback(host: str) -> bool:
     return host == "localhost" or ((address := _address(host)) is not None and address.is_loopback)
 
 
+def _checked_origin(origin: str) -> str:
+    """Spell it as a browser does. "*" and "null" are no names, and would let any page use the server."""
+    match = re.fullmatch(r"([a-z][a-z0-9+.-]*://[^/*@\s?#]+)/?", origin.lower())
+    if not match:
+        raise ArgumentError(f"--cors-origin must be one page's origin, such as http://localhost:3000, got {origin!r}")
+    return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", match[1])
+
+
 class Access:
     """Its checks are coroutines, since FastAPI would make a plain function wait for a free thread."""
 
     def __init__(
-        self, host: str = "127.0.0.1", api_keys: Collection[str] = (), allowed_hosts: Collection[str] = ()
+        self,
+        host: str = "127.0.0.1",
+        api_keys: Collection[str] = (),
+        allowed_hosts: Collection[str] = (),
+        origins: Collection[str] = (),
     ) -> None:
+        self.origins = [_checked_origin(origin) for origin in origins]
         self._is_public = not is_loopback(host)
         self._keys = [key.encode() for key in api_keys if key]
         if self._is_public and not self._keys:
@@ -50,10 +64,11 @@ class Access:
             )
 
     async def check_key(self, request: Request) -> int:
-        """Which of the keys it has."""
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        matches = [secrets.compare_digest(given.encode("latin-1"), key) for key in self._keys]
-        if matches and not (scheme.lower() == "bearer" and any(matches)):
+        """Which of the keys it has, as OpenAI's bearer token or in Anthropic's header."""
+        scheme, _, token = request.headers.get("authorization", "").partition(" ")
+        given = [token if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
+        matches = [any(secrets.compare_digest(each.encode("latin-1"), key) for each in given) for key in self._keys]
+        if matches and not any(matches):
             raise RequestError(401, "The API key is missing or wrong", code="invalid_api_key")
         return matches.index(True) if matches else 0
 

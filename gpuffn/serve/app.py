@@ -1,198 +1,103 @@
-"""The routes."""
+"""The server's paths, and the form of its errors."""
 
-import asyncio
 import contextlib
-import time
-from collections.abc import AsyncIterator, Iterator, Mapping
-from typing import Any, NamedTuple
+import datetime
+import json
+from collections.abc import AsyncIterator
+from typing import Any
 
 from fastapi import Depends, FastAPI, Request, Response
-from fastapi.responses import JSONResponse, StreamingResponse
-from starlette.concurrency import run_in_threadpool
+from fastapi.middleware.cors import CORSMiddleware
+from fastapi.responses import JSONResponse
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
 
-from gpuffn.engine.generation import Generation
-from gpuffn.engine.request import Scoring
-from gpuffn.errors import ArgumentError, Error
-from gpuffn.llm.encoder import Encoder
-from gpuffn.llm.loaded import Loaded
-from gpuffn.llm.model import Model
-from gpuffn.serve.access import Access, read_body
+from gpuffn.serve.access import Access
+from gpuffn.serve.catalog import Catalog, Choice
 from gpuffn.serve.completion_requests import ChatRequest, CompletionRequest
-from gpuffn.serve.completions import ChoicesReply, scorings_for
-from gpuffn.serve.embeddings import BODY_BYTES, EmbeddingsRequest, EncoderRequest, RerankRequest, run_in_turns
-from gpuffn.serve.json_text import json_text
+from gpuffn.serve.completions import ChoicesReply
+from gpuffn.serve.embeddings import EmbeddingsRequest, RerankRequest
 from gpuffn.serve.log import RequestLog
-from gpuffn.serve.protocol import GenerationRequest, RequestError
+from gpuffn.serve.message_requests import MessagesRequest
+from gpuffn.serve.messages import MessagesReply, anthropics_error
+from gpuffn.serve.metrics import Metrics
+from gpuffn.serve.pool import Pool
+from gpuffn.serve.protocol import RequestError
 from gpuffn.serve.response_requests import ResponsesRequest
 from gpuffn.serve.responses import ResponsesReply
-from gpuffn.serve.worker import Job, Worker
+from gpuffn.serve.routes import Routes
+from gpuffn.serve.tokens import DetokenizeRequest, TokenizeRequest
 
-_IMAGE_BYTES = 64 << 20
-_ADVICE = {
-    "generate": "Its model is an encoder.",
-    "embed": "Start it with --embedding-model.",
-    "rerank": "Start it with --rerank-model.",
-}
+_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
-class Served(NamedTuple):
-    name: str
-    model: Loaded
-
-    @contextlib.contextmanager
-    def refusing(self) -> Iterator[None]:
-        """A request that the model does not take is the client's fault. The model's path stays private."""
-        try:
-            yield
-        except RequestError:
-            raise
-        except Error as error:
-            code = error.code if isinstance(error, ArgumentError) else None
-            raise RequestError(400, str(error).replace(self.model.name, self.name), code=code) from error
+async def _refuse(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        message = f"{error.detail}: {request.method} {request.scope['path']!r:.100}"
+        error = RequestError(error.status_code, message, code="unknown_url")
+    assert isinstance(error, RequestError)
+    summary = error.code or error.body["error"]["type"]  # Its message may quote the request, so that is not logged.
+    request.state.summary = lambda: summary
+    is_anthropics = request.scope["path"].startswith("/v1/messages") or "anthropic-version" in request.headers
+    body = anthropics_error(error) if is_anthropics else error.body
+    return Response(json.dumps(body), error.status, _ERROR_HEADERS.get(error.status), "application/json")
 
 
-async def _cancel_when_the_client_leaves(request: Request, job: Job) -> None:
-    try:
-        while (await request.receive())["type"] != "http.disconnect":  # which also follows the end of the response
-            pass
-    finally:
-        job.cancel()
+def _card(choice: Choice, pool: Pool, started: datetime.datetime) -> dict[str, Any]:
+    """It has the fields of OpenAI's and of Anthropic's, which do not clash."""
+    resident = pool.slots[choice.entry].resident
+    context = resident.model.context if resident else choice.entry.context
+    openais = {"object": "model", "created": int(started.timestamp()), "owned_by": "gpuffn", "max_model_len": context}
+    anthropics = {"type": "model", "display_name": choice.name, "created_at": started.isoformat()}
+    anthropics |= {"lifecycle": "active"}
+    parent = choice.entry.name if choice.lora else None
+    return {"id": choice.name, **openais, **anthropics, "parent": parent, "loaded": resident is not None}
 
 
-def _body_limit(model: Model) -> int:
-    return max(1 << 20, 64 * model.context) + (_IMAGE_BYTES if model.sees_images else 0)
-
-
-def _prepare(
-    model: Model, body: GenerationRequest, sequences: list[tuple[Any, dict[str, Any]]]
-) -> tuple[list[Generation], list[Scoring]]:
-    generations = [model.prepare(prompt, options, text=True) for prompt, options in sequences]
-    scorings = scorings_for(body, generations)
-    if not any(body.user_names):
-        # Requests that name no user may be anyone's, so none may learn a part of another's message from the cache.
-        for each in [*generations, *scorings]:
-            each.message_ends = model.tokenizer.special_spellings
-    return generations, scorings
-
-
-def _summary(body: GenerationRequest, job: Job) -> str:
-    summary = "{} tokens in, {} of them cached, {} out".format(*job.usage(body.choices))
-    left_out = sorted(body.toolbox.left_out) if isinstance(body, ResponsesRequest) else []
-    return summary + "".join(f", without the hosted tool {kind}" for kind in left_out)
-
-
-class _Routes:
-    """Whatever takes longer for a larger body or reply runs in a thread, so that the event loop serves other clients."""
-
-    def __init__(self, models: Mapping[str, Served], access: Access, worker: Worker, truncate: bool) -> None:
-        self._truncate = truncate
-        self._turns = {task: asyncio.Lock() for task in models}
-        self._models = models
-        self._access = access
-        self._worker = worker
-        self._watchers: set[asyncio.Task[None]] = set()
-        self._created = int(time.time())
-
-    def _served(self, task: str) -> Served:
-        if task not in self._models:
-            raise RequestError(
-                404, f"This server has no model that can {task}. {_ADVICE[task]}", code="model_not_found"
-            )
-        return self._models[task]
-
-    async def generate(
-        self, request: Request, kind: type[ChatRequest | CompletionRequest | ResponsesRequest]
-    ) -> Response:
-        served = self._served("generate")
-        name, model = served
-        assert isinstance(model, Model)
-        body: ChatRequest | CompletionRequest | ResponsesRequest
-        body = await run_in_threadpool(kind.parse, await read_body(request, _body_limit(model)))
-        self._worker.require_room(body.prompt_count * body.choices)
-        with served.refusing():
-            sequences = await run_in_threadpool(body.sequences, await self._access.check_key(request))
-            job = self._worker.submit(*await run_in_threadpool(_prepare, model, body, sequences))
-        request.state.summary = lambda: _summary(body, job)
-        watcher = asyncio.create_task(_cancel_when_the_client_leaves(request, job))
-        self._watchers.add(watcher)
-        watcher.add_done_callback(self._watchers.discard)
-        reply: ResponsesReply | ChoicesReply
-        if isinstance(body, ResponsesRequest):
-            reply = await run_in_threadpool(ResponsesReply, body, job, name)
-        else:
-            reply = ChoicesReply(body, job, name, model.tokenizer)
-        if not body.stream:
-            return Response(await reply.whole(), media_type="application/json")
-        return StreamingResponse(reply.events(), media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
-
-    async def encode(self, request: Request, task: str, kind: type[EncoderRequest]) -> Response:
-        served = self._served(task)
-        name, encoder = served
-        assert isinstance(encoder, Encoder)
-
-        async def check() -> None:
-            self._worker.require_room(0)
-            if await request.is_disconnected():
-                raise RequestError(400, "The client left")
-
-        body = await run_in_threadpool(kind.parse, await read_body(request, BODY_BYTES))
-        with self._worker.place():
-            with served.refusing():
-                texts = await run_in_threadpool(body.texts, encoder, self._truncate)
-            try:
-                results = await run_in_turns(encoder, texts, body.width, self._turns[task], check)
-            except Error as error:
-                raise RequestError.from_failure(error) from error
-        tokens = sum(len(text.ids) for text in texts)
-        request.state.summary = lambda: f"{tokens} tokens in"
-        answer = body.answer(results) | {"model": name, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}}
-        return Response(await run_in_threadpool(json_text, answer), media_type="application/json")
-
-    def cards(self) -> dict[str, Any]:
-        card = {"object": "model", "created": self._created, "owned_by": "gpuffn"}
-        return {name: {"id": name, **card, "max_model_len": model.context} for name, model in self._models.values()}
-
-
-def create_app(models: Mapping[str, Served], access: Access, worker: Worker, truncate: bool = False) -> FastAPI:
-    """`models` has one for some of "generate", "embed" and "rerank". `truncate` is the default of that field."""
-    for _, model in models.values():
-        with contextlib.suppress(Error):  # the first schema reads the whole vocabulary, which would stall every client
-            if isinstance(model, Model):
-                model.prepare([0], {"schema": {}})
+def create_app(catalog: Catalog, pool: Pool, access: Access, truncate: bool = False) -> FastAPI:
+    """`truncate` is the default of that field."""
 
     @contextlib.asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        with worker:
+        with contextlib.closing(pool):
             yield
 
+    metrics = Metrics(pool)
+    routes = Routes(catalog, pool, access, metrics, truncate)
+    started = datetime.datetime.now(datetime.UTC).replace(microsecond=0)
     app = FastAPI(lifespan=lifespan, openapi_url=None, dependencies=[Depends(access.check_host)])
-    app.add_middleware(RequestLog)
-    routes = _Routes(models, access, worker, truncate)
+    if access.origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=access.origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            allow_private_network=True,
+        )
+    app.add_middleware(RequestLog, count=metrics.count_request)
+    app.add_exception_handler(RequestError, _refuse)
+    app.add_exception_handler(HTTPException, _refuse)
     keyed = [Depends(access.check_key)]
-
-    @app.exception_handler(RequestError)
-    async def refuse(request: Request, error: RequestError) -> Response:
-        # Not its message, which may quote the request.
-        request.state.summary = lambda: str(error.body["error"]["code"] or error.body["error"]["type"])
-        return error.response()
-
-    @app.exception_handler(HTTPException)
-    async def refuse_route(request: Request, error: HTTPException) -> Response:
-        message = f"{error.detail}: {request.method} {request.scope['path']!r:.100}"
-        return await refuse(request, RequestError(error.status_code, message, code="unknown_url"))
 
     @app.post("/v1/chat/completions", dependencies=keyed)
     async def chat_completions(request: Request) -> Response:
-        return await routes.generate(request, ChatRequest)
+        return await routes.generate(request, ChatRequest, ChoicesReply)
 
     @app.post("/v1/completions", dependencies=keyed)
     async def completions(request: Request) -> Response:
-        return await routes.generate(request, CompletionRequest)
+        return await routes.generate(request, CompletionRequest, ChoicesReply)
 
     @app.post("/v1/responses", dependencies=keyed)
     async def responses(request: Request) -> Response:
-        return await routes.generate(request, ResponsesRequest)
+        return await routes.generate(request, ResponsesRequest, ResponsesReply)
+
+    @app.post("/v1/messages", dependencies=keyed)
+    async def messages(request: Request) -> Response:
+        return await routes.generate(request, MessagesRequest, MessagesReply)
+
+    @app.post("/v1/messages/count_tokens", dependencies=keyed)
+    async def count_tokens(request: Request) -> Response:
+        return await routes.count_tokens(request)
 
     @app.post("/v1/embeddings", dependencies=keyed)
     async def embeddings(request: Request) -> Response:
@@ -202,19 +107,32 @@ def create_app(models: Mapping[str, Served], access: Access, worker: Worker, tru
     async def rerank(request: Request) -> Response:
         return await routes.encode(request, "rerank", RerankRequest)
 
+    @app.post("/tokenize", dependencies=keyed)
+    async def tokenize(request: Request) -> Response:
+        return await routes.tokenize(request, TokenizeRequest)
+
+    @app.post("/detokenize", dependencies=keyed)
+    async def detokenize(request: Request) -> Response:
+        return await routes.tokenize(request, DetokenizeRequest)
+
     @app.get("/v1/models", dependencies=keyed)
     async def all_models() -> dict[str, Any]:
-        return {"object": "list", "data": list(routes.cards().values())}
+        cards = [_card(choice, pool, started) for choice in catalog.choices()]
+        page = {"has_more": False, "first_id": cards[0]["id"], "last_id": cards[-1]["id"]}
+        return {"object": "list", "data": cards, **page}
 
     @app.get("/v1/models/{wanted:path}", dependencies=keyed)
-    async def one_model(wanted: str) -> Any:
-        if wanted not in (cards := routes.cards()):
-            raise RequestError(404, f"This server has only {', '.join(map(repr, cards))}", "model", "model_not_found")
-        return cards[wanted]
+    async def one_model(wanted: str) -> dict[str, Any]:
+        return _card(catalog.named(wanted), pool, started)
+
+    @app.get("/metrics", dependencies=keyed)
+    async def prometheus() -> Response:
+        return Response(metrics.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     @app.get("/health")
     async def health() -> Response:
-        state = {"status": "failing" if worker.has_lost_its_device else "ok", "sequences": worker.sequences}
-        return JSONResponse(state, 503 if worker.has_lost_its_device else 200)
+        sequences = sum(slot.sequences for slot in pool.slots.values())
+        state = {"status": "failing" if pool.has_lost_its_device else "ok", "sequences": sequences}
+        return JSONResponse(state, 503 if pool.has_lost_its_device else 200)
 
     return app

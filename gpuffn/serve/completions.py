@@ -3,22 +3,19 @@
 import itertools
 import secrets
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
-from typing import Any
-
-from starlette.concurrency import run_in_threadpool
+from collections.abc import Iterator, Sequence
 
 from gpuffn.engine.generation import Generation
 from gpuffn.engine.request import Scoring, TokenLogprob
 from gpuffn.serve.completion_requests import ChatRequest, ChoicesRequest, CompletionRequest
-from gpuffn.serve.json_text import json_text, server_sent
+from gpuffn.serve.events import Ended, Event, Wrote
+from gpuffn.serve.job import Job
 from gpuffn.serve.offsets import TextOffsets
 from gpuffn.serve.protocol import RequestError
-from gpuffn.serve.worker import Job
+from gpuffn.serve.reply import Json, Reply
 from gpuffn.text.replies import Piece
 from gpuffn.text.tokenizer import Tokenizer
 
-Json = dict[str, Any]
 _LEAST_LOGPROB = -9999.0  # OpenAI's, since JSON has no infinity
 
 
@@ -42,11 +39,11 @@ class _Choice:
     def _spelling(self, token: int) -> str:
         return self._tokenizer.bytes_of(token).decode(errors="backslashreplace")
 
-    def delta(self, pieces: Sequence[Piece]) -> Json:
+    def delta(self, piece: Piece) -> Json:
         raise NotImplementedError
 
     def whole(self) -> Json:
-        return self.delta(self._generation.pieces)
+        return self.delta(Piece("text", self._generation.completion().text))
 
 
 class _ChatChoice(_Choice):
@@ -65,14 +62,13 @@ class _ChatChoice(_Choice):
         )
         return {"content": entries}
 
-    def delta(self, pieces: Sequence[Piece]) -> Json:
-        text, reasoning, calls = (
-            [value for kind, value in pieces if kind == each] for each in ("text", "reasoning", "call")
-        )
-        numbered = [call.as_dict() | {"index": index} for index, call in enumerate(calls, self._calls)]
-        self._calls += len(calls)
-        others = {"reasoning_content": "".join(reasoning), "tool_calls": numbered}
-        delta = {"content": "".join(text)} | {key: value for key, value in others.items() if value}
+    def delta(self, piece: Piece) -> Json:
+        delta: Json = {"content": piece.value if piece.kind == "text" else ""}
+        if piece.kind == "reasoning":
+            delta["reasoning_content"] = piece.value
+        elif piece.kind == "call":
+            delta["tool_calls"] = [piece.value.as_dict() | {"index": self._calls}]
+            self._calls += 1
         return {"delta": delta, "logprobs": self._logprobs()}
 
     def whole(self) -> Json:
@@ -106,10 +102,10 @@ class _TextChoice(_Choice):
             "text_offset": [self._offsets.push(token) for token in tokens],
         }
 
-    def delta(self, pieces: Sequence[Piece]) -> Json:
+    def delta(self, piece: Piece) -> Json:
         prompt = self._generation.history[: self._prompt_length]
         self._prompt_length = 0
-        text = self._tokenizer.text_of(prompt) + "".join(piece.value for piece in pieces)
+        text = self._tokenizer.text_of(prompt) + piece.value
         if self._generation.logprobs is None:
             return {"text": text, "logprobs": None}
         scored = [each.logprob for each in self._scoring.outputs if each.logprob] if prompt and self._scoring else []
@@ -121,18 +117,31 @@ def scorings_for(body: object, generations: Sequence[Generation]) -> list[Scorin
     """One for each prompt, where its own tokens' log-probabilities are wanted."""
     if not (isinstance(body, CompletionRequest) and body.echo and body.logprobs is not None):
         return []
-    return [Scoring(each.history[:], 1, body.logprobs, each.salt) for each in generations[:: body.choices]]
+    scorings = []
+    for generation in generations[:: body.choices]:
+        scoring = Scoring(generation.history[:], 1, body.logprobs, generation.salt)
+        scoring.lora = generation.lora
+        scorings.append(scoring)
+    return scorings
 
 
-class ChoicesReply:
+class ChoicesReply(Reply):
+    last_line = "data: [DONE]\n\n"
+
     def __init__(self, body: ChoicesRequest, job: Job, model: str, tokenizer: Tokenizer) -> None:
+        super().__init__(job)
         self._body = body
-        self._job = job
         self._is_chat = isinstance(body, ChatRequest)
         prefix = "chatcmpl" if self._is_chat else "cmpl"
-        self._head = {"id": f"{prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
+        chat_kind = "chat.completion.chunk" if body.stream else "chat.completion"
+        self._head = {
+            "id": f"{prefix}-{secrets.token_hex(12)}",
+            "created": int(time.time()),
+            "model": model,
+            "object": chat_kind if self._is_chat else "text_completion",
+        }
         echoes = isinstance(body, CompletionRequest) and bool(body.echo)
-        self._has_large_events = echoes or any(each.logprobs is not None for each in job.generations)
+        self.has_large_events = echoes or any(each.logprobs is not None for each in job.generations)
         self._choices = [
             _TextChoice(each, tokenizer, echoes, job.scorings[index // body.choices] if job.scorings else None)
             if isinstance(body, CompletionRequest)
@@ -140,49 +149,38 @@ class ChoicesReply:
             for index, each in enumerate(job.generations)
         ]
 
-    def _chunk(self, choices: Iterator[Json]) -> Json:
-        kind = "chat.completion.chunk" if self._body.stream else "chat.completion"
-        return self._head | {"object": kind if self._is_chat else "text_completion", "choices": choices}
-
     def _usage(self) -> Json:
-        prompt, cached, new = self._job.usage(self._body.choices)
+        prompt, cached, new = self.job.usage
         counts = {"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new}
         return {"usage": counts | {"prompt_tokens_details": {"cached_tokens": cached}}}
 
-    def _whole(self) -> str:
-        ends = zip(self._choices, self._job.finish_reasons(), strict=True)
-        choices = (
-            {"index": index, **choice.whole(), "finish_reason": reason} for index, (choice, reason) in enumerate(ends)
-        )
-        return json_text(self._chunk(choices) | self._usage())
+    def _chunk(self, index: int, content: Json, reason: str | None = None) -> Json:
+        return self._head | {"choices": iter([{"index": index, **content, "finish_reason": reason}])}
 
-    async def whole(self) -> str:
-        async for _ in self._job.pieces():
-            pass
-        return await run_in_threadpool(self._whole)
+    def line(self, body: Json, text: str) -> str:
+        return f"data: {text}\n\n"
 
-    def _event(self, index: int, content: Json, reason: str | None = None) -> str:
-        return server_sent(self._chunk(iter([{"index": index, **content, "finish_reason": reason}])))
-
-    async def _delta(self, index: int, pieces: Sequence[Piece], reason: str | None = None) -> str:
-        def event() -> str:
-            return self._event(index, self._choices[index].delta(pieces), reason)
-
-        # Plain text takes less time than handing it to a thread would.
-        return await run_in_threadpool(event) if self._has_large_events else event()
-
-    async def events(self) -> AsyncIterator[str]:
+    def opening(self) -> Iterator[Json]:
         for index in range(len(self._choices) if self._is_chat else 0):
-            yield self._event(index, {"delta": {"role": "assistant", "content": ""}, "logprobs": None})
-        async for index, pieces in self._job.pieces():
-            yield await self._delta(index, pieces)
-        try:
-            reasons = self._job.finish_reasons()
-        except RequestError as error:
-            yield server_sent(error.body)
-            return
-        for index, reason in enumerate(reasons):
-            yield await self._delta(index, [], reason)
+            yield self._chunk(index, {"delta": {"role": "assistant", "content": ""}, "logprobs": None})
+
+    def translate(self, event: Event) -> Iterator[Json]:
+        if isinstance(event, Wrote):
+            yield self._chunk(event.choice, self._choices[event.choice].delta(event.piece))
+        elif isinstance(event, Ended):
+            yield self._chunk(event.choice, self._choices[event.choice].delta(Piece("text", "")), event.reason)
+
+    def closing(self) -> Iterator[Json]:
         if self._body.stream_options and self._body.stream_options.include_usage:
-            yield server_sent(self._chunk(iter(())) | self._usage())
-        yield "data: [DONE]\n\n"
+            yield self._head | {"choices": []} | self._usage()
+
+    def failure(self, error: RequestError) -> Json:
+        return error.body
+
+    def whole_body(self) -> Json:
+        self.job.require_success()
+        choices = (
+            {"index": index, **choice.whole(), "finish_reason": generation.finish_reason}
+            for index, (choice, generation) in enumerate(zip(self._choices, self.job.generations, strict=True))
+        )
+        return self._head | {"choices": choices} | self._usage()

@@ -17,7 +17,7 @@ from gpuffn.errors import ArgumentError, too_long
 from gpuffn.llm.encoder import Encoder
 from gpuffn.llm.encoder_runner import STEP_TEXTS, STEP_TOKENS
 from gpuffn.llm.texts import Text
-from gpuffn.serve.protocol import Body, Items, RequestError
+from gpuffn.serve.protocol import Body, Items, ModelRequest, RequestError
 
 MAX_TEXTS = 2048
 BODY_BYTES = 16 << 20
@@ -60,8 +60,8 @@ async def run_in_turns(
     return np.concatenate(parts)
 
 
-class EncoderRequest(Body):
-    ignored: ClassVar = frozenset({"model", "user", "keep_alive"})
+class EncoderRequest(ModelRequest):
+    ignored: ClassVar = frozenset({"user", "keep_alive"})
     truncate: bool | None = None
 
     @property

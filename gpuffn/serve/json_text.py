@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-_ENCODER = json.JSONEncoder(allow_nan=False, separators=(",", ":"))
+_ENCODER = json.JSONEncoder(allow_nan=False, separators=(",", ":"), check_circular=False, default=list)
 
 
 def _parts(value: object) -> Iterator[str]:
@@ -33,9 +33,9 @@ def json_text(value: object) -> str:
     return "".join(_parts(value))
 
 
-def server_sent(body: object, name: str = "") -> str:
-    heading = f"event: {name}\n" if name else ""
-    return f"{heading}data: {json_text(body)}\n\n"
+def short_json_text(value: object) -> str:
+    """The same text in one call of the encoder, which is far quicker for a small value."""
+    return _ENCODER.encode(value)
 
 
 def path_of_infinity(value: Any) -> list[str] | None:

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Callable
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -11,7 +12,9 @@ LOG = logging.getLogger("gpuffn.serve")
 class RequestLog:
     """A route may set `request.state.summary` to a function that gives the end of the line."""
 
-    def __init__(self, app: ASGIApp) -> None:
+    def __init__(self, app: ASGIApp, count: Callable[[str, int], None]) -> None:
+        """`count` gets each request's route and status."""
+        self._count = count
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -29,6 +32,8 @@ class RequestLog:
         try:
             await self._app(scope, receive, watched)
         finally:
+            # An unknown path is the client's own text, so it is not counted under that.
+            self._count(getattr(scope.get("route"), "path", "other"), status)
             client = (scope.get("client") or "-")[0]
             path = ascii(scope["path"][:100])[1:-1]
             line = f"{client} {scope['method']} {path} {status} {time.perf_counter() - started:.2f} s"

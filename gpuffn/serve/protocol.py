@@ -1,11 +1,10 @@
-"""What OpenAI's requests and errors have in common. A field is either implemented, or harmless, or refused."""
+"""What the APIs' requests and errors have in common. A field is either implemented, or harmless, or refused."""
 
 import json
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 import pydantic
 import pydantic_core
-from fastapi import Response
 
 from gpuffn.errors import ArgumentError, Error
 from gpuffn.serve.json_text import path_of_infinity
@@ -22,6 +21,7 @@ class RequestError(Error):
         super().__init__(message)
         kind = _TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
         self.status = status
+        self.code = code
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
     @classmethod
@@ -31,10 +31,6 @@ class RequestError(Error):
             return error
         message = str(error) if isinstance(error, Error) else "The model failed. The server's log has the cause."
         return cls(400 if isinstance(error, ArgumentError) else 500, message)
-
-    def response(self) -> Response:
-        headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(self.status)
-        return Response(json.dumps(self.body), self.status, headers, "application/json")
 
 
 def unsupported(name: str, value: object, advice: str = "") -> RequestError:
@@ -96,9 +92,15 @@ class PromptCacheOptions(Body):
     neutral: ClassVar = {"prewarm": (False,)}
 
 
-class GenerationRequest(Body):
+class ModelRequest(Body):
+    model: str | None = None
+
+
+class GenerationRequest(ModelRequest):
+    """The one request that every API's is translated into: `sequences` gives its prompts, and `generate`'s options."""
+
     ignored: ClassVar = frozenset(
-        {"model", "metadata", "client_metadata", "store", "service_tier", "verbosity"}
+        {"metadata", "client_metadata", "store", "service_tier", "verbosity"}
         | {"prompt_cache_retention", "cache_prompt", "keep_alive", "id_slot", "prediction"}
         # Each of these only tunes a sampler that must be off.
         | {"mirostat_tau", "mirostat_eta", "dynatemp_exponent", "xtc_threshold"}
@@ -144,6 +146,11 @@ class GenerationRequest(Body):
     @property
     def user_names(self) -> list[str | None]:
         return [self.user, self.safety_identifier, self.cache_salt, self.prompt_cache_key]
+
+    @property
+    def left_out(self) -> list[str]:
+        """The kinds of hosted tools that it has, which the model does not see."""
+        return []
 
     def prompts(self) -> list[Any]:
         raise NotImplementedError

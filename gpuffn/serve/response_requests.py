@@ -54,6 +54,10 @@ class ResponsesRequest(GenerationRequest, ToolFields):
     def toolbox(self) -> Toolbox:
         return Toolbox([self.tools or [], *(item.tools for item in self._items if item.tools)])
 
+    @property
+    def left_out(self) -> list[str]:
+        return sorted(self.toolbox.left_out)
+
     def prompts(self) -> list[Any]:
         if self.previous_response_id:
             raise unsupported("previous_response_id", self.previous_response_id, STATELESS)

@@ -1,20 +1,19 @@
 """The reply of /v1/responses. The whole one is what the last of its events holds."""
 
+import itertools
 import secrets
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-from starlette.concurrency import run_in_threadpool
-
-from gpuffn.serve.json_text import json_text, server_sent
+from gpuffn.serve.events import Closed, Ended, Event, Opened, Wrote
+from gpuffn.serve.job import Job
 from gpuffn.serve.protocol import RequestError
+from gpuffn.serve.reply import Json, Reply
 from gpuffn.serve.response_requests import ResponsesRequest
-from gpuffn.serve.worker import Job
-from gpuffn.text.replies import Piece
+from gpuffn.text.tokenizer import Tokenizer
 from gpuffn.text.tools import ToolCall
 
-Json = dict[str, Any]
 _ITEMS: dict[str, tuple[str, Json, Json]] = {
     "text": (
         "msg",
@@ -32,23 +31,13 @@ _CALLS = {
 """For each type of call: how the id of its item starts, and the key of the text that its events carry, if any."""
 
 
-def _event(name: str, /, **fields: Any) -> Json:
-    return {"type": f"response.{name}", **fields}
-
-
-async def _sent(event: Json, number: int) -> str:
-    event = event | {"sequence_number": number}
-    if "response" in event:  # It repeats the request's instructions and tools, which may be large.
-        return await run_in_threadpool(server_sent, event, event["type"])
-    return server_sent(event, event["type"])
-
-
-class ResponsesReply:
-    def __init__(self, body: ResponsesRequest, job: Job, model: str) -> None:
-        self._job = job
+class ResponsesReply(Reply):
+    def __init__(self, body: ResponsesRequest, job: Job, model: str, tokenizer: Tokenizer) -> None:
+        super().__init__(job)
+        self._numbers = itertools.count()
         self._output: list[Json] = []
-        self._open: tuple[str, Json, list[str]] | None = None
-        """The kind of the item that is being written, that item, and its text so far."""
+        self._item: Json = {}
+        """The message or the reasoning that is being written."""
         self._toolbox = body.toolbox
         self._head = body.echo() | {
             "id": f"resp_{secrets.token_hex(12)}",
@@ -58,6 +47,12 @@ class ResponsesReply:
             "store": False,
         }
 
+    def _event(self, name: str, /, **fields: Any) -> Json:
+        return {"type": f"response.{name}", **fields, "sequence_number": next(self._numbers)}
+
+    def _part_event(self, name: str, /, **fields: Any) -> Json:
+        return self._event(name, **self._place(self._item), content_index=0, **fields)
+
     def _response(self, status: str, **fields: Any) -> Json:
         unset = dict.fromkeys(["error", "incomplete_details", "usage"])
         return self._head | unset | {"status": status, "output": list(self._output), **fields}
@@ -66,23 +61,13 @@ class ResponsesReply:
         return {"item_id": item["id"], "output_index": len(self._output)}
 
     def _begin(self, item: Json, **fields: Any) -> Json:
-        return _event(
+        return self._event(
             "output_item.added", output_index=len(self._output), item=item | {"status": "in_progress", **fields}
         )
 
     def _finish(self, item: Json, status: str = "completed") -> Json:
         self._output.append(item | {"status": status})
-        return _event("output_item.done", output_index=len(self._output) - 1, item=self._output[-1])
-
-    def _close(self, status: str = "completed") -> Iterator[Json]:
-        if self._open:
-            kind, item, texts = self._open
-            self._open = None
-            part = _ITEMS[kind][2] | {"text": "".join(texts)}
-            place = self._place(item) | {"content_index": 0}
-            yield _event(f"{part['type']}.done", **place, text=part["text"], logprobs=[])
-            yield _event("content_part.done", **place, part=part)
-            yield self._finish(item | {"content": [part]}, status)
+        return self._event("output_item.done", output_index=len(self._output) - 1, item=self._output[-1])
 
     def _call(self, call: ToolCall) -> Iterator[Json]:
         item = self._toolbox.item(call)
@@ -91,61 +76,55 @@ class ResponsesReply:
         if key:
             name = f"{item['type']}_{key}"
             yield self._begin(item | {key: ""})
-            yield _event(f"{name}.delta", **self._place(item), delta=item[key])
-            yield _event(f"{name}.done", **self._place(item), name=item["name"], **{key: item[key]})
+            yield self._event(f"{name}.delta", **self._place(item), delta=item[key])
+            yield self._event(f"{name}.done", **self._place(item), name=item["name"], **{key: item[key]})
         else:
             yield self._begin(item)
         yield self._finish(item)
 
-    def _take(self, piece: Piece) -> Iterator[Json]:
-        if self._open and self._open[0] != piece.kind:
-            yield from self._close()
-        if piece.kind == "call":
-            yield from self._call(piece.value)
-            return
-        prefix, item, part = _ITEMS[piece.kind]
-        if not self._open:
-            self._open = piece.kind, (item := item | {"id": f"{prefix}_{secrets.token_hex(12)}"}), []
-            yield self._begin(item, content=[])
-            yield _event("content_part.added", **self._place(item), content_index=0, part=part | {"text": ""})
-        self._open[2].append(piece.value)
-        yield _event(
-            f"{part['type']}.delta", **self._place(self._open[1]), content_index=0, delta=piece.value, logprobs=[]
-        )
-
     def _usage(self) -> Json:
-        prompt, cached, new = self._job.usage()
+        prompt, cached, new = self.job.usage
         return {
             "input_tokens": prompt,
             "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": prompt - cached},
             "output_tokens": new,
-            "output_tokens_details": {"reasoning_tokens": self._job.generations[0].reasoning_tokens},
+            "output_tokens_details": {"reasoning_tokens": self.job.generations[0].reasoning_tokens},
             "total_tokens": prompt + new,
         }
 
-    async def _events(self) -> AsyncIterator[Json]:
+    def _last_response(self) -> Json:
+        if self.job.generations[0].finish_reason == "length":
+            return self._response("incomplete", incomplete_details={"reason": "max_output_tokens"}, usage=self._usage())
+        return self._response("completed", usage=self._usage())
+
+    def opening(self) -> Iterator[Json]:
         for name in ("created", "in_progress"):
-            yield _event(name, response=self._response("in_progress"))
-        async for _, pieces in self._job.pieces():
-            for event in (event for piece in pieces for event in self._take(piece)):
-                yield event
-        is_cut = self._job.finish_reasons() == ["length"]
-        for event in self._close(status := "incomplete" if is_cut else "completed"):
-            yield event
-        details = {"reason": "max_output_tokens"} if is_cut else None
-        yield _event(status, response=self._response(status, incomplete_details=details, usage=self._usage()))
+            yield self._event(name, response=self._response("in_progress"))
 
-    async def whole(self) -> str:
-        async for event in self._events():
-            response: Json = event.get("response", {})
-        return await run_in_threadpool(json_text, response)
+    def translate(self, event: Event) -> Iterator[Json]:
+        match event:
+            case Opened(kind=kind):
+                prefix, item, part = _ITEMS[kind]
+                self._item = item | {"id": f"{prefix}_{secrets.token_hex(12)}"}
+                yield self._begin(self._item, content=[])
+                yield self._part_event("content_part.added", part=part | {"text": ""})
+            case Wrote(piece=("call", call)):
+                yield from self._call(call)
+            case Wrote(piece=(kind, text)):
+                yield self._part_event(f"{_ITEMS[kind][2]['type']}.delta", delta=text, logprobs=[])
+            case Closed(kind=kind, text=text, is_cut=is_cut):
+                part = _ITEMS[kind][2] | {"text": text}
+                yield self._part_event(f"{part['type']}.done", text=text, logprobs=[])
+                yield self._part_event("content_part.done", part=part)
+                yield self._finish(self._item | {"content": [part]}, "incomplete" if is_cut else "completed")
+            case Ended():
+                response = self._last_response()
+                yield self._event(response["status"], response=response)
 
-    async def events(self) -> AsyncIterator[str]:
-        number = 0
-        try:
-            async for event in self._events():
-                yield await _sent(event, number)
-                number += 1
-        except RequestError as error:
-            failure = {"code": "server_error", "message": str(error)}
-            yield await _sent(_event("failed", response=self._response("failed", error=failure)), number)
+    def failure(self, error: RequestError) -> Json:
+        failure = {"code": "server_error", "message": str(error)}
+        return self._event("failed", response=self._response("failed", error=failure))
+
+    def whole_body(self) -> Json:
+        self.translate_all()
+        return self._last_response()

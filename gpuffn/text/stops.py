@@ -16,7 +16,12 @@ class StoppingParser:
     def restart(self) -> None:
         self._parser.restart()
         self._held = ""
-        self.stopped = False
+        self.stop_string: str | None = None
+        """The one that ended the answer."""
+
+    @property
+    def stopped(self) -> bool:
+        return self.stop_string is not None
 
     def _first_stop(self, text: str) -> int | None:
         return min((start for stop in self._stop if (start := text.find(stop)) >= 0), default=None)
@@ -31,7 +36,7 @@ class StoppingParser:
         start = self._first_stop(text)
         if start is None:
             return []
-        self.stopped = True
+        self.stop_string = min((stop for stop in self._stop if text.startswith(stop, start)), key=len)
         self._held = text
         return self._release(start)
 

@@ -49,7 +49,12 @@ class TextStream:
         self._pending: list[int] = []
         self._held: list[_Held] = []
         self._recent = ""
-        self.stopped = False
+        self.stop_string: str | None = None
+        """The one that ended the text."""
+
+    @property
+    def stopped(self) -> bool:
+        return self.stop_string is not None
 
     def _hold_decoded(self, final: bool) -> None:
         text = self._decode(self._context + self._pending)
@@ -91,9 +96,9 @@ class TextStream:
             shown = self._held[index].shown + shown
             spelled = self._held[index].spelled + spelled
             endings = (shown, spelled) if self._held[index].shown else (spelled,)
-            if any(ending.startswith(self._stop) for ending in endings):
+            if met := [stop for stop in self._stop for ending in endings if ending.startswith(stop)]:
                 cut = index
-                self.stopped = True
+                self.stop_string = min(met, key=len)
             elif not (final or self.stopped) and any(
                 stop.startswith(ending) for stop in self._stop for ending in endings
             ):
