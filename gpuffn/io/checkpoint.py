@@ -127,9 +127,14 @@ class Checkpoint(ABC):
         self._read_tokenizer_again()
 
     @property
+    def has_other_tokenizer(self) -> bool:
+        """Whether its tokenizer came with a LoRA, and so is not found in its own files."""
+        return self._other_tokenizer is not None
+
+    @property
     def has_other_template(self) -> bool:
         """Whether its template was given, or came with a LoRA, and so is not found in its own files."""
-        return bool(self.chat_template or self._other_tokenizer)
+        return bool(self.chat_template) or self.has_other_tokenizer
 
     def _read_tokenizer_again(self) -> None:
         vars(self).pop("_tokenizer_or_fault", None)

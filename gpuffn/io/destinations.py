@@ -43,6 +43,8 @@ def require_no_model_file(path: Path, source: Checkpoint) -> None:
     """A GGUF must not take the place of its source, or of one part of any model or LoRA."""
     if source.has_read(path):
         raise ArgumentError(f"{path} is a file of the model that is being read. Name another file.")
+    if source.lora and source.lora.folder and source.lora.folder.has_read(path):
+        raise ArgumentError(f"{path} is a file of the LoRA that is being read. Name another file.")
     if SHARD.fullmatch(path.name):
         raise ArgumentError(f"{path} has the name of one shard of a split model. Name another file.")
     folder = Folder(path.parent)

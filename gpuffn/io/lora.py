@@ -8,6 +8,7 @@ import numpy as np
 from gpuffn.checks import Array
 from gpuffn.errors import FileError, UnsupportedError
 from gpuffn.formats.table import FORMATS
+from gpuffn.io.files import Folder
 from gpuffn.io.tensors import StoredTensor
 
 MAX_RANK = 4096
@@ -33,6 +34,8 @@ class LoRA(NamedTuple):
     """Whole tensors of the base that were saved with it, each after its name within the model."""
     changes_vision: bool = False
     """It was also trained on the vision tower, to which gpuffn does not apply it."""
+    folder: Folder | None = None
+    """It was read from there, with any tokenizer or template that came with it."""
 
 
 def read_factors(origin: str, name: str, stored: Mapping[str, StoredTensor]) -> tuple[Array, Array]:

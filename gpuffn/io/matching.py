@@ -99,7 +99,7 @@ class Matching:
         self.origin = checkpoint.name
         self.quantize = quantize
         self._shapes = checkpoint.shapes
-        self._layers = checkpoint.settings.integer("num_hidden_layers", 32)
+        self.layers = checkpoint.settings.integer("num_hidden_layers", 32)
         """It decides which layers get more bits, among those that have the usual names."""
         self._root = root
         self.matches: list[Match] = []
@@ -158,7 +158,7 @@ class Matching:
                     target,
                     source.name,
                     stored.shape[-1],
-                    layers=self._layers,
+                    layers=self.layers,
                     is_head=is_head,
                     is_table=placeholder.kind is Kind.TABLE,
                 )

@@ -30,4 +30,4 @@ def read_gguf_lora(folder: Folder, file: str) -> LoRA:
     factors = {name: read_factors(origin, name, each) for name, each in stored.items()}
     folder.require_unchanged()
     pairs = {name: Pair(a, b, alpha / len(a) if alpha else 1.0) for name, (a, b) in factors.items()}
-    return LoRA(origin, pairs, architecture)
+    return LoRA(origin, pairs, architecture, folder=folder)

@@ -108,7 +108,7 @@ def read_peft(folder: Folder) -> LoRA:
         pairs[_TEXT_PREFIX.sub("", module)] = Pair(a, b, scale)
     folder.require_unchanged()
     copies = tuple((match[1], tensor) for tensor in tensors if (match := _COPY.fullmatch(tensor.name)))
-    return LoRA(str(folder), pairs, copies=copies, changes_vision=changes_vision)
+    return LoRA(str(folder), pairs, copies=copies, changes_vision=changes_vision, folder=folder)
 
 
 def _target_modules(modules: Collection[str], base: Checkpoint) -> list[str]:
