@@ -1,10 +1,18 @@
-"""What gpuffn reads from its own GGUF, and llama.cpp does not."""
+"""What a GGUF leaves out, and what gpuffn reads from its own GGUF and llama.cpp does not."""
 
 from gpuffn.io.checkpoint import Checkpoint
 
 
-def caveats_of(checkpoint: Checkpoint) -> list[str]:
-    """Say in what ways llama.cpp will compute other results from the GGUF of this checkpoint."""
+def _vision_caveats(checkpoint: Checkpoint) -> list[str]:
+    if not checkpoint.lora or not checkpoint.lora.changes_vision:
+        return []
+    return [
+        f"{checkpoint.lora.name} also changes the vision tower, and that part is not merged. Text is not affected, "
+        "but with the base's tower, answers about images will differ from the fine-tuned model's."
+    ]
+
+
+def _pooling_caveats(checkpoint: Checkpoint) -> list[str]:
     pooling = checkpoint.pooling
     if not pooling:
         return []
@@ -18,3 +26,8 @@ def caveats_of(checkpoint: Checkpoint) -> list[str]:
     return [
         f"llama.cpp {omission}, so its results differ from this model's. gpuffn's do not." for omission in omissions
     ]
+
+
+def caveats_of(checkpoint: Checkpoint) -> list[str]:
+    """Say in what ways the GGUF of this checkpoint will give other results, in llama.cpp or anywhere."""
+    return _vision_caveats(checkpoint) + _pooling_caveats(checkpoint)

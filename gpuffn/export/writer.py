@@ -1,6 +1,5 @@
 """From any checkpoint to one GGUF file, a few rows at a time."""
 
-import functools
 import math
 import os
 from collections.abc import Collection
@@ -9,17 +8,22 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from gpuffn.errors import ArgumentError, UnsupportedError
+from gpuffn.errors import ArgumentError
 from gpuffn.export.caveats import caveats_of
 from gpuffn.export.comparison import require_same_model
-from gpuffn.export.contents import Contents, Written, contents_of
+from gpuffn.export.contents import Contents, contents_of
+from gpuffn.export.file_types import dtype_named
+from gpuffn.export.rounding import rounding_caveats
+from gpuffn.export.written import Survival, Written
 from gpuffn.formats.convert import map_slices
 from gpuffn.io.atomic import replacing
 from gpuffn.io.checkpoint import Checkpoint
 from gpuffn.io.destinations import require_no_model_file
 from gpuffn.io.files import Folder
 from gpuffn.io.gguf.checkpoint import GGUFCheckpoint
+from gpuffn.io.hf.lora_copies import require_unchanged_copies
 from gpuffn.io.source import Source
+from gpuffn.llm.encoder import cannot_generate
 from gpuffn.llm.loading import make_plan
 from gpuffn.llm.plan import BasePlan
 from gpuffn.models.registry import open_checkpoint
@@ -55,14 +59,18 @@ def _check_header(path: Path, contents: Contents, source: BasePlan) -> None:
     os.truncate(path, header_bytes)
 
 
-def _append_tensors(path: Path, tensors: Collection[Written], title: str, progress: bool) -> None:
+def _append_tensors(path: Path, tensors: Collection[Written], title: str, progress: bool) -> Survival:
     total = sum(math.prod(tensor.stored.shape) for tensor in tensors)
+    survival = Survival()
     with path.open("ab") as file, progress_bar(title, total, progress) as advance:
-        for stored, target in tensors:
-            for rows in map_slices(functools.partial(stored.read_as, target), stored.row_count, stored.shape[-1]):
+        for tensor in tensors:
+            columns = tensor.stored.shape[-1]
+            for rows, kept in map_slices(tensor.rows, tensor.stored.row_count, columns):
                 file.write(np.ascontiguousarray(rows).data)
-                advance(len(rows) * stored.shape[-1])
+                survival += kept
+                advance(len(rows) * columns)
             file.write(bytes(_aligned(file.tell()) - file.tell()))
+    return survival
 
 
 def _require_free(path: Path, source: Checkpoint, overwrite: bool) -> None:
@@ -73,29 +81,37 @@ def _require_free(path: Path, source: Checkpoint, overwrite: bool) -> None:
         raise ArgumentError(f"{path} exists already. Name another file, or give --overwrite.")
 
 
-def write_gguf(source: Source, path: Path, dtype: str, overwrite: bool = False, progress: bool = True) -> list[str]:
-    """Each matrix gets the dtype that `load(source, quantize=dtype)` would give it.
+def write_gguf(
+    source: Source,
+    path: Path,
+    dtype: str,
+    overwrite: bool = False,
+    progress: bool = True,
+    *,
+    lora: Source | None = None,
+    chat_template: Source | None = None,
+) -> list[str]:
+    """Each matrix gets the dtype that `load(source, quantize=dtype)` would give it. A LoRA is merged into them.
 
-    The result says what llama.cpp will compute differently from the source.
+    The result says in what ways the file will compute other results than the source.
     """
-    plan = make_plan(open_checkpoint(source, vision=False), dtype)
-    checkpoint = plan.checkpoint
-    assert plan.quantize
+    dtype = dtype_named(dtype)
+    checkpoint = open_checkpoint(source, lora, chat_template, vision=False)
+    if chat_template is not None and not checkpoint.generates:
+        raise ArgumentError(f"chat_template is for generating, and {cannot_generate(checkpoint.name)}")
+    plan = make_plan(checkpoint, dtype)
     _require_free(path, checkpoint, overwrite)
-    if checkpoint.lora:
-        raise UnsupportedError(
-            f"{checkpoint.lora.name} is a LoRA, and merging one is not implemented: quantize its base"
-        )
-    contents = contents_of(plan, plan.targets, path.stem)
+    contents = contents_of(plan, plan.loader.matching, path.stem)
     with replacing(path) as partial:
         _write_header(partial, contents)
         _check_header(partial, contents, plan)
         checkpoint.fetch()
-        targets = plan.loader.checked_matching().targets
-        if targets != plan.targets:  # A head that looked like a copy of the embedding is none.
-            contents = contents_of(plan, targets, path.stem)
+        matching = plan.loader.checked_matching()
+        require_unchanged_copies(checkpoint, matching.tied_names)
+        if matching.targets != plan.targets:  # A head that looked like a copy of the embedding is none.
+            contents = contents_of(plan, matching, path.stem)
             _write_header(partial, contents)
-        _append_tensors(partial, contents.tensors.values(), f"Quantizing to {plan.quantize.name}", progress)
+        survival = _append_tensors(partial, contents.tensors.values(), f"Quantizing to {dtype}", progress)
         checkpoint.require_unchanged()
         _require_free(path, checkpoint, overwrite)
-    return caveats_of(checkpoint)
+    return caveats_of(checkpoint) + rounding_caveats(checkpoint, dtype, contents.tensors.values(), survival)

@@ -4,6 +4,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,20 +15,19 @@ from gpuffn.errors import ArgumentError, ArgumentTypeError
 from gpuffn.formats.format import Format
 from gpuffn.formats.table import ENCODABLE, FORMATS, get_format
 
+T = TypeVar("T")
 _SLICE_WEIGHTS = 1 << 19  # small enough for the cache, large enough that NumPy's calls cost little
 _THREADS = min(8, os.cpu_count() or 1)
 
 
-def map_slices(
-    work: Callable[[int, int], Array], rows: int, columns: int, weights: int = _SLICE_WEIGHTS
-) -> Iterator[Array]:
+def map_slices(work: Callable[[int, int], T], rows: int, columns: int, weights: int = _SLICE_WEIGHTS) -> Iterator[T]:
     """`work(start, stop)` over slices of the rows, in order. Threads run only a few slices ahead of the consumer."""
     step = max(1, weights // columns)
     if rows <= step:
         yield work(0, rows)
         return
     with ThreadPoolExecutor(_THREADS) as pool:
-        running: deque[Future[Array]] = deque()
+        running: deque[Future[T]] = deque()
         for start in range(0, rows, step):
             running.append(pool.submit(work, start, min(start + step, rows)))
             if len(running) > 2 * _THREADS:

@@ -117,6 +117,11 @@ def _end_keys(ends: list[int], eos_id: int) -> Keys:
     return keys
 
 
+def template_keys(tokenizer: Tokenizer) -> Keys:
+    """Give the keys of the chat templates."""
+    return {key: template or None for key, template in zip(TEMPLATE_KEYS, tokenizer.template.templates, strict=True)}
+
+
 def vocabulary_keys(checkpoint: Checkpoint, architecture: str, size: int) -> Keys:
     """`architecture` is llama.cpp's name for the model's family, and `size` counts the rows of its embedding."""
     tokenizer = checkpoint.tokenizer
@@ -130,6 +135,4 @@ def vocabulary_keys(checkpoint: Checkpoint, architecture: str, size: int) -> Key
     elif ends:
         keys |= _end_keys(ends, keys.get("tokenizer.ggml.eos_token_id", ends[0]))
     keys["tokenizer.ggml.suppress_tokens"] = checkpoint.generation.listed("suppress_tokens", int) or None
-    for key, template in zip(TEMPLATE_KEYS, tokenizer.template.templates, strict=True):
-        keys[key] = template or None
-    return keys
+    return keys | template_keys(tokenizer)
