@@ -14,9 +14,10 @@ from gpuffn.formats.table import FORMATS
 from gpuffn.io.checkpoint import Checkpoint
 from gpuffn.llm.loading import make_plan
 
-_ENOUGH = 0.9
+# Facts that were learned by heart outlast half the strength. This leaves a margin for what was learned less firmly.
+_ENOUGH = 0.8
 # A sample must do better, so that the whole file does not fall just short.
-_ENOUGH_IN_A_SAMPLE = 0.95
+_ENOUGH_IN_A_SAMPLE = 0.85
 _SAMPLED_PLACES = 4
 _SAMPLED_ROWS = 16
 
@@ -32,14 +33,19 @@ def _sampled(tensors: Iterable[Written]) -> Survival:
     return survival
 
 
-def _sufficient_dtype(checkpoint: Checkpoint, failed: str) -> str:
-    """Give the smallest dtype that keeps the LoRA."""
-    for dtype in FILE_TYPES:
+def _percent(survival: Survival) -> str:
+    return f"{min(max(survival.share, 0), 1):.0%}"
+
+
+def _advice(checkpoint: Checkpoint, failed: str) -> str:
+    """Name the smallest dtype that keeps the LoRA, if any does."""
+    for dtype, kind in FILE_TYPES.items():
         if dtype != failed and FORMATS[dtype].bits >= FORMATS[failed].bits:
             plan = make_plan(checkpoint, dtype)
             contents = contents_of(plan, plan.loader.matching, "")
-            if _sampled(contents.tensors.values()).share >= _ENOUGH_IN_A_SAMPLE:
-                return dtype
+            survival = _sampled(contents.tensors.values())
+            if survival.share >= _ENOUGH_IN_A_SAMPLE:
+                return f"Use --type {kind.spelling}, which keeps about {_percent(survival)}."
     return ""
 
 
@@ -48,11 +54,11 @@ def rounding_caveats(checkpoint: Checkpoint, dtype: str, tensors: Iterable[Writt
     if survival.share >= _ENOUGH:
         return []
     sentences = [
-        f"Rounding to {FILE_TYPES[dtype].spelling} kept only {max(0, int(100 * survival.share))}% of the LoRA, "
+        f"Rounding to {FILE_TYPES[dtype].spelling} kept only {_percent(survival)} of the LoRA, "
         "so this file may have lost what was learned."
     ]
-    if sufficient := _sufficient_dtype(checkpoint, dtype):
-        sentences.append(f"Use --type {FILE_TYPES[sufficient].spelling}, which keeps nearly all of it.")
+    if advice := _advice(checkpoint, dtype):
+        sentences.append(advice)
     if any(each.change is not None and not FORMATS[each.stored.dtype].is_float for each in tensors):
         sentences.append("The base is quantized already: merging into its unquantized original also keeps more.")
     return [" ".join(sentences)]

@@ -45,16 +45,19 @@ def values_in(path):
     return {name: gguf.dequantize(each.data, each.tensor_type) for name, each in tensors_in(path).items()}
 
 
-@pytest.mark.parametrize("name", ["llama", "phi3 long", "gpt2", "qwen3.5"])
-def test_the_file_gives_the_logits_of_pefts_merge(name, tiny, tmp_path):
+# With no LoRA at all, f16 moves llama.cpp's logits of the tiny Qwen3.5 by 3.1e-3. So that one is written as f32.
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("llama", "F16"), ("phi3 long", "F16"), ("gpt2", "F16"), ("qwen3.5", "F32")]
+)
+def test_the_file_gives_the_logits_of_pefts_merge(name, dtype, tiny, tmp_path):
     folder, base = tiny(name)
     merged = with_peft(base, lora := tmp_path / "lora", size=0.03).merge_and_unload()
     path = tmp_path / "merged.gguf"
-    assert write_gguf(folder, path, "F16", lora=lora) == []
+    assert write_gguf(folder, path, dtype, lora=lora) == []
     assert_both_read(path, merged, base)
 
     write_gguf(folder, packed := tmp_path / "base.gguf", "f32")
-    write_gguf(packed, again := tmp_path / "again.gguf", "F16", lora=lora)
+    write_gguf(packed, again := tmp_path / "again.gguf", dtype, lora=lora)
     np.testing.assert_equal(values_in(again), values_in(path))
 
 
@@ -132,7 +135,7 @@ def test_a_lora_that_rounding_takes_away_is_reported_with_a_dtype_that_keeps_it(
     after = values_in(path)
     names = [f"blk.{index}.ffn_up.weight" for index in range(len(layers))]
     added = np.stack([after[name] - before[name] for name in names])
-    assert f"kept only {int(100 * np.vdot(added, change) / np.vdot(change, change))}% of the LoRA" in caveat
+    assert f"kept only {np.vdot(added, change) / np.vdot(change, change):.0%} of the LoRA" in caveat
 
     assert write_gguf(packed, path, re.search(r"--type (\w+)", caveat)[1], overwrite=True, lora=lora) == []
     types = {name: each.tensor_type.name for name, each in tensors_in(path).items()}
