@@ -1,7 +1,7 @@
 """The anthropic package, against a real server on loopback."""
 
-import re
 import json
+import re
 import urllib.request
 
 import anthropic
@@ -50,7 +50,9 @@ def create(client, stream, **options):
     """The package does not validate what it gets, so that is done here."""
     options = {"model": "claude", "max_tokens": 200, "messages": QUESTION} | options
     if not stream:
-        return anthropic.types.Message.model_validate(json.loads(client.messages.with_raw_response.create(**options).text()))
+        return anthropic.types.Message.model_validate(
+            json.loads(client.messages.with_raw_response.create(**options).text())
+        )
     with client.messages.stream(**options) as events:
         return events.get_final_message()
 
@@ -60,7 +62,12 @@ def test_it_calls_a_tool_and_answers_from_the_result(stream, client):
     options = {"tools": [WEATHER], "thinking": THINKING, "system": [{"type": "text", "text": "Be brief."}]}
     first = create(client, stream, **options)
     thought, call = first.content
-    assert (first.stop_reason, thought.thinking, call.name, call.input) == ("tool_use", "Look.", "get_weather", {"city": "Oslo"})
+    assert (first.stop_reason, thought.thinking, call.name, call.input) == (
+        "tool_use",
+        "Look.",
+        "get_weather",
+        {"city": "Oslo"},
+    )
 
     result = {"type": "tool_result", "tool_use_id": call.id, "content": [{"type": "text", "text": "snowing"}]}
     turns = [*QUESTION, {"role": "assistant", "content": first.content}, {"role": "user", "content": [result]}]
@@ -138,7 +145,10 @@ def with_block(block):
         ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, "input_schema"),
         ({"tool_choice": {"type": "any"}}, "tool_choice"),
         ({"extra_body": {"container": "a"}}, "container"),
-        (with_block({"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}), "cannot see"),
+        (
+            with_block({"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}),
+            "cannot see",
+        ),
         (with_block({"type": "document", "source": {"type": "base64", "data": "AAAA"}}), "no PDF"),
         (with_block({"type": "tool_use", "id": "a", "name": "f", "input": {}}), "tool_use"),
     ],
@@ -207,4 +217,8 @@ def test_a_coding_agents_request_is_translated_whole():
     assert (assistant["reasoning_content"], len(assistant["tool_calls"]), first["tool_call_id"]) == ("Hm.", 2, "a")
     assert image.part["image_url"] == "data:image/png;base64,AAAA"
     assert ([tool["name"] for tool in options["tools"]], request.left_out) == (["get_weather"], ["web_search"])
-    assert (options["enable_thinking"], options["reasoning_effort"], "me" in options["cache_salt"]) == (True, "high", True)
+    assert (options["enable_thinking"], options["reasoning_effort"], "me" in options["cache_salt"]) == (
+        True,
+        "high",
+        True,
+    )

@@ -1,6 +1,7 @@
 """The real openai client, against a real server on loopback."""
 
 import asyncio
+import contextlib
 import http.client
 import json
 import os
@@ -21,12 +22,16 @@ from typer.testing import CliRunner
 
 import gpuffn as gf
 from gpuffn import cli
-from gpuffn.llm.cache_budget import CacheBudget
+from gpuffn.llm.loading import LoadOptions
 from gpuffn.models.registry import open_checkpoint
 from gpuffn.serve.access import Access
-from gpuffn.serve.app import Served, create_app
+from gpuffn.serve.app import create_app
+from gpuffn.serve.catalog import Catalog
+from gpuffn.serve.entries import Named, checked_entries
+from gpuffn.serve.loader import Loader
 from gpuffn.serve.names import known_name
-from gpuffn.serve.worker import Worker
+from gpuffn.serve.pool import Pool, Room
+from gpuffn.serve.residents import Sizes
 from tests.llm.test_batch import SCHEMA
 from tests.support.gguf_writer import write_gguf
 from tests.support.server import serving, wait_until
@@ -137,7 +142,7 @@ def test_response_format(server):
         ({"messages": [{"role": "narrator", "content": "x"}]}, "role"),
         (
             {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]},
-            "only text",
+            "cannot see images",
         ),
         ({"messages": [{"role": "user", "content": "x" * 600}], "stream": True}, "context of 512 tokens.*619"),
         ({"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": {"type": 5}}}}, "schema"),
@@ -389,9 +394,10 @@ def test_a_strangers_prompt_cannot_be_guessed(server):
 
 
 def test_the_event_loop_does_no_work_that_grows_with_a_body_or_a_reply(folder, monkeypatch):
-    model = gf.load(folder, context=512)
-    worker = Worker(model.device, 8, model.engine, CacheBudget(model.engine.runner, 4, model.context, None))
-    app = create_app({"generate": Served("tiny", model)}, Access(), worker)
+    sizes = Sizes(parallel=4)
+    entries = checked_entries([Named("tiny", str(folder))], {}, LoadOptions(context=512), sizes, gf.default_device())
+    pool = Pool(entries, Loader(None, sizes).load, Room(None, None), capacity=8)
+    app = create_app(Catalog(entries), pool, Access())
     calls = []
     written = []
 
@@ -426,14 +432,14 @@ def test_the_event_loop_does_no_work_that_grows_with_a_body_or_a_reply(folder, m
                 assert await calls_on_the_loop(route, **body | larger, stream=stream) < small + 5000
 
     monkeypatch.setattr(json.JSONEncoder, "encode", encode)
-    with worker:
+    with contextlib.closing(pool):
         asyncio.run(check())
 
 
 @pytest.mark.parametrize(
     ("arguments", "flag"),
     [
-        (["serve", "m", "--port", "0", "--lora", "a", "--lora=b"], "--lora"),
+        (["run", "m", "p", "--lora", "a", "--lora=b"], "--lora"),
         (["run", "m", "p", "--draft", "a", "--draft", "b"], "--draft"),
         (["chat", "m", "--system", "a", "--system", "b"], "--system"),
     ],
