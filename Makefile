@@ -11,7 +11,7 @@ part = $(if $(PARTS),--part $(1)/$(PARTS))
 DRIVER_TESTS := -m pytest -q -m drivers --confcutdir tests/drivers tests/drivers
 MESA_26 := VK_ICD_FILENAMES=$(CURDIR)/.cache/mesa26/share/vulkan/icd.d/lvp_icd.$(shell uname -m).json
 DAWN_MODEL_TESTS := architectures.py repeatable.py interrupts.py dropped_work.py verify.py host_memory.py
-BENCHMARKS ?= ffn smollm2 experts embeddings llama_8b sequences drafts startup recorder ops tensors torch_models training finetune quantize accuracy scaling
+BENCHMARKS ?= ffn smollm2 experts embeddings llama_8b sequences loras drafts startup recorder ops tensors torch_models training finetune quantize accuracy scaling
 
 .PHONY: demo test test-large test-portability test-mesa26 test-install test-drivers test-windows lint bench bench-mesa26 bench-host driver llama.cpp
 

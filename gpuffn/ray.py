@@ -88,7 +88,7 @@ class Generate:
     comes with an error, has only an error. `family` is one of your own, which each actor then registers.
     """
 
-    def __init__(
+    def __init__(  # type: ignore[misc]  # Here `lora` is the one to load, and never the option that names one.
         self,
         source: Source,
         *,

@@ -22,6 +22,7 @@ from gpuffn.kernels import (
     gather,
     logits,
     lora,
+    lora_bank,
     losses,
     matmul_kernels,
     normalize,
@@ -198,7 +199,11 @@ def other_variants():
         rmsnorm.RMSNORM: combinations(**rows, present=norms),
         rmsnorm.RMSNORM_BACKWARD: combinations(**rows, block_rows=[4], present=[["weight"], ["centers", "bias_sums"]]),
         losses.CROSS_ENTROPY: combinations(**rows, present=[[], ["totals", "grad", "loss"]]),
-        lora.LORA: combinations(quads=[True], present=[[], ["norm_weight", "bias"]]),
+        lora.LORA: combinations(
+            quads=[True], present=[[], ["norm_weight", "bias"], ["tiles"], ["tiles", "norm_weight", "bias"]]
+        ),
+        lora_bank.DOWN: combinations(quads=[True], tile_tokens=[1, 8], aligned=BOTH, present=[[], ["norm_weight"]]),
+        lora_bank.UP: combinations(quads=[True], tile_tokens=[1, 8], present=[[], ["bias"]]),
         repacking.REPACK: combinations(format=FORMATS.values()),
         transposed.TRANSPOSED: combinations(weights=WEIGHTS[1:], quads=[True], accumulate=[True]),
         embedding.EMBEDDING: combinations(weights=WEIGHTS[1:], present=[[], ["drawn"]]),

@@ -112,6 +112,8 @@ def _cases(device: Device) -> Iterator[tuple[str, Callable[[], Case]]]:
         "experts, decode": partial(_experts(1).check, device),
         "experts, prefill": partial(_experts(128).check, device),
         "a LoRA": partial(lora.low_rank, device, True, True),
+        "several LoRAs, decode": partial(lora.bank, device, True, True, at_once=True, tile_tokens=1, aligned=True),
+        "several LoRAs, prefill": partial(lora.bank, device, True, True, at_once=False, tile_tokens=8, aligned=True),
         "a LoRA's gradients": partial(lora.projection, device),
         "gradients through packed weights": partial(layers.lora_gradients, device, "q4_k"),
         "GRU and its gradients": partial(layers.recurrent, device, "GRU"),

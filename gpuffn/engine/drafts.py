@@ -141,7 +141,7 @@ class _Draft(Request):
     def __init__(self, generation: Generation, count: int) -> None:
         history = list(generation.history)
         super().__init__(
-            history, max_positions=len(history) + count - 1, stable=generation.stable, salt=generation.salt
+            history, max_positions=len(history) + count - 1, stable=generation.stable, salt=generation.cache_scope
         )
         self._generation = generation
         self.sampling = generation.sampling

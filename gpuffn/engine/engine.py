@@ -8,6 +8,7 @@ from typing import Protocol, TypeVar
 
 from gpuffn.engine.isolation import isolated
 from gpuffn.engine.limits import Limits
+from gpuffn.engine.options import unknown_lora
 from gpuffn.engine.request import Request
 from gpuffn.engine.runner import Runner
 from gpuffn.engine.sampler import PendingOutputs
@@ -171,7 +172,9 @@ class Engine:
     def _schedule(self) -> Step:
         while self._arrivals:
             request = self._arrivals[0]  # It is removed last, so that Ctrl-C cannot lose it.
-            if request not in self._requests:
+            if request.lora is not None and request.lora not in self.runner.loras:
+                request.cancel(unknown_lora(request.lora, self.runner.loras))  # In a step it would fail the others too.
+            elif request not in self._requests:
                 self._requests[request] = None
                 self.scheduler.waiting.append(request)
             self._arrivals.popleft()

@@ -39,10 +39,12 @@ class Generation(Request):
         stable: int = 0,
         salt: bytes = b"",
         images: ImageSpans = Request.images,
+        lora: str | None = None,
     ) -> None:
         # The history has every token drawn, even after the end: the cache may have been fed those.
         super().__init__(list(prompt), max_positions=limit - 1, stable=stable, salt=salt)
         self.images = images
+        self.lora = lora
         self.sampling = sampling
         self.logprobs = logprobs
         self.is_plain = penalties.are_off and not constraint

@@ -3,7 +3,7 @@
 import hashlib
 import inspect
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypedDict, TypeVar
 
 from numpy.typing import ArrayLike
@@ -37,6 +37,7 @@ class Options(TypedDict, total=False):
     logits_hook             hook(ids, logits) runs before each draw. It changes the logits, or returns new ones.
     schema                  A JSON schema or a pydantic class that the answer follows.
     cache_salt              Cached prompts are shared only among calls that have the same text here.
+    lora                    The name of one of the model's `loras`. The call gets the base with that LoRA alone.
 
     These need messages:
 
@@ -69,6 +70,7 @@ class Options(TypedDict, total=False):
     parallel_tool_calls: bool | None
     reasoning_effort: str | None
     cache_salt: str | None
+    lora: str | None
     continue_final_message: bool | None
     enable_thinking: bool | None
     template_options: Mapping[str, Any] | None
@@ -129,6 +131,12 @@ def salt_of(options: Mapping[str, Any]) -> bytes:
     if "cache_salt" not in options:
         return b""
     return hashlib.sha256(checks.text("cache_salt", options["cache_salt"]).encode()).digest()
+
+
+def unknown_lora(name: object, known: Collection[str]) -> ArgumentError:
+    if not known:
+        return ArgumentError(f"lora must name a LoRA, and this model was loaded with no named ones, got {name!r:.60}")
+    return ArgumentError(f"lora must be one of {', '.join(map(repr, known))}, got {name!r:.60}")
 
 
 def template_variables(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -24,7 +24,7 @@ class PrefixMatch(NamedTuple):
 
 def reusable_tokens(request: Request, source: Request) -> int:
     """Return how many tokens `request` may take from the cache, once `source` has computed its own."""
-    if request.salt != source.salt:
+    if request.cache_scope != source.cache_scope:
         return 0
     common = common_prefix(source.history, request.history)
     if source.images or request.images:

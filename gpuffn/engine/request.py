@@ -29,6 +29,8 @@ class Request:
 
     sampling = Sampling()
     images = ImageSpans()
+    lora: str | None = None
+    """The name of the LoRA that the request is computed with. With None, it gets the model as that was loaded."""
     logprobs: int | None = None
     """Each output lists this many of the likeliest tokens. With None, it has no log-probabilities at all."""
     is_plain = True
@@ -64,6 +66,11 @@ class Request:
         self.has_output = False
         self.finish_reason: str | None = None
         self.error: Exception | None = None
+
+    @property
+    def cache_scope(self) -> bytes:
+        """Only requests of one scope share the cache. No salt spells a LoRA's scope, since a salt is a hash."""
+        return self.salt if self.lora is None else repr((self.salt, self.lora)).encode()
 
     @property
     def is_paused(self) -> bool:

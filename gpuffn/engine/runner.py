@@ -18,9 +18,11 @@ from gpuffn.kernels.gather import record_gather
 from gpuffn.kernels.operands import power_of_two
 from gpuffn.kernels.stages import STEP_TOKENS, Stage, in_stage
 from gpuffn.models.base import Decoder
+from gpuffn.models.lora import MixedDecoder
 from gpuffn.models.vision import Tower
 from gpuffn.nn import Experts, Linear
 from gpuffn.nn.cache import RECURRENT, Cache, Group
+from gpuffn.nn.lora import with_tiles
 from gpuffn.ops.common import recorder
 from gpuffn.ops.widening import widened
 from gpuffn.runtime.graph import Graph
@@ -55,13 +57,20 @@ class Runner:
         scratch: Sequence[int] = (),
         profiler: Profiler | None = None,
         tower: Tower | None = None,
+        mixed: MixedDecoder | None = None,
     ) -> None:
+        """`mixed` runs the steps in which any request names a LoRA."""
         self.decoder = decoder
+        self._mixed_decoder = mixed.decoder if mixed else decoder
+        self._slots = mixed.slots if mixed else {}
+        self.loras = [name for name in self._slots if name is not None]
         self.context = context
         self.device = decoder.device
         widest, weight_dtypes = _survey(decoder)
         self.step_tokens = min(STEP_TOKENS, max(1, self.device.span_bytes // (4 * widest)))
         rows_in_a_buffer = self.device.limits["max-buffer-size"] // 4 // decoder.vocabulary
+        if mixed and mixed.changes_head:  # One dispatch writes all that LoRAs add to the logits.
+            rows_in_a_buffer = self.device.span_bytes // 4 // decoder.vocabulary
         self.max_outputs = min(self.step_tokens, max(1, rows_in_a_buffer))
         self.cache = Cache(decoder, context, dtype)
         self.sizing = CacheSizing(self.cache.block_bytes, self.step_tokens)
@@ -137,6 +146,7 @@ class Runner:
             parts=tuple(parts),
             stage=stage,
             has_images=has_images,
+            has_loras=any(chunk.request.lora is not None for chunk in chunks),
         )
 
     def prefill_shapes(self, tokens: int, sequences: int, outputs: int, length: int) -> list[StepShape]:
@@ -146,6 +156,11 @@ class Runner:
             return [shape]
         return [self.shape(tokens, sequences, 0, length, is_prompt=True), shape]
 
+    def with_mixed(self, shapes: Sequence[StepShape]) -> list[StepShape]:
+        """Return these passes, and each of them again with named LoRAs, if the model has any."""
+        mixed = [shape._replace(has_loras=True) for shape in shapes] if self.loras else []
+        return [*mixed, *shapes]
+
     def record(self, shape: StepShape, draws: bool) -> StepInputs:
         """Record a pass into the open recorder. With `draws`, the pass ends with a plain draw from its logits."""
         return in_stage(shape.stage, lambda: self._record(shape, draws))
@@ -153,13 +168,15 @@ class Runner:
     def _record(self, shape: StepShape, draws: bool) -> StepInputs:
         image_rows = self.vision.rows(shape.tokens) if self.vision and shape.has_images else None
         inputs = StepInputs(shape, self.cache, self.sampler.drawn, image_rows)
-        x = recorder().contiguous(widened(self.decoder(inputs.batch)))
+        decoder = self._mixed_decoder if shape.has_loras else self.decoder
+        x = recorder().contiguous(widened(with_tiles(inputs.token_tiles, lambda: decoder(inputs.batch))))
         if shape.gathers:
             with proven(self.device, GatherUse()):
                 x = record_gather(recorder(), x, inputs.output_rows, recorder().empty((shape.outputs, x.shape[1])))
         if shape.outputs:
             logits = self.sampler.logits(shape.outputs)
-            result = self.decoder.logits(x.span(0, shape.outputs, x.shape[1]), logits)
+            rows = x.span(0, shape.outputs, x.shape[1])
+            result = with_tiles(inputs.output_tiles, lambda: decoder.logits(rows, logits))
             if result.memory is not logits.memory:
                 recorder().copy(result, logits)
             if draws:
@@ -179,34 +196,39 @@ class Runner:
         if self.vision and shape.has_images:
             self.failed += self.vision.write_rows(chunks)
         graph, inputs = self.graphs.get((shape, draws), lambda: self.record(shape, draws))
-        words = np.frombuffer(inputs.packed(chunks, self._drawn_rows), np.uint8)
+        words = np.frombuffer(inputs.packed(chunks, self._drawn_rows, self._slots), np.uint8)
         self.device.upload(inputs.words.memory.storage, 0, words)
         return graph, shape
 
-    def _by_stage(self, chunks: Sequence[Chunk]) -> tuple[Sequence[Chunk], Sequence[Chunk]]:
-        """Split the chunks into their parts in the prompt stage, and the rest."""
+    def _passes(self, chunks: Sequence[Chunk]) -> list[tuple[Sequence[Chunk], bool]]:
+        """Split a step into its passes, in their order. Each has its chunks, and whether it is of the prompt stage.
+
+        A prompt that names no LoRA never joins one that does, since other shaders would give it other bits.
+        """
         if not self.has_stages:
-            return [], chunks
-        prompts = []
+            return [(chunks, False)]
+        prompts: list[Chunk] = []
+        named_prompts: list[Chunk] = []
         answers = []
         for chunk in chunks:
             prompt, answer = chunk.split_at(chunk.request.answer_start)
             if prompt.tokens:
-                prompts.append(prompt)
+                (prompts if chunk.request.lora is None else named_prompts).append(prompt)
             if answer.tokens:
                 answers.append(answer)
-        return prompts, answers
+        passes = [(prompts, True), (named_prompts, True), (answers, False)]
+        return [(own, is_prompt) for own, is_prompt in passes if own]
 
     def run(self, chunks: Sequence[Chunk], read_earlier_tokens: Callable[[], None]) -> PendingOutputs:
         """Queue a step. The model's part is queued first, so the GPU is busy while the host prepares a draw."""
         self.graphs.timed = []
         self.failed = []
         draws = self.sampler.is_plain(chunks)
-        prompts, answers = self._by_stage(chunks)
-        if prompts and answers:
+        *earlier, (last, is_prompt) = self._passes(chunks)
+        for prompts, _ in earlier:
             prompt_graph, _ = self._prepared(prompts, draws=True, is_prompt=True)
             prompt_graph.replay()
-        graph, shape = self._prepared(answers or prompts, draws, is_prompt=not answers)
+        graph, shape = self._prepared(last, draws, is_prompt)
         self._drawn_rows = {chunk.request: rows[-1] for chunk, rows in with_rows(chunks) if rows}
         if draws:
             outputs = self.sampler.replay(graph, chunks)

@@ -284,7 +284,7 @@ class Scheduler:
         # Keys that were rotated for a long sequence are of no use to a short one, and the other way round.
         rope = b"\1" if self._is_long(len(request.history)) else b"\0"
         answer_start = request.answer_start if self._limits.has_stages else None
-        return PrefixLookup(self.pools, request, request.salt + rope, answer_start)
+        return PrefixLookup(self.pools, request, request.cache_scope + rope, answer_start)
 
     def _prospect(self, request: Request, cached: int) -> _Prospect:
         """A request waits for a running sequence that is about to give it a block or more of its prompt."""

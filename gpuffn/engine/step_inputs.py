@@ -9,6 +9,7 @@ from gpuffn.engine.request import Request
 from gpuffn.engine.step import UNREAD, Chunk
 from gpuffn.kernels.attention_schedules import SHORT_CONTEXT
 from gpuffn.kernels.embedding import DRAWN
+from gpuffn.kernels.lora_tiles import Tiles, Tiling
 from gpuffn.kernels.operands import groups, power_of_two
 from gpuffn.kernels.positions import BLOCK, BlockTables, Positions
 from gpuffn.kernels.sampling import SETTINGS_WORDS
@@ -60,6 +61,14 @@ class StepShape(NamedTuple):
     """A large cache is split over several buffers. Each group of attention layers reads these ones."""
     stage: Stage
     has_images: bool = False
+    has_loras: bool = False
+    """Some of the tokens name a LoRA."""
+
+    @property
+    def tilings(self) -> tuple[Tiling, Tiling]:
+        """The room for the LoRAs' tiles of the tokens, and for those of the outputs. Without LoRAs it is none."""
+        tokens, outputs = (self.tokens, self.outputs) if self.has_loras else (0, 0)
+        return Tiling.of(tokens, self.sequences, self.stage), Tiling.of(outputs, self.sequences, self.stage)
 
     @property
     def sections(self) -> list[int]:
@@ -70,7 +79,8 @@ class StepShape(NamedTuple):
         ids = self.tokens
         output_rows = self.outputs
         tables = [self.sequences * self.length // BLOCK for _ in self.parts]
-        return [places, sequences, settings, ids, output_rows, *tables]
+        tiles = [tiling.word_count for tiling in self.tilings]
+        return [places, sequences, settings, ids, output_rows, *tiles, *tables]
 
 
 class StepInputs:
@@ -81,7 +91,8 @@ class StepInputs:
         self._sizes = shape.sections
         *starts, total = itertools.accumulate(self._sizes, initial=0)
         self.words = zeros(total, "u32", device=drawn.device)
-        places, sequences, settings, ids, output_rows, *tables = map(self.words.span, starts, self._sizes)
+        sections = map(self.words.span, starts, self._sizes)
+        places, sequences, settings, ids, output_rows, token_tiles, output_tiles, *tables = sections
         by_window = {}
         for (group, parts), table in zip(shape.parts, tables, strict=True):
             by_window[group.window] = BlockTables(table, parts)
@@ -96,12 +107,20 @@ class StepInputs:
         self.batch = PagedBatch(ids, positions, cache, drawn, image_rows)
         self.settings = settings.span(0, shape.outputs, SETTINGS_WORDS)
         self.output_rows = output_rows
+        token_tiling, output_tiling = shape.tilings
+        self.token_tiles = Tiles(token_tiling, token_tiles) if shape.has_loras else None
+        self.output_tiles = Tiles(output_tiling, output_tiles) if shape.has_loras else None
 
-    def packed(self, chunks: Sequence[Chunk], drawn_rows: Mapping[Request, int]) -> bytes:
-        """Return the contents of `words`. `drawn_rows` says which of the previous step's tokens is each request's."""
+    def packed(
+        self, chunks: Sequence[Chunk], drawn_rows: Mapping[Request, int], slots: Mapping[str | None, int]
+    ) -> bytes:
+        """Return the contents of `words`. `drawn_rows` says which of the previous step's tokens is each request's.
+
+        `slots` has the slot of each LoRA's name.
+        """
         table_width = self._shape.length // BLOCK
         sections = [array("I") for _ in self._sizes]
-        places, sequences, settings, ids, output_rows, *tables = sections
+        places, sequences, settings, ids, output_rows, token_tiles, output_tiles, *tables = sections
         first_row = 0
         for index, chunk in enumerate(chunks):
             count = len(chunk.tokens)
@@ -127,6 +146,10 @@ class StepInputs:
                 table.extend(blocks)
                 table.frombytes(bytes(_WORD_BYTES * (table_width - len(blocks))))
             first_row = end_row
+        if self.token_tiles and self.output_tiles:
+            token_slots = [slots[chunk.request.lora] for chunk in chunks for _ in chunk.tokens]
+            token_tiles.extend(self.token_tiles.tiling.words(token_slots))
+            output_tiles.extend(self.output_tiles.tiling.words([token_slots[row] for row in output_rows]))
         data = b""
         for section, size in zip(sections, self._sizes, strict=True):
             data += section.tobytes().ljust(_WORD_BYTES * size, b"\0")

@@ -87,7 +87,7 @@ class TowerRunner:
         for span in chunk.tile_spans:
             embeddings = span.embeddings
             if embeddings is None:
-                embeddings = self._embeddings(span, chunk.request.salt)
+                embeddings = self._embeddings(span, chunk.request.cache_scope)
             first = max(span.start, chunk.start)
             stop = min(span.stop, chunk.end)
             rows[first - chunk.start : stop - chunk.start] = embeddings[first - span.start : stop - span.start]

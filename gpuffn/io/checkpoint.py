@@ -1,10 +1,12 @@
 """What the two checkpoint formats have in common. Settings go by transformers' names, and tensors by the model's."""
 
 import contextlib
+import copy
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import Self
 
 from gpuffn.errors import ArgumentError, FileError, UnsupportedError
 from gpuffn.io.family import Families, Family
@@ -37,6 +39,8 @@ class Checkpoint(ABC):
     """One that came with it, as in a PEFT folder, or that was asked for."""
     chat_template: str = ""
     """The text of one that takes the place of all the checkpoint's own templates."""
+    given_template: str | None = None
+    """The text of one that the user gave, which also takes the place of any LoRA's."""
     vision: bool | TowerFiles = True
     """Whether its own vision tower is wanted, or else the one that was named in its place."""
     _other_tokenizer: Callable[[str], Tokenizer] | None = None
@@ -125,6 +129,18 @@ class Checkpoint(ABC):
     def use_chat_template(self, text: str) -> None:
         self.chat_template = text
         self._read_tokenizer_again()
+
+    def without_lora(self) -> Self:
+        """A copy with neither the LoRA, nor the tokenizer or the template that came with that. It shares the headers."""
+        self.tensors  # noqa: B018 (read now, so that no copy reads them again)
+        base = copy.copy(self)
+        base.lora = None
+        given = self.given_template or ""
+        if self._other_tokenizer or self.chat_template != given:
+            base._other_tokenizer = None
+            base.chat_template = given
+            vars(base).pop("_tokenizer_or_fault", None)
+        return base
 
     @property
     def has_other_template(self) -> bool:

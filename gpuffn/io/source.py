@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path, PurePosixPath
 from typing import TypeVar
 
@@ -199,6 +199,12 @@ def _apply_lora(checkpoint: Checkpoint, source: Source) -> None:
         _apply_peft(checkpoint, folder, lora)
 
 
+def _apply_template(checkpoint: Checkpoint, template: str) -> None:
+    checkpoint.given_template = template
+    checkpoint.use_chat_template(template)
+    require_rendering(checkpoint.tokenizer)
+
+
 def _read_tower(folder: Folder, file: str, tag: str | None) -> TowerFiles:
     files = [file] if file else mmproj_files(folder)
     if len(files) != 1:
@@ -221,6 +227,24 @@ def open_source(
     if vision is not True:
         checkpoint.vision = vision is not False and _read_from(_located("vision", vision), _read_tower)[0]
     if template is not None:
-        checkpoint.use_chat_template(template)
-        require_rendering(checkpoint.tokenizer)
+        _apply_template(checkpoint, template)
     return checkpoint
+
+
+def open_loras(checkpoint: Checkpoint, sources: Mapping[str, Source]) -> dict[str, Checkpoint]:
+    """For each name, the checkpoint as it would be had it been opened with that LoRA alone."""
+    if not isinstance(sources, Mapping) or not all(isinstance(name, str) and name for name in sources):
+        raise ArgumentTypeError(f"Several LoRAs must be a dict from names to paths or Hub ids, got {sources!r:.60}")
+    if not sources:
+        return {}
+    checkpoint.has_tokenizer  # noqa: B018 (read now, so that the LoRAs which bring no tokenizer share one)
+    base = checkpoint.without_lora()
+    base.has_tokenizer  # noqa: B018
+    variants = {}
+    for name, source in sources.items():
+        variant = base.without_lora()
+        _apply_lora(variant, source)
+        if base.given_template is not None and variant.tokenizer is not base.tokenizer:
+            _apply_template(variant, base.given_template)
+        variants[name] = variant
+    return variants

@@ -9,7 +9,7 @@ from gpuffn.io.loader import Loader
 from gpuffn.llm.dry_run import Footprint, dry_run
 from gpuffn.llm.encoder_runner import STEP_TEXTS, STEP_TOKENS, EncoderRunner
 from gpuffn.llm.plan import BasePlan, MemoryEstimate
-from gpuffn.models.building import pooled_loader
+from gpuffn.models.building import pooled_loader, require_no_lora
 from gpuffn.models.pooled import Pooled
 from gpuffn.verify.proof import uses_on
 from gpuffn.verify.use import Use
@@ -19,6 +19,8 @@ class EncoderPlan(BasePlan):
     loader: Loader[Pooled]
 
     def _build(self) -> None:
+        for variant in self.variants.values():
+            require_no_lora(variant)
         self.loader = pooled_loader(self.checkpoint, self.config, self.quantize, self.precision)
         self.network = self.loader.unfilled(self._device)
         self.max_positions = self.network.max_positions

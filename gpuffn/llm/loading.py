@@ -1,15 +1,15 @@
 """From a source to a model on a device that can be trusted."""
 
 import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
 
 from gpuffn import checks
 from gpuffn.errors import ArgumentError, UnsupportedError
 from gpuffn.io.checkpoint import Checkpoint
 from gpuffn.io.hf.lora_copies import require_unchanged_copies
-from gpuffn.io.source import Source
+from gpuffn.io.source import Source, open_loras
 from gpuffn.llm.encoder import Encoder, cannot_generate
 from gpuffn.llm.encoder_plan import EncoderPlan
 from gpuffn.llm.encoder_runner import STEP_TOKENS
@@ -39,6 +39,12 @@ class LoadOptions:
     vision: bool | Source = True
     companions: Sequence[Companion] = ()
     """Models that will be loaded later, and must fit beside this one."""
+    loras: Mapping[str, Source] = field(default_factory=dict)
+    """LoRAs that a request chooses by name. It then gets the base with that one alone, and without `lora`."""
+
+
+def _single_and_named(lora: Source | Mapping[str, Source] | None) -> tuple[Source | None, Mapping[str, Source]]:
+    return (None, lora) if isinstance(lora, Mapping) else (lora, {})
 
 
 def load(
@@ -51,7 +57,7 @@ def load(
     precision: str = "fast",
     cache_dtype: str = "f16",
     draft: Source | Checkpoint | Model | None = None,
-    lora: Source | None = None,
+    lora: Source | Mapping[str, Source] | None = None,
     chat_template: Source | None = None,
     gpu_memory: int | float | str | None = None,
     vision: bool | Source = True,
@@ -64,6 +70,7 @@ def load(
     and leaves the text as it is: it is a smaller model with the same vocabulary, or "prompt" to draft from the
     sequence's own earlier text.
     `lora` is a PEFT folder or Hub id, or a GGUF LoRA. As `source`, a PEFT folder brings its own base.
+    A dict of those, by names, loads them all on one copy of the base, and each call chooses one with its own `lora`.
     `chat_template` is a template's name, file or text, which takes the place of the model's own.
     Weights that do not fit the GPU lie in the host's memory. `gpu_memory` is the most bytes of the GPU's own to use, as a
     number or as "8GB".
@@ -71,6 +78,7 @@ def load(
 
     An embedding model or a reranker gives an `Encoder`, and any other a `Model`.
     """
+    single, named = _single_and_named(lora)
     options = LoadOptions(
         quantize,
         context,
@@ -80,8 +88,9 @@ def load(
         chat_template=chat_template,
         gpu_memory=gpu_memory,
         vision=vision,
+        loras=named,
     )
-    checkpoint = open_checkpoint(source, lora)
+    checkpoint = open_checkpoint(source, single)
     if checkpoint.generates:
         return load_for(lambda prompts: None, checkpoint, options, device, progress)
     return load_encoder(checkpoint, options, device, progress)
@@ -93,10 +102,11 @@ def make_plan(
     like: Device | None = None,
     precision: str = "fast",
     cache_dtype: str = "f16",
+    loras: Mapping[str, Source] | None = None,
 ) -> BasePlan:
     checkpoint = open_checkpoint(source)
     kind = Plan if checkpoint.generates else EncoderPlan
-    return kind(checkpoint, quantize, like, precision, cache_dtype)
+    return kind(checkpoint, quantize, like, precision, cache_dtype, open_loras(checkpoint, loras or {}))
 
 
 def estimate_memory(
@@ -106,7 +116,7 @@ def estimate_memory(
     context: int | None = None,
     cache_dtype: str = "f16",
     sequences: int = 1,
-    lora: Source | None = None,
+    lora: Source | Mapping[str, Source] | None = None,
     gpu_memory: int | float | str | None = None,
     vision: bool | Source = True,
 ) -> MemoryEstimate:
@@ -115,7 +125,8 @@ def estimate_memory(
     Of the base it reads headers only, and needs no adapter. With `gpu_memory`, `host` has the weights that do not fit.
     """
     limit = None if gpu_memory is None else checks.byte_count("gpu_memory", gpu_memory)
-    plan = make_plan(open_checkpoint(source, lora, vision=vision), quantize, cache_dtype=cache_dtype)
+    single, named = _single_and_named(lora)
+    plan = make_plan(open_checkpoint(source, single, vision=vision), quantize, cache_dtype=cache_dtype, loras=named)
     if limit is not None:
         context = plan.keep_within(limit, context, sequences)
     return plan.estimate(context, sequences)
@@ -147,13 +158,22 @@ def _uploaded(kind: type[M], plan: Any, context: int, asked: int | None, device:
     with plan.fitting(device, context, asked is not None):
         plan.checkpoint.has_tokenizer  # noqa: B018 (read now, so that the model needs no file later)
         plan.checkpoint.fetch()
-        require_unchanged_copies(plan.checkpoint, plan.loader.matching.tied_names)
+        for checkpoint in (plan.checkpoint, *plan.variants.values()):
+            require_unchanged_copies(checkpoint, plan.loader.matching.tied_names)
         model = kind(plan, context, device, progress)
     plan.checkpoint.require_unchanged()
     return model
 
 
-def load_encoder(source: Source | Checkpoint, options: LoadOptions, device: Device | None, progress: bool) -> Encoder:
+class _Opened(NamedTuple):
+    """The headers of all that one load names. They are read once, though it may try several devices."""
+
+    checkpoint: Checkpoint
+    variants: Mapping[str, Checkpoint]
+    draft: Checkpoint | Model | str | None = None
+
+
+def _opened_encoder(source: Source | Checkpoint, options: LoadOptions) -> _Opened:
     checkpoint = open_checkpoint(source, options.lora)
     if checkpoint.generates:
         raise UnsupportedError(no_pooling(checkpoint.name))
@@ -164,11 +184,21 @@ def load_encoder(source: Source | Checkpoint, options: LoadOptions, device: Devi
     if not isinstance(options.vision, bool):
         raise ArgumentError(f"vision is for generating, and {cannot_generate(checkpoint.name)}")
     checkpoint.tokenizer  # noqa: B018 (it takes only text, so a fault shows before the weights load)
+    return _Opened(checkpoint, open_loras(checkpoint, options.loras))
 
+
+def _encoder_plan(opened: _Opened, options: LoadOptions, like: Device | None) -> EncoderPlan:
+    return EncoderPlan(
+        opened.checkpoint, options.quantize, like, options.precision, options.cache_dtype, opened.variants
+    )
+
+
+def load_encoder(source: Source | Checkpoint, options: LoadOptions, device: Device | None, progress: bool) -> Encoder:
+    opened = _opened_encoder(source, options)
     fitting = Fitting(options.gpu_memory, device)
 
     def proven_plan(device: Device) -> tuple[EncoderPlan, int]:
-        plan = EncoderPlan(checkpoint, options.quantize, device, options.precision, options.cache_dtype)
+        plan = _encoder_plan(opened, options, device)
         prove(device, plan.uses(plan.checked_context(options.context), [STEP_TOKENS]))
         return plan, fitting.fit(plan, device, options.context, options.companions)
 
@@ -187,6 +217,56 @@ def _opened_draft(draft: Source | Checkpoint | Model | None) -> Checkpoint | Mod
     return "prompt" if draft == "prompt" else open_checkpoint(draft, vision=False)
 
 
+def _opened_model(source: Source | Checkpoint, options: LoadOptions) -> _Opened:
+    checkpoint = open_checkpoint(source, options.lora, options.chat_template, options.vision)
+    draft = _opened_draft(options.draft)
+    for each in (checkpoint, draft):
+        if isinstance(each, Checkpoint) and not each.generates:
+            raise UnsupportedError(cannot_generate(each.name))
+    return _Opened(checkpoint, open_loras(checkpoint, options.loras), draft)
+
+
+def _model_plans(opened: _Opened, options: LoadOptions, like: Device | None) -> tuple[list[Plan], list[Companion]]:
+    """Return the plans of the model and of a draft that loads with it, and all that must fit beside the model."""
+    checkpoint, variants, draft = opened
+    plans = [Plan(checkpoint, options.quantize, like, options.precision, options.cache_dtype, variants)]
+    if isinstance(draft, Checkpoint):
+        plans.append(Plan(draft, options.quantize, like, options.precision, options.cache_dtype))
+    if draft:
+        _require_rewinding(plans[0])
+    for other in [draft.plan] if isinstance(draft, Model) else plans[1:]:
+        _require_rewinding(other)
+        _require_one_vocabulary(plans[0], other)
+    companions = [*options.companions, *map(Companion, plans[1:])]
+    if isinstance(draft, Model) and options.gpu_memory is not None:  # What is free leaves it out already.
+        companions.append(Companion(draft.plan, draft.context))
+    return plans, companions
+
+
+def checked_plan(source: Source | Checkpoint, options: LoadOptions, like: Device | None) -> BasePlan:
+    """Check all that `load_for` or `load_encoder` would from the headers, and return the model's plan.
+
+    With `gpu_memory`, the plan is kept within that. What happens to be free on the device now is not looked at.
+    """
+    limit = None if options.gpu_memory is None else checks.byte_count("gpu_memory", options.gpu_memory)
+    checkpoint = open_checkpoint(source)
+    plan: BasePlan
+    if checkpoint.generates:
+        plans, companions = _model_plans(_opened_model(checkpoint, options), options, like)
+        plan = plans[0]
+        for each in plans:
+            Prompts(each, each.checked_context(None))  # This checks the generation config.
+    else:
+        plan = _encoder_plan(_opened_encoder(checkpoint, options), options, like)
+        companions = list(options.companions)
+    # The dry run finds what only a recording shows.
+    plan.least(plan.checked_context(options.context), options.context is not None)
+    if limit is not None:
+        may_move = like is None or like.has_host_buffers or like.info.may_use_host_memory
+        plan.keep_within(limit, options.context, companions=companions, may_move=may_move)
+    return plan
+
+
 def load_for(
     check: Callable[[Prompts], object],
     source: Source | Checkpoint,
@@ -195,27 +275,14 @@ def load_for(
     progress: bool,
 ) -> Model:
     """`load`, where `check` tries what the caller will ask of the model before any weight is downloaded or read."""
-    checkpoint = open_checkpoint(source, options.lora, options.chat_template, options.vision)
-    draft = _opened_draft(options.draft)
-    for each in (checkpoint, draft):
-        if isinstance(each, Checkpoint) and not each.generates:
-            raise UnsupportedError(cannot_generate(each.name))
-
+    opened = _opened_model(source, options)
+    checkpoint, _, draft = opened
     fitting = Fitting(options.gpu_memory, device)
 
     def proven_plans(device: Device) -> tuple[list[Plan], int]:
-        sources = [checkpoint, draft] if isinstance(draft, Checkpoint) else [checkpoint]
-        plans = [Plan(each, options.quantize, device, options.precision, options.cache_dtype) for each in sources]
-        companions = [*options.companions, *map(Companion, plans[1:])]
-        if isinstance(draft, Model) and options.gpu_memory is not None:  # What is free leaves it out already.
-            companions.append(Companion(draft.plan, draft.context))
+        plans, companions = _model_plans(opened, options, device)
         context = fitting.fit(plans[0], device, options.context, companions)
         check(Prompts(plans[0], context))
-        if draft:
-            _require_rewinding(plans[0])
-        for other in [draft.plan] if isinstance(draft, Model) else plans[1:]:
-            _require_rewinding(other)
-            _require_one_vocabulary(plans[0], other)
         for each in plans:
             prove(device, each.uses(context))
         return plans, context

@@ -17,7 +17,6 @@ from gpuffn.engine.engine import CLOSED, Engine
 from gpuffn.engine.generation import Generation
 from gpuffn.engine.limits import Limits
 from gpuffn.engine.options import Options, takes_options
-from gpuffn.engine.request import AllLogits
 from gpuffn.engine.runner import Runner
 from gpuffn.errors import ArgumentError, ArgumentTypeError, Error, StateError, UnsupportedError
 from gpuffn.io.destinations import require_no_model
@@ -34,6 +33,7 @@ from gpuffn.models.lora import with_lora
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.kernel import Shader
 from gpuffn.text.messages import Messages, listed_messages
+from gpuffn.text.tokenizer import Tokenizer
 
 _LAYER_BYTES = 4e6  # A layer's dispatches take about as long as reading this much more.
 
@@ -56,6 +56,7 @@ class Model(Loaded):
         self.draft: Model | str | None = None
         self._prompts = Prompts(plan, context)
         self._decoder: Decoder | None = plan.load(device, progress)
+        self._mixed = plan.mixed(self._decoder, plan.lora)
         self._tower = plan.vision.load(device, progress) if plan.vision else None
         self.fingerprint = plan.read_fingerprint()
         self._engine: Engine | None = None
@@ -71,7 +72,16 @@ class Model(Loaded):
     @property
     def sees_images(self) -> bool:
         """Whether its messages may have images."""
-        return self.plan.vision is not None
+        return None not in self.plan.why_blind
+
+    @property
+    def loras(self) -> list[str]:
+        """The names that the option `lora` takes."""
+        return list(self.plan.loras)
+
+    def tokenizer_for(self, lora: str | None) -> Tokenizer:
+        """The tokenizer, with its chat template, of the calls that name `lora`. A LoRA's folder may bring its own."""
+        return self._prompts.of_lora(lora).tokenizer
 
     def drop_cache(self) -> None:
         """Free the cache. A generation that is under way keeps it until it ends."""
@@ -82,8 +92,10 @@ class Model(Loaded):
         with self._lock:
             self.plan.require_room_for(lora, self.context)
             decoder = with_lora(self.decoder, lora)
+            mixed = self.plan.mixed(decoder, lora)
             self._engine = None
             self._decoder = decoder
+            self._mixed = mixed
             self.plan.set_lora(lora)
 
     def save_lora(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
@@ -105,7 +117,9 @@ class Model(Loaded):
             decoder = self.decoder
             if not self._engine:
                 scratch = self.plan.scratch_sizes(self.context)
-                runner = Runner(decoder, self.context, self.plan.cache_dtype, scratch, self._profiler, self._tower)
+                runner = Runner(
+                    decoder, self.context, self.plan.cache_dtype, scratch, self._profiler, self._tower, self._mixed
+                )
                 self._engine = Engine(runner, self._usual_limits(runner), self._speculation())
             return self._engine
 
@@ -123,6 +137,7 @@ class Model(Loaded):
         if self._engine:
             self._engine.close()
         self._decoder = None
+        self._mixed = None
         self._tower = None
         self._engine = None
         self.draft = None
@@ -133,20 +148,23 @@ class Model(Loaded):
 
     embed = rerank = _cannot_encode
 
-    def logits(self, token_ids: ArrayLike) -> Array:
-        """float32 [tokens, vocabulary], from an empty context."""
-        request = AllLogits(self._prompts.checked_ids("token_ids", token_ids), self.vocabulary_size)
+    def logits(self, token_ids: ArrayLike, *, lora: str | None = None) -> Array:
+        """float32 [tokens, vocabulary], from an empty context. `lora` is one of the model's `loras`."""
+        request = self._prompts.of_lora(lora).all_logits(token_ids)
         run_all(self.engine, [request], progress=False)
         return request.logits
 
-    def score(self, context: Prompt | Messages, continuations: Iterable[Prompt]) -> list[float]:
+    def score(
+        self, context: Prompt | Messages, continuations: Iterable[Prompt], *, lora: str | None = None
+    ) -> list[float]:
         """For each continuation, the sum of its tokens' log-probabilities after `context`, which is read once.
 
         Each is text or token ids. The context may also be messages, and the continuations are then answers to them.
+        `lora` is one of the model's `loras`.
         """
         if isinstance(continuations, str) or not isinstance(continuations, Iterable):
             raise ArgumentTypeError(f"continuations must be a list of texts or of id lists, got {continuations!r:.60}")
-        requests = self._prompts.scorings(context, continuations)
+        requests = self._prompts.of_lora(lora).scorings(context, continuations)
         run_all(self.engine, requests, progress=False)
         return [math.fsum(request.logprob_values) for request in requests]
 

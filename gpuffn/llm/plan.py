@@ -6,7 +6,7 @@ import functools
 import hashlib
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -32,7 +32,7 @@ from gpuffn.llm.memory_limit import Companion, MemoryLimit, Room
 from gpuffn.llm.tower_plan import TowerPlan
 from gpuffn.models.base import Decoder
 from gpuffn.models.building import decoder_loader, read_config
-from gpuffn.models.lora import fitted, with_lora
+from gpuffn.models.lora import MixedDecoder, fitted, mixed_decoder, with_lora
 from gpuffn.models.registry import open_checkpoint
 from gpuffn.models.towers import find_tower
 from gpuffn.nn.cache import cache_specs
@@ -93,11 +93,14 @@ class BasePlan(ABC):
         like: Device | None = None,
         precision: str = "fast",
         cache_dtype: str = "f16",
+        variants: Mapping[str, Checkpoint] | None = None,
     ) -> None:
         self.precision = checks.choice("precision", precision, PRECISIONS)
         self.cache_dtype = checks.dtype("cache_dtype", cache_dtype, CACHE_DTYPES)
         self.quantize = None if quantize is None else convert.encoder(quantize, "quantize")
         self.checkpoint = open_checkpoint(source)
+        self.variants = dict(variants or {})
+        """For each named LoRA, the checkpoint with that LoRA alone."""
         self.config = read_config(self.checkpoint)
         if like and precision == "fast":
             decide_on_matrix_units(like)
@@ -222,17 +225,39 @@ class Plan(BasePlan):
             raise UnsupportedError(
                 f"{self.checkpoint.name}: a vocabulary of {vocabulary:,} is over the limit of {limit:,}"
             )
-        self.lora = self.checkpoint.lora and fitted(
-            self.checkpoint.lora, self.loader.sized, self.checkpoint, self.config
-        )
+        self.lora = self.checkpoint.lora and self._fitted(self.checkpoint.lora)
+        self.loras = {name: self._fitted(each.lora) for name, each in self.variants.items() if each.lora}
         self.decoder = with_lora(self.loader.unfilled(self._device), self.lora)
+        self._mixed = self.mixed(self.decoder, self.lora)
         self.max_positions = self.decoder.max_positions
         self._most_context = MAX_CONTEXT if self.decoder.has_rope else min(MAX_CONTEXT, self.max_positions)
         self._sizing = Runner(self.decoder, 1, self.cache_dtype).sizing
         self._footprints: dict[tuple[int, int], Footprint] = {}
-        found = find_tower(self.checkpoint, self.decoder, self._sizing.step_tokens)
-        self.vision = None if isinstance(found, str) else TowerPlan(found, self._like)
-        self.why_blind = found if isinstance(found, str) else ""
+        self._find_tower()
+
+    def _fitted(self, lora: LoRA) -> LoRA:
+        return fitted(lora, self.loader.sized, self.checkpoint, self.config)
+
+    def _find_tower(self) -> None:
+        """The tower is loaded if any request can use it."""
+        self.why_blind: dict[str | None, str] = {}
+        """For each LoRA whose requests cannot have images, the reason. None stands for naming no LoRA."""
+        for lora in (None, *self.variants):
+            found = find_tower(self.checkpoint_for(lora), self.decoder, self._sizing.step_tokens)
+            if isinstance(found, str):
+                self.why_blind[lora] = found
+            elif not self.vision:
+                self.vision = TowerPlan(found, self._like)
+
+    def checkpoint_for(self, lora: str | None) -> Checkpoint:
+        return self.checkpoint if lora is None else self.variants[lora]
+
+    def mixed(self, decoder: Decoder, unnamed: LoRA | None) -> MixedDecoder | None:
+        """Put the named LoRAs on the device of `decoder`, whose weights they share."""
+        return mixed_decoder(decoder, unnamed, self.loras)
+
+    def _runner(self, context: int) -> Runner:
+        return Runner(self.decoder, context, self.cache_dtype, mixed=self._mixed)
 
     def load(self, device: Device, progress: bool) -> Decoder:
         return with_lora(self.loader.filled(device, progress), self.lora)
@@ -252,6 +277,7 @@ class Plan(BasePlan):
         before = self._device.allocated_bytes
         self.lora = lora
         self.decoder = with_lora(self.decoder, lora)
+        self._mixed = self.mixed(self.decoder, lora)
         self.weights += self._device.allocated_bytes - before
         self._footprints = {}
 
@@ -278,13 +304,13 @@ class Plan(BasePlan):
 
     def _rehearse(self, context: int, sequences: int) -> Runner:
         """Record the longest step, a decode step, and a draw with every filter."""
-        runner = Runner(self.decoder, context, self.cache_dtype)
+        runner = self._runner(context)
         length = min(context, _SCRATCH_LENGTH)
         count = min(sequences, runner.max_outputs)
-        for shape in runner.prefill_shapes(min(runner.step_tokens, context * count), count, count, length):
-            runner.rehearse(shape)
+        prefills = runner.prefill_shapes(min(runner.step_tokens, context * count), count, count, length)
         decode = runner.shape(count, count, count, length)
-        runner.rehearse(decode)
+        for shape in runner.with_mixed([*prefills, decode]):
+            runner.rehearse(shape)
         within(runner.graphs.recorder(), lambda: runner.sampler.record(Draw(decode.outputs, ALL_FILTERS)))
         runner.free()  # The cache is counted from its specs.
         return runner
@@ -326,8 +352,8 @@ class Plan(BasePlan):
     def uses(self, context: int, token_counts: Iterable[int] = ()) -> list[Use]:
         self._footprint(context, 1)
         for count in token_counts:
-            runner = Runner(self.decoder, context, self.cache_dtype)
+            runner = self._runner(context)
             if count <= runner.step_tokens:
-                for shape in runner.prefill_shapes(count, 1, min(count, runner.max_outputs), 1):
+                for shape in runner.with_mixed(runner.prefill_shapes(count, 1, min(count, runner.max_outputs), 1)):
                     runner.rehearse(shape)
         return uses_on(self._device)

@@ -11,7 +11,7 @@ from gpuffn.engine import options as option_checks
 from gpuffn.engine.generation import Generation
 from gpuffn.engine.images import ImageSpans
 from gpuffn.engine.penalties import Penalties
-from gpuffn.engine.request import Scoring
+from gpuffn.engine.request import AllLogits, Scoring
 from gpuffn.engine.schema import Constraint, json_schema
 from gpuffn.errors import ArgumentError, MissingFileError, UnsupportedError, too_long
 from gpuffn.llm.chats import Chat
@@ -44,21 +44,33 @@ def _plain_grammar(options: Mapping[str, Any]) -> str | None:
 
 
 class Prompts:
-    def __init__(self, plan: Plan, context: int) -> None:
+    def __init__(self, plan: Plan, context: int, lora: str | None = None) -> None:
+        """With `lora`, it makes the requests of that named LoRA, which may have a tokenizer of its own."""
         self.plan = plan
         self.context = context
+        self._lora = lora
         self._vocabulary = plan.decoder.vocabulary
         self.config = read_generation_config(plan.checkpoint.generation, self._vocabulary)
         self._forgets = any(spec.group.kind in ("windowed", "recurrent") for spec in cache_specs(plan.decoder))
+        self._named = {name: Prompts(plan, context, name) for name in plan.loras} if lora is None else {}
+
+    def of_lora(self, lora: object) -> "Prompts":
+        """Return the prompts of the LoRA that a caller names, or these ones for None."""
+        if lora is None:
+            return self
+        if not isinstance(lora, str) or lora not in self._named:
+            raise option_checks.unknown_lora(lora, self._named)
+        return self._named[lora]
 
     @property
     def tokenizer(self) -> Tokenizer:
-        return self.plan.checkpoint.tokenizer
+        return self.plan.checkpoint_for(self._lora).tokenizer
 
     @functools.cached_property
     def _image_prompts(self) -> ImagePrompts:
-        if not self.plan.vision:
-            raise ArgumentError(f"{self.plan.checkpoint.name} cannot see images: {self.plan.why_blind}")
+        if self._lora in self.plan.why_blind:
+            raise ArgumentError(f"{self.plan.checkpoint.name} cannot see images: {self.plan.why_blind[self._lora]}")
+        assert self.plan.vision
         return ImagePrompts(
             self.plan.vision.tower, self.plan.decoder, self.tokenizer, self.context, self.plan.tile_tokens
         )
@@ -101,6 +113,11 @@ class Prompts:
         Unless it `runs_soon`, its images stay compressed.
         """
         options = option_checks.given_options(options)
+        return self.of_lora(options.get("lora"))._generation(prompt, options, text, runs_soon)
+
+    def _generation(
+        self, prompt: Prompt | Messages, options: Mapping[str, Any], text: bool, runs_soon: bool
+    ) -> Generation:
         sampling = option_checks.checked_sampling(options, self.config.sampling)
         stop = option_checks.checked_stop(options.get("stop", self.config.stop))
         max_tokens = checks.integer("max_tokens", options.get("max_tokens", self.context), 0)
@@ -144,6 +161,7 @@ class Prompts:
             stable=stable,
             salt=salt,
             images=chat.images if chat else ImageSpans(),
+            lora=self._lora,
         )
 
     def _chat(self, prompt: Prompt | Messages, options: Mapping[str, Any], salt: bytes, runs_soon: bool) -> Chat | None:
@@ -199,6 +217,12 @@ class Prompts:
             else:
                 own = token_ids(name, each, self._vocabulary)
             scorings.append(Scoring(self.checked_ids(f"{name} with its context", ids + own), start=len(ids)))
+            scorings[-1].lora = self._lora
             if chat:
                 scorings[-1].images = chat.images
         return scorings
+
+    def all_logits(self, ids: ArrayLike) -> AllLogits:
+        request = AllLogits(self.checked_ids("token_ids", ids), self._vocabulary)
+        request.lora = self._lora
+        return request

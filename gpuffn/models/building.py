@@ -42,9 +42,13 @@ def decoder_loader(checkpoint: Checkpoint, config: Any, quantize: Format | None,
     return Loader(decoder, match, precision)
 
 
+def require_no_lora(encoder: Checkpoint) -> None:
+    if encoder.lora:
+        raise UnsupportedError(f"{encoder.lora.name}: a LoRA on a model that embeds or reranks is not implemented")
+
+
 def pooled_loader(checkpoint: Checkpoint, config: Any, quantize: Format | None, precision: str) -> Loader[Pooled]:
-    if checkpoint.lora:
-        raise UnsupportedError(f"{checkpoint.lora.name}: a LoRA on a model that embeds or reranks is not implemented")
+    require_no_lora(checkpoint)
     body = _sized_body(checkpoint, config)
     pooling = checkpoint.pooling or Pooling("embed", ("mean",))
     with blaming(checkpoint.name):

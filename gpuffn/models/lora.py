@@ -1,23 +1,25 @@
-"""A checkpoint's LoRA on a decoder. The result is another decoder, which shares the first one's weights."""
+"""A checkpoint's LoRAs on a decoder. The result is another decoder, which shares the first one's weights."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpuffn import nn
-from gpuffn.checks import Array
 from gpuffn.errors import FileError, UnsupportedError
 from gpuffn.io.checkpoint import Checkpoint
 from gpuffn.io.gguf_table import TensorOrders
 from gpuffn.io.lora import LoRA, Pair
-from gpuffn.models.base import Decoder
+from gpuffn.models.base import Decoder, modules_of
+from gpuffn.nn.lora import Part
 from gpuffn.nn.module import dotted
 from gpuffn.nn.trees import rebuilt
 
+_SHARED = (nn.RoPE,)  # A cache knows its table by this module, and one cache serves a decoder and its mixed twin.
+
 
 def without_lora(decoder: Decoder) -> Decoder:
-    return rebuilt(decoder, lambda _, value: value.base_layer if isinstance(value, nn.LoRA) else value)
+    return rebuilt(decoder, lambda _, value: value.base_layer if isinstance(value, nn.LoRA) else value, _SHARED)
 
 
 def projections_of(name: str, layer: nn.Linear) -> Iterator[tuple[nn.Rows, range]]:
@@ -82,7 +84,7 @@ def fitted(lora: LoRA, decoder: Decoder, checkpoint: Checkpoint, config: Any) ->
     return LoRA(lora.name, reordered_pairs(pairs, table.orders_for(config) if table else None, back=True))
 
 
-def _parts(layers: Mapping[str, nn.Linear], pairs: Mapping[str, Pair]) -> list[tuple[Array, Array, Array]]:
+def _parts(layers: Mapping[str, nn.Linear], pairs: Mapping[str, Pair]) -> list[Part]:
     """What `nn.LoRA.frozen` takes for one layer, or for a gate and an up projection, whose outputs then alternate."""
     rows_of: dict[str, list[int]] = {}
     outputs_of: dict[str, list[int]] = {}
@@ -106,21 +108,49 @@ def _gated_layers(decoder: Decoder) -> Sequence[str]:
     return [f"{name}.{projection}" for name in ffns for projection in ("gate_proj", "up_proj")]
 
 
+def _wrapped(
+    decoder: Decoder, loras: Sequence[LoRA | None], wrap: Callable[[nn.Linear | nn.FFN, list[list[Part]]], nn.LoRA]
+) -> Decoder:
+    """Give the base, where `wrap` has each layer that any of the LoRAs changes, with the parts of each LoRA."""
+    base = without_lora(decoder)
+    all_pairs = [reordered_pairs(lora.pairs, decoder.stored_orders) if lora else {} for lora in loras]
+    gated = set(_gated_layers(base))
+
+    def change(name: str, module: Any) -> Any:
+        if isinstance(module, nn.FFN):
+            layers = {f"{name}.gate_proj": module.gate_proj, f"{name}.up_proj": module.up_proj}
+        elif isinstance(module, nn.Linear) and name not in gated:
+            layers = {name: module}
+        else:
+            return module
+        slots = [_parts(layers, pairs) for pairs in all_pairs]
+        return wrap(module, slots) if any(slots) else module
+
+    return rebuilt(base, change, _SHARED)
+
+
 def with_lora(decoder: Decoder, lora: LoRA | None) -> Decoder:
     """`lora` is one that `fitted` gave. It takes the place of any that the decoder has."""
     if lora is None:
         return decoder
-    base = without_lora(decoder)
-    pairs = reordered_pairs(lora.pairs, decoder.stored_orders)
-    gated = set(_gated_layers(base))
+    return _wrapped(decoder, [lora], lambda layer, slots: nn.LoRA.frozen(layer, slots[0]))
 
-    def wrap(name: str, module: Any) -> Any:
-        if isinstance(module, nn.FFN):
-            parts = _parts({f"{name}.gate_proj": module.gate_proj, f"{name}.up_proj": module.up_proj}, pairs)
-        elif isinstance(module, nn.Linear) and name not in gated:
-            parts = _parts({name: module}, pairs)
-        else:
-            return module
-        return nn.LoRA.frozen(module, parts) if parts else module
 
-    return rebuilt(base, wrap)
+class MixedDecoder(NamedTuple):
+    """A decoder in which each token has the LoRA of its own request."""
+
+    decoder: Decoder
+    slots: Mapping[str | None, int]
+    """The slot of each name. A request that names no LoRA has the first."""
+
+    @property
+    def changes_head(self) -> bool:
+        return any(modules_of(self.decoder.lm_head, nn.LoRA))
+
+
+def mixed_decoder(decoder: Decoder, unnamed: LoRA | None, named: Mapping[str, LoRA]) -> MixedDecoder | None:
+    """The LoRAs are ones that `fitted` gave. With no named one, no step is mixed."""
+    if not named:
+        return None
+    slots = {name: slot for slot, name in enumerate([None, *named])}
+    return MixedDecoder(_wrapped(decoder, [unnamed, *named.values()], nn.LoRA.banked), slots)

@@ -1,14 +1,17 @@
 """A low-rank term beside a linear layer, for training and for decoding."""
 
-from collections.abc import Sequence
-from typing import Any, Self
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar, copy_context
+from typing import Any, Self, TypeVar
 
 from numpy.typing import ArrayLike
 
 from gpuffn import checks
-from gpuffn.checks import Array
 from gpuffn.errors import ArgumentTypeError
 from gpuffn.kernels.lora import Factors
+from gpuffn.kernels.lora import Part as Part
+from gpuffn.kernels.lora_bank import Bank
+from gpuffn.kernels.lora_tiles import Tiles
 from gpuffn.kernels.operands import Operand
 from gpuffn.nn.dropout import Dropout
 from gpuffn.nn.layer import FeedForward, Initializer
@@ -16,9 +19,25 @@ from gpuffn.nn.linear import FFN, Linear
 from gpuffn.nn.module import Parameter
 from gpuffn.nn.norms import Norm, folded
 from gpuffn.nn.placeholders import constant
-from gpuffn.ops.lora import Term, frozen_low_rank, trained_low_rank
+from gpuffn.ops.lora import Term, chosen_low_rank, frozen_low_rank, trained_low_rank
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor
+
+T = TypeVar("T")
+_tiles: ContextVar[Tiles] = ContextVar("tiles")
+
+
+def with_tiles(tiles: Tiles | None, work: Callable[[], T]) -> T:
+    """Call `work`, in which `tiles` say which slot of a bank each token has. So no family needs to pass them on."""
+    if tiles is None:
+        return work()
+    context = copy_context()
+    context.run(_tiles.set, tiles)
+    return context.run(work)
+
+
+def _output_count(layer: Linear | FFN) -> int:
+    return 2 * layer.gate_proj.out_features if isinstance(layer, FFN) else layer.out_features
 
 
 class LoRA(FeedForward):
@@ -30,9 +49,9 @@ class LoRA(FeedForward):
 
     keeps_floats = True
     base_layer: Linear | FFN
-    """Only a `frozen` LoRA may be around an FFN."""
+    """Only a `frozen` or a `banked` LoRA may be around an FFN."""
     _terms: Sequence[Term] | None = None
-    _frozen: Factors | None = None
+    _frozen: Factors | Bank | None = None
 
     def __init__(
         self,
@@ -67,7 +86,7 @@ class LoRA(FeedForward):
         return layer
 
     @classmethod
-    def frozen(cls, base_layer: Linear | FFN, parts: Sequence[tuple[Array, Array, Array]]) -> Self:
+    def frozen(cls, base_layer: Linear | FFN, parts: Sequence[Part]) -> Self:
         """A layer whose factors are joined on the device, so that a decode step adds them all in one dispatch.
 
         Each part is an a, a scaled b, and the output that each row of b is added to. The outputs of an FFN are those of
@@ -75,9 +94,15 @@ class LoRA(FeedForward):
         """
         layer = cls.__new__(cls)
         layer._wrap(base_layer)
-        is_gated = isinstance(base_layer, FFN)
-        outputs = 2 * base_layer.gate_proj.out_features if is_gated else base_layer.out_features
-        layer._frozen = Factors.joined(base_layer.device, outputs, parts)
+        layer._frozen = Factors.joined(base_layer.device, _output_count(base_layer), parts)
+        return layer
+
+    @classmethod
+    def banked(cls, base_layer: Linear | FFN, slots: Sequence[Sequence[Part]]) -> Self:
+        """A `frozen` layer with the parts of several LoRAs, each in a slot. It is called within `with_tiles`."""
+        layer = cls.__new__(cls)
+        layer._wrap(base_layer)
+        layer._frozen = Bank.joined(base_layer.device, _output_count(base_layer), slots)
         return layer
 
     def _own_terms(self) -> Sequence[Term]:
@@ -94,7 +119,10 @@ class LoRA(FeedForward):
         if self._frozen is not None:
             x, rms_norm = folded(x, norm)
             rows = x if x.ndim == 2 else x.reshape(-1, x.shape[-1])
-            added = frozen_low_rank(rows, self._frozen, rms_norm, bias)
+            if isinstance(self._frozen, Bank):
+                added = chosen_low_rank(rows, self._frozen, _tiles.get(), rms_norm, bias)
+            else:
+                added = frozen_low_rank(rows, self._frozen, rms_norm, bias)
             columns = (-1, 2) if isinstance(base, FFN) else (-1,)
             return base(x, norm=rms_norm, bias=added.reshape(*x.shape[:-1], *columns), **options)
         # The factors' gradients need the normed input, so the norm is not folded.

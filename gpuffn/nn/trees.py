@@ -9,8 +9,9 @@ M = TypeVar("M", bound=Module)
 
 
 class _Rebuilding:
-    def __init__(self, change: Callable[[str, Any], Any]) -> None:
+    def __init__(self, change: Callable[[str, Any], Any], shared: tuple[type[Module], ...]) -> None:
         self._change = change
+        self._shared = shared
         self._copies: dict[int, Any] = {}
 
     def visit(self, name: str, value: Any) -> Any:
@@ -19,7 +20,7 @@ class _Rebuilding:
             return {key: self.visit(f"{name}.{key}", item) for key, item in value.items()}
         if kind is list or kind is tuple:
             return kind(self.visit(f"{name}.{index}", item) for index, item in enumerate(value))
-        if not isinstance(value, Module):
+        if not isinstance(value, Module) or isinstance(value, self._shared):
             return self._change(name, value)
         if id(value) not in self._copies:
             copy = object.__new__(kind)
@@ -29,11 +30,11 @@ class _Rebuilding:
         return self._copies[id(value)]
 
 
-def rebuilt(root: M, change: Callable[[str, Any], Any]) -> M:
+def rebuilt(root: M, change: Callable[[str, Any], Any], shared: tuple[type[Module], ...] = ()) -> M:
     """A tree of new modules, in which `change(name, value)` takes the place of each module and each other attribute.
 
     It meets them in the order in which they were set, and a module after its children. A module that occurs twice is
-    copied once, under its first name.
+    copied once, under its first name. Modules of the `shared` classes are not copied.
     """
-    copy: M = _Rebuilding(change).visit("", root)
+    copy: M = _Rebuilding(change, shared).visit("", root)
     return copy

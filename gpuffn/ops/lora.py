@@ -3,18 +3,22 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from gpuffn.errors import UnsupportedError
 from gpuffn.kernels.lora import Factors, record_lora
+from gpuffn.kernels.lora_bank import Bank, record_bank_at_once, record_bank_in_halves
+from gpuffn.kernels.lora_tiles import Tiles
 from gpuffn.kernels.lora_training import Projection
 from gpuffn.kernels.matmul import Norm
 from gpuffn.ops.common import recorder
 from gpuffn.ops.linear import linear
 from gpuffn.ops.products import RMSNormLike
+from gpuffn.ops.widening import widened
 from gpuffn.runtime.elementwise import record_elementwise
 from gpuffn.runtime.tape import is_taping, track
 from gpuffn.runtime.tensor import Tensor
 from gpuffn.runtime.weight import Strided
 from gpuffn.verify.proof import proven
-from gpuffn.verify.uses import LoRAUse, TrainedLoRAUse
+from gpuffn.verify.uses import LoRABankUse, LoRAUse, TrainedLoRAUse
 
 
 def frozen_low_rank(x: Tensor, factors: Factors, norm: RMSNormLike | None, bias: Tensor | None) -> Tensor:
@@ -24,6 +28,26 @@ def frozen_low_rank(x: Tensor, factors: Factors, norm: RMSNormLike | None, bias:
         return linear(low, factors.b, bias, label="lora")
     with proven(x.device, LoRAUse(norm=norm is not None, bias=bias is not None)):
         return record_lora(recorder(), x, factors, Norm(norm.weight, norm.eps) if norm else None, bias)
+
+
+def chosen_low_rank(x: Tensor, bank: Bank, tiles: Tiles, norm: RMSNormLike | None, bias: Tensor | None) -> Tensor:
+    """`frozen_low_rank`, where `tiles` choose each row's factors from the bank. It has no gradient."""
+    if len(x) != tiles.tiling.tokens:
+        raise UnsupportedError(
+            f"A LoRA that is chosen by name needs layers with one row for each token, got {len(x)} rows "
+            f"for {tiles.tiling.tokens} tokens"
+        )
+    x = widened(x)
+    use = LoRABankUse(
+        norm=norm is not None,
+        bias=bias is not None,
+        at_once=bank.suits_one_dispatch(x, tiles),
+        tile_tokens=tiles.tiling.tile_tokens,
+        aligned=x.shape[1] % 4 == 0,
+    )
+    record = record_bank_at_once if use.at_once else record_bank_in_halves
+    with proven(x.device, use):
+        return record(recorder(), x, bank, tiles, Norm(norm.weight, norm.eps) if norm else None, bias)
 
 
 class Term(NamedTuple):

@@ -92,6 +92,25 @@ class LoRAUse(Use):
 
 
 @dataclass(frozen=True)
+class LoRABankUse(Use):
+    """Several LoRAs, of which each token has one."""
+
+    norm: bool
+    bias: bool
+    at_once: bool
+    tile_tokens: int
+    aligned: bool
+
+    def describe(self, device: Device) -> str:
+        options = options_on(norm=self.norm, bias=self.bias, ragged=not self.aligned)
+        schedule = "one dispatch" if self.at_once else f"tiles of {self.tile_tokens}"
+        return ", ".join(["several LoRAs", schedule, *options])
+
+    def check(self, device: Device) -> Case:
+        return lora.bank(device, self.norm, self.bias, self.at_once, self.tile_tokens, self.aligned)
+
+
+@dataclass(frozen=True)
 class TrainedLoRAUse(Use):
     """The products of a LoRA that is being trained, and their gradients."""
 

@@ -1,5 +1,7 @@
 """Whole models are built and submitted, and every pipeline of theirs is held to the bounds."""
 
+import itertools
+
 import pytest
 from typer.testing import CliRunner
 
@@ -11,7 +13,7 @@ from gpuffn.kernels.kv_cache import Heads
 from gpuffn.kernels.matrix_choice import decide_on_matrix_units
 from gpuffn.kernels.problem import Problem
 from gpuffn.kernels.stages import Stage
-from gpuffn.verify import steps
+from gpuffn.verify import lora, steps
 from gpuffn.verify.experts import ExpertsBackwardUse, ExpertsUse
 from gpuffn.verify.products import MatmulUse
 from tests.drivers.compiler import GPU
@@ -150,6 +152,15 @@ def test_fine_tuning_and_a_lora(device, compiled, tmp_path):
     gf.finetune(model, [{"text": "ab" * 200}], steps=1, batch_size=1, dropout=0.1, progress=False)
     exercise(model, prompts=(1, 33), batches=(8,))
     assert_within_bounds(compiled[before:], "lora")
+
+
+def test_a_bank_of_loras(device, compiled):
+    before = len(compiled)
+    schedules = [(True, 1, True), (False, 1, True), (False, 8, True), (False, 8, False)]
+    for fused, schedule in itertools.product([False, True], schedules):
+        with pytest.raises(gf.DeviceError, match="wrong result"):  # nothing is computed here
+            lora.bank(device, fused, fused, *schedule)
+    assert_within_bounds(compiled[before:], "lora_down")
 
 
 def test_the_tensor_ops(device, compiled):

@@ -6,6 +6,7 @@ from gpuffn.formats.table import FORMATS
 from gpuffn.kernels.embedding import record_embedding
 from gpuffn.kernels.lora import Factors, record_lora
 from gpuffn.kernels.matmul import Epilogue, Norm, record_matmul
+from gpuffn.verify import lora
 from tests.kernels.test_ffn import variant  # noqa: F401 (a fixture)
 from tests.support import assert_close, oracles
 from tests.support.oracles import random_weight
@@ -164,3 +165,11 @@ def test_a_lora_in_one_dispatch(tokens, schedules, rng):
         factors = Factors.joined(recorder.device, 2077, parts)
         got = record_lora(recorder, gf.tensor(x), factors, Norm(gf.tensor(norm), 1e-6), gf.tensor(bias))
     assert_close(got, expected)
+
+
+@pytest.mark.parametrize(
+    ("fused", "at_once", "tile_tokens", "aligned"),
+    [(True, True, 1, True), (True, False, 8, False), (False, False, 1, True)],
+)
+def test_a_bank_of_loras(fused, at_once, tile_tokens, aligned, schedules, device):
+    assert lora.bank(device, fused, fused, at_once, tile_tokens, aligned).error < 1e-5

@@ -102,6 +102,14 @@ def test_a_lora_is_never_half_applied_to_an_image(trains_the_tower, seeing, tmp_
     else:
         assert_close(answered(model, CHAT)[0], oracle._replace(model=adapted.eval()).logits(CHAT), 3e-3)
 
+    named = gf.load(folder, lora={"own": tmp_path})
+    assert named.prepare(CHAT, {}).images
+    if trains_the_tower:
+        with pytest.raises(gf.ArgumentError, match="its LoRA also changes the vision tower"):
+            named.chat(CHAT, lora="own")
+    else:
+        assert_close(answered(named, CHAT, lora="own")[0], answered(model, CHAT)[0], 3e-3)
+
 
 def test_the_plan_counts_the_tower(seeing, device):
     folder, _ = seeing("gemma3")
