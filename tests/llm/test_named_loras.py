@@ -1,6 +1,7 @@
 """Several LoRAs on one base: each request gives what its LoRA gives alone, and finds no other LoRA's cache."""
 
 import functools
+import gc
 import itertools
 import shutil
 
@@ -71,9 +72,13 @@ def test_each_request_of_a_batch_gives_what_peft_gives(mixed, adapted):
     assert_batch_is_pefts(mixed, oracles, 12)
 
 
-def test_a_recurrent_model(adapted):
+def test_a_recurrent_state_is_saved_for_each_lora_apart(adapted):
     folder, paths, oracles = adapted("qwen3.5")
-    assert_batch_is_pefts(gf.load(folder, lora=paths), oracles, 5)
+    model = gf.load(folder, lora=paths)
+    for name, expected_cached in [("all", 0), ("head", 0), ("all", 16)]:
+        logits, cached = next_logits(model, IDS[:17], lora=name)
+        assert cached == expected_cached
+        assert_close(logits, oracle_logits(oracles[name], IDS[:17])[-1], 3e-3)
 
 
 def test_logits_and_scores(mixed, adapted):
@@ -193,11 +198,13 @@ def test_the_plan_holds_the_loras(adapted, device):
     assert gf.estimate_memory(folder, lora=paths).weights > gf.estimate_memory(folder, lora=paths["all"]).weights
     gf.load(folder, context=64, lora=paths).close()  # The first load checks the adapter.
     planned = checked_plan(folder, LoadOptions(loras=paths), device).estimate(64)
+    gc.collect()  # Earlier tests may have left models in tracebacks.
     before = device.allocated_bytes
     model = gf.load(folder, context=64, lora=paths)
     assert device.allocated_bytes - before == planned.weights
     model.generate(IDS[:60], lora="head", max_tokens=2)
-    assert device.allocated_bytes - before <= planned.total
+    assert device.allocated_bytes - before == pytest.approx(planned.total, rel=0.05)
+    assert sum(each.nbytes for each in model.engine.runner.graphs.pool.free) == sum(model.plan.scratch_sizes(64))
 
 
 def test_a_checked_plan_finds_faults_from_the_headers(adapted, tiny, tmp_path, monkeypatch):
