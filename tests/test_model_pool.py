@@ -19,7 +19,7 @@ class Harness:
     def __init__(self, room, companions="", **sizes):
         fixed = {"source": "", "options": LoadOptions(), "task": "generate", "context": 1, "sees_images": False}
         self.entries = {
-            name: Entry(name=name, buffers=[size], private_names=[], is_companion=name in companions, **fixed)
+            name: Entry(name=name, buffers=[size], private_paths=[], is_companion=name in companions, **fixed)
             for name, size in sizes.items()
         }
         self.pool = Pool(list(self.entries.values()), self.load, room, capacity=50)

@@ -86,9 +86,18 @@ def test_each_loads_when_it_is_named_and_the_oldest_makes_room(server, alone):
 
 def test_a_request_can_name_only_what_the_server_was_started_with(server, root):
     for name in ("gpt-4", str(root / "second"), "embedder", "../second"):
-        with pytest.raises(openai.NotFoundError, match="model_not_found"):
+        with pytest.raises(
+            openai.NotFoundError, match="must be one of 'first', 'poet', 'clerk', 'second', 'third', got"
+        ):
             server.client.completions.create(model=name, prompt="a")
     assert json.load(post(server, {"prompt": "a"}).getresponse())["model"] == "first"
+
+
+def test_an_error_shows_no_path(server, root):
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+    with pytest.raises(openai.BadRequestError, match="first cannot see images") as caught:
+        server.client.chat.completions.create(model="poet", messages=[{"role": "user", "content": [image]}])
+    assert str(root) not in str(caught.value)
 
 
 def test_an_echo_is_scored_with_the_lora(server, alone):

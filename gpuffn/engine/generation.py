@@ -85,6 +85,12 @@ class Generation(Request):
         return self.history[after_tokens] in self._end_tokens
 
     @property
+    def stop_string(self) -> str | None:
+        """The stop string that ended the generation, if one did."""
+        found = (each.stop_string for each in (self._text, self._parser) if each and each.stopped)
+        return next(found, None)
+
+    @property
     def is_paused(self) -> bool:
         """A stream that nobody reads is not run far ahead, and gives up its place to others."""
         return self.read_tokens is not None and len(self.tokens) - self.read_tokens >= _UNREAD_TOKENS

@@ -42,6 +42,11 @@ def _free_bytes(device: Device) -> int | None:
     return free_gpu_bytes(device.info)
 
 
+def usable_bytes(device: Device) -> int | None:
+    """How much more the device has room for, where that can be known. Most kinds of GPU share the host's memory."""
+    return _free_bytes(device) if device.info.kind == "discrete" else free_host_bytes(0)
+
+
 class Fitting:
     """One call of `load`, with its `gpu_memory` and its `device`."""
 

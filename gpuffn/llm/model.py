@@ -35,6 +35,7 @@ from gpuffn.runtime.kernel import Shader
 from gpuffn.text.messages import Messages, listed_messages
 from gpuffn.text.tokenizer import Tokenizer
 
+_COUNTED_CONTEXTS = 4  # A text that is far longer than this many contexts is refused, and not counted.
 _LAYER_BYTES = 4e6  # A layer's dispatches take about as long as reading this much more.
 
 
@@ -188,6 +189,11 @@ class Model(Loaded):
     def chat(self, messages: Messages, **options: Unpack[Options]) -> Completion:
         """The assistant's next turn, through the model's own template."""
         return self._complete(self.prepare(listed_messages(messages), options))
+
+    @takes_options
+    def count_tokens(self, messages: Messages, **options: Unpack[Options]) -> int:
+        """The length of the prompt that `chat` would make, with its tools and images. It may be past the context."""
+        return Prompts(self.plan, _COUNTED_CONTEXTS * self.context).count(listed_messages(messages), options)
 
     def _complete(self, generation: Generation) -> Completion:
         self.engine.finish(generation)

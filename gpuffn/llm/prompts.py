@@ -206,6 +206,14 @@ class Prompts:
             bans={token: draws for token, draws in self.config.bans.items() if token not in never_banned},
         )
 
+    def count(self, messages: Messages, options: Mapping[str, Any]) -> int:
+        options = option_checks.given_options(options)
+        chat = self.of_lora(options.get("lora"))._chat(
+            messages, options, option_checks.salt_of(options), runs_soon=False
+        )
+        assert chat
+        return len(chat.ids)
+
     def scorings(self, context: Prompt | Messages, continuations: Iterable[Prompt]) -> list[Scoring]:
         chat = self._chat(context, {}, b"", runs_soon=True)
         ids = self.checked_ids("context", chat.ids if chat else self._opened("context", context))

@@ -1,7 +1,9 @@
 """The models that a server was started with, and which of them a request names."""
 
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 from gpuffn.errors import ArgumentError
@@ -9,7 +11,7 @@ from gpuffn.llm.loading import LoadOptions
 from gpuffn.serve.protocol import RequestError
 
 _ADVICE = {
-    "generate": "It has only encoders.",
+    "generate": "Each of its models is an encoder.",
     "embed": "Start it with --embedding-model.",
     "rerank": "Start it with --rerank-model.",
 }
@@ -28,14 +30,17 @@ class Entry:
     sees_images: bool
     buffers: Sequence[int]
     """The sizes of all that it holds on the GPU, once its cache is full."""
-    private_names: Sequence[str]
-    """Errors may have these paths in them, which no client must see."""
+    private_paths: Sequence[Path]
+    """Errors may name these files and folders, or others beside them. No client must learn where they lie."""
     is_companion: bool = False
     """Every other model leaves room for it."""
 
     def public(self, message: str) -> str:
-        for name in sorted(self.private_names, key=len, reverse=True):
-            message = message.replace(name, self.name)
+        paths = sorted(self.private_paths, key=lambda path: len(str(path)), reverse=True)
+        for path in paths:
+            message = message.replace(str(path), self.name)
+        for folder in (path.parent for path in paths if path.parent.name):
+            message = message.replace(f"{folder}{os.sep}", "")
         return message
 
 

@@ -3,10 +3,12 @@
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 from gpuffn.engine.limits import DEFAULT_CACHE_BUDGET
 from gpuffn.errors import ArgumentError
+from gpuffn.io.checkpoint import Checkpoint
 from gpuffn.llm.encoder import require_task
 from gpuffn.llm.loading import LoadOptions, checked_plan, make_plan
 from gpuffn.llm.memory_limit import Companion
@@ -52,6 +54,12 @@ def _buffers(plan: BasePlan, context: int, sizes: Sizes) -> list[int]:
     return fixed + [round(size * share) for size in caches]
 
 
+def _private_paths(checkpoint: Checkpoint, options: LoadOptions) -> list[Path]:
+    sources = [checkpoint.name, checkpoint.lora and checkpoint.lora.name, options.vision, *options.loras.values()]
+    paths = [os.path.expanduser(each) for each in sources if isinstance(each, str)]  # noqa: PTH111 (as in names.py)
+    return [Path(each).absolute() for each in paths if os.path.exists(each)]  # noqa: PTH110
+
+
 def _entry(named: Named, plan: BasePlan, options: LoadOptions, sizes: Sizes, is_companion: bool = False) -> Entry:
     checkpoint = plan.checkpoint
     checkpoint.tokenizer  # noqa: B018 (every route takes or gives text)
@@ -74,7 +82,7 @@ def _entry(named: Named, plan: BasePlan, options: LoadOptions, sizes: Sizes, is_
         context=context,
         sees_images=plan.vision is not None,
         buffers=buffers,
-        private_names=[checkpoint.name],
+        private_paths=_private_paths(checkpoint, options),
         is_companion=is_companion,
     )
 

@@ -28,7 +28,7 @@ Load = Callable[[Entry, Sequence[Resident]], Resident]
 class Room(NamedTuple):
     """What the loaded models may have together."""
 
-    count: int | None
+    models: int | None
     nbytes: int | None
     """Where nobody knows, there is room for one model and its companions."""
 
@@ -164,7 +164,7 @@ class Pool:
                 return
 
     def _fit_together(self, entries: Sequence[Entry]) -> bool:
-        if self._room.count and len(entries) > self._room.count:
+        if self._room.models and len(entries) > self._room.models:
             return False
         further_devices = sum(not entry.is_companion for entry in entries) - 1
         if further_devices <= 0:  # Its own loading sees to that, with host memory.
@@ -177,7 +177,7 @@ class Pool:
         loaded = sorted((each for each in self.slots.values() if each.resident), key=lambda each: each.used_at)
         if not is_alone and self._fit_together([each.entry for each in [*loaded, slot]]):
             return []
-        if is_alone or len(loaded) == self._room.count:
+        if is_alone or len(loaded) == self._room.models:
             return loaded
         return [each for each in loaded if not each.entry.is_companion]
 

@@ -57,8 +57,9 @@ async def _resident(request: Request, lease: Lease) -> Resident:
     """Wait for the model, for as long as the client does."""
     if not lease.granted.done():
         leaving = asyncio.create_task(_disconnection(request))
+        either: list[asyncio.Future[Any]] = [lease.granted, leaving]
         try:
-            await asyncio.wait([lease.granted, leaving], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         finally:
             leaving.cancel()
     if not lease.granted.done():
