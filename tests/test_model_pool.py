@@ -17,7 +17,14 @@ from gpuffn.serve.protocol import RequestError
 
 class Harness:
     def __init__(self, room, companions="", **sizes):
-        fixed = {"source": "", "options": LoadOptions(), "task": "generate", "context": 1, "sees_images": False}
+        fixed = {
+            "source": "",
+            "options": LoadOptions(),
+            "checkpoint": None,
+            "task": "generate",
+            "context": 1,
+            "sees_images": False,
+        }
         self.entries = {
             name: Entry(name=name, buffers=[size], private_paths=[], is_companion=name in companions, **fixed)
             for name, size in sizes.items()

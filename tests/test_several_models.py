@@ -186,6 +186,18 @@ def test_metrics_count_the_work_and_have_no_users_text(server):
     assert "secret" not in str(after)
 
 
+def test_a_model_whose_files_were_replaced_or_removed(root, alone, tmp_path):
+    other = shutil.copytree(root / "second", tmp_path / "other")
+    with serving(root / "first", other, "--max-loaded", 1) as server:
+        shutil.rmtree(other)
+        with pytest.raises(openai.InternalServerError, match="other could not be loaded"):
+            server.client.completions.create(model="other", prompt="a")
+        shutil.copytree(root / "third", other)
+        for name, expected in [("other", "third"), ("first", "first")]:
+            reply = server.client.completions.create(model=name, prompt="a", max_tokens=9)
+            assert reply.choices[0].text == alone[expected].generate("a", max_tokens=9).text
+
+
 def test_metrics_show_the_queue(root):
     with serving(root / "first", "--parallel", 1, "--context", 60_000, GPUFFN_API_KEY="key") as server:
         assert post(server, None, "/metrics", "GET").getresponse().status == 401

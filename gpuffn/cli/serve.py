@@ -1,5 +1,6 @@
 """gpuffn serve"""
 
+import gc
 import os
 import socket
 from typing import Annotated
@@ -114,6 +115,7 @@ def serve(
         device = common.open_device(adapter)
         catalog = Catalog(checked_entries(named, companions, options, sizes, device))
         nbytes = usable_bytes(device) if gpu_memory is None else checks.byte_count("--gpu-memory", gpu_memory)
+        gc.freeze()  # A collection stops every thread, and need not look at the vocabularies again.
         loader = Loader(None if adapter is None else device, sizes)
         pool = Pool(catalog.entries, loader.load, Room(max_loaded, nbytes), capacity=parallel + queue)
         first = catalog.entries[0]

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpuffn.errors import ArgumentError
+from gpuffn.io.checkpoint import Checkpoint
 from gpuffn.llm.loading import LoadOptions
 from gpuffn.serve.protocol import RequestError
 
@@ -24,6 +25,8 @@ class Entry:
     name: str
     source: str
     options: LoadOptions
+    checkpoint: Checkpoint
+    """It is kept with its tokenizer, since building one keeps every other thread from running."""
     task: str
     """This is "generate", "embed" or "rerank"."""
     context: int

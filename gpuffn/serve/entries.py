@@ -1,5 +1,6 @@
 """From the command line's models to a catalog. Each is checked from its headers, so a fault shows at the start."""
 
+import contextlib
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,12 +8,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpuffn.engine.limits import DEFAULT_CACHE_BUDGET
-from gpuffn.errors import ArgumentError
+from gpuffn.errors import ArgumentError, Error
 from gpuffn.io.checkpoint import Checkpoint
 from gpuffn.llm.encoder import require_task
 from gpuffn.llm.loading import LoadOptions, checked_plan, make_plan
 from gpuffn.llm.memory_limit import Companion
-from gpuffn.llm.plan import BasePlan
+from gpuffn.llm.plan import BasePlan, Plan
+from gpuffn.llm.prompts import Prompts
 from gpuffn.models.registry import open_checkpoint
 from gpuffn.runtime.device import Device
 from gpuffn.serve.catalog import Entry
@@ -68,6 +70,9 @@ def _entry(named: Named, plan: BasePlan, options: LoadOptions, sizes: Sizes, is_
         task = checkpoint.pooling.task if checkpoint.pooling else "embed"
         require_task(checkpoint, task)
     context = plan.checked_context(options.context)
+    if isinstance(plan, Plan):
+        with contextlib.suppress(Error):  # The first schema reads the whole vocabulary, which would stall every client.
+            Prompts(plan, context).prepare([0], {"schema": {}})
     buffers = _buffers(plan, context, sizes)
     if isinstance(options.draft, str) and options.draft != "prompt":
         draft = make_plan(
@@ -78,6 +83,7 @@ def _entry(named: Named, plan: BasePlan, options: LoadOptions, sizes: Sizes, is_
         name=named.name or known_name(named.source, checkpoint),
         source=named.source,
         options=options,
+        checkpoint=checkpoint,
         task=task,
         context=context,
         sees_images=plan.vision is not None,

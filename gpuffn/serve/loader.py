@@ -4,11 +4,23 @@ The devices share one GPU, but no lock and no queue. So a model that compiles it
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from gpuffn.llm.loading import load_encoder, load_for
+from gpuffn.errors import FileError
+from gpuffn.io.checkpoint import Checkpoint
+from gpuffn.llm.loading import LoadOptions, load_encoder, load_for
 from gpuffn.runtime.device import Device, default_device
 from gpuffn.serve.catalog import Entry
 from gpuffn.serve.residents import Resident, Sizes
+
+
+def _source_of(entry: Entry) -> tuple[Checkpoint | str, LoadOptions]:
+    """Files that have been replaced since the start are opened anew."""
+    try:
+        entry.checkpoint.require_unchanged()
+    except FileError:
+        return entry.source, entry.options
+    return entry.checkpoint, replace(entry.options, lora=None, chat_template=None, vision=True)  # It has those already.
 
 
 class Loader:
@@ -31,7 +43,7 @@ class Loader:
     def load(self, entry: Entry, beside: Sequence[Resident], progress: bool = False) -> Resident:
         """`beside` has the models that are loaded. A companion is on the first device, as the others' plans assume."""
         device = self._given if entry.is_companion else self._free_device(beside)
+        source, options = _source_of(entry)
         if entry.task == "generate":
-            model = load_for(lambda _: None, entry.source, entry.options, device, progress)
-            return Resident(model, self._sizes)
-        return Resident(load_encoder(entry.source, entry.options, device, progress), self._sizes, entry.is_companion)
+            return Resident(load_for(lambda _: None, source, options, device, progress), self._sizes)
+        return Resident(load_encoder(source, options, device, progress), self._sizes, entry.is_companion)

@@ -2,11 +2,11 @@
 
 import asyncio
 import contextlib
+import gc
 import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gpuffn.errors import Error
 from gpuffn.llm.cache_budget import CacheBudget
 from gpuffn.llm.encoder import Encoder
 from gpuffn.llm.model import Model
@@ -32,8 +32,6 @@ class Resident:
         if isinstance(model, Model):
             room = model.plan.room(model.context, sizes.parallel)
             budget = CacheBudget(model.engine.runner, sizes.parallel, model.context, sizes.cache_budget, room)
-            with contextlib.suppress(Error):  # The first schema reads the whole vocabulary, which takes a while.
-                model.prepare([0], {"schema": {}})
             self.worker = Worker(model.engine, budget)
 
     def __str__(self) -> str:
@@ -48,6 +46,7 @@ class Resident:
             self.worker.stop()
             self.worker = None
         self.model.close()
+        gc.collect()  # A model's parts refer to each other, and the command line collects only seldom.
         device = self.model.device
         device.spares.release_all()
         device.synchronize()  # A buffer is freed only once the work that uses it is done.
