@@ -71,6 +71,7 @@ bench-host: .venv/.test llama.cpp
 	scripts/mock-gpu navi31 $(BIN)/python -m benchmarks.host
 	scripts/mock-gpu navi21 $(BIN)/python -m benchmarks.ops
 	scripts/mock-gpu navi21 $(BIN)/python -m benchmarks.torch_models
+	scripts/mock-gpu navi21 $(BIN)/python -m benchmarks.serving
 
 .venv/.base: pyproject.toml
 	$(PYTHON) -m venv .venv
