@@ -19,6 +19,17 @@ MAX_PIXELS = 80_000_000
 MAX_FILE_BYTES = 256 << 20
 # Pillow reads many more formats, some of them by running other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+_TURNS: dict[object, str] = {
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_270",
+    7: "TRANSVERSE",
+    8: "ROTATE_90",
+}
+"""What sets a picture upright, for each of EXIF's orientations."""
+_WIDE_MODES = ("I", "F")
 
 
 def data_of_url(name: str, url: object) -> bytes:
@@ -49,11 +60,23 @@ def _are_pixels(array: Array) -> bool:
     return array.dtype == np.uint8 and array.ndim >= 2 and array.shape[2:] in ((), (3,), (4,))
 
 
+def _upright(image: "Image") -> "Image":
+    """Return a copy. Pillow's `exif_transpose` also writes the tags again, and fails on any that a camera got wrong."""
+    from PIL import ExifTags, Image
+
+    image.load()  # This already turns a TIFF.
+    try:
+        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation))
+    except Exception:  # Viewers show a picture whose tags cannot be read as it is stored.
+        turn = None
+    return image.transpose(Image.Transpose[turn]) if turn else image.copy()
+
+
 def _as_rgb(image: "Image") -> "Image":
     """Turn it upright, and show what is transparent on white, as transformers' processors do."""
-    from PIL import Image, ImageOps
+    from PIL import Image
 
-    upright = ImageOps.exif_transpose(image)
+    upright = _upright(image)
     if upright.mode.startswith("I;16"):  # Pillow would clip these values, and not scale them.
         upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
     if upright.has_transparency_data:
@@ -97,7 +120,7 @@ class Picture:
         too_large = f"{self.name} must have from 1 to {MAX_PIXELS:,} pixels"
         try:
             image = Image.open(io.BytesIO(source), formats=_FORMATS) if isinstance(source, bytes) else source
-            if 0 < image.width * image.height <= MAX_PIXELS:
+            if 0 < image.width * image.height <= MAX_PIXELS and image.mode not in _WIDE_MODES:
                 return _as_rgb(image)
         except UnidentifiedImageError:
             raise ArgumentError(f"{self.name} is not an image in one of the formats {', '.join(_FORMATS)}") from None
@@ -105,6 +128,10 @@ class Picture:
             raise ArgumentError(f"{too_large}, got more") from None
         except Exception as error:  # Pillow's decoders raise errors of many types.
             raise ArgumentError(f"{self.name} is a damaged image: {error}") from error
+        if image.mode in _WIDE_MODES:
+            raise ArgumentError(
+                f"{self.name} has 32-bit or signed values, with no set white. Save it with 8 or 16 bits."
+            )
         raise ArgumentError(f"{too_large}, got {image.width:,} × {image.height:,}")
 
 

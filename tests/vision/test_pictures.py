@@ -71,6 +71,21 @@ def test_sixteen_bits_of_grey_are_scaled():
     assert (np.asarray(Picture("it", data).pixels()) == grey[..., None]).all()
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning:PIL")
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+def test_faulty_tags_do_not_spoil_a_picture(kind):
+    def pixels(exif):
+        return np.asarray(Picture("it", encoded(BASE, kind, exif=b"Exif\0\0" + exif)).pixels())
+
+    stored = np.asarray(Image.open(io.BytesIO(encoded(BASE, kind))))
+    orientation = struct.pack("<HHI4s", 0x0112, 3, 1, b"\6")
+    unit_as_text = struct.pack("<HHI4s", 0x0128, 2, 2, b"2")
+    np.testing.assert_array_equal(
+        pixels(b"II*\0\x08\0\0\0\2\0" + orientation + unit_as_text + bytes(4)), np.rot90(stored, -1)
+    )
+    np.testing.assert_array_equal(pixels(b"no tags at all"), stored)
+
+
 def test_a_pillow_image_is_turned_and_copied():
     opened = Image.open(io.BytesIO(turned(6)))
     copy = Picture("it", opened)
@@ -98,9 +113,11 @@ def claiming(width, height):
         (claiming(10000, 10000), "80,000,000 pixels"),
         (claiming(100000, 100000), "80,000,000 pixels"),
         (Image.new("RGB", (0, 5)), "from 1 to"),
+        (encoded(BASE.convert("F"), "TIFF"), "32-bit"),
+        (BASE.convert("I"), "32-bit"),
         ("cat.png", "a Pillow image, bytes or a Path"),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_a_bad_image_gets_a_clear_error(source, message):
     with pytest.raises(gf.Error, match=message):
