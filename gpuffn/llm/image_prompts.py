@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import threading
+import weakref
 from collections import OrderedDict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 _KNOWN_FILES = 1024
 _ID_BITS = 32
+"""A tile's identity stands among token ids in the cache's keys, so it is shifted past them all."""
 
 
 class _Facts(NamedTuple):
@@ -65,27 +67,33 @@ class ImagePrompts:
         self._filler = token if token is not None and token < decoder.vocabulary else 0
         self._known: OrderedDict[tuple[bytes, bytes], _Facts] = OrderedDict()
         """A chat sends its files again at every turn. Those that were sound are not decoded again."""
+        self._in_use: weakref.WeakValueDictionary[tuple[bytes, bytes], Picture] = weakref.WeakValueDictionary()
+        """Sequences that have the same file, such as the answers to one request, hold one copy of it."""
         self._lock = threading.Lock()
 
-    def _seen(self, part: ImagePart, salt: bytes, cuts: bool) -> SeenImage:
+    def _seen(self, part: ImagePart, salt: bytes, runs_soon: bool) -> SeenImage:
         picture = part.picture()
         file_digest = picture.file_digest
         if file_digest and (facts := self._known.get((salt, file_digest))):
-            return SeenImage(picture, self._tower, facts)
+            with self._lock:
+                return SeenImage(self._in_use.setdefault((salt, file_digest), picture), self._tower, facts)
         image = picture.pixels()
         facts = _Facts(content_digest(image), image.height, image.width)
         seen = SeenImage(picture, self._tower, facts)
-        if cuts:
+        if runs_soon:
             seen.cut(image)
         if file_digest:
             with self._lock:
                 self._known[salt, file_digest] = facts
+                self._in_use[salt, file_digest] = picture
                 if len(self._known) > _KNOWN_FILES:
                     self._known.popitem(last=False)
         return seen
 
-    def encode(self, text: str, images: Sequence[ImagePart], salt: bytes, cuts: bool) -> tuple[list[int], ImageSpans]:
-        """`text` has a placeholder for each image. With `cuts`, they are resized now, and not by the engine's thread."""
+    def encode(
+        self, text: str, images: Sequence[ImagePart], salt: bytes, runs_soon: bool
+    ) -> tuple[list[int], ImageSpans]:
+        """`text` has a placeholder for each image. If it `runs_soon`, they are resized now, to spare the engine's thread."""
         ids: list[int] = []
         spans: list[TileSpan] = []
         unencoded = ""
@@ -93,7 +101,7 @@ class ImagePrompts:
             if isinstance(piece, str):
                 unencoded += piece
                 continue
-            seen = self._seen(piece, salt, cuts)
+            seen = self._seen(piece, salt, runs_soon)
             first_span = len(spans)
             for each in seen.layout:
                 if isinstance(each, str):

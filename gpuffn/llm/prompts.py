@@ -168,7 +168,7 @@ class Prompts:
         """Return None for a plain prompt, which must not come with the options of a chat."""
 
         def encode_with_images(text: str, images: Sequence[ImagePart]) -> tuple[list[int], ImageSpans]:
-            return self._image_prompts.encode(text, images, salt, cuts=runs_soon)
+            return self._image_prompts.encode(text, images, salt, runs_soon)
 
         variables = option_checks.template_variables(options)
         if messages := _messages(prompt):

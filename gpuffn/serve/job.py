@@ -37,7 +37,7 @@ class Job:
         self.first_token_at: float | None = None
         self.is_over = False
         """The loop has heard that all its sequences have ended, so their text is complete."""
-        self._when_over = when_over
+        self._when_over: Callable[[], None] | None = when_over
         self._choices = choices
         self._streams = streams
         self._told_pieces = 0
@@ -67,9 +67,10 @@ class Job:
 
     def wake(self, is_over: bool) -> None:
         """Call this on the event loop."""
-        if is_over and not self.is_over:
+        if is_over and self._when_over:
             self.is_over = True
             self._when_over()
+            self._when_over = None  # It refers to this job, and that cycle would keep the request's images in memory.
         self._changed.set()
 
     # The engine's thread calls the rest, after a step.

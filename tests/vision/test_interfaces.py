@@ -1,5 +1,7 @@
 """Images through the command line, the server and Ray."""
 
+import re
+
 import numpy as np
 import openai
 import pytest
@@ -80,6 +82,17 @@ def test_the_server(folder, answer, tmp_path):
             with pytest.raises(openai.BadRequestError, match=r"messages\[0\]\['content'\]\[0\]"):
                 chat(part)
         assert "/health" not in server.log.read_text()
+
+
+def test_the_server_holds_an_image_once_and_only_for_its_request(folder):
+    count = "sum(type(each).__name__ == 'Picture' for each in gc.get_objects())"
+    with serving(folder, fault=f"import gc, sys; gc.disable(); print('Held', {count}, file=sys.stderr)") as server:
+        for seed in range(6):
+            part = {"type": "image_url", "image_url": {"url": data_url(encoded(picture(50, 31, seed)))}}
+            messages = [{"role": "user", "content": [part]}]
+            server.client.chat.completions.create(model="m", messages=messages, max_tokens=1, n=4)
+        held = [int(each) for each in re.findall(r"Held (\d+)", server.log.read_text())]
+    assert 1 <= max(held) <= 2  # The request before may still be on its way out.
 
 
 def test_rays_rows(folder, answer):
