@@ -124,6 +124,16 @@ def test_a_last_message_of_the_assistants_is_continued(client, model):
     assert create(client, False, messages=turns, max_tokens=9).content[0].text == expected
 
 
+def test_messages_of_one_role_are_one_turn_and_only_the_billing_line_is_dropped(client, model):
+    said = [{"role": "assistant", "content": text} for text in ("Well.", "It is")]
+    system = "x-anthropic-billing-header: cch=9f;\nBe brief."
+    reply = create(client, False, system=system, messages=[*QUESTION, *said], max_tokens=9)
+    turns = [{"role": "system", "content": "Be brief."}, *QUESTION, {"role": "assistant", "content": "Well.\n\nIt is"}]
+    expected = model.chat(turns, max_tokens=9, continue_final_message=True)
+    assert reply.content[0].text == expected.text
+    assert reply.usage.input_tokens + reply.usage.cache_read_input_tokens == expected.stats.prompt_tokens
+
+
 def test_a_schema_and_a_forced_tool(client):
     schema = {"type": "object", "properties": {"a": {"enum": [1]}}, "required": ["a"], "additionalProperties": False}
     reply = create(client, False, output_config={"format": {"type": "json_schema", "schema": schema}})

@@ -1,5 +1,8 @@
 """The request of Anthropic's /v1/messages, and the messages and options that it comes to."""
 
+import itertools
+import re
+from operator import attrgetter
 from typing import Any, ClassVar, Literal
 
 import pydantic
@@ -10,8 +13,8 @@ from gpuffn.serve.protocol import Body, GenerationRequest, Items, RequestError, 
 Json = dict[str, Any]
 # Anthropic's own servers run these tools. A type also has a date at its end.
 _HOSTED = ("web_search", "web_fetch", "code_execution", "tool_search", "advisor", "mcp_toolset")
-# Claude Code sends this as a block of the system prompt. It changes with each request, which would defeat the cache.
-_BILLING_HEADER = "x-anthropic-billing-header:"
+# Claude Code sends this as a line of the system prompt. It changes with each request, which would defeat the cache.
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 _EFFORT_BY_BUDGET = {"low": 4096, "medium": 16384}
 
 
@@ -76,10 +79,10 @@ def _parts(blocks: list[Block]) -> list[Json]:
     parts: list[Json] = []
     for block in blocks:
         for part in _parts_of(block):
-            if parts and parts[-1]["type"] == part["type"] == "text":
-                parts.append(_text(f"\n\n{part['text']}"))
-            elif part != _text(""):
-                parts.append(part)
+            if part == _text(""):
+                continue
+            follows_text = parts and parts[-1]["type"] == part["type"] == "text"
+            parts.append(_text(f"\n\n{part['text']}") if follows_text else part)
     return parts
 
 
@@ -167,7 +170,7 @@ class Metadata(pydantic.BaseModel):
 
 
 class CountRequest(GenerationRequest):
-    """The request of /v1/messages/count_tokens, which needs no `max_tokens`."""
+    """All of Anthropic's request. /v1/messages/count_tokens takes it as it is, and needs no `max_tokens`."""
 
     ignored: ClassVar = GenerationRequest.ignored | {
         *("cache_control", "context_management", "diagnostics", "inference_geo", "speed"),
@@ -200,16 +203,24 @@ class CountRequest(GenerationRequest):
         """As at Anthropic, a model thinks only if it is asked to."""
         return self.thinking is not None and self.thinking.type != "disabled"
 
+    def _turns(self) -> list[Message]:
+        """As at Anthropic, messages of one role in a row are one turn."""
+        return [
+            Message(role=role, content=[block for message in run for block in _blocks(message.content)])
+            for role, run in itertools.groupby(self.messages, attrgetter("role"))
+        ]
+
     def prompts(self) -> list[Any]:
-        system = _parts([each for each in _blocks(self.system) if not each.text.startswith(_BILLING_HEADER)])
+        blocks = [each.model_copy(update={"text": _BILLING_LINE.sub("", each.text)}) for each in _blocks(self.system)]
+        system = _parts(blocks)
         messages = [{"role": "system", "content": system}] if system else []
-        for message in self.messages:
+        for message in self._turns():
             messages += message.translated()
         return [messages]
 
     def _continues(self) -> bool:
         """A last message of the assistant's is the start of its answer."""
-        last = self.messages[-1]
+        last = self._turns()[-1]
         return last.role == "assistant" and not any(each.type == "tool_use" for each in _blocks(last.content))
 
     def options(self) -> Json:
