@@ -246,7 +246,8 @@ def test_the_context(tmp_path, tiny):
         (PROMPT, {"logits_hook": lambda ids, logits: logits[:3]}, "logits_hook"),
         (PROMPT, {"logits_hook": lambda ids, logits: logits * np.nan}, "finite"),
         ([{"role": "user"}], {}, "role and content"),
-        ([{"role": "user", "content": [{"type": "image"}]}], {}, "only text"),
+        ([{"role": "user", "content": [{"type": "image"}]}], {}, "cannot see images"),
+        ([{"role": "user", "content": [{"type": "input_audio"}]}], {}, "only parts of text or images"),
     ],
 )
 def test_errors_leave_the_model_usable(prompt, options, words, model):

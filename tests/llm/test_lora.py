@@ -81,7 +81,9 @@ def test_a_peft_folder_brings_its_base_and_its_template(tiny, tmp_path):
     assert model.tokenizer.decode(model.tokenizer.encode_chat([{"role": "user", "content": "Hi"}])) == "Hi!"
     with pytest.raises(gf.ArgumentError, match="takes one LoRA"):
         gf.load(lora, lora=lora)
-    assert "merging" in run_cli("quantize", lora, tmp_path / "out.gguf").stderr
+    merged = tmp_path / "out.gguf"
+    assert run_cli("quantize", lora, merged, "--type", "f32").returncode == 0
+    assert_like(gf.load(merged), oracle)
     for named, words in [(str(lora), "on top of another"), ("/nowhere", "its base is missing")]:
         edit_json(lora / "adapter_config.json", base_model_name_or_path=named)
         with pytest.raises(gf.Error, match=words):
