@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -198,6 +199,17 @@ def test_a_model_whose_files_were_replaced_or_removed(root, alone, tmp_path):
             assert reply.choices[0].text == alone[expected].generate("a", max_tokens=9).text
 
 
+def test_ctrl_c_does_not_wait_for_a_load(root):
+    never_load = "import gpuffn.serve.loader as loader, time; loader.load_for = lambda *_: time.sleep(600)"
+    with serving(root / "first", root / "second", fault=never_load) as server:
+        server.client.completions.create(model="first", prompt="a", max_tokens=1)
+        waiting = post(server, {"model": "second", "prompt": "a"})
+        wait_until(server.sequences)
+        server.process.send_signal(signal.SIGINT)
+        assert waiting.getresponse().status == 503
+        assert server.process.wait(60) == -signal.SIGINT
+
+
 def test_metrics_show_the_queue(root):
     with serving(root / "first", "--parallel", 1, "--context", 60_000, GPUFFN_API_KEY="key") as server:
         assert post(server, None, "/metrics", "GET").getresponse().status == 401
@@ -282,3 +294,10 @@ def test_every_model_is_checked_before_any_is_loaded(arguments, words, root, mon
     result = CliRunner().invoke(cli.app, ["serve", *(each.format(root) for each in arguments), "--port", "0"])
     assert isinstance(result.exception, gf.Error)
     assert words in str(result.exception)
+
+
+def test_a_cache_budget_must_suit_every_model(root, tmp_path, monkeypatch):
+    tiny_model("llama", long := tmp_path / "long", max_position_embeddings=4096)
+    monkeypatch.setattr("gpuffn.serve.loader.Loader.load", None)
+    result = CliRunner().invoke(cli.app, ["serve", str(root / "first"), str(long), "--cache-budget=300KB", "--port=0"])
+    assert "cache_budget must hold a sequence of 4096 tokens" in str(result.exception)

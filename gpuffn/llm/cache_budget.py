@@ -3,12 +3,25 @@
 from gpuffn import checks
 from gpuffn.engine.engine import Engine
 from gpuffn.engine.generation import Generation
-from gpuffn.engine.limits import DEFAULT_CACHE_BUDGET, Limits
+from gpuffn.engine.limits import DEFAULT_CACHE_BUDGET, CacheSizing, Limits
 from gpuffn.engine.runner import Runner
 from gpuffn.errors import ArgumentError
 from gpuffn.llm.memory_limit import Room
 from gpuffn.llm.plan import USUAL_CONTEXT
 from gpuffn.runtime.block import Block
+
+
+def _too_small(sizing: CacheSizing, length: int, nbytes: int | None) -> ArgumentError:
+    return ArgumentError(
+        f"cache_budget must hold a sequence of {length} tokens, {sizing.one_sequence(length):,} bytes, got {nbytes:,}"
+    )
+
+
+def require_enough(sizing: CacheSizing, length: int, nbytes: int) -> None:
+    """Refuse what `CacheBudget` would, before there is a model."""
+    needed = min(length, USUAL_CONTEXT)
+    if sizing.one_sequence(needed) > nbytes:
+        raise _too_small(sizing, needed, nbytes)
 
 
 class CacheBudget:
@@ -41,10 +54,7 @@ class CacheBudget:
 
     def _require(self, length: int) -> None:
         if length > self.longest:
-            raise ArgumentError(
-                f"cache_budget must hold a sequence of {length} tokens, {self._sizing.one_sequence(length):,} bytes, "
-                f"got {self.nbytes:,}"
-            )
+            raise _too_small(self._sizing, length, self.nbytes)
 
     def fit(self, generation: Generation) -> None:
         """Make `generation` end where it would outgrow the whole cache."""

@@ -231,7 +231,7 @@ class Plan(BasePlan):
         self._mixed = self.mixed(self.decoder, self.lora)
         self.max_positions = self.decoder.max_positions
         self._most_context = MAX_CONTEXT if self.decoder.has_rope else min(MAX_CONTEXT, self.max_positions)
-        self._sizing = Runner(self.decoder, 1, self.cache_dtype).sizing
+        self.sizing = Runner(self.decoder, 1, self.cache_dtype).sizing
         self._footprints: dict[tuple[int, int], Footprint] = {}
         self._find_tower()
 
@@ -243,7 +243,7 @@ class Plan(BasePlan):
         self.why_blind: dict[str | None, str] = {}
         """For each LoRA whose requests cannot have images, the reason. None stands for naming no LoRA."""
         for lora in (None, *self.variants):
-            found = find_tower(self.checkpoint_for(lora), self.decoder, self._sizing.step_tokens)
+            found = find_tower(self.checkpoint_for(lora), self.decoder, self.sizing.step_tokens)
             if isinstance(found, str):
                 self.why_blind[lora] = found
             elif not self.vision:
@@ -322,18 +322,18 @@ class Plan(BasePlan):
         return self._footprints[context, sequences]
 
     def _estimate(self, context: int, sequences: int) -> MemoryEstimate:
-        cache = self._sizing.nbytes(self._sizing.blocks(sequences, context))
+        cache = self.sizing.nbytes(self.sizing.blocks(sequences, context))
         return MemoryEstimate(self.weights, cache, sum(self.scratch_buffers(context, sequences)), context, sequences)
 
     def _least(self, context: int, needed: int) -> MemoryEstimate:
         scratch = self._footprint(context, 1).total + sum(self._vision_buffers(needed))
-        return MemoryEstimate(self.weights, self._sizing.one_sequence(needed), scratch, context)
+        return MemoryEstimate(self.weights, self.sizing.one_sequence(needed), scratch, context)
 
     def _vision_buffers(self, tokens: int) -> list[int]:
         if not self.vision:
             return []
         # A step with images has their embeddings, and those joined with the text's.
-        step_rows = 4 * self._sizing.step_tokens * self.decoder.hidden_size
+        step_rows = 4 * self.sizing.step_tokens * self.decoder.hidden_size
         return [step_rows, step_rows, *self.vision.scratch_buffers(min(tokens, self.tile_tokens))]
 
     def scratch_buffers(self, context: int, sequences: int) -> list[int]:
@@ -342,8 +342,8 @@ class Plan(BasePlan):
     def cache_buffers(self, tokens: int, sequences: int) -> list[int]:
         layers = Counter(spec.group for spec in cache_specs(self.decoder))
         buffers = []
-        for group, blocks in self._sizing.blocks(sequences, tokens).items():
-            buffers += [-(-self._sizing.nbytes({group: blocks}) // layers[group])] * layers[group]
+        for group, blocks in self.sizing.blocks(sequences, tokens).items():
+            buffers += [-(-self.sizing.nbytes({group: blocks}) // layers[group])] * layers[group]
         return buffers
 
     def scratch_sizes(self, context: int) -> list[int]:

@@ -36,7 +36,7 @@ class Entry:
     private_paths: Sequence[Path]
     """Errors may name these files and folders, or others beside them. No client must learn where they lie."""
     is_companion: bool = False
-    """Every other model leaves room for it."""
+    """It is the --embedding-model or the --rerank-model, for which every other model leaves room."""
 
     def public(self, message: str) -> str:
         paths = sorted(self.private_paths, key=lambda path: len(str(path)), reverse=True)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from gpuffn.engine.limits import DEFAULT_CACHE_BUDGET
 from gpuffn.errors import ArgumentError, Error
 from gpuffn.io.checkpoint import Checkpoint
+from gpuffn.llm.cache_budget import require_enough
 from gpuffn.llm.encoder import require_task
 from gpuffn.llm.loading import LoadOptions, checked_plan, make_plan
 from gpuffn.llm.memory_limit import Companion
@@ -71,6 +72,8 @@ def _entry(named: Named, plan: BasePlan, options: LoadOptions, sizes: Sizes, is_
         require_task(checkpoint, task)
     context = plan.checked_context(options.context)
     if isinstance(plan, Plan):
+        if sizes.cache_budget:
+            require_enough(plan.sizing, context, sizes.cache_budget)
         with contextlib.suppress(Error):  # The first schema reads the whole vocabulary, which would stall every client.
             Prompts(plan, context).prepare([0], {"schema": {}})
     buffers = _buffers(plan, context, sizes)

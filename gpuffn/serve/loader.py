@@ -1,6 +1,7 @@
 """Loads a server's models, each on a WebGPU device of its own.
 
 The devices share one GPU, but no lock and no queue. So a model that compiles its shaders holds up no other model.
+Only --embedding-model and --rerank-model share the first device.
 """
 
 from collections.abc import Sequence
@@ -20,7 +21,8 @@ def _source_of(entry: Entry) -> tuple[Checkpoint | str, LoadOptions]:
         entry.checkpoint.require_unchanged()
     except FileError:
         return entry.source, entry.options
-    return entry.checkpoint, replace(entry.options, lora=None, chat_template=None, vision=True)  # It has those already.
+    # The checkpoint was opened with these three, so their defaults leave it as it is.
+    return entry.checkpoint, replace(entry.options, lora=None, chat_template=None, vision=True)
 
 
 class Loader:

@@ -1,5 +1,6 @@
 """Which of a server's models are on the GPU. A model is loaded when it is asked for, and an idle one makes room.
 
+Each `Entry` of the catalog has a `Slot`, which holds a `Resident` while the model is loaded. A request holds a `Lease`.
 All of this runs on the event loop. Loading and freeing run in a thread, one at a time and in the order of the requests.
 """
 
@@ -46,6 +47,7 @@ class Slot:
         self.waiting: list[Lease] = []
         self.loading: asyncio.Task[None] | None = None
         self.is_leaving = False
+        """It grants no more leases, since another model has waited long for its room."""
         self.used_at = 0.0
         self.loads = 0
 
@@ -102,6 +104,10 @@ class Pool:
         return [slot.resident for slot in self.slots.values() if slot.resident]
 
     @property
+    def is_loading(self) -> bool:
+        return any(slot.loading for slot in self.slots.values())
+
+    @property
     def has_lost_its_device(self) -> bool:
         return any(resident.model.device.guard.is_lost for resident in self.residents)
 
@@ -123,10 +129,10 @@ class Pool:
         if slot.sequences + sequences > self._capacity:
             raise RequestError(429, "The queue is full. Try again shortly.", code="rate_limit_exceeded")
         lease = Lease(slot, sequences, self._released.set)
-        self._serve(slot)
+        self._admit(slot)
         return lease
 
-    def _serve(self, slot: Slot) -> None:
+    def _admit(self, slot: Slot) -> None:
         """Let the waiting requests in, or else see that a load is on its way for them."""
         if slot.resident and not slot.is_leaving:
             # A request that was cancelled is about to release its lease.
@@ -146,19 +152,19 @@ class Pool:
             for lease in list(slot.waiting):
                 lease.release(RequestError(500, f"{name} could not be loaded. The server's log has the cause."))
         slot.loading = None
-        self._serve(slot)
+        self._admit(slot)
 
     async def _load_with_room(self, slot: Slot) -> None:
-        is_alone = False
-        while await self._make_room(slot, is_alone):
+        needs_all = False
+        while await self._make_room(slot, needs_all):
             started = time.monotonic()
             try:
                 with in_brief_turns():
                     self.add(slot.entry, await run_in_threadpool(self._load, slot.entry, self.residents))
             except OutOfMemoryError:  # Another program may have taken memory since the start.
-                if is_alone or not self.residents:
+                if needs_all or not self.residents:
                     raise
-                is_alone = True
+                needs_all = True
             else:
                 LOG.info("Loaded %s in %.1f s", slot.entry.name, time.monotonic() - started)
                 return
@@ -172,21 +178,24 @@ class Pool:
         buffers = [size for entry in entries for size in entry.buffers]
         return self._room.nbytes is not None and fits(buffers, self._room.nbytes, [BLOCK_BYTES] * further_devices)
 
-    def _in_the_way(self, slot: Slot, is_alone: bool) -> list[Slot]:
-        """Return the loaded models of which one must go next, the one that was used longest ago first."""
+    def _in_the_way(self, slot: Slot, needs_all: bool) -> list[Slot]:
+        """Return the loaded models of which one must go next, the one that was used longest ago first.
+
+        With `needs_all` every one must, since the slot's model has run out of memory beside them.
+        """
         loaded = sorted((each for each in self.slots.values() if each.resident), key=lambda each: each.used_at)
-        if not is_alone and self._fit_together([each.entry for each in [*loaded, slot]]):
+        if not needs_all and self._fit_together([each.entry for each in [*loaded, slot]]):
             return []
-        if is_alone or len(loaded) == self._room.models:
+        if needs_all or len(loaded) == self._room.models:
             return loaded
         return [each for each in loaded if not each.entry.is_companion]
 
-    async def _make_room(self, slot: Slot, is_alone: bool) -> bool:
+    async def _make_room(self, slot: Slot, needs_all: bool) -> bool:
         """No request is ever cut short for this. Return False if nobody waits for the model any more."""
         deadline = time.monotonic() + PATIENCE_SECONDS
         leaving: Slot | None = None
         try:
-            while slot.waiting and (others := self._in_the_way(slot, is_alone)):
+            while slot.waiting and (others := self._in_the_way(slot, needs_all)):
                 if idle := next((each for each in others if not each.users), None):
                     await self._unload(idle)
                     continue
@@ -200,7 +209,7 @@ class Pool:
         finally:
             if leaving:
                 leaving.is_leaving = False
-                self._serve(leaving)
+                self._admit(leaving)
         return bool(slot.waiting)
 
     async def _unload(self, slot: Slot) -> None:
@@ -208,7 +217,7 @@ class Pool:
         assert resident
         slot.resident = None
         slot.is_leaving = False
-        self._serve(slot)
+        self._admit(slot)
         await run_in_threadpool(resident.close)
         LOG.info("Unloaded %s", slot.entry.name)
 
