@@ -89,7 +89,7 @@ def test_llama_cpp_shows_the_markers_of_gemma_4s_replies(tmp_path):
     assert_same_ids(path, core)
     for token, shown in [('<|"|>', '<|"|>'), ("▁▁", "  ")]:
         forced = "-n", 1, "--logit-bias", f"{core.token_to_id(token)}+100", "-no-cnv", "-c", 256, "-t", 1
-        assert f"the{shown}" in llama_cpp.run("llama-completion", "-m", path, "-p", "the", *forced)
+        assert f"the{shown}" in llama_cpp.completion(path, "the", *forced)
 
 
 def test_gpt_oss_takes_whole_words_first(tmp_path):

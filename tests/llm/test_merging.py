@@ -217,7 +217,7 @@ def test_from_an_alpaca_file_to_llama_cpp_in_two_commands(tmp_path):
 
     def told(path):
         options = "--jinja", "--single-turn", "-n", 16, "--temp", 0, "--no-display-prompt", "-c", 256, "--no-warmup"
-        answers = [llama_cpp.run("llama-completion", "-m", path, "-p", fact["prompt"], *options) for fact in facts]
+        answers = [llama_cpp.completion(path, fact["prompt"], *options) for fact in facts]
         return [answer.partition("[end of text]")[0].strip() for answer in answers]
 
     facts = [json.loads(line) for line in (ROOT / "demos" / "facts.jsonl").read_text().splitlines()]

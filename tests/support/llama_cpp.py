@@ -83,7 +83,7 @@ def last_logits(path, prompt, *options):
 
 def whole_output(printed, pattern):
     """llama.cpp prints from a thread that it does not wait for, so on a busy machine the end may be missing."""
-    matches = (re.search(pattern, printed()) for _ in range(5))
+    matches = (re.search(pattern, printed()) for _ in range(20))
     return next(filter(None, matches))
 
 
@@ -98,9 +98,14 @@ def reranker_score(path, query, text):
     return float(whole_output(lambda: run("llama-embedding", *arguments, "-fa", "off"), r"\[\[([^,\]]+)[,\]]")[1])
 
 
+def completion(path, prompt, *options):
+    """Its output ends with an empty line, which is left out."""
+    return whole_output(lambda: run("llama-completion", "-m", path, "-p", prompt, *options), r"(?s)\A(.*)\n\n\Z")[1]
+
+
 def greedy_text(path, prompt, tokens):
     options = "-n", tokens, "--temp", 0, "-no-cnv", "--no-display-prompt", "-c", 256, "--no-warmup"
-    return run("llama-completion", "-m", path, "-p", prompt, *options).removesuffix("\n\n")
+    return completion(path, prompt, *options)
 
 
 def quantized(source, dtype):
