@@ -113,7 +113,7 @@ class ImagePrompts:
                 ids += [self._filler] * each.tokens
             if len(ids) > self._context:  # The later images are not even decoded.
                 raise far_too_long(f"prompt, with the image {piece.name},", self._context)
-            if (tokens := max(span.tile.tokens for span in spans)) > self._tile_tokens:
+            if (tokens := max(span.tile.tokens for span in spans[first_span:])) > self._tile_tokens:
                 raise too_long(
                     f"{piece.name} takes {tokens:,} tokens, and the GPU's memory has room for an image of "
                     f"{self._tile_tokens:,}. Scale it down, or load the model with a context that holds it."

@@ -151,7 +151,9 @@ class ChatTemplate:
             conversation = step(conversation)
         texts = self._taken_texts(conversation, variables)
         conversation = [history.with_reasoning_placed(each, self.thinking, source) for each in conversation]
-        template_variables["messages"] = [self._with_content_shaped(each, source) for each in conversation]
+        if re.search(r"""["']image["']""", source):
+            conversation = [self._with_content_shaped(each, source) for each in conversation]
+        template_variables["messages"] = conversation
         text = render_template(source, template_variables, self._origin)
         text = history.with_texts_before_calls(text, texts, form)
         return history.with_turns_opened(text, form, bool(variables.get("add_generation_prompt")))
@@ -171,8 +173,6 @@ class ChatTemplate:
 
     def _with_content_shaped(self, message: Message, source: str) -> Message:
         """A template lays out a user's images itself, if it takes parts. Some templates take nothing but parts."""
-        if not re.search(r"""["']image["']""", source):
-            return message
         has_images = message["role"] == "user" and has_placeholder(message["content"])
         if (has_images or not self._shows(source, as_list=False)) and self._shows(source, as_list=True):
             return message | {"content": as_parts(message["content"])}
