@@ -6,9 +6,10 @@ later. So one seed gives one text only if no token's rounding depends on the ste
 
 import enum
 from collections.abc import Callable
-from contextvars import ContextVar, copy_context
+from contextvars import ContextVar
 from typing import TypeVar
 
+from gpuffn.runtime.current import with_value
 from gpuffn.runtime.tracing import depends_on
 
 T = TypeVar("T")
@@ -31,7 +32,5 @@ depends_on(_stage)
 
 
 def in_stage(stage: Stage, work: Callable[[], T]) -> T:
-    """Call `work` with `stage` as the current one. Whatever ends it, nothing is left to undo."""
-    context = copy_context()
-    context.run(_stage.set, stage)
-    return context.run(work)
+    """Call `work` with `stage` as the current one."""
+    return with_value(_stage, stage, work)

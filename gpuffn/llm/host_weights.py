@@ -7,6 +7,7 @@ from gpuffn import nn
 from gpuffn.formats.format import Format
 from gpuffn.io.loader import Loader, Placement
 from gpuffn.io.matching import HEAD
+from gpuffn.kernels.operands import groups
 from gpuffn.nn.cache import CacheSpec
 from gpuffn.nn.module import dotted
 from gpuffn.nn.placeholders import Kind, Placeholder
@@ -27,7 +28,7 @@ class Movable(NamedTuple):
 
 def _staging_bytes(buffers: Sequence[int], units: int, format: Format) -> int:
     """A buffer takes the weight in pieces, each with at least one of its `units`, which are rows or experts."""
-    unit_bytes = -(-sum(buffers) // units) + format.grid_bytes
+    unit_bytes = groups(sum(buffers), units) + format.grid_bytes
     piece_bytes = min(_MOST_STAGING_BYTES, max(buffers) // 2)  # A copy of the whole would save nothing.
     return storage_size(min(max(buffers), max(unit_bytes, piece_bytes)))
 

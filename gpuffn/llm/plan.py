@@ -23,7 +23,7 @@ from gpuffn.io.lora import LoRA
 from gpuffn.io.source import Source
 from gpuffn.kernels.kv_cache import CACHE_DTYPES
 from gpuffn.kernels.matrix_choice import decide_on_matrix_units
-from gpuffn.kernels.operands import MAX_CLASSES
+from gpuffn.kernels.operands import MAX_CLASSES, groups
 from gpuffn.kernels.problem import PRECISIONS
 from gpuffn.kernels.sampling import ALL_FILTERS
 from gpuffn.llm.dry_run import Footprint, dry_run, in_gigabytes, readable, room_for
@@ -343,7 +343,7 @@ class Plan(BasePlan):
         layers = Counter(spec.group for spec in cache_specs(self.decoder))
         buffers = []
         for group, blocks in self.sizing.blocks(sequences, tokens).items():
-            buffers += [-(-self.sizing.nbytes({group: blocks}) // layers[group])] * layers[group]
+            buffers += [groups(self.sizing.nbytes({group: blocks}), layers[group])] * layers[group]
         return buffers
 
     def scratch_sizes(self, context: int) -> list[int]:

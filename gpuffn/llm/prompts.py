@@ -21,19 +21,12 @@ from gpuffn.llm.plan import Plan
 from gpuffn.nn.cache import cache_specs
 from gpuffn.text.grammar import Grammar
 from gpuffn.text.image_parts import ImagePart
-from gpuffn.text.messages import Messages
+from gpuffn.text.messages import Messages, are_messages
 from gpuffn.text.stops import StoppingParser
 from gpuffn.text.stream import TextStream
 from gpuffn.text.tokenizer import Tokenizer, far_too_long, token_ids
 
 Prompt = str | ArrayLike
-
-
-def _messages(prompt: object) -> Any:
-    """Return `prompt` if it is a list of messages, and otherwise None."""
-    if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
-        return prompt
-    return None
 
 
 def _plain_grammar(options: Mapping[str, Any]) -> str | None:
@@ -171,8 +164,8 @@ class Prompts:
             return self._image_prompts.encode(text, images, salt, runs_soon)
 
         variables = option_checks.template_variables(options)
-        if messages := _messages(prompt):
-            return Chat(self.tokenizer, messages, options, variables, self.context, encode_with_images)
+        if are_messages(prompt):
+            return Chat(self.tokenizer, prompt, options, variables, self.context, encode_with_images)
         chat_options = list(variables) + [name for name in ("tools", "tool_choice") if name in options]
         if chat_options:
             raise ArgumentError(f"{', '.join(chat_options)} needs messages for a chat template, got a plain prompt")

@@ -1,7 +1,7 @@
 """A low-rank term beside a linear layer, for training and for decoding."""
 
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar, copy_context
+from contextvars import ContextVar
 from typing import Any, Self, TypeVar
 
 from numpy.typing import ArrayLike
@@ -20,6 +20,7 @@ from gpuffn.nn.module import Parameter
 from gpuffn.nn.norms import Norm, folded
 from gpuffn.nn.placeholders import constant
 from gpuffn.ops.lora import Term, chosen_low_rank, frozen_low_rank, trained_low_rank
+from gpuffn.runtime.current import with_value
 from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor
 
@@ -29,11 +30,7 @@ _tiles: ContextVar[Tiles] = ContextVar("tiles")
 
 def with_tiles(tiles: Tiles | None, work: Callable[[], T]) -> T:
     """Call `work`, in which `tiles` say which slot of a bank each token has. So no family needs to pass them on."""
-    if tiles is None:
-        return work()
-    context = copy_context()
-    context.run(_tiles.set, tiles)
-    return context.run(work)
+    return work() if tiles is None else with_value(_tiles, tiles, work)
 
 
 def _output_count(layer: Linear | FFN) -> int:

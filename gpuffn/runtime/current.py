@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+V = TypeVar("V")
 _Entry = tuple[weakref.ref[Any], object]
 """A recorder and its owner. The reference is weak, so that a copy of the context does not keep a recorder alive."""
 _stack: contextvars.ContextVar[tuple[_Entry, ...]] = contextvars.ContextVar("recorders", default=())
@@ -38,6 +39,13 @@ def open_recorder() -> Any:
         if recorder and recorder.status.state == "open" and owner == _owner():
             return recorder
     return None
+
+
+def with_value(variable: contextvars.ContextVar[V], value: V, work: Callable[[], T]) -> T:
+    """Call `work` with `variable` set to `value`. Whatever ends it, nothing is left to undo."""
+    context = contextvars.copy_context()
+    context.run(variable.set, value)
+    return context.run(work)
 
 
 def within(recorder: object, work: Callable[[], T]) -> T:

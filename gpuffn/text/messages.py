@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 from gpuffn import checks
 from gpuffn.errors import ArgumentError, ArgumentTypeError
@@ -62,9 +62,14 @@ def _checked(name: str, given: object) -> Message:
     return message
 
 
+def are_messages(prompt: object) -> TypeGuard[Messages]:
+    """Whether it is a list that starts with a dict, which no plain prompt is."""
+    return isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
+
+
 def listed_messages(messages: object) -> Messages:
-    """Check only that `messages` is a list that starts with a dict, which no plain prompt is."""
-    if not (isinstance(messages, Sequence) and messages and isinstance(messages[0], Mapping)):
+    """Check only that these cannot be taken for a plain prompt."""
+    if not are_messages(messages):
         raise ArgumentTypeError(f"messages must be a list of dicts with a role and content, got {messages!r:.60}")
     return messages
 
