@@ -10,9 +10,10 @@ from gpuffn.engine.request import Scoring, TokenLogprob
 from gpuffn.serve.completion_requests import ChatRequest, ChoicesRequest, CompletionRequest
 from gpuffn.serve.events import Ended, Event, Wrote
 from gpuffn.serve.job import Job
+from gpuffn.serve.json_text import Json
 from gpuffn.serve.offsets import TextOffsets
 from gpuffn.serve.protocol import RequestError
-from gpuffn.serve.reply import Json, Reply
+from gpuffn.serve.reply import Reply
 from gpuffn.text.replies import Piece
 from gpuffn.text.tokenizer import Tokenizer
 

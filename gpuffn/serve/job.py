@@ -35,13 +35,16 @@ class Job:
         self.requests: list[Request] = [*scorings, *generations]
         self.loop = asyncio.get_running_loop()
         self.first_token_at: float | None = None
-        self.is_over = False
-        """The loop has heard that all its sequences have ended, so their text is complete."""
         self._when_over: Callable[[], None] | None = when_over
         self._choices = choices
         self._streams = streams
         self._told_pieces = 0
         self._changed = asyncio.Event()
+
+    @property
+    def is_over(self) -> bool:
+        """The loop has heard that all its sequences have ended, so their text is complete."""
+        return self._when_over is None
 
     def cancel(self, error: Exception | None = None) -> None:
         for request in self.requests:
@@ -67,10 +70,9 @@ class Job:
 
     def wake(self, is_over: bool) -> None:
         """Call this on the event loop."""
-        if is_over and self._when_over:
-            self.is_over = True
-            self._when_over()
+        if is_over and (when_over := self._when_over):
             self._when_over = None  # It refers to this job, and that cycle would keep the request's images in memory.
+            when_over()
         self._changed.set()
 
     # The engine's thread calls the rest, after a step.

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+Json = dict[str, Any]
 _ENCODER = json.JSONEncoder(allow_nan=False, separators=(",", ":"), check_circular=False, default=list)
 
 

@@ -1,5 +1,6 @@
 """The request of Anthropic's /v1/messages, and the messages and options that it comes to."""
 
+import functools
 import itertools
 import re
 from operator import attrgetter
@@ -8,9 +9,9 @@ from typing import Any, ClassVar, Literal
 import pydantic
 from pydantic import Field
 
+from gpuffn.serve.json_text import Json
 from gpuffn.serve.protocol import Body, GenerationRequest, Items, RequestError, schema_to_follow, unsupported
 
-Json = dict[str, Any]
 # Anthropic's own servers run these tools. A type also has a date at its end.
 _HOSTED = ("web_search", "web_fetch", "code_execution", "tool_search", "advisor", "mcp_toolset")
 # Claude Code sends this as a line of the system prompt. It changes with each request, which would defeat the cache.
@@ -203,6 +204,7 @@ class CountRequest(GenerationRequest):
         """As at Anthropic, a model thinks only if it is asked to."""
         return self.thinking is not None and self.thinking.type != "disabled"
 
+    @functools.cached_property
     def _turns(self) -> list[Message]:
         """As at Anthropic, messages of one role in a row are one turn."""
         return [
@@ -214,13 +216,13 @@ class CountRequest(GenerationRequest):
         blocks = [each.model_copy(update={"text": _BILLING_LINE.sub("", each.text)}) for each in _blocks(self.system)]
         system = _parts(blocks)
         messages = [{"role": "system", "content": system}] if system else []
-        for message in self._turns():
+        for message in self._turns:
             messages += message.translated()
         return [messages]
 
     def _continues(self) -> bool:
         """A last message of the assistant's is the start of its answer."""
-        last = self._turns()[-1]
+        last = self._turns[-1]
         return last.role == "assistant" and not any(each.type == "tool_use" for each in _blocks(last.content))
 
     def options(self) -> Json:

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 
 from gpuffn.serve.events import Closed, Ended, Event, Opened, Wrote
 from gpuffn.serve.job import Job
+from gpuffn.serve.json_text import Json
 from gpuffn.serve.message_requests import MessagesRequest
 from gpuffn.serve.protocol import RequestError
-from gpuffn.serve.reply import Json, Reply
+from gpuffn.serve.reply import Reply
 from gpuffn.text.tokenizer import Tokenizer
 from gpuffn.text.tools import ToolCall
 

@@ -2,16 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterable, Iterator
-from typing import Any
 
 from starlette.concurrency import run_in_threadpool
 
 from gpuffn.serve.events import Event, EventReader
 from gpuffn.serve.job import Job
-from gpuffn.serve.json_text import json_text, short_json_text
+from gpuffn.serve.json_text import Json, json_text, short_json_text
 from gpuffn.serve.protocol import RequestError
-
-Json = dict[str, Any]
 
 
 class Reply(ABC):

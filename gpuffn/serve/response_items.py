@@ -5,8 +5,9 @@ from typing import Any, ClassVar, Literal
 
 import pydantic
 
+from gpuffn.serve.json_text import Json
 from gpuffn.serve.protocol import Body, Items, RequestError, unsupported
-from gpuffn.serve.toolbox import SEARCH, Json, Tool, function_name, function_names
+from gpuffn.serve.toolbox import SEARCH, Tool, function_name, function_names
 from gpuffn.text.image_parts import is_image
 
 STATELESS = ": this server stores nothing, so send the whole conversation as input"

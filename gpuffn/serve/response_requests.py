@@ -3,6 +3,7 @@
 import functools
 from typing import Any, ClassVar
 
+from gpuffn.serve.json_text import Json
 from gpuffn.serve.protocol import (
     Body,
     GenerationRequest,
@@ -13,7 +14,7 @@ from gpuffn.serve.protocol import (
     unsupported,
 )
 from gpuffn.serve.response_items import STATELESS, Item, Reasoning, messages_of
-from gpuffn.serve.toolbox import Json, Tool, Toolbox, flat_choice, is_hosted
+from gpuffn.serve.toolbox import Tool, Toolbox, flat_choice, is_hosted
 
 
 class Text(Body):

@@ -8,8 +8,9 @@ from typing import Any
 
 from gpuffn.serve.events import Closed, Ended, Event, Opened, Wrote
 from gpuffn.serve.job import Job
+from gpuffn.serve.json_text import Json
 from gpuffn.serve.protocol import RequestError
-from gpuffn.serve.reply import Json, Reply
+from gpuffn.serve.reply import Reply
 from gpuffn.serve.response_requests import ResponsesRequest
 from gpuffn.text.tokenizer import Tokenizer
 from gpuffn.text.tools import ToolCall

@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal, NamedTuple, get_args
 import pydantic
 from pydantic import Field
 
+from gpuffn.serve.json_text import Json
 from gpuffn.serve.protocol import Items, RequestError
 from gpuffn.text.tools import ToolCall
 
-Json = dict[str, Any]
 SEARCH = "tool_search"
 _DEFAULT_NAMESPACE = "functions"
 _TEXT_PARAMETERS = {
