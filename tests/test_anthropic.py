@@ -95,7 +95,7 @@ def test_its_types_accept_every_event_and_those_come_in_order(options, blocks, s
     headers = {"Content-Type": "application/json", "x-api-key": "secret"}
     request = urllib.request.Request(f"http://{server.host}/v1/messages?beta=true", json.dumps(body).encode(), headers)
     with urllib.request.urlopen(request) as reply:
-        sent = [each.split("\n") for each in reply.read().decode().split("\n\n") if each]
+        sent = [each.split("\n") for each in reply.read().decode().split("\n\n") if each and each[0] != ":"]
     events = [EVENT.validate_json(data.removeprefix("data: ")) for _, data in sent]
     assert [name for name, _ in sent] == [f"event: {event.type}" for event in events]
     order = list(dict.fromkeys((event.type, getattr(event, "index", None)) for event in events))

@@ -13,6 +13,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import anthropic
 import httpx2
 import jsonschema
 import openai
@@ -250,6 +251,21 @@ def test_a_step_that_fails_costs_the_running_and_not_the_queue(folder):
         assert post(server, None, "/health", "GET").getresponse().status == 200
         reply = server.client.chat.completions.create(model="tiny", messages=MESSAGES, max_tokens=0)
         assert reply.usage.prompt_tokens == len("Hello")
+
+
+def test_a_silent_stream_sends_comments_that_clients_pass_over(folder, model):
+    slow = "import time, gpuffn.serve.reply as reply; reply.KEEP_ALIVE_SECONDS = 0.02; time.sleep(0.1)"
+    options = {"model": "tiny", "messages": MESSAGES, "max_tokens": 4}
+    greedy = {"extra_body": {"temperature": 0}}
+    expected = model.chat(MESSAGES, max_tokens=4, temperature=0).text
+    with serving(folder, fault=slow) as server:
+        chunks = server.client.chat.completions.create(**options, **greedy, stream=True)
+        assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == expected
+        client = anthropic.Anthropic(base_url=f"http://{server.host}", api_key="none", max_retries=0)
+        with client, client.messages.stream(**options, **greedy) as events:
+            assert "".join(events.text_stream) == expected
+        for path in ("/v1/chat/completions", "/v1/messages"):
+            assert b"\n\n: keep-alive\n\n" in post(server, options | {"stream": True}, path).getresponse().read()
 
 
 def test_it_exits_with_its_device(folder):

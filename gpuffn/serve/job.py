@@ -68,6 +68,12 @@ class Job:
         await self._changed.wait()
         self._changed.clear()
 
+    async def changed_or_due(self, deadline: float) -> None:
+        """`deadline` is a time of the loop's clock. A bare timer costs a token far less than `asyncio.timeout` would."""
+        timer = self.loop.call_at(deadline, self._changed.set)
+        await self.changed()
+        timer.cancel()
+
     def wake(self, is_over: bool) -> None:
         """Call this on the event loop."""
         if is_over and (when_over := self._when_over):

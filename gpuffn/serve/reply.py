@@ -10,6 +10,10 @@ from gpuffn.serve.job import Job
 from gpuffn.serve.json_text import Json, json_text, short_json_text
 from gpuffn.serve.protocol import RequestError
 
+KEEP_ALIVE_SECONDS = 15.0
+"""Proxies and clients drop a stream that is silent for long, as ours would be during a long prompt or a tool call."""
+_COMMENT = ": keep-alive\n\n"
+
 
 class Reply(ABC):
     """Whatever takes longer for a larger request runs in a thread, so that the event loop serves other clients."""
@@ -72,11 +76,16 @@ class Reply(ABC):
 
     async def stream(self) -> AsyncIterator[str]:
         yield await run_in_threadpool(lambda: self._lines(self.opening()))
+        clock = self.job.loop.time
+        deadline = clock() + KEEP_ALIVE_SECONDS
         while not self.job.is_over:
-            await self.job.changed()
+            await self.job.changed_or_due(deadline)
             bodies = self._translated(self._reader.new_events())
             if self.has_large_events:
-                yield await run_in_threadpool(self._lines, bodies)
+                lines = await run_in_threadpool(self._lines, bodies)
             else:  # Plain text takes less time than handing it to a thread would.
-                yield "".join([self.line(body, short_json_text(body)) for body in bodies])
+                lines = "".join([self.line(body, short_json_text(body)) for body in bodies])
+            if lines or clock() >= deadline:
+                yield lines or _COMMENT
+                deadline = clock() + KEEP_ALIVE_SECONDS
         yield await run_in_threadpool(self._last_lines)
