@@ -198,7 +198,10 @@ def other_variants():
     table = {
         rmsnorm.RMSNORM: combinations(**rows, present=norms),
         rmsnorm.RMSNORM_BACKWARD: combinations(**rows, block_rows=[4], present=[["weight"], ["centers", "bias_sums"]]),
-        losses.CROSS_ENTROPY: combinations(**rows, present=[[], ["totals", "grad", "loss"]]),
+        losses.CROSS_ENTROPY: combinations(**floats),
+        losses.CROSS_ENTROPY_BACKWARD: [
+            walk | each for walk in walks for each in combinations(**floats, present=[[], ["grad_loss"]])
+        ],
         lora.LORA: combinations(
             quads=[True], present=[[], ["norm_weight", "bias"], ["tiles"], ["tiles", "norm_weight", "bias"]]
         ),

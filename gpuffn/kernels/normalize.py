@@ -1,6 +1,7 @@
 """Softmax, its logarithm and LayerNorm: a pass over each row for its statistics, and another for the result."""
 
-from gpuffn.kernels.operands import row_chunks, row_span
+from gpuffn.kernels.families import family_of
+from gpuffn.kernels.operands import MAX_CLASSES, row_chunks, row_span
 from gpuffn.kernels.rows import row_launch
 from gpuffn.runtime.bindings import Read, Write
 from gpuffn.runtime.kernel import builtin
@@ -8,6 +9,8 @@ from gpuffn.runtime.recorder import CommandRecorder
 from gpuffn.runtime.tensor import Tensor
 from gpuffn.runtime.tracing import traced
 
+_MANY_LOADS = 30_000  # One workgroup takes longer over these than two more dispatches do.
+_FEW_VALUES = 1 << 19  # Reading these once more costs less than a dispatch.
 _OPTIONAL = Read("float", quads=True, optional=True)
 NORMALIZE = builtin(
     "tensor/normalize.wgsl",
@@ -20,6 +23,16 @@ NORMALIZE = builtin(
     },
     {"rows": "u32", "columns": "u32", "eps": "f32"},
 )
+
+
+def suits_a_workgroup_a_row(logits: Tensor) -> bool:
+    """False where a row is too long for a workgroup, or where a few long rows would leave most of a GPU idle."""
+    columns = logits.shape[-1]
+    if columns > min(MAX_CLASSES, logits.device.span_bytes // 4):
+        return False
+    loads = columns // 4 if columns % 4 == 0 else columns
+    has_few_long_rows = loads >= _MANY_LOADS and logits.size <= _FEW_VALUES
+    return not (has_few_long_rows and family_of(logits.device).cooperative)
 
 
 @traced

@@ -14,6 +14,7 @@ _SHORT_WALK = 128  # A lane takes this many values in about the time that one mo
 _LONG_WALK = 4096  # well under the drivers' loop cap
 _LEAST_WALK = 16
 _BUSY_WORKGROUPS = 256
+_SOLO_BLOCK = 256
 
 
 class Teams(NamedTuple):
@@ -59,3 +60,11 @@ def teams_for(device: Device, kind: str, outer: int, length: int, inner: int, so
         blocks = max(blocks, min(walk // _LEAST_WALK, groups(_BUSY_WORKGROUPS, workgroups)))
     block = lanes * 8 * groups(walk, 8 * blocks)
     return Teams(min(block, room_of(device)), lanes, spread, _COOPERATIVE_SIZE)
+
+
+def teams_without_sums(device: Device, length: int) -> Teams:
+    """For rows whose values each have a result of their own, so that they can be cut anywhere. A lane takes four."""
+    if not family_of(device).cooperative:
+        return Teams(_SOLO_BLOCK)
+    lanes = min(_COOPERATIVE_SIZE, power_of_two(groups(length, 4)))
+    return Teams(4 * lanes, lanes, size=_COOPERATIVE_SIZE)

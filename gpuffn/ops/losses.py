@@ -1,4 +1,4 @@
-"""Losses. Each kernel makes the gradient along with the loss."""
+"""Losses."""
 
 from typing import Any
 
@@ -12,15 +12,25 @@ from gpuffn.verify.families import CROSS_ENTROPY, SQUARED_ERROR
 from gpuffn.verify.proof import proving
 
 _record_cross_entropy = proving(losses.record_cross_entropy, CROSS_ENTROPY)
+_record_cross_entropy_backward = proving(losses.record_cross_entropy_backward, CROSS_ENTROPY)
 _record_mse_loss = proving(losses.record_mse_loss, SQUARED_ERROR)
 
 
-def cross_entropy_and_gradient(logits: Tensor, target: Operand, ignore_index: int) -> losses.Loss:
-    """Within an open recorder."""
+def _cross_entropy(logits: Tensor, target: Operand, ignore_index: int) -> losses.CrossEntropy:
     result = _record_cross_entropy(recorder(), logits, target, ignore_index)
-    grad = result.grad
-    track([logits, target], [result.loss], lambda grads, _: [grad * grads[0], None], [grad])
+    loss, counted, rows = result
+
+    def rule(grads: list[Any], _: list[bool]) -> list[Tensor | None]:
+        return [_record_cross_entropy_backward(recorder(), rows, counted, grads[0]), None]
+
+    track([logits, target], [loss], rule, [*rows, counted])
     return result
+
+
+def cross_entropy_and_gradient(logits: Tensor, target: Operand, ignore_index: int) -> losses.Loss:
+    """The mean loss and its gradient for the logits, within an open recorder."""
+    loss, counted, rows = _cross_entropy(logits, target, ignore_index)
+    return losses.Loss(loss, _record_cross_entropy_backward(recorder(), rows, counted))
 
 
 def squared_error_and_gradient(input: Tensor, target: Tensor) -> losses.Loss:
@@ -45,4 +55,4 @@ def cross_entropy(logits: Operand, target: Operand, ignore_index: int = -100) ->
     logits = f32_or_f16("logits", logits)
     if tensors_device(target):
         target = operand("target", target)
-    return cross_entropy_and_gradient(logits, target, ignore_index).loss
+    return _cross_entropy(logits, target, ignore_index).loss

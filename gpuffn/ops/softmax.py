@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from gpuffn.kernels.normalize import record_normalize
-from gpuffn.kernels.operands import MAX_CLASSES, Operand
+from gpuffn.kernels.normalize import record_normalize, suits_a_workgroup_a_row
+from gpuffn.kernels.operands import Operand
 from gpuffn.kernels.reduce import record_dot, record_exponentials, record_reduce
 from gpuffn.ops.common import checked_axis, float_operand, recorder, tensor_op
 from gpuffn.ops.elementwise import compute
@@ -19,7 +19,7 @@ _record_reduce = proving(record_reduce, REDUCTIONS)
 
 
 def _softmax_in_two_steps(kind: str, x: Tensor, axis: int) -> Tensor:
-    """For an axis that is not the last, or that is more than one workgroup can take."""
+    """For an axis that is not the last, or whose rows must each be shared among workgroups."""
     largest, total = _record_exponentials(recorder(), x, [axis])
     expression = "exponential(a - b) / c" if kind == "softmax" else "(a - b) - logarithm(c)"
     return compute(kind, f"select(nan(), {expression}, c > 0.0 && is_finite(c))", [x, largest, total], x.dtype)
@@ -30,7 +30,7 @@ def _softmax(kind: str, x: Tensor, axis: int) -> Tensor:
     if not x.size:
         return x.astype(x.dtype)
     values = recorder().contiguous(x)
-    if axis < x.ndim - 1 or x.shape[-1] > min(MAX_CLASSES, x.device.span_bytes // 4):
+    if axis < x.ndim - 1 or not suits_a_workgroup_a_row(x):
         output = _softmax_in_two_steps(kind, values, axis)
     else:
         output = _record_normalize(recorder(), kind, values, recorder().empty(x.shape, x.dtype))

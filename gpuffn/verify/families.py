@@ -8,7 +8,7 @@ from gpuffn.checks import Array
 from gpuffn.kernels.batched_matmul import record_batched_matmul
 from gpuffn.kernels.convolution import Slide, record_convolution
 from gpuffn.kernels.gate import record_gate_backward
-from gpuffn.kernels.losses import record_cross_entropy, record_mse_loss
+from gpuffn.kernels.losses import record_cross_entropy, record_cross_entropy_backward, record_mse_loss
 from gpuffn.kernels.matmul import record_long_matmul
 from gpuffn.kernels.normalize import record_normalize
 from gpuffn.kernels.reduce import record_reduce
@@ -161,7 +161,8 @@ def _cross_entropy(device: Device) -> Case:
     labels = rows % 37
     chances = references.softmax(logits.astype(np.float64))
     recorder = CommandRecorder(device)
-    loss, grad = record_cross_entropy(recorder, logits, labels)
+    loss, counted, scored_rows = record_cross_entropy(recorder, logits, labels)
+    grad = record_cross_entropy_backward(recorder, scored_rows, counted)
     expected_loss = -np.log(chances[rows, labels]).mean()
     return checked(recorder, [(loss, expected_loss), (grad, (chances - np.eye(37)[labels]) / 70)])
 

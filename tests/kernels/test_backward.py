@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 import gpuffn as gf
-from tests.support import assert_close
+from tests.support import assert_close, set_family
 from tests.support.torch_layers import FFN, copy_weights
 
 
@@ -81,10 +81,49 @@ def test_cross_entropy(shape, schedules, rng):
     np.testing.assert_allclose(grad.numpy(), logits.grad, rtol=1e-4, atol=1e-7)
 
 
+@pytest.mark.parametrize("is_small", [False, True])
+def test_a_weighted_cross_entropy_of_ragged_rows(is_small, schedules, device, small_device, monkeypatch, rng):
+    """Each shape comes three times, so that the last is given from a trace. The small device cuts the rows up."""
+    if is_small:
+        device = small_device
+        set_family(monkeypatch, device, schedules)
+    for rows, classes in [(9001, 3), (70, 255), (33, 1025), (2, 16_001)]:
+        for dtype in ("f32", "f32", "f32", "f16"):
+            values = (5 * rng.normal(size=(rows, classes))).astype(np.float16)
+            labels = np.where(np.arange(rows) % 5 == 1, 2, rng.integers(0, classes, rows))
+            values[0, labels[0] - 1] = -np.inf
+            weight = rng.normal()
+            theirs = torch.tensor(values, dtype=torch.float64, requires_grad=True)
+            (expected := weight * functional.cross_entropy(theirs, torch.tensor(labels), ignore_index=2)).backward()
+            ours = gf.tensor(values, dtype, device=device)
+            target = gf.tensor(labels, "i32", device=device)
+            loss, (grad,) = gf.value_and_grad(lambda: weight * gf.cross_entropy(ours, target, 2), [ours])  # noqa: B023
+            np.testing.assert_allclose(loss.numpy(), expected.detach(), rtol=1e-5)
+            np.testing.assert_allclose(grad.numpy(), theirs.grad, rtol=1e-4, atol=1e-7)
+
+
+def test_cross_entropy_has_the_gradient_of_operands_that_are_overwritten_later(rng):
+    theirs = torch.tensor(rng.normal(size=(3, 5)), requires_grad=True)
+    functional.cross_entropy(2 * theirs, torch.tensor([4, 0, 1])).backward()
+    x = gf.tensor(theirs.detach())
+    labels = gf.tensor([4, 0, 1])
+
+    def loss():
+        logits = 2 * x
+        result = gf.cross_entropy(logits, labels)
+        logits *= 0
+        labels[...] = 2
+        return result
+
+    assert_close(gf.value_and_grad(loss, [x])[1][0], theirs.grad)
+
+
 def test_a_label_that_is_no_class():
     with pytest.raises(gf.ArgumentError, match="classes from 0 to 2, got 3"):
         gf.run_cross_entropy(np.ones((2, 3)), [0, 3])
-    assert np.isnan(gf.run_cross_entropy(np.ones((2, 3)), gf.tensor([0, 3])).loss.numpy())
+    loss, grad = gf.run_cross_entropy(np.ones((2, 3)), gf.tensor([0, 3]))
+    assert np.isnan(loss.numpy())
+    assert np.isnan(grad.numpy()).tolist() == [[False] * 3, [True] * 3]
 
 
 def test_errors_leave_the_parameters():

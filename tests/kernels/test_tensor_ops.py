@@ -102,7 +102,7 @@ def test_long_axes_pass_the_loop_cap(rng):
     assert_gradients(lambda table: gf.embedding(ids, table), lambda table: table[ids], rng.normal(size=(2, 1)))
 
 
-@pytest.mark.parametrize("columns", [1, 37, 200])
+@pytest.mark.parametrize("columns", [1, 37, 200, 30_001])
 def test_norms_and_softmax(columns, schedules, rng):
     x, weight, bias = rng.normal(size=(2, 5, columns)), rng.normal(size=columns), rng.normal(size=columns)
     assert_gradients(gf.layer_norm, lambda x, w, b: functional.layer_norm(x, [columns], w, b), x + 30, weight, bias)
@@ -251,7 +251,7 @@ def test_errors(call, words):
         call(gf.ones((2, 3)))
 
 
-@pytest.mark.parametrize("columns", [7, 520])
+@pytest.mark.parametrize("columns", [7, 520, 30_001])
 def test_a_row_of_the_lowest_float_has_an_even_softmax(columns, schedules):
     """transformers masks a padding token's whole row so."""
     x = gf.full((2, columns), float(np.finfo(np.float32).min))
