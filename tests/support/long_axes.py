@@ -13,7 +13,7 @@ def record_long_axes(device):
     gf.argmax(x)
     gf.cumsum(x)
     gf.std(x)
-    gf.run_cross_entropy(x, [0, 1])
+    gf.value_and_grad(lambda: gf.cross_entropy(x, [0, 1]), [x])
     gf.conv2d(gf.zeros((2, 3, 9, 9), device=device), gf.zeros((3, 1, 3, 3), device=device), groups=3)
     gf.value_and_grad(
         lambda: gf.take(gf.softmax(gf.layer_norm(rows, weight, weight), 0), [1, 1], axis=1).max(), [rows, weight]
