@@ -50,6 +50,7 @@ def test_with_no_adapter_it_says_what_to_install(system, words, monkeypatch):
     assert words in str(CliRunner().invoke(app, ["doctor"]).exception)
 
 
+@pytest.mark.large
 def test_bench(device, monkeypatch):
     shapes = {"tiny": Shape(256, 512, 2, 4, 2, 300, False), "huge": Shape(2**14, 2**16, 1000, 64, 8, 300, True)}
     monkeypatch.setattr(suite, "SHAPES", shapes)
@@ -83,6 +84,7 @@ def test_tuning_drops_a_wrong_schedule(device, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["hardware", "software"])
+@pytest.mark.large
 def test_every_candidate_is_right(kind, device, monkeypatch):
     set_family(monkeypatch, device, kind)
     product = products.Product(device, "q4_0", 288, 67, gated=False, rotate=False)

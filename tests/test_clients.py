@@ -18,6 +18,8 @@ from tests.support.tiny_encoders import tiny_embedder, tiny_reranker
 from tests.support.tiny_models import TEMPLATE, tiny_model
 from tests.support.wire import validated, validated_response
 
+pytestmark = pytest.mark.large
+
 QUESTION = [{"role": "user", "content": "Weather?"}]
 TEXTS = ["the cat", "in the sea!", "a"]
 # LiteLLM has OpenAI's vocabulary, so that nothing is downloaded.

@@ -11,7 +11,7 @@ from gpuffn.engine.options import Options
 from tests.support import ROOT, run_cli
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-SLOW = {"finetuning.md", "memory.md", "tools.md"}  # These run a real model for a while.
+SLOW = {"finetuning.md", "memory.md", "models.md", "tools.md"}  # These run a real model for a while.
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ def test_the_command_shows_the_weights_beside_the_saving():
     assert "0.20%" in text
 
 
+@pytest.mark.large
 def test_measure_and_plot(tmp_path, device):
     done = run_cli("savings", 1, 256, 512, "--measure", "--plot", tmp_path / "a plot.png", "--json")
     report = json.loads(done.stdout)

@@ -277,6 +277,7 @@ def test_it_exits_with_its_device(folder):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs SIGTERM")
+@pytest.mark.large
 def test_on_sigterm_requests_finish_or_get_an_error(folder):
     with serving(folder, "--context", 65536, fault="import time; time.sleep(0.02)") as server:
         next(stream := server.client.completions.create(**ENDLESS, stream=True))

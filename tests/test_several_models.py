@@ -65,6 +65,7 @@ def metrics(server):
     return {(each.name.removeprefix("gpuffn_"), *each.labels.values()): each.value for each in samples}
 
 
+@pytest.mark.large
 def test_each_loads_when_it_is_named_and_the_oldest_makes_room(server, alone):
     assert [card.id for card in server.client.models.list()] == [*NAMES, "embedder"]
     assert loaded(server) == ["first"]
@@ -199,6 +200,7 @@ def test_a_model_whose_files_were_replaced_or_removed(root, alone, tmp_path):
             assert reply.choices[0].text == alone[expected].generate("a", max_tokens=9).text
 
 
+@pytest.mark.large
 def test_ctrl_c_does_not_wait_for_a_load(root):
     never_load = "import gpuffn.serve.loader as loader, time; loader.load_for = lambda *_: time.sleep(600)"
     with serving(root / "first", root / "second", fault=never_load) as server:

@@ -88,6 +88,7 @@ def test_an_index_cannot_reach_other_files(folder):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the cap on memory needs Linux")
 @pytest.mark.parametrize("name", ["llama3", "gemma4 edge", "qwen3.5"])
+@pytest.mark.large
 def test_fuzzing_the_header(name, tiny, tmp_path):
     done = run_python("-m", "tests.support.fuzz_gguf", write_gguf(tiny(name)[0], tmp_path / "tiny.gguf"), 500)
     assert done.returncode == 0, done.stderr

@@ -51,6 +51,7 @@ def test_sequences_join_and_leave_within_the_budget(model, monkeypatch, schedule
     assert len(steps) < sum(len(each.tokens) for each in alone) * 0.6
 
 
+@pytest.mark.large
 def test_a_sequence_ends_where_it_would_outgrow_the_budget(tmp_path):
     tiny_model("llama", tmp_path, max_position_embeddings=8192)
     model = gf.load(tmp_path)

@@ -28,7 +28,7 @@ def never_backing_off(monkeypatch):
     monkeypatch.setattr(drafts, "_ALLOWANCE", 100)
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma3", "phi3 long"])
+@pytest.mark.parametrize("name", ["llama", pytest.param("gemma3", marks=pytest.mark.large), "phi3 long"])
 @pytest.mark.parametrize("options", [{}, SAMPLED, {"logit_bias": {5: 5, 6: 5}}], ids=["greedy", "sampled", "looping"])
 def test_the_same_tokens(name, options, tiny, near, never_backing_off):
     options = options | {"max_tokens": 50, "ignore_eos": True, "logprobs": 1}

@@ -45,9 +45,10 @@ def bert(tmp_path_factory):
     [
         MINILM,
         "intfloat/e5-small-v2",
-        pytest.param("sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2", marks=pytest.mark.large),
+        "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
     ],
 )
+@pytest.mark.large
 def test_real_models_in_both_formats(name, tmp_path):
     model, expected = gf.load(name), st.SentenceTransformer(name).encode(TEXTS)
     vectors = model.embed(TEXTS)
@@ -65,6 +66,7 @@ def test_real_models_in_both_formats(name, tmp_path):
         assert_close(llama_cpp.embeddings(path, TEXTS[:1]), unit[:1], 5e-3)  # its GELU is the tanh form
 
 
+@pytest.mark.large
 def test_the_real_reranker():
     name, query = "cross-encoder/ms-marco-MiniLM-L6-v2", "What colour is the sea in winter?"
     scores, expected = (

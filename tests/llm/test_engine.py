@@ -24,6 +24,7 @@ def assert_no_block_is_held(engine):
 
 
 @pytest.mark.parametrize("name", KINDS)
+@pytest.mark.large
 def test_random_arrivals_cancellations_and_a_cache_far_too_small(name, tiny):
     rng, model = random.Random(name), gf.load(tiny(name)[0])
     engine, stems, started = model.engine, [rng.choices(range(250), k=50) for _ in range(2)], []

@@ -82,6 +82,7 @@ def test_the_end_of_a_message_does_not_end_a_turn_of_gpt_oss(tmp_path):
         assert gf.load(path).generate([1], logits_hook=forcing([*said, ids[end]]), max_tokens=9).tokens == said
 
 
+@pytest.mark.large
 def test_stacks_over_the_binding_limit(tiny, small_device):
     folder, oracle = tiny("gpt-oss")
     model = gf.load(folder, device=small_device)

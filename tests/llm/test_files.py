@@ -69,6 +69,7 @@ def test_safetensors_in_shards(tiny, model, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["Q4_0", "Q4_1", "Q5_1", "Q2_K", "Q3_K_M", "Q5_K_M", "IQ4_NL", "IQ4_XS"])
+@pytest.mark.large
 def test_what_llama_quantize_writes(kind, tmp_path):
     tiny_model("llama", tmp_path, hidden_size=256, intermediate_size=256, num_hidden_layers=1)
     llama_cpp.run("llama-quantize", write_gguf(tmp_path, tmp_path / "f32.gguf"), tmp_path / "packed.gguf", kind)

@@ -61,14 +61,14 @@ def torch_losses(oracle, folder, steps, make_optimizer, schedule="linear"):
     [
         ("llama", True, {"schedule": "cosine", "pack_tokens": 1}),  # a pack for each example
         ("qwen2 sliding", False, {}),
-        ("ministral3", True, {}),
-        ("phi3", False, {}),
-        ("gemma3", True, {}),
-        ("gemma4 edge", False, {}),
-        ("granite", False, {}),
+        pytest.param("ministral3", True, {}, marks=pytest.mark.large),
+        pytest.param("phi3", False, {}, marks=pytest.mark.large),
+        pytest.param("gemma3", True, {}, marks=pytest.mark.large),
+        pytest.param("gemma4 edge", False, {}, marks=pytest.mark.large),
+        pytest.param("granite", False, {}, marks=pytest.mark.large),
         ("qwen3 moe", False, {}),
-        ("gpt-oss", True, {}),
-        ("gpt2", False, {}),
+        pytest.param("gpt-oss", True, {}, marks=pytest.mark.large),
+        pytest.param("gpt2", False, {}, marks=pytest.mark.large),
     ],
 )
 def test_ten_steps_give_pefts_losses_and_peft_loads_the_result(name, as_gguf, options, tiny, tmp_path):
@@ -97,6 +97,7 @@ def test_ten_steps_give_pefts_losses_and_peft_loads_the_result(name, as_gguf, op
     assert_close(model.logits(IDS), oracle_logits(loaded, IDS), 3e-3)
 
 
+@pytest.mark.large
 def test_rprop_on_the_gpus_schedules(tiny, tmp_path, schedules):
     folder, base = tiny("llama")
     oracle = with_peft(base, tmp_path, 0.02, target_modules=["v_proj"], layers_to_transform=[1])
@@ -109,6 +110,7 @@ def test_rprop_on_the_gpus_schedules(tiny, tmp_path, schedules):
     assert losses == pytest.approx(expected, rel=1e-3)
 
 
+@pytest.mark.large
 def test_a_quantized_model_learns_and_forgets_its_cache(tiny, tmp_path):
     model, question = gf.load(tiny("llama")[0], "q8_0"), [{"role": "user", "content": "Sky?"}]
     assert model.chat(question, max_tokens=8).text != "Green."

@@ -79,6 +79,7 @@ def test_a_hook_cannot_use_its_own_model(call, model):
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma4 edge", "qwen3.5"])
+@pytest.mark.large
 def test_chunks_small_bindings_and_small_submits_keep_the_logits(name, tiny, small_device, monkeypatch):
     ids, submits = np.arange(250) % 199, []
     expected, submit = oracle_logits(tiny(name)[1], ids), small_device.wgpu.queue.submit

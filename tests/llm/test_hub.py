@@ -97,6 +97,7 @@ def test_what_loaded_once_loads_offline_whatever_was_asked_since(hub, newer, mod
         (["run", "Hi " * 300], "generation_config.json", "must fit the context"),
     ],
 )
+@pytest.mark.large
 def test_a_command_is_refused_before_the_weights_are_downloaded(command, removed, words, hub, folder):
     (folder / removed).unlink()
     assert words in run_cli(command[0], "some/model", *command[1:], **hub.environment).stderr

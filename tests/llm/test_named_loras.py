@@ -115,6 +115,7 @@ def test_strangers_with_other_loras_share_nothing(name, together):
     assert starts[3] > len(SYSTEM)
 
 
+@pytest.mark.large
 def test_a_prompt_gets_the_same_bits_beside_any_others(integers, adapted):  # noqa: F811
     folder, paths, _ = adapted("llama")
     options = LoadOptions("q8_0", 1024, lora=paths["all"], loras={name: paths[name] for name in ("wide", "head")})

@@ -60,6 +60,7 @@ def test_the_real_model_gives_llama_cpp_the_same_greedy_text(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["folder", "gguf"])
+@pytest.mark.large
 def test_a_file_holds_what_quantizing_at_load_gives(kind, tmp_path):
     tiny_model("granite moe", tmp_path, hidden_size=256, intermediate_size=256)
     edit_json(tmp_path / "generation_config.json", do_sample=True, temperature=0.5, top_k=7, eos_token_id=[3, 4])

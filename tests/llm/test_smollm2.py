@@ -33,7 +33,7 @@ def mean_kl(*logits):
     return (expected.exp() * (expected - got)).sum(-1).mean().item()
 
 
-@pytest.mark.parametrize("kind", ["safetensors", "gguf"])
+@pytest.mark.parametrize("kind", ["safetensors", pytest.param("gguf", marks=pytest.mark.large)])
 def test_logits_and_greedy_text_are_transformers(kind):
     folder = llama_cpp.smollm2_folder()
     source = SMOLLM2 if kind == "safetensors" else llama_cpp.smollm2_gguf()
@@ -59,6 +59,7 @@ def test_logits_and_greedy_text_are_transformers(kind):
 
 
 @pytest.mark.large
+@pytest.mark.slowest
 def test_the_gpu_schedules_answer_and_fast_stays_close_to_exact(device, monkeypatch):
     set_family(monkeypatch, device, "hardware", packed_dot=True)
     exact, fast = (gf.load(llama_cpp.smollm2_gguf(), context=256, precision=each) for each in ("exact", "fast"))
@@ -73,6 +74,7 @@ def test_the_gpu_schedules_answer_and_fast_stays_close_to_exact(device, monkeypa
 
 
 @pytest.mark.large
+@pytest.mark.slowest
 def test_quantizing_to_q4_k_is_as_good_as_llama_cpps_file():
     sources = [(SMOLLM2, None), (llama_cpp.smollm2_gguf(), None), (SMOLLM2, "q4_k")]
     _, theirs, ours = (gf.estimate_memory(source, quantize=quantize).weights for source, quantize in sources)
@@ -92,6 +94,7 @@ def test_the_8_bit_cache_stays_close():
     assert 0 < divergence < 0.005
 
 
+@pytest.mark.large
 def test_quantized_at_load_from_the_command_line(device):
     done = run_cli_with_bars("run", SMOLLM2, QUESTION[0]["content"], "--quantize", "q4_k", "--max-tokens", 16)
     assert "Paris" in done.stdout, done.stderr

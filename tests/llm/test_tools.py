@@ -69,6 +69,7 @@ def trying(model, text, then):
 
 
 @pytest.mark.parametrize(("form", "markers"), list(zip([*CALLS, GENERIC], MARKERS, strict=True)))
+@pytest.mark.large
 def test_every_form_is_enforced(form, markers, load):
     model = load(TEMPLATE.replace("<think>", "") + f"{{# tools tool_calls {' '.join(form.signs)} #}}", markers)
     assert model.tokenizer.template.calls is form

@@ -123,6 +123,7 @@ def test_quantizing_and_a_tied_table(device):
         compile(model, options={"bits": 4})(ids)
 
 
+@pytest.mark.large
 def test_a_thousand_shapes_hold_flat_memory(device, captured):
     layer = nn.Linear(8, 8)
     fast, sizes = compile(lambda x: layer(x).reshape(x.shape[0] * 2, -1) + x.shape[1]), []

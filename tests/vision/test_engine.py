@@ -62,6 +62,7 @@ def test_images_that_differ_in_one_pixel_share_nothing(variant, seeing):
 
 
 @pytest.mark.parametrize("variant", ["smolvlm", "gemma3"])
+@pytest.mark.large
 def test_a_crowded_batch_gives_what_each_gives_alone(variant, seeing, monkeypatch):
     folder, _ = seeing(variant)
     rng = np.random.default_rng(0)

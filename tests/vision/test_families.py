@@ -24,6 +24,7 @@ def test_several_images_give_transformers_logits(variant, seeing):
     assert_close(logits, oracle.logits(CHAT), 3e-3)
 
 
+@pytest.mark.large
 def test_a_gpus_schedules_and_steps_that_cut_the_images(variant, seeing, device, monkeypatch):
     set_family(monkeypatch, device, "hardware")
     folder, oracle = seeing(variant)
@@ -34,6 +35,7 @@ def test_a_gpus_schedules_and_steps_that_cut_the_images(variant, seeing, device,
     assert_close(answered(model, CHAT)[0], oracle.logits(CHAT), 3e-3)
 
 
+@pytest.mark.large
 def test_a_gguf_with_its_mmproj(variant, seeing, tmp_path):
     folder, oracle = seeing(variant)
     write_gguf(folder, tmp_path / "tiny-f32.gguf", "f32")

@@ -29,6 +29,7 @@ def answer(folder):
     return lambda *content, **options: model.chat([user(*content)], max_tokens=6, **options)
 
 
+@pytest.mark.large
 def test_run_and_chat(folder, answer, tmp_path):
     CAT.save(cat := tmp_path / "my cat.png")
     DOG.save(dog := tmp_path / "dog.png")
@@ -95,6 +96,7 @@ def test_the_server_holds_an_image_once_and_only_for_its_request(folder):
     assert 1 <= max(held) <= 2  # The request before may still be on its way out.
 
 
+@pytest.mark.large
 def test_rays_rows(folder, answer):
     def through_arrow(rows):
         table = ray.data.block.BlockAccessor.batch_to_block({key: [row[key] for row in rows] for key in rows[0]})
