@@ -69,8 +69,9 @@ class _Numbering:
         return dispatch, places
 
     def _builder(self, result: object, tensors: Sequence[Tensor]) -> Build:
-        if result is None:
-            return lambda tensors, memories: None
+        # A call that reads no value back can only have worked a number out from its signature.
+        if result is None or isinstance(result, int):
+            return lambda tensors, memories: result
         if isinstance(result, Tensor):
             return self._tensor_builder(result, tensors)
         if not isinstance(result, tuple | list):

@@ -1,6 +1,7 @@
 """Ops by themselves are traced, share submits and reuse buffers. A program must not be able to tell."""
 
 import contextlib
+import functools
 import gc
 import itertools
 import threading
@@ -12,6 +13,7 @@ import numpy as np
 import pytest
 
 import gpuffn as gf
+from gpuffn.bench.calls import training_step
 from gpuffn.runtime import known_calls, spares, work_queue
 from gpuffn.runtime.device import Device
 from gpuffn.runtime.kernel import Kernel
@@ -68,6 +70,30 @@ def test_a_warm_loop_makes_nothing_and_submits_once(device, waiting, monkeypatch
     assert made == [[]] * 4
     assert len(submits) == 1
     assert y.numpy().tolist() == [21] * 8
+
+
+def test_a_warm_training_step_works_out_no_dispatch_again(device, monkeypatch):
+    step = training_step(device)
+    for _ in range(4):
+        step()
+    recorded = noting(monkeypatch, Kernel, "record")
+    step()
+    assert recorded == []
+
+
+def test_a_traced_cross_entropy_ignores_the_class_of_each_call(rng):
+    for ignored in [0, 2] * 4:
+        values = rng.normal(size=(7, 3))
+        labels = rng.permutation(7) % 3
+        logits = gf.tensor(values)
+        loss = functools.partial(gf.cross_entropy, logits, gf.tensor(labels), ignored)
+        value, (grad,) = gf.value_and_grad(loss, [logits])
+
+        counts = labels != ignored
+        chances = np.exp(values) / np.exp(values).sum(1, keepdims=True)
+        expected_grad = (chances - np.eye(3)[labels]) * counts[:, None] / counts.sum()
+        assert value.item() == pytest.approx(-np.log(chances[counts, labels[counts]]).mean(), rel=1e-4)
+        np.testing.assert_allclose(grad.numpy(), expected_grad, atol=1e-5)
 
 
 def test_work_starts_without_a_read(device):
