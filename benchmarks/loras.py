@@ -21,7 +21,7 @@ RANK = 16
 SEQUENCES = 8
 PROMPT = 16
 DECODE = 16
-ROUNDS = 3
+ROUNDS = 7
 
 
 def write_loras(base, folder):
@@ -60,9 +60,10 @@ def main():
     # The two take turns, so that a busy moment slows both. The first round compiles.
     rounds = [[speeds(*case) for case in cases] for _ in range(ROUNDS + 1)][1:]
     for phase, (name, at_least) in enumerate([("prefill", None), ("decode", 0.8)]):
-        one, four = (statistics.median(each[case][phase] for each in rounds) for case in range(len(cases)))
-        report.add(f"{SEQUENCES} sequences, {name}: one LoRA", one, "tokens/s")
-        report.add(f"{SEQUENCES} sequences, {name}: four LoRAs", four / one, "×", at_least=at_least)
+        speed = statistics.median(one[phase] for one, _ in rounds)
+        ratio = statistics.median(four[phase] / one[phase] for one, four in rounds)
+        report.add(f"{SEQUENCES} sequences, {name}: one LoRA", speed, "tokens/s")
+        report.add(f"{SEQUENCES} sequences, {name}: four LoRAs", ratio, "×", at_least=at_least)
 
 
 if __name__ == "__main__":
